@@ -1,0 +1,76 @@
+"""A whole program: inputs, pure ops, and the three things that leave it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from functools import cached_property
+
+from .errors import CheckFailedError, IndexOutOfRangeError, WholestepError
+from .source import Source
+from .value import Value, ancestors
+
+
+class Role(StrEnum):
+    ARGUMENT = "argument"
+    """A tensor that may be another one on every call."""
+    STATE = "state"
+    """A tensor that stays at one address from call to call. Only state can be updated."""
+    NUMBER = "number"
+    """A Python number, such as a learning rate: a 0-d float64 or int64."""
+
+
+@dataclass(frozen=True)
+class Input:
+    value: Value
+    role: Role
+    name: str
+
+
+@dataclass(frozen=True)
+class Check:
+    """The call raises, and updates nothing, unless the 0-d `passed` is true."""
+
+    passed: Value
+    message: str
+    about_index: bool = False
+    source: Source | None = None
+
+    def error(self, detail: str = "") -> WholestepError:
+        kind = IndexOutOfRangeError if self.about_index else CheckFailedError
+        return kind(f"{self.message}{detail}. The call changed no state.", self.source)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: Sequence[Input]
+    outputs: Sequence[Value]
+    updates: Mapping[Value, Value] = field(default_factory=dict)
+    """For each state input that the program writes, its contents after the call."""
+    checks: Sequence[Check] = ()
+
+    @property
+    def roots(self) -> list[Value]:
+        return [*self.outputs, *self.updates.values(), *(check.passed for check in self.checks)]
+
+    @cached_property
+    def nodes(self) -> list[Value]:
+        """The ops that the roots need, in program order. Dead code is never part of a graph."""
+        return [value for value in ancestors(self.roots) if value.op != "input"]
+
+    def inputs_of(self, role: Role) -> list[Value]:
+        return [entry.value for entry in self.inputs if entry.role is role]
+
+    def map_roots(self, new: Callable[[Value], Value]) -> Graph:
+        return Graph(
+            self.inputs,
+            [new(output) for output in self.outputs],
+            {state: new(value) for state, value in self.updates.items()},
+            [replace(check, passed=new(check.passed)) for check in self.checks],
+        )
+
+    def __str__(self) -> str:
+        from .printer import format_graph  # The printer needs this module's classes.
+
+        return format_graph(self)

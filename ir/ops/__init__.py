@@ -1,0 +1,15 @@
+"""Every op, by family. Each module holds an op's type rule, definition and builder together."""
+
+from ..value import broadcast, common_shape, constant, results
+from .attention import *
+from .contraction import *
+from .convolution import *
+from .creation import *
+from .elementwise import *
+from .foreign import *
+from .indexing import *
+from .movement import *
+from .normalization import *
+from .pooling import *
+from .random import *
+from .reduction import *

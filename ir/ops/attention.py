@@ -1,0 +1,96 @@
+"""Scaled dot-product attention and its gradient, as composites.
+
+Queries are [batch, heads, length, width]. Keys and values may have fewer heads, each shared by a
+group of neighbouring query heads. An optional `bias` is added to the scores. A row whose scores
+are all -inf gives zeros.
+"""
+
+from __future__ import annotations
+
+import math
+
+from ..registry import define, require
+from ..types import TensorType, widened
+from ..value import Value, apply, results
+from .contraction import matmul
+from .elementwise import cast, eq, exp, log, select
+from .movement import positions, reshape
+from .reduction import reduce, reduce_sum
+
+
+def _infer_attention(
+    query: TensorType, key: TensorType, value: TensorType, *bias: TensorType, **_: object
+) -> list[TensorType]:
+    require(query.ndim == key.ndim == value.ndim == 4, "operands are not 4-d")
+    require(key.shape[:3] == value.shape[:3], "keys and values do not line up")
+    require(query.shape[1] % key.shape[1] == 0, "the heads do not divide into groups")
+    rows = query.shape[:3]
+    return [TensorType(query.dtype, (*rows, value.shape[3])), TensorType(widened(query.dtype), rows)]
+
+
+def _grouped(x: Value, key: Value) -> Value:
+    """Stacks the rows of the query heads that share a key head, so that no key is repeated."""
+    batch, heads, length, width = x.shape
+    return reshape(x, (batch, key.shape[1], heads // key.shape[1] * length, width))
+
+
+def _probabilities(
+    query: Value, key: Value, bias: tuple[Value, ...], causal: bool, scale: float
+) -> tuple[Value, Value]:
+    shape = (*query.shape[:3], key.shape[2])
+    scores = reshape(matmul(_grouped(query, key), key, transpose_b=True), shape) * scale
+    if bias:
+        scores = scores + cast(bias[0], scores.dtype)
+    if causal:
+        scores = select(positions(shape[2:], 1) <= positions(shape[2:], 0), scores, -math.inf)
+    peak = reduce("max", scores, [3], keep=True)
+    peak = select(eq(peak, -math.inf), 0, peak)
+    weights = exp(scores - peak)
+    total = reduce_sum(weights, [3], keep=True)
+    total = select(eq(total, 0), 1, total)
+    return weights * (1 / total), reshape(peak + log(total), shape[:3])
+
+
+def _attention(
+    query: Value, key: Value, value: Value, *bias: Value, causal: bool, scale: float
+) -> tuple[Value, Value]:
+    probabilities, log_total = _probabilities(query, key, bias, causal, scale)
+    output = matmul(_grouped(cast(probabilities, value.dtype), key), value)
+    return cast(reshape(output, (*query.shape[:3], value.shape[3])), query.dtype), log_total
+
+
+def _attention_grad(
+    grad: Value,
+    output: Value,
+    log_total: Value,
+    query: Value,
+    key: Value,
+    value: Value,
+    *bias: Value,
+    causal: bool,
+    scale: float,
+) -> tuple[Value, ...]:
+    # Written as in the forward pass, so that the two merge and nothing is computed twice.
+    probabilities = _grouped(_probabilities(query, key, bias, causal, scale)[0], key)
+    wide, grad = probabilities.dtype, _grouped(grad, key)
+    value_grad = matmul(cast(probabilities, grad.dtype), grad, transpose_a=True)
+    expected = reduce_sum(cast(grad, wide) * cast(_grouped(output, key), wide), [3], keep=True)
+    score_grad = probabilities * (matmul(grad, value, transpose_b=True) - expected) * scale
+    score_grad = cast(score_grad, query.dtype)
+    query_grad = reshape(matmul(score_grad, key), query.shape)
+    key_grad = matmul(score_grad, _grouped(query, key), transpose_a=True)
+    return tuple(cast(x, query.dtype) for x in (query_grad, key_grad, value_grad))
+
+
+define("attention", _infer_attention, expand=_attention)
+define("attention_grad", lambda *operands, **_: list(operands[3:6]), expand=_attention_grad)
+
+
+def attention(*operands: Value, causal: bool, scale: float) -> tuple[Value, ...]:
+    """(query, key, value[, bias]) to the output and each row's log-sum-exp."""
+    return results(apply("attention", *operands, causal=causal, scale=scale))
+
+
+def attention_grad(*operands: Value, causal: bool, scale: float) -> tuple[Value, ...]:
+    """(grad, output, log-sum-exp, query, key, value[, bias]) to the three gradients."""
+    return results(apply("attention_grad", *operands, causal=causal, scale=scale))

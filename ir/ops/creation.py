@@ -1,0 +1,42 @@
+"""Values that have no operands."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ..registry import define
+from ..types import INT64, Array, DType, TensorType
+from ..value import Scalar, Value, apply, broadcast, constant
+
+define("input", lambda *, type: type)
+define("constant", lambda *, data: TensorType(data.dtype, data.shape), lambda *, data: data)
+define("iota", lambda *, shape: TensorType(INT64, shape), lambda *, shape: np.arange(shape[0]))
+# Typed by its operand's `parts`, so the verifier checks it by itself.
+define("result", lambda whole, *, index: whole, lambda whole, *, index: whole[index])
+
+
+def placeholder(dtype: DType, shape: Iterable[int] = ()) -> Value:
+    """A value that a graph can declare as an input."""
+    return apply("input", type=TensorType(dtype, tuple(shape)))
+
+
+def full(shape: Iterable[int], fill: Scalar, dtype: DType) -> Value:
+    return broadcast(constant(fill, dtype), shape)
+
+
+def full_like(like: Value | TensorType, fill: Scalar) -> Value:
+    return full(like.shape, fill, like.dtype)
+
+
+def iota(size: int) -> Value:
+    """0, 1, ..., size - 1 as int64."""
+    return apply("iota", shape=(size,))
+
+
+def uniform_constant(value: Value) -> Array | None:
+    """The 0-d array that every element of `value` equals, if it is built that way."""
+    if value.op == "broadcast":
+        value = value.operands[0]
+    return value.attrs["data"].reshape(()) if value.op == "constant" and value.size == 1 else None

@@ -1,0 +1,62 @@
+"""The sliding window that convolution and pooling share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from ..types import Shape
+from ..value import Operand, Value
+from .elementwise import add
+from .movement import pad, slice_region, whole_region
+
+
+class Window(NamedTuple):
+    """One entry per spatial axis in each field."""
+
+    size: Shape
+    stride: Shape
+    padding: tuple[tuple[int, int], ...]
+    dilation: Shape
+
+    def output_shape(self, spatial: Shape) -> Shape:
+        return tuple(
+            (length + sum(padding) - dilation * (size - 1) - 1) // stride + 1
+            for length, size, stride, padding, dilation in zip(spatial, *self, strict=True)
+        )
+
+    def offsets(self) -> Iterator[Shape]:
+        """Where each tap of the first window lies in the padded input, in row-major order."""
+        steps = zip(self.size, self.dilation, strict=True)
+        return itertools.product(*(range(0, size * step, step) for size, step in steps))
+
+    def taps(self, x: Value, first_axis: int, fill: Operand = 0) -> list[Value]:
+        """For each tap, the element that it covers in every window."""
+        last_axis = first_axis + len(self.size)
+        counts = self.output_shape(x.shape[first_axis:last_axis])
+        padding = [(0, 0, 0)] * x.ndim
+        padding[first_axis:last_axis] = [(before, after, 0) for before, after in self.padding]
+        padded = pad(x, padding, fill)
+        region = list(whole_region(padded.shape))
+        taps = []
+        for offset in self.offsets():
+            region[first_axis:last_axis] = zip(offset, counts, self.stride, strict=True)
+            taps.append(slice_region(padded, region))
+        return taps
+
+    def spread(self, taps: Sequence[Value], first_axis: int, spatial: Shape) -> Value:
+        """The adjoint of `taps`: adds each element into the place that its tap covers."""
+        placed = []
+        for tap, offset in zip(taps, self.offsets(), strict=True):
+            padding = [(0, 0, 0)] * tap.ndim
+            for index, length in enumerate(spatial):
+                start, stride = offset[index] - self.padding[index][0], self.stride[index]
+                covered = (tap.shape[first_axis + index] - 1) * stride + 1
+                padding[first_axis + index] = (start, length - start - covered, stride - 1)
+            placed.append(pad(tap, padding))
+        return reduce(add, placed)
+
+    def __str__(self) -> str:
+        return f"{self.size} stride {self.stride} padding {self.padding} dilation {self.dilation}"

@@ -1,0 +1,85 @@
+"""Identities that hold for every input, NaN and infinity included: `x * 0` is not among them.
+
+The one liberty is that `x + 0` keeps the sign of a negative zero.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .. import ops
+from ..types import BOOL, is_complex, is_float
+from ..value import Value
+from .rewrite import Rules
+
+rules = Rules()
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "xor": 0}
+
+
+def _is(value: Value, number: float) -> bool:
+    fill = ops.uniform_constant(value)
+    return fill is not None and bool(fill == number)
+
+
+@rules(*_NEUTRAL)
+def _neutral_operand(node: Value) -> Value | None:
+    a, b = node.operands
+    if is_complex(node.dtype) and node.op in ("mul", "div"):
+        return None  # inf * (1 + 0j) has a NaN part.
+    if _is(b, _NEUTRAL[node.op]):
+        return a
+    return b if node.op not in ("sub", "div") and _is(a, _NEUTRAL[node.op]) else None
+
+
+@rules("and")
+def _and_constant(node: Value) -> Value | None:
+    for a, b in (node.operands, node.operands[::-1]):
+        if node.dtype == BOOL and (fill := ops.uniform_constant(b)) is not None:
+            return a if fill else b
+    return None
+
+
+@rules("neg", "not")
+def _twice(node: Value) -> Value | None:
+    (x,) = node.operands
+    return x.operands[0] if x.op == node.op else None
+
+
+@rules("select")
+def _decided_select(node: Value) -> Value | None:
+    condition, if_true, if_false = node.operands
+    if (fill := ops.uniform_constant(condition)) is not None:
+        return if_true if fill else if_false
+    return if_true if if_true is if_false else None
+
+
+@rules("cast")
+def _cast_through_wider_type(node: Value) -> Value | None:
+    (x,) = node.operands
+    if x.op != "cast":
+        return None
+    first = x.operands[0].dtype
+    if is_float(first) == is_float(x.dtype) and np.can_cast(first, x.dtype):
+        return ops.cast(x.operands[0], node.dtype)
+    return None
+
+
+@rules("reduce")
+def _reduce_single_elements(node: Value) -> Value | None:
+    (x,) = node.operands
+    unit = all(x.shape[axis] == 1 for axis in node.attrs["axes"])
+    return ops.reshape(x, node.shape) if unit else None
+
+
+@rules("in_range")
+def _index_known_in_range(node: Value) -> Value | None:
+    (index,) = node.operands
+    while index.op in ("reshape", "transpose", "broadcast", "slice", "reverse", "gather"):
+        index = index.operands[0]
+    if index.op == "iota":
+        limit = index.size
+    elif index.op in ("arg_reduce", "argsort"):
+        limit = index.operands[0].shape[index.attrs["axis"]]
+    else:
+        return None
+    return ops.constant(True) if node.attrs["low"] <= 0 and limit <= node.attrs["high"] else None

@@ -1,0 +1,47 @@
+"""Turns a graph's checks into ordinary values, so that no back end needs to know of them.
+
+State is updated in place, before any flag could be read. So a check is either made on the host
+before the program starts, or it selects between the old and the new state inside the program.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from .. import ops
+from ..graph import Check, Graph
+from ..registry import OPS
+from ..types import INT32
+from ..value import Value
+
+# About what NumPy handles in the time that selecting between two states would take.
+_HOST_MAX_DEPTH = 24
+_HOST_MAX_ELEMENTS = 1 << 18
+ALL_PASSED = -1
+
+
+def split_checks(graph: Graph) -> tuple[list[Check], Graph]:
+    """The checks that are cheap enough for the host, and the graph with only the others."""
+    if not graph.updates:
+        return [], graph
+    depth: dict[Value, int] = {
+        entry.value: 0 for entry in graph.inputs if entry.value.size <= _HOST_MAX_ELEMENTS
+    }
+    for node in graph.nodes:
+        cheap = OPS[node.op].evaluate is not None and node.op != "dot"
+        if cheap and node.size <= _HOST_MAX_ELEMENTS and all(x in depth for x in node.operands):
+            below = max((depth[x] for x in node.operands), default=0)
+            if below < _HOST_MAX_DEPTH:
+                depth[node] = below + 1
+    on_host = [check for check in graph.checks if check.passed in depth]
+    return on_host, replace(graph, checks=[c for c in graph.checks if c.passed not in depth])
+
+
+def gate_on_checks(graph: Graph) -> Graph:
+    """Adds a last output, the index of the first failed check, and keeps the state if one fails."""
+    status = ops.constant(ALL_PASSED, INT32)
+    for index, check in reversed(list(enumerate(graph.checks))):
+        status = ops.select(check.passed, status, index)
+    passed = ops.eq(status, ALL_PASSED)
+    updates = {state: ops.select(passed, new, state) for state, new in graph.updates.items()}
+    return Graph(graph.inputs, [*graph.outputs, status], updates)

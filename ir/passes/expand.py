@@ -1,0 +1,32 @@
+"""Replaces composites by their reference expansions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..graph import Graph
+from ..registry import OPS
+from ..value import Value
+from .dead_code import drop_dead_code
+from .pipeline import CLEAN_UP
+from .rewrite import Rules, rewrite
+
+
+def expand_composites(graph: Graph, claimed: Callable[[Value], bool] = lambda _: False) -> Graph:
+    """Expands each composite that the back end has not `claimed`, and cleans up the result."""
+    rules = Rules(CLEAN_UP)
+    expansions: dict[Value, tuple[Value, ...]] = {}
+
+    @rules(*(name for name, op in OPS.items() if op.expand is not None), "result")
+    def expand(node: Value) -> Value | None:
+        whole = node.operands[0] if node.op == "result" else node
+        definition = OPS[whole.op].expand
+        if node.parts or definition is None or claimed(whole):
+            return None
+        if whole is node:
+            return definition(*node.operands, **node.attrs)
+        if whole not in expansions:
+            expansions[whole] = definition(*whole.operands, **whole.attrs)
+        return expansions[whole][node.attrs["index"]]
+
+    return drop_dead_code(rewrite(graph, rules))

@@ -1,0 +1,32 @@
+"""Where in the user's program a value came from."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import threading
+from typing import NamedTuple
+
+
+class Source(NamedTuple):
+    file: str
+    line: int
+    backward: bool = False
+    """True for the gradient of the op that this line ran."""
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}{' (backward)' if self.backward else ''}"
+
+    def quote(self) -> str:
+        """The place and its line of code, for the end of an error message."""
+        place = f"  {'in the gradient of' if self.backward else 'at'} {self.file}:{self.line}"
+        code = linecache.getline(self.file, self.line).strip()
+        return f"{place}\n    {code}" if code else place
+
+
+class _Origin(threading.local):
+    source: Source | None = None
+
+
+origin = _Origin()
+"""`origin.source` is stamped on each value that this thread builds."""

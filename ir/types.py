@@ -1,0 +1,121 @@
+"""Element types, shapes and tensor types."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, cast
+
+import ml_dtypes
+import numpy as np
+
+DType: TypeAlias = np.dtype[Any]
+Array: TypeAlias = np.ndarray[Any, DType]
+Shape: TypeAlias = tuple[int, ...]
+"""Sizes. Until `passes.bind_dims` has run, one may be a `NamedDim` standing in for an int."""
+
+BOOL: DType = np.dtype(np.bool_)
+UINT8: DType = np.dtype(np.uint8)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+UINT64: DType = np.dtype(np.uint64)
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+COMPLEX64: DType = np.dtype(np.complex64)
+COMPLEX128: DType = np.dtype(np.complex128)
+
+DTYPES: dict[str, DType] = {
+    dtype.name: dtype
+    for dtype in (
+        BOOL,
+        *(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)),
+        *(FLOAT16, BFLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128),
+    )
+}
+
+
+def kind(dtype: DType) -> str:
+    """One of b, i, u, f and c, as in NumPy, with bfloat16 counted as a float."""
+    return "f" if dtype.kind == "V" else dtype.kind
+
+
+def is_float(dtype: DType) -> bool:
+    return kind(dtype) == "f"
+
+
+def is_integer(dtype: DType) -> bool:
+    return dtype.kind in "iu"
+
+
+def is_complex(dtype: DType) -> bool:
+    return dtype.kind == "c"
+
+
+def widened(dtype: DType) -> DType:
+    """The type that arithmetic on `dtype` is carried out in."""
+    return FLOAT32 if dtype.itemsize == 2 and is_float(dtype) else dtype
+
+
+def real_dtype(dtype: DType) -> DType:
+    return np.dtype(f"float{dtype.itemsize * 4}") if is_complex(dtype) else dtype
+
+
+def extremes(dtype: DType) -> tuple[float, float]:
+    """The lowest and the highest value of a real type."""
+    if is_float(dtype):
+        return -math.inf, math.inf
+    return (False, True) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def short_name(dtype: DType) -> str:
+    if dtype == BOOL:
+        return "bool"
+    return "bf16" if dtype == BFLOAT16 else f"{dtype.kind}{dtype.itemsize * 8}"
+
+
+@dataclass(frozen=True)
+class NamedDim:
+    """A size known only by name, or a product of such sizes, as a reshape makes."""
+
+    names: tuple[str, ...]
+    factor: int = 1
+
+    def __mul__(self, other: NamedDim | int) -> NamedDim:
+        if isinstance(other, int):
+            return NamedDim(self.names, self.factor * other)
+        return NamedDim(tuple(sorted(self.names + other.names)), self.factor * other.factor)
+
+    __rmul__ = __mul__
+
+    def bind(self, sizes: Mapping[str, int]) -> int:
+        return self.factor * math.prod(sizes[name] for name in self.names)
+
+    def __repr__(self) -> str:
+        return "*".join(self.names if self.factor == 1 else (str(self.factor), *self.names))
+
+
+def named_dim(name: str) -> int:
+    return cast(int, NamedDim((name,)))
+
+
+class TensorType(NamedTuple):
+    dtype: DType
+    shape: Shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{short_name(self.dtype)}[{','.join(map(str, self.shape))}]"
