@@ -1,0 +1,53 @@
+"""wholestep captures a PyTorch program, a whole training step included, and compiles it."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from . import errors
+from .ir.options import Options
+from .runtime.devices import Device, default_device, devices
+
+if TYPE_CHECKING:
+    from .capture.replay.captured import CapturedGraph
+    from .capture.scope import CaptureDevice
+    from .capture.spec import Spec
+    from .entry_points import compile, trace
+    from .report import explain
+
+__version__ = "0.1.0"
+__all__ = [
+    "CaptureDevice",
+    "CapturedGraph",
+    "Device",
+    "Options",
+    "Spec",
+    "compile",
+    "default_device",
+    "devices",
+    "errors",
+    "explain",
+    "trace",
+]
+
+# These need torch, which `import wholestep` does not load.
+_LAZY = {
+    "CaptureDevice": ".capture.scope",
+    "CapturedGraph": ".capture.replay.captured",
+    "Spec": ".capture.spec",
+    "compile": ".entry_points",
+    "trace": ".entry_points",
+    "explain": ".report",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_LAZY[name], __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Graph in, code out. Nothing in this layer launches anything."""

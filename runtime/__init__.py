@@ -1,0 +1,1 @@
+"""Devices, back ends and executables: all that runs a graph."""

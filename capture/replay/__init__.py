@@ -1,0 +1,1 @@
+"""Calls a captured graph: checks its assumptions, gathers its inputs, applies its effects."""

@@ -1,0 +1,1 @@
+"""Follows, during capture, the state that lives outside tensor memory."""

@@ -25,7 +25,10 @@ def _infer_attention(
     require(key.shape[:3] == value.shape[:3], "keys and values do not line up")
     require(query.shape[1] % key.shape[1] == 0, "the heads do not divide into groups")
     rows = query.shape[:3]
-    return [TensorType(query.dtype, (*rows, value.shape[3])), TensorType(widened(query.dtype), rows)]
+    return [
+        TensorType(query.dtype, (*rows, value.shape[3])),
+        TensorType(widened(query.dtype), rows),
+    ]
 
 
 def _grouped(x: Value, key: Value) -> Value:

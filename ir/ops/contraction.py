@@ -18,7 +18,9 @@ def free_axes(ndim: int, side: int, contract: AxisPairs, batch: AxisPairs) -> Sh
     return tuple(axis for axis in range(ndim) if axis not in contract[side] + batch[side])
 
 
-def _infer_dot(a: TensorType, b: TensorType, *, contract: AxisPairs, batch: AxisPairs) -> TensorType:
+def _infer_dot(
+    a: TensorType, b: TensorType, *, contract: AxisPairs, batch: AxisPairs
+) -> TensorType:
     require(a.dtype == b.dtype != BOOL, "the operands are not of one numeric type")
     for left, right in (contract, batch):
         require([a.shape[i] for i in left] == [b.shape[i] for i in right], "paired axes differ")

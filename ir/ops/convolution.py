@@ -24,7 +24,9 @@ def _infer_conv(x: TensorType, weight: TensorType, *, window: Window, groups: in
     return TensorType(widened(x.dtype), (x.shape[0], weight.shape[0], *spatial))
 
 
-def _infer_gradient(grad: TensorType, other: TensorType, *, shape: Shape, **_: object) -> TensorType:
+def _infer_gradient(
+    grad: TensorType, other: TensorType, *, shape: Shape, **_: object
+) -> TensorType:
     require(grad.dtype == other.dtype, "the operands differ in type")
     return TensorType(widened(grad.dtype), shape)
 

@@ -55,7 +55,9 @@ define(
 define(
     "argsort",
     lambda x, *, axis: TensorType(INT64, x.shape),
-    lambda x, *, axis: np.argsort(x.astype(np.float32) if x.dtype.kind == "V" else x, axis, "stable"),
+    lambda x, *, axis: np.argsort(
+        x.astype(np.float32) if x.dtype.kind == "V" else x, axis, "stable"
+    ),
 )
 
 

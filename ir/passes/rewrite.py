@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from ..fingerprint import attr_key
 from ..graph import Graph
@@ -35,12 +35,18 @@ class Rules:
         return self.by_op.get(node.op, ())
 
 
-def rewrite(graph: Graph, rules: Rules) -> Graph:
-    """Applies `rules` until none matches. What a rule builds is rewritten in its turn."""
+def rewrite(graph: Graph, rules: Rules, fixed: Mapping[Value, Value] | None = None) -> Graph:
+    """Applies `rules` until none matches. What a rule builds is rewritten in its turn.
+
+    `fixed` gives values for placeholders that the graph reads but does not declare.
+    """
     done: dict[Value, Value] = {entry.value: entry.value for entry in graph.inputs}
     equal: dict[Hashable, Value] = {}
     outer_source = origin.source
     try:
+        for placeholder, value in (fixed or {}).items():
+            _settle(value, rules, done, equal)
+            done[placeholder] = done[value]
         for node in graph.nodes:
             origin.source = node.source
             _settle(node, rules, done, equal)

@@ -104,7 +104,9 @@ def _merge_slices(node: Value) -> Value | None:
     if x.op != "slice":
         return None
     pairs = zip(region, x.attrs["region"], strict=True)
-    merged = ((first + start * gap, count, step * gap) for (start, count, step), (first, _, gap) in pairs)
+    merged = (
+        (first + start * gap, count, step * gap) for (start, count, step), (first, _, gap) in pairs
+    )
     return ops.slice_region(x.operands[0], merged)
 
 
@@ -149,7 +151,11 @@ def _fold_matrix_transpose(node: Value) -> Value | None:
     operands = list(node.operands)
     for side, x in enumerate(operands):
         leading = tuple(range(x.ndim - 2))
-        swaps_last_two = x.op == "transpose" and x.attrs["order"] == (*leading, x.ndim - 1, x.ndim - 2)
+        swaps_last_two = x.op == "transpose" and x.attrs["order"] == (
+            *leading,
+            x.ndim - 1,
+            x.ndim - 2,
+        )
         if swaps_last_two and batch[side] == leading and len(contract[side]) == 1:
             operands[side], contract[side] = x.operands[0], (x.attrs["order"][contract[side][0]],)
             return ops.dot(operands[0], operands[1], (contract[0], contract[1]), batch)

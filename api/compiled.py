@@ -1,0 +1,200 @@
+"""The callables that `ws.compile` returns. They join capture to the runtime."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import threading
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .capture.context import active
+from .capture.frames import user_source
+from .capture.function import capture_call
+from .capture.replay.call import Replay
+from .capture.replay.captured import CapturedGraph
+from .capture.replay.results import no_backward_error
+from .capture.replay.slots import MismatchError
+from .capture.replay.trees import Flattened
+from .ir.errors import CaptureError, DeviceError, GuardError, WholestepWarning
+from .ir.options import Options
+from .runtime.cache import Compiler
+from .runtime.devices import Device, host_device
+
+logger = logging.getLogger("wholestep")
+MAX_CAPTURES_KEPT = 32
+CAPTURES_BEFORE_WARNING = 12
+_CAUSES_KEPT = 100
+
+# One for the process: programs share state, which one may move while another is reading it.
+_lock = threading.RLock()
+
+
+def call_lock() -> threading.RLock:
+    return _lock
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def _device_for(captured: CapturedGraph, requested: Device | None) -> Device:
+    places = captured.tensor_devices
+    gpus = sorted(place.index or 0 for place in places if place.type == "cuda")
+    device = requested
+    if device is None and gpus:
+        device = Device(f"{'rocm' if torch.version.hip else 'cuda'}{f':{gpus[0]}' * (gpus[0] > 0)}")
+    device = device or host_device()
+    reachable = device.backend.tensor_devices
+    for place in places:
+        if place.type not in reachable:
+            raise DeviceError(
+                f"the '{device}' device cannot reach tensors on {place}. Move the model and its "
+                f"inputs with .to('{reachable[-1]}'), or choose another device.",
+                user_source(),
+            )
+    return device
+
+
+class Compiled:
+    """What a compiled function and a compiled graph have in common."""
+
+    def __init__(self, device: Device | None) -> None:
+        self._requested = device
+        self._compiler = Compiler()
+        self._replays: list[Replay] = []
+        """The most recently used first."""
+        self._captures = 0
+        self._causes: list[str] = []
+        self._device = device
+        self._fallbacks: dict[str, None] = {}
+
+    def _add(self, captured: CapturedGraph, cause: str, any_strides: bool) -> Replay:
+        self._device = _device_for(captured, self._requested)
+        executable = self._compiler.compile(captured.ir, self._device)
+        replay = Replay(captured, executable, any_strides)
+        self._fallbacks |= dict.fromkeys(executable.fallbacks)
+        self._replays = [replay, *self._replays[: MAX_CAPTURES_KEPT - 1]]
+        self._captures += 1
+        self._causes = [*self._causes[1 - _CAUSES_KEPT :], cause]
+        return replay
+
+
+class CompiledFunction(Compiled):
+    def __init__(
+        self, function: Callable[..., Any], device: Device | None, options: Options
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        super().__init__(device)
+        self._function, self._options = function, options
+
+    def captured_function(self) -> Callable[..., Any]:
+        return self._function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if active.recorder is not None:  # It becomes part of the enclosing graph.
+            return self._function(*args, **kwargs)
+        call = Flattened(args, kwargs)
+        with _lock:
+            causes = []
+            for position, replay in enumerate(self._replays):
+                try:
+                    result = replay(call)
+                except MismatchError as mismatch:
+                    causes.append(str(mismatch))
+                    continue
+                if position:
+                    self._replays.insert(0, self._replays.pop(position))
+                return result
+            return self._capture_and_call(args, kwargs, causes[0] if causes else "the first call")
+
+    def _capture_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], cause: str) -> Any:
+        name = getattr(self._function, "__qualname__", type(self._function).__name__)
+        logger.info("capturing %s: %s", name, cause)
+        if self._captures + 1 == CAPTURES_BEFORE_WARNING:
+            warnings.warn(
+                f"{name} is being captured for the {CAPTURES_BEFORE_WARNING}th time, now because "
+                f"{cause}. Pad inputs to a few shapes, and pass changing numbers as tensors. "
+                "ws.explain lists every cause.",
+                WholestepWarning,
+                stacklevel=3,
+            )
+        captured = capture_call(self._function, args, kwargs, self._options.max_nodes)
+        try:
+            return self._add(captured, cause, any_strides=False)(Flattened(args, kwargs))
+        except MismatchError as mismatch:
+            raise CaptureError(
+                f"capturing {name} changed what its own graph depends on: {mismatch}. "
+                "Make that change before the step.",
+                user_source(),
+            ) from None
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        if isinstance(self._function, types.FunctionType) and _is_named(self):
+            return self._function.__qualname__
+        return CompiledFunction, (self._function, self._requested, self._options)
+
+    def __repr__(self) -> str:
+        return f"<compiled {self._function!r}>"
+
+
+def _is_named(compiled: CompiledFunction) -> bool:
+    """Whether a decorator has put it in its function's place, where pickle finds it by name."""
+    function = compiled.captured_function()
+    first, *others = function.__qualname__.split(".")
+    found = function.__globals__.get(first)
+    return (
+        functools.reduce(lambda owner, name: getattr(owner, name, None), others, found) is compiled
+    )
+
+
+class CompiledGraph(Compiled):
+    def __init__(self, captured: CapturedGraph, device: Device | None) -> None:
+        if active.recorder is not None:
+            raise _inside_capture()
+        super().__init__(device)
+        with _lock:
+            self._replay = self._add(captured, "the given graph", any_strides=True)
+        self._keywords = [name for name, _ in captured.assumptions.arguments[1]]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if active.recorder is not None:
+            raise _inside_capture()
+        if kwargs and kwargs.keys() == set(self._keywords):
+            kwargs = {name: kwargs[name] for name in self._keywords}
+        call = Flattened(args, kwargs)
+        with _lock:
+            try:
+                return self._replay(call)
+            except MismatchError as mismatch:
+                reason = str(mismatch)
+        if reason.startswith("requires_grad") and any(x.requires_grad for x in call.tensors):
+            raise no_backward_error(f"{reason}, and the graph has no backward pass for it.")
+        raise GuardError(
+            f"this graph no longer fits: {reason}. Undo that change, capture the graph again, or "
+            "give ws.compile a function, which it captures again by itself.",
+            user_source(),
+        )
+
+    def __repr__(self) -> str:
+        return f"<compiled {self._replay.captured!r} on {self._device}>"
+
+
+def _inside_capture() -> CaptureError:
+    return CaptureError(
+        "a graph cannot be compiled or called during a capture. Do that after the with block, or "
+        "call the original code here.",
+        user_source(),
+    )

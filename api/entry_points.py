@@ -1,0 +1,65 @@
+"""`ws.compile` and `ws.trace`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from .capture.function import capture_call
+from .capture.replay.captured import CapturedGraph
+from .capture.replay.trees import map_leaves
+from .capture.spec import Spec
+from .compiled import CompiledFunction, CompiledGraph, call_lock
+from .compiled_module import compiled_module
+from .ir.errors import CaptureError
+from .ir.options import Options
+from .runtime.devices import Device, requested_device
+
+
+def compile(
+    target: Callable[..., Any] | CapturedGraph | None = None,
+    device: str | Device | None = None,
+    *,
+    options: Options | None = None,
+) -> Any:
+    """Compiles a function, an `nn.Module` or a captured graph. Also works as a decorator.
+
+    A function or a module is captured at its first call, and again whenever something that the
+    graph assumed has changed. A graph is compiled now, and raises GuardError for such a change.
+    """
+    chosen = requested_device(device)
+    if target is None:
+        return functools.partial(compile, device=chosen, options=options)
+    if isinstance(target, CapturedGraph):
+        return CompiledGraph(target, chosen)
+    _require_callable(target)
+    if isinstance(target, nn.Module):
+        return compiled_module(target, chosen, options or Options())
+    return CompiledFunction(target, chosen, options or Options())
+
+
+def trace(
+    function: Callable[..., Any],
+    *args: Any,
+    kwargs: dict[str, Any] | None = None,
+    options: Options | None = None,
+) -> CapturedGraph:
+    """Captures one call without running it. A `Spec` may stand for any tensor among the arguments."""
+    _require_callable(function)
+    args, kwargs = map_leaves(
+        (args, kwargs or {}), lambda x: x.example() if isinstance(x, Spec) else x
+    )
+    with call_lock():
+        return capture_call(function, args, kwargs or {}, (options or Options()).max_nodes)
+
+
+def _require_callable(target: object) -> None:
+    if not callable(target):
+        hint = f" For a device, write device={target!r}." if isinstance(target, str) else ""
+        raise CaptureError(
+            f"{type(target).__name__} cannot be captured. Give a function or an nn.Module, "
+            f"without calling it.{hint}"
+        )

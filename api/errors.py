@@ -1,0 +1,3 @@
+"""Every exception class. docs/errors.md says what causes each."""
+
+from .ir.errors import *

@@ -1,0 +1,353 @@
+"""Turns what a recorder has gathered into a CapturedGraph, and closes the recorder."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from ..ir import ops
+from ..ir.errors import CaptureError, UndeclaredInputError
+from ..ir.graph import Graph, Input, Role
+from ..ir.passes import simplify
+from ..ir.value import Value, ancestors
+from . import internals
+from .context import suspended
+from .dtypes import torch_dtype
+from .externals import External
+from .frames import user_source
+from .geometry import Geometry
+from .outputs import Outputs
+from .recorder import Recorder
+from .replay import effects
+from .replay.aliasing import Located, SpanIndex, overlaps
+from .replay.captured import Assumptions, CapturedGraph, ReboundSlot, TensorInput
+from .replay.guards import TensorTraits
+from .replay.optimizers import Entry, entries
+from .replay.origins import (
+    Fixed,
+    GradOf,
+    IsFirstStep,
+    Leaf,
+    NumberOrigin,
+    OptimizerNumber,
+    OptimizerTensor,
+    Origin,
+)
+from .replay.results import TensorRecipe
+from .replay.slots import Slot
+from .replay.trees import Flattened
+from .tensor import CapturedTensor
+from .tracking.gradients import GradRecord, get_grad
+from .tracking.python_writes import PythonWrites
+
+
+@dataclass
+class Boundary:
+    """The arguments of a function, or the declared inputs of a block."""
+
+    call: Flattened
+    names: dict[External, str]
+    stand_ins: dict[int, Leaf]
+    """By the id of each tensor that the step was given in place of an argument."""
+    pinned: list[tuple[int, Tensor]] = field(default_factory=list)
+    writes: list[tuple[effects.Effect, Any]] = field(default_factory=list)
+    declared: Container[int] | None = None
+    """For a block: the ids of its inputs and outputs."""
+    undeclared: dict[External, int] = field(default_factory=dict)
+    """For a block: the inputs that it made and did not declare, with their capture ids."""
+
+
+def assemble(recorder: Recorder, boundary: Boundary, result: Any) -> CapturedGraph:
+    with suspended():
+        return _Assembly(recorder, boundary).build(result)
+
+
+class _Assembly:
+    def __init__(self, recorder: Recorder, boundary: Boundary) -> None:
+        self.recorder, self.boundary = recorder, boundary
+        self.outputs = Outputs(recorder, boundary.stand_ins)
+        self.writes = list(boundary.writes)
+        self.rebound_entries: set[Entry] = set()
+        self.has_grad: list[tuple[External, bool]] = []
+        self.fresh: dict[External, Value] = {}
+        self.absent: dict[Value, Value] = {}
+        """Zeros for the gradients that were carried in case a later call had them, needlessly."""
+        self.rebound: list[ReboundSlot] = []
+        self.still_fixed: list[Any] = []
+
+    def build(self, result: Any) -> CapturedGraph:
+        recorder, outputs = self.recorder, self.outputs
+        recorder.randomness.verify()
+        self._optimizer_writes()
+        python = PythonWrites(recorder.objects, self.boundary.declared)
+        self.writes += [(effects.SetSlot(change.slot), change.new) for change in python.rebindings]
+        self._gradient_writes()
+        builders = [outputs.builder(x) for x in (result, *(value for _, value in self.writes))]
+        call = self._rebound_slots(python)
+        recipes = outputs.recipes()
+
+        undeclared = self.boundary.undeclared
+        externals = [x for x in recorder.externals.all if x.placeholder not in self.absent]
+        externals = [external for external in externals if external not in undeclared]
+        updates, write_backs = self._write_backs(externals)
+        if undeclared:
+            self._require_unused(undeclared, [*outputs.values, *updates.values()], recipes)
+        recorder.close()
+        graph, conditions = self._graphs(externals, updates)
+        in_graph = {entry.value for entry in graph.inputs}
+        tensors = [self._tensor_input(x, x.placeholder in in_graph) for x in externals]
+        numbers = graph.inputs_of(Role.NUMBER)
+        numbers += [x for x in conditions.inputs_of(Role.NUMBER) if x not in in_graph]
+        assumptions = self._assumptions(call, externals, conditions, numbers)
+        used = [x.origin.tensor for x in externals if isinstance(x.origin, Fixed)]
+        python.guard(assumptions.objects, [*used, *(x.optimizer for x in assumptions.optimizers)])
+        return CapturedGraph(
+            graph,
+            tensors,
+            [recorder.numbers[placeholder] for placeholder in numbers],
+            assumptions,
+            recipes,
+            write_backs,
+            [effect for effect, _ in self.writes],
+            lambda built, computed: [builder(built, computed) for builder in builders],
+        )
+
+    def _require_unused(
+        self, undeclared: dict[External, int], roots: list[Value], recipes: list[TensorRecipe]
+    ) -> None:
+        needed = set(ancestors([*roots, *(check.passed for check in self.recorder.checks)]))
+        used = {recipe.base for recipe in recipes}
+        used |= {record.owner.origin for record in self.recorder.gradients.records.values()}
+        for external, capture_id in undeclared.items():
+            if external.placeholder in needed or external.changed or external.origin in used:
+                raise UndeclaredInputError(
+                    f"the graph uses capture tensor {capture_id}, which scope.input made but "
+                    "which is not among the inputs of scope.complete. Add it to them.",
+                    user_source(),
+                )
+
+    def _optimizer_writes(self) -> None:
+        for tracked in self.recorder.optimizers.tracked.values():
+            tracked.require_groups_unchanged()
+            for entry, value in entries(tracked.optimizer):
+                if entry not in tracked.given or tracked.given[entry] is not value:
+                    self.writes.append((effects.SetOptimizerEntry(entry), value))
+                    self.rebound_entries.add(entry)
+
+    def _gradient_writes(self) -> None:
+        gradients = self.recorder.gradients
+        owners = [id(record.owner.real) for record in gradients.records.values()]
+        if len(set(owners)) < len(owners):
+            raise CaptureError(
+                "a tensor gets gradients both as an input and as part of the step's state. "
+                "Use it in only one of these ways.",
+                user_source(),
+            )
+        for record in gradients.records.values():
+            self._gradient_write(record)
+        for tensor, _ in gradients.flags_before.values():
+            effect = effects.SetTensorAttribute(gradients.owner_of(tensor).origin, "requires_grad")
+            self.writes.append((effect, tensor.requires_grad))
+
+    def _gradient_write(self, record: GradRecord) -> None:
+        owner, final = record.owner, get_grad(record.tensor)
+        kept = final is (record.before if record.carried is None else record.carried)
+        must_agree = record.observed or (record.zeroed and record.carried is None)
+        if record.carried is not None and not kept:
+            placeholder = record.carried.place.cell.external.placeholder  # type: ignore[union-attr]
+            self.absent[placeholder] = ops.full_like(placeholder, 0)
+            must_agree = must_agree or not record.zeroed
+        elif record.before is not None and self.recorder.externals.find(record.before):
+            must_agree = must_agree or not record.settled or (not kept and final is not None)
+        if must_agree:
+            self.has_grad.append((owner, record.before is not None))
+        if kept and (final is not None or not record.settled):
+            return
+        is_new = isinstance(final, CapturedTensor) and final.place.cell.external is None
+        if is_new and isinstance(owner.origin, Fixed) and not final.requires_grad:
+            view = Geometry.contiguous(owner.view.shape, owner.order)
+            memory = External(GradOf(owner.origin), view, owner.home.dtype, owner.home.device)
+            value = self.recorder.read(final)
+            self.fresh[memory] = (
+                value if memory.order is None else ops.transpose(value, memory.order)
+            )
+            self.recorder.externals.add(memory)
+        else:
+            self.writes.append((effects.SetTensorAttribute(owner.origin, "grad"), final))
+
+    def _rebound_slots(self, python: PythonWrites) -> Flattened:
+        """Makes what the step found in a slot that it rebinds an argument of the call."""
+        recorder, call = self.recorder, self.boundary.call.fork()
+        for change in python.rebindings:
+            found = Flattened((change.old,), {}).tensors
+            used = [external for external in map(recorder.externals.find, found) if external]
+            # A tensor that the step can reach in two ways may have been read through the other.
+            if any(len(recorder.objects.parents[id(x.real)]) > 1 for x in used):
+                self.still_fixed.append(change.slot)
+            elif used or change.was_read:
+                self.rebound.append(ReboundSlot(change.slot, call.describe(change.old)))
+                for external in used:
+                    assert external.real is not None
+                    external.origin = Leaf(call.position(external.real))
+        return call
+
+    def _is_per_call(self, origin: Origin) -> bool:
+        if isinstance(origin, GradOf):
+            return not isinstance(origin.owner, Fixed)
+        if isinstance(origin, OptimizerTensor):
+            return origin.entry in self.rebound_entries
+        return isinstance(origin, Leaf)
+
+    def _write_backs(
+        self, externals: Sequence[External]
+    ) -> tuple[dict[Value, Value], list[tuple[int, int]]]:
+        updates = {memory.placeholder: value for memory, value in self.fresh.items()}
+        write_backs = []
+        for index, external in enumerate(externals):
+            if not external.changed:
+                continue
+            if external.place.cell.external not in (None, external):
+                raise CaptureError(
+                    f"the step makes {self._name(external)} share another tensor's memory by "
+                    "assigning to .data. Use copy_ instead.",
+                    user_source(),
+                )
+            if self._is_per_call(external.origin):
+                write_backs.append((index, self.outputs.add(external.final_value())))
+            else:
+                updates[external.placeholder] = external.final_value()
+        return updates, write_backs
+
+    def _graphs(
+        self, externals: Sequence[External], updates: dict[Value, Value]
+    ) -> tuple[Graph, Graph]:
+        """The program and its conditions, cleaned up, each with only the inputs that it needs."""
+        recorder = self.recorder
+        inputs = [
+            Input(x.placeholder, Role.ARGUMENT if self._is_per_call(x.origin) else Role.STATE, name)
+            for x in externals
+            for name in [self._name(x)]
+        ]
+        inputs += [
+            Input(x, Role.NUMBER, _number_name(found)) for x, found in recorder.numbers.items()
+        ]
+        inputs = _with_unique_names(inputs)
+        graphs = []
+        for whole in (
+            Graph(inputs, self.outputs.values, updates, recorder.checks),
+            Graph(inputs, [], {}, recorder.host.conditions),
+        ):
+            graph = simplify(whole, self.absent)
+            # A write of the old contents is dropped here, but still counts as a write to Python.
+            needed = {*ancestors(graph.roots), *whole.updates}
+            kept = [entry for entry in inputs if entry.value in needed]
+            graphs.append(Graph(kept, graph.outputs, graph.updates, graph.checks))
+        return graphs[0], graphs[1]
+
+    def _label(self, tensor: Any) -> str:
+        return self.recorder.objects.labels.get(id(tensor)) or "tensor"
+
+    def _name(self, external: External) -> str:
+        origin = external.origin
+        if external in self.boundary.names:
+            return self.boundary.names[external]
+        if isinstance(origin, GradOf):
+            is_fixed = isinstance(origin.owner, Fixed)
+            return f"{self._label(origin.owner.fetch(())) if is_fixed else 'argument'}.grad"
+        if isinstance(origin, OptimizerTensor):
+            entry = origin.entry
+            owner = self._label(entry.where) if entry.section == "state" else "optimizer"
+            return f"{owner}.{entry.key}"
+        return self._label(external.real)
+
+    def _tensor_input(self, external: External, in_graph: bool) -> TensorInput:
+        home, origin = external.home, external.origin
+        traits = TensorTraits(home.view.shape, torch_dtype(home.dtype), home.device)
+        if isinstance(origin, Fixed | Leaf) and external.real is not None:
+            traits = TensorTraits.of(external.real)
+        fresh = external in self.fresh
+        return TensorInput(
+            origin,
+            self._name(external),
+            traits,
+            external.order,
+            self._is_per_call(origin),
+            in_graph,
+            external.changed or fresh,
+            fresh,
+        )
+
+    def _assumptions(
+        self,
+        call: Flattened,
+        externals: Sequence[External],
+        conditions: Graph,
+        numbers: list[Value],
+    ) -> Assumptions:
+        recorder = self.recorder
+        found: dict[Value, int | Origin] = {x.placeholder: x.origin for x in externals}
+        found |= {placeholder: index for index, placeholder in enumerate(numbers)}
+        located = (Located(i, x.span, x.changed) for i, x in enumerate(externals) if x.span)
+        shared = overlaps(located, SpanIndex())
+        assumed = Assumptions(
+            call.structure,
+            call.strides,
+            recorder.modes,
+            conditions,
+            [found[entry.value] for entry in conditions.inputs],
+            shared,
+            [tracked.guard for tracked in recorder.optimizers.tracked.values()],
+            rebound=self.rebound,
+            rebound_entries=self.rebound_entries,
+            pinned=self.boundary.pinned,
+            offsets=[
+                (x.origin, x.view.offset)
+                for x in recorder.offset_matters
+                if isinstance(x.origin, Fixed | Leaf)
+            ],
+            has_grad=[(x.origin, present, self._name(x)) for x, present in self.has_grad],
+            views_arguments=self.outputs.views_arguments or bool(shared or recorder.offset_matters),
+        )
+        for slot in self.still_fixed:
+            assumed.objects.add(slot)
+        self._guard_hooks(assumed)
+        return assumed
+
+    def _guard_hooks(self, assumed: Assumptions) -> None:
+        for table in internals.global_hook_tables():
+            assumed.objects.add_all(table, "a global hook table")
+        for guard in assumed.optimizers:
+            for name in internals.OPTIMIZER_HOOKS:
+                assumed.objects.add_all(vars(guard.optimizer)[name], f"the optimizer's {name}")
+        for leaf in self.recorder.gradients.leaves.values():
+            if not any(getattr(leaf, name) for name in internals.TENSOR_HOOKS):
+                assumed.hookless.append(leaf)
+                continue
+            for name in internals.TENSOR_HOOKS:
+                label = f"{self._label(leaf)}.{name}"
+                assumed.objects.add(Slot(leaf, name, label))
+                if getattr(leaf, name) is not None:
+                    assumed.objects.add_all(getattr(leaf, name), label)
+
+
+def _number_name(found: NumberOrigin) -> str:
+    if isinstance(found, OptimizerNumber):
+        return found.entry.key if found.item is None else f"{found.entry.key}{found.item}"
+    return "is_first_step" if isinstance(found, IsFirstStep) else "seed"
+
+
+def _with_unique_names(inputs: Sequence[Input]) -> list[Input]:
+    counts: collections.Counter[str] = collections.Counter()
+    renamed = []
+    for entry in inputs:
+        name = re.sub(r"[^\w.]+", ".", entry.name).strip(".") or "tensor"
+        counts[name] += 1
+        renamed.append(
+            Input(entry.value, entry.role, name + f"_{counts[name]}" * (counts[name] > 1))
+        )
+    return renamed

@@ -1,0 +1,257 @@
+"""Records one ATen call. It arrives below autograd, so backward passes arrive the same way."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..ir import ops
+from ..ir.errors import CaptureError, DataDependentShapeError, UnsupportedOpError
+from ..ir.types import TensorType
+from ..ir.value import Value
+from . import internals, meta, schemas
+from .dtypes import ir_dtype
+from .frames import user_source
+from .geometry import Geometry
+from .internals import Op
+from .memory import Place
+from .meta import Argument, Meta
+from .numbers import SYMBOLIC, number_of
+from .rules import table
+from .schemas import signature
+from .tensor import CapturedTensor
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+aten = torch.ops.aten
+_META, _HOST = torch.device("meta"), torch.device("cpu")
+# Options that do not change a result's values, and so are not passed to rules.
+_PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
+
+
+class RecordingMode(internals.DispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "profiler":
+            return op(*args, **kwargs or {})
+        self.recorder.begin_op()
+        return Call(self.recorder, op, args, kwargs or {}).record()
+
+
+class Call:
+    def __init__(self, recorder: Recorder, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
+        self.recorder, self.op, self.signature = recorder, op, signature(op)
+        parameters = self.signature.parameters
+        self.args = tuple(map(_settled, args, parameters))
+        self.kwargs = {x.name: _settled(kwargs[x.name], x) for x in parameters if x.name in kwargs}
+
+    def record(self) -> Any:
+        op, traits = self.op, self.signature
+        if self.kwargs.get("generator") is not None:
+            self.recorder.randomness.require_default(self.kwargs["generator"])
+        if (equivalent := table.equivalent_for(op)) is not None:
+            result = self._as_other_ops(equivalent)
+            if result is not NotImplemented:
+                return result
+        if op in table.RULES:
+            result = self._by_rule(table.RULES[op])
+            if result is not NotImplemented:
+                return result
+        if traits.changes_geometry:
+            return self._change_geometry()
+        if internals.is_composite(op):
+            return self._as_other_ops(op.decompose)
+        if traits.is_view:
+            return self._view()
+        if traits.mutates and (pure := schemas.functional_form(op)) is not None:
+            return self._store_result_of(pure)
+        if (decomposition := table.decomposition_for(op)) is not None:
+            result = self._as_other_ops(decomposition)
+            if result is not NotImplemented:
+                return result
+        return self._foreign()
+
+    def _as_other_ops(self, function: Any) -> Any:
+        with self.recorder.mode:
+            return function(*self.args, **self.kwargs)
+
+    def _freeze(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            view = self.recorder.place(value).view
+            return Meta(view, value.dtype, value.is_conj(), value.is_neg())
+        if isinstance(value, list | tuple):
+            return tuple(map(self._freeze, value))
+        if isinstance(value, SYMBOLIC):
+            value = True if value.node.is_bool() else 1 if value.node.is_int() else 1.0
+        elif isinstance(value, torch.device):
+            value = _META
+        elif isinstance(value, torch.Generator):
+            value = None
+        return Argument(type(value), value)
+
+    def infer(self) -> Any:
+        kwargs = {name: self._freeze(x) for name, x in self.kwargs.items() if name != "pin_memory"}
+        if any(x.name == "device" for x in self.signature.parameters[len(self.args) :]):
+            kwargs["device"] = Argument(torch.device, _META)
+        args = self._freeze(self.args)
+        try:
+            return meta.infer(self.op, args, tuple(kwargs.items()), torch.get_default_dtype())
+        except (NotImplementedError, RuntimeError) as error:
+            if torch.Tag.dynamic_output_shape in self.op.tags:
+                raise data_dependent_shape(str(self.op)) from error
+            if isinstance(error, NotImplementedError) and "eta" in str(error):
+                raise UnsupportedOpError(
+                    f"{self.op} cannot be captured: PyTorch cannot tell the shape of its result "
+                    "without running it. For a custom op, add torch.library.register_fake.",
+                    user_source(),
+                ) from error
+            raise
+
+    def _device(self) -> torch.device:
+        if self.kwargs.get("device") is not None:
+            return self.kwargs["device"]
+        flat = (y for x in self.args for y in (x if isinstance(x, list) else [x]))
+        return next((x.device for x in flat if isinstance(x, Tensor) and not x.is_cpu), _HOST)
+
+    def _for_rule(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self.recorder.read(value)
+        if isinstance(value, list | tuple):
+            return [self._for_rule(item) for item in value]
+        if isinstance(value, torch.dtype):
+            return ir_dtype(value)
+        return self.recorder.own_number(value) if isinstance(value, SYMBOLIC) else value
+
+    def _by_rule(self, rule: table.Rule) -> Any:
+        described = self.infer()
+        bound = self.signature.bind(self.args, self.kwargs)
+        names = (parameter.name for parameter in self.signature.parameters)
+        passed = [x for name, x in zip(names, bound, strict=True) if name not in _PLACEMENT]
+        result = rule.build(_types(described), *map(self._for_rule, passed))
+        if result is NotImplemented:
+            return result
+        if isinstance(result, table.WithWrites):
+            for position, value in result.writes.items():
+                self.recorder.write(bound[position], value)
+            result = result.result
+        if self.signature.parameters and self.signature.parameters[0].written:
+            self.recorder.write(bound[0], result, repeats_allowed=rule.fills)
+            return bound[0]
+        if rule.layout is not None:
+            described = rule.layout(described, *bound)
+        return self._wrap(result, described, self._device())
+
+    def _wrap(self, result: Any, described: Any, device: torch.device) -> Any:
+        if isinstance(described, list):
+            pairs = zip(result, described, strict=True)
+            return [self._wrap(value, item, device) for value, item in pairs]
+        if described is None or result is None:
+            return None
+        value = ops.broadcast(ops.cast(result, ir_dtype(described.dtype)), described.view.shape)
+        return self.recorder.new_tensor(value, described.view._replace(offset=0), device)
+
+    def _view(self) -> Any:
+        base = self.args[0]
+        place = self.recorder.place(base)
+        if self.op is aten.as_strided.default:
+            self.recorder.note_absolute_view(place)
+
+        def view(described: Meta) -> Tensor:
+            moved = Place(place.cell, described.view, ir_dtype(described.dtype), place.device)
+            tensor = CapturedTensor.at(moved, self.recorder)
+            if described.conj or described.neg:
+                internals.set_conj(tensor, described.conj)
+                internals.set_neg(tensor, described.neg)
+            return tensor
+
+        described = self.infer()
+        if torch.is_inference_mode_enabled() == base.is_inference():
+            return view(described) if isinstance(described, Meta) else list(map(view, described))
+        # A view shares its base's version counter, which an inference tensor does not have.
+        with torch.inference_mode(base.is_inference()):
+            return view(described) if isinstance(described, Meta) else list(map(view, described))
+
+    def _change_geometry(self) -> Tensor:
+        tensor = self.args[0]
+        if self.op.overloadpacket is aten.set_:
+            raise UnsupportedOpError(
+                "Tensor.set_ cannot be captured. Use copy_, or assign to .data.", user_source()
+            )
+        self.recorder.reshape_in_place(tensor, self.infer().view)
+        return tensor
+
+    def _store_result_of(self, pure: Op) -> Any:
+        outs = [x.name for x in self.signature.parameters if x.is_out]
+        kwargs = {name: x for name, x in self.kwargs.items() if name not in outs}
+        targets = [self.kwargs[name] for name in outs] or [self.args[0]]
+        if not outs:
+            self.infer()  # Only the in-place form knows which casts and shapes it refuses.
+        elif "dtype" not in kwargs and any(x.name == "dtype" for x in signature(pure).parameters):
+            kwargs["dtype"] = targets[0].dtype
+        result = Call(self.recorder, pure, self.args, kwargs).record()
+        for target, value in zip(targets, result if len(outs) > 1 else [result], strict=True):
+            if not torch.can_cast(value.dtype, target.dtype):
+                raise RuntimeError(
+                    f"result type {value.dtype} can't be cast to the desired output type "
+                    f"{target.dtype}"
+                )
+            if target.shape != value.shape:
+                self.recorder.reshape_in_place(target, Geometry.contiguous(tuple(value.shape)))
+            self.recorder.write(target, self.recorder.read(value))
+        return targets if len(outs) > 1 else targets[0]
+
+    def _foreign(self) -> Any:
+        if self.signature.mutates or torch.Tag.nondeterministic_seeded in self.op.tags:
+            raise UnsupportedOpError(
+                f"{self.op} cannot be captured. Write it with other ops, or run it outside the "
+                "step.",
+                user_source(),
+            )
+        operands: list[Value] = []
+
+        def template(argument: Any) -> Any:
+            if isinstance(argument, list | tuple):
+                return tuple(map(template, argument))
+            if not isinstance(argument, (Tensor, *SYMBOLIC)):
+                return argument
+            passed = self._for_rule(argument)
+            operands.append(passed if isinstance(passed, Value) else passed.value)
+            return ops.OperandRef(len(operands) - 1, as_number=not isinstance(passed, Value))
+
+        described = self.infer()
+        listed = described if isinstance(described, list) else [described]
+        if not listed or not all(isinstance(item, Meta) for item in listed):
+            raise CaptureError(f"{self.op} does not return only tensors.", user_source())
+        arguments = template(self.args), tuple((k, template(x)) for k, x in self.kwargs.items())
+        values = ops.foreign(str(self.op), operands, arguments, _types(listed))
+        return self._wrap(values if listed is described else values[0], described, self._device())
+
+
+def _settled(value: Any, parameter: schemas.Parameter) -> Any:
+    """A symbolic number can be data, but not a size or an axis."""
+    if parameter.takes_symbolic:
+        return value
+    if isinstance(value, list):
+        return [_settled(item, parameter) for item in value]
+    return value if (number := number_of(value)) is None else number.concrete()
+
+
+def _types(described: Any) -> Any:
+    if isinstance(described, Meta):
+        return TensorType(ir_dtype(described.dtype), described.view.shape)
+    return list(map(_types, described)) if isinstance(described, list) else described
+
+
+def data_dependent_shape(what: str) -> DataDependentShapeError:
+    return DataDependentShapeError(
+        f"the shape that {what} returns depends on tensor data, and a graph's shapes are fixed. "
+        "Keep the full shape and mask it, as in torch.where(mask, x, 0).sum() for x[mask].sum(), "
+        "or do the selection before the step.",
+        user_source(),
+    )

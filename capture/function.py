@@ -1,0 +1,100 @@
+"""Captures one call of a function or a module."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..ir.errors import PythonWriteError
+from .assemble import Boundary, assemble
+from .context import suspended
+from .frames import user_source
+from .recorder import Recorder
+from .replay.captured import CapturedGraph
+from .replay.effects import RefillArgument
+from .replay.origins import Leaf
+from .replay.trees import Flattened, map_leaves, split
+
+
+def capture_call(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], max_nodes: int
+) -> CapturedGraph:
+    call = Flattened(args, kwargs)
+    recorder = Recorder(max_nodes)
+    recorder.objects.watch_function(function)
+    for argument in call.objects:
+        recorder.objects.watch(argument, type(argument).__name__, is_argument=True)
+    boundary = Boundary(call, {}, {})
+    given: dict[int, Tensor] = {}
+
+    def stand_in(value: Any, name: str) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in given:
+            position = call.position(value)
+            if value.requires_grad and id(value) in recorder.objects.seen:
+                # One autograd leaf, however the step reaches it.
+                boundary.pinned.append((position, value))
+                given[id(value)] = value
+            else:
+                leaf = Leaf(position)
+                external, given[id(value)] = recorder.argument(value, leaf)
+                boundary.names[external] = name
+                boundary.stand_ins[id(given[id(value)])] = leaf
+        return given[id(value)]
+
+    containers: list[Any] = []
+    with recorder.recording():
+        with suspended():
+            named = [
+                *zip(_parameter_names(function, len(args)), args, strict=True),
+                *kwargs.items(),
+            ]
+            values = [
+                map_leaves(value, lambda leaf, name=name: stand_in(leaf, name), containers)  # type: ignore[misc]
+                for name, value in named
+            ]
+            before = list(map(_entries, containers))
+        result = function(
+            *values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True))
+        )
+        for position, (container, old) in enumerate(zip(containers, before, strict=True)):
+            if _differs(old, _entries(container)):
+                boundary.writes.append((RefillArgument(position), _new_contents(container)))
+        return assemble(recorder, boundary, result)
+
+
+def _entries(container: Any) -> tuple[Any, list[Any]]:
+    branch = split(container)
+    assert branch is not None
+    return branch.kind, list(branch.children)
+
+
+def _differs(old: tuple[Any, list[Any]], new: tuple[Any, list[Any]]) -> bool:
+    return (
+        old[0] != new[0] or len(old[1]) != len(new[1]) or any(map(operator.is_not, old[1], new[1]))
+    )
+
+
+def _new_contents(container: Any) -> dict[Any, Any]:
+    if not isinstance(container, MutableMapping):
+        raise PythonWriteError(
+            f"the step changes a {type(container).__name__} that it was given as an argument. "
+            "Return the new value from the step instead, and store it outside.",
+            user_source(),
+        )
+    return dict(container)
+
+
+def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
+    try:
+        target = function.forward if isinstance(function, nn.Module) else function
+        parameters = list(inspect.signature(target).parameters.values())
+    except (TypeError, ValueError):  # A builtin.
+        parameters = []
+    names = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
+    return [names[index] if index < len(names) else f"arg{index}" for index in range(count)]

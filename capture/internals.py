@@ -1,0 +1,140 @@
+"""Every private torch name that this layer uses, so that a new torch release breaks one file."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload as Op
+from torch._ops import OpOverloadPacket as OpPacket
+from torch.nn.modules import module as _module
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as _TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+
+__all__ = ["Op", "OpPacket", "without_dispatch_modes"]
+
+_C: Any = torch._C
+TensorBase: Any = _C.TensorBase
+"""Has the unpatched form of every Tensor method and attribute."""
+NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
+RUN_BACKWARD = "_engine_run_backward"
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_HOOK_TABLES = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+MODULE_HOOKS = tuple(f"_{name}" for name in _HOOK_TABLES)
+OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+bump_versions: Callable[[Sequence[Tensor]], None] = _C._increment_version
+storage_use_count: Callable[[int], int] = _C._storage_Use_Count
+tensor_use_count: Callable[[Tensor], int] = TensorBase._use_count
+is_view: Callable[[Tensor], bool] = TensorBase._is_view
+any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+set_conj: Callable[[Tensor, bool], None] = _C._set_conj
+set_neg: Callable[[Tensor, bool], None] = _C._set_neg
+
+
+class DispatchMode(_TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or else the first op imports all of torch._dynamo, which takes seconds.
+
+
+def global_hook_tables() -> list[dict[int, Any]]:
+    optimizer = sys.modules[torch.optim.Optimizer.__module__]
+    return [
+        *(getattr(_module, f"_global_{name}") for name in _HOOK_TABLES),
+        *(getattr(optimizer, f"_global_optimizer_{when}_hooks") for when in ("pre", "post")),
+    ]
+
+
+def schema(op: Op) -> Any:
+    return op._schema
+
+
+def is_composite(op: Op) -> bool:
+    """Whether PyTorch itself defines `op` by other ops."""
+    return op._can_decompose()
+
+
+def decomposition(op: Op) -> Callable[..., Any] | None:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)
+
+
+def wrapper_tensor(cls: type, shape: Sequence[int], **options: Any) -> Any:
+    """A tensor of class `cls` that has metadata and no memory."""
+    return Tensor._make_wrapper_subclass(cls, shape, **options)
+
+
+def set_geometry(
+    wrapper: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int
+) -> None:
+    span = offset + 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    with _C._DisableTorchDispatch(), _C._PreserveDispatchKeyGuard():
+        _C._set_meta_in_tls_dispatch_include(True)
+        storage = TensorBase.untyped_storage(wrapper)
+        TensorBase.set_(wrapper, storage, 0, (max(span, 0),), (1,))
+        TensorBase.set_(wrapper, storage, offset, shape, strides)
+
+
+def version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, count: int) -> None:
+    _C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+def storage_handle(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def same_generator(a: Any, b: Any) -> bool:
+    return a._cdata == b._cdata
+
+
+def forward_sequence_number() -> int:
+    """The number of the autograd node that was made last on this thread."""
+    return _C._autograd._get_sequence_nr() - 1
+
+
+def backward_sequence_number() -> int | None:
+    """The number of the autograd node that is running, in a backward pass."""
+    node = _C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def accumulated_leaf(node: Any) -> Tensor | None:
+    return node.variable if isinstance(node, _C._functions.AccumulateGrad) else None
+
+
+def metadata_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """One C++ call that tells whether tensors still have these types, sizes, strides and flags."""
+    return _C._dynamo.guards.TensorGuards(
+        *tensors,
+        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+    ).check
+
+
+def tree_node(value: object) -> Any:
+    """torch's `flatten_fn` and `unflatten_fn` for a registered container, or None."""
+    return _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(value))
+
+
+def unhooked_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
+    step: Any = type(optimizer).step
+    return step.__wrapped__ if getattr(step, "hooked", False) else step
+
+
+@contextlib.contextmanager
+def outside_dispatch() -> Iterator[None]:
+    """Runs real ops from within capture, unseen by it and by autocast."""
+    with without_dispatch_modes(), _C._DisableAutocast():
+        yield

@@ -1,0 +1,267 @@
+"""Symbolic Python numbers: what `.item()` gives, and what optimizers see as hyperparameters.
+
+They subclass torch's symbolic types because only those pass through its C++ as scalar arguments.
+"""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..ir import ops
+from ..ir.errors import CaptureError
+from ..ir.types import BOOL, FLOAT64, INT64, DType, is_complex, is_float
+from ..ir.value import Value
+from .context import active, outside_scope
+from .frames import user_source
+from .host import no_value
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+SYMBOLIC = (torch.SymFloat, torch.SymInt, torch.SymBool)
+
+
+class Number:
+    """A 0-d float64, int64 or bool value. Its methods are the protocol of torch's SymNode."""
+
+    def __init__(self, value: Value, recorder: Recorder, capture_id: int) -> None:
+        if is_complex(value.dtype):
+            raise CaptureError(
+                "a complex .item() cannot be captured. Keep the value as a tensor.", user_source()
+            )
+        if value.dtype != BOOL:
+            value = ops.cast(value, FLOAT64 if is_float(value.dtype) else INT64)
+        self.value, self.recorder, self.capture_id = value, recorder, capture_id
+
+    def like(self, value: Value) -> Number:
+        if active.recorder is not self.recorder:
+            raise outside_scope(self.value.source)
+        return Number(value, self.recorder, self.capture_id)
+
+    def symbolic(self) -> Any:
+        """The object that user code gets."""
+        return _CLASSES[self.value.dtype](self)
+
+    def for_user(self) -> Any:
+        """A plain number if it can never change, and otherwise the symbolic one."""
+        return self.concrete() if self.recorder.host.is_constant(self.value) else self.symbolic()
+
+    def concrete(self, *_: object) -> Any:
+        """A plain number, at the cost of a condition. Raises if it depends on tensor data."""
+        if active.recorder is not self.recorder:
+            raise no_value(self.capture_id, self.value.source)
+        return self.recorder.host.decide(self.value, self.capture_id).item()
+
+    def combine(
+        self, build: Callable[..., Value], *others: Number, to_float: bool = False
+    ) -> Number:
+        operands = [self.value, *(other.value for other in others)]
+        floating = to_float or any(x.dtype == FLOAT64 for x in operands)
+        return self.like(build(*(ops.cast(x, FLOAT64 if floating else INT64) for x in operands)))
+
+    def wrap(self, number: float) -> Number:
+        return self.like(ops.constant(number))
+
+    def is_float(self) -> bool:
+        return self.value.dtype == FLOAT64
+
+    def is_int(self) -> bool:
+        return self.value.dtype == INT64
+
+    def is_bool(self) -> bool:
+        return self.value.dtype == BOOL
+
+    def has_hint(self) -> bool:
+        return self.recorder.host.peek(self.value) is not None
+
+    def _unknown(self, *_: object) -> bool:
+        return False
+
+    def guard_or_false(self, *_: object) -> bool:
+        return self.has_hint() and self.concrete()
+
+    def guard_or_true(self, *_: object) -> bool:
+        return not self.has_hint() or self.concrete()
+
+    def maybe_as_int(self) -> None:
+        return None
+
+    def clone(self) -> Number:
+        return self
+
+    def neg(self) -> Number:
+        return self.combine(ops.neg)
+
+    def sym_float(self) -> Number:
+        return self.combine(lambda x: x, to_float=True)
+
+    def sym_not(self) -> Number:
+        return self.like(~self.value)
+
+    def sym_and(self, other: Number) -> Number:
+        return self.like(self.value & other.value)
+
+    def sym_or(self, other: Number) -> Number:
+        return self.like(self.value | other.value)
+
+    def __repr__(self) -> str:
+        return f"CapturedNumber({self.capture_id})"
+
+    wrap_int = wrap_float = wrap_bool = wrap
+    guard_int = guard_float = guard_bool = guard_size_oblivious = expect_true = concrete
+    int_ = bool_ = concrete
+    is_nested_int = is_constant = statically_known_true = _unknown
+    str = _graph_repr = __repr__
+
+
+def _node_method(build: Callable[..., Value], to_float: bool = False) -> Callable[..., Number]:
+    return lambda self, other: self.combine(build, other, to_float=to_float)
+
+
+_ARITHMETIC: dict[str, Callable[..., Number]] = {
+    "add": _node_method(ops.add),
+    "sub": _node_method(ops.sub),
+    "mul": _node_method(ops.mul),
+    "truediv": _node_method(ops.div, to_float=True),
+    "floordiv": _node_method(ops.floor_divide),
+    "mod": _node_method(ops.floor_remainder),
+}
+_COMPARISONS = {
+    name: _node_method(build)
+    for name, build in {
+        "eq": ops.eq,
+        "ne": ops.ne,
+        "lt": ops.lt,
+        "le": ops.le,
+        "gt": lambda a, b: ops.lt(b, a),
+        "ge": lambda a, b: ops.le(b, a),
+    }.items()
+}
+# Python's max and min keep the first argument unless the second beats it, which matters for NaN.
+greater = _node_method(lambda a, b: ops.select(b > a, b, a))
+lesser = _node_method(lambda a, b: ops.select(b < a, b, a))
+for _name, _method in {
+    **_ARITHMETIC,
+    **_COMPARISONS,
+    "sym_max": greater,
+    "sym_min": lesser,
+}.items():
+    setattr(Number, _name, _method)
+
+
+def _power(base: Number, exponent: Number) -> Number:
+    if base.is_float() or exponent.is_float():
+        return base.combine(ops.power, exponent)
+    count = exponent.concrete()  # Its sign decides the result's type.
+    if count < 0:
+        return base.combine(ops.power, exponent, to_float=True)
+    result = base.wrap(1)
+    for digit in f"{count:b}":
+        result = result.combine(ops.mul, result)
+        result = result.combine(ops.mul, base) if digit == "1" else result
+    return result
+
+
+def as_number(operand: object, like: Number) -> Number | None:
+    if isinstance(operand, SYMBOLIC):
+        return operand.node if isinstance(operand.node, Number) else None
+    if isinstance(operand, numbers.Integral):
+        return like.wrap(int(operand))
+    return like.wrap(float(operand)) if isinstance(operand, numbers.Real) else None
+
+
+def _operator(method: Callable[..., Number], reflected: bool = False) -> Callable[..., Any]:
+    def operator(self: _Symbolic, operand: object) -> Any:
+        other = as_number(operand, self.node)
+        if other is None:
+            return NotImplemented
+        result = method(other, self.node) if reflected else method(self.node, other)
+        return result.concrete() if result.is_bool() and result.has_hint() else result.symbolic()
+
+    return operator
+
+
+class _Symbolic:
+    """Python's arithmetic, recorded."""
+
+    node: Any
+    __array_ufunc__ = None  # Makes NumPy's scalars defer to the reflected operators.
+
+    def _apply(self, build: Callable[[Value], Value]) -> Any:
+        return self.node.combine(build).symbolic()
+
+    def _whole(self, rounding: Callable[[Value], Value]) -> Any:
+        return self._apply(lambda x: ops.cast(rounding(x), INT64) if x.dtype == FLOAT64 else x)
+
+    def __neg__(self) -> Any:
+        return self._apply(ops.neg)
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __abs__(self) -> Any:
+        return self._apply(ops.absolute)
+
+    def __floor__(self) -> Any:
+        return self._whole(ops.floor)
+
+    def __ceil__(self) -> Any:
+        return self._whole(ops.ceil)
+
+    def __trunc__(self) -> Any:
+        return self._whole(ops.trunc)
+
+    def __round__(self, ndigits: Any = None) -> Any:
+        if ndigits is None:
+            return self._whole(ops.round_even)
+        if not self.node.is_float():
+            return self if ndigits >= 0 else round(self / 10**-ndigits) * 10**-ndigits
+        return self._apply(lambda x: ops.round_even(x * 10.0**ndigits) / 10.0**ndigits)
+
+    def __bool__(self) -> bool:
+        return self.node.combine(lambda x: ops.ne(x, 0)).concrete()
+
+    def __float__(self) -> float:
+        return float(self.node.concrete())
+
+    def __int__(self) -> int:
+        return int(self.node.concrete())
+
+    def __hash__(self) -> int:
+        return hash(self.node.concrete())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.node.concrete(), spec)
+
+    def __str__(self) -> str:
+        return str(self.node.concrete())
+
+    def __repr__(self) -> str:
+        return repr(self.node)
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self
+
+
+for _name, _method in {**_ARITHMETIC, "pow": _power}.items():
+    setattr(_Symbolic, f"__{_name}__", _operator(_method))
+    setattr(_Symbolic, f"__r{_name}__", _operator(_method, reflected=True))
+for _name, _method in _COMPARISONS.items():
+    setattr(_Symbolic, f"__{_name}__", _operator(_method))
+
+_CLASSES: dict[DType, type] = {
+    dtype: type(f"Captured{name}", (_Symbolic, base), {})
+    for dtype, name, base in (
+        (FLOAT64, "Float", torch.SymFloat),
+        (INT64, "Int", torch.SymInt),
+        (BOOL, "Bool", torch.SymBool),
+    )
+}
+
+
+def number_of(value: object) -> Number | None:
+    return value.node if isinstance(value, SYMBOLIC) and isinstance(value.node, Number) else None

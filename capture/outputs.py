@@ -1,0 +1,104 @@
+"""Works out how a call rebuilds the step's results from the graph's outputs."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from torch import Tensor
+
+from ..ir.errors import CaptureError
+from ..ir.value import Value
+from . import geometry
+from .frames import user_source
+from .memory import Cell
+from .numbers import number_of
+from .replay.origins import Leaf
+from .replay.results import TensorRecipe
+from .replay.trees import split, split_object
+from .tensor import CapturedTensor
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+Builder: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], Any]
+"""From the built tensors and the graph's outputs to one Python value."""
+
+
+class Outputs:
+    def __init__(self, recorder: Recorder, stand_ins: dict[int, Leaf]) -> None:
+        self._recorder, self._stand_ins = recorder, stand_ins
+        self.values: list[Value] = []
+        self.views_arguments = False
+        self._tensors: dict[int, tuple[int, Tensor]] = {}
+        self._open: set[int] = set()
+
+    def add(self, value: Value) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def builder(self, value: Any) -> Builder:
+        """No builder may hold a captured value, which would keep the whole capture alive."""
+        if isinstance(value, Tensor):
+            index, _ = self._tensors.setdefault(id(value), (len(self._tensors), value))
+            return lambda tensors, outputs: tensors[index]
+        if number_of(value) is not None:
+            position = self.add(self._recorder.own_number(value).value)
+            return lambda tensors, outputs: outputs[position].item()
+        objects = self._recorder.objects
+        branch = None if id(value) in objects.seen else split(value)
+        if branch is None and any(True for _ in objects.captured_within(value)):
+            branch = split_object(value)
+        if branch is None:
+            return _constant(value)
+        if id(value) in self._open:
+            raise CaptureError(
+                f"the step's result, a {type(value).__name__}, contains itself. "
+                "Return its tensors in a tuple or a dict.",
+                user_source(),
+            )
+        self._open.add(id(value))
+        children, rebuild = [self.builder(child) for child in branch.children], branch.rebuild
+        self._open.remove(id(value))
+        return lambda tensors, outputs: rebuild([child(tensors, outputs) for child in children])
+
+    def recipes(self) -> list[TensorRecipe]:
+        """One for each tensor that a builder has asked for. Call it once, after all of those."""
+        tensors = [tensor for _, tensor in self._tensors.values()]
+        sharing = collections.Counter(self._recorder.place(tensor).cell for tensor in tensors)
+        wholes: dict[Cell, int] = {}
+        return [self._recipe(tensor, sharing, wholes) for tensor in tensors]
+
+    def _recipe(
+        self, tensor: Tensor, sharing: collections.Counter[Cell], wholes: dict[Cell, int]
+    ) -> TensorRecipe:
+        recorder = self._recorder
+        if not isinstance(tensor, CapturedTensor):
+            return TensorRecipe(recorder.external(tensor).origin, autograd="base's")
+        if id(tensor) in self._stand_ins:
+            return TensorRecipe(self._stand_ins[id(tensor)], autograd="base's")
+        cell, view, dtype, _ = recorder.place(tensor)
+        autograd: Literal["none", "leaf", "refuses", "base's"] = "none"
+        if recorder.gradients.awaits_backward(tensor):
+            autograd = "leaf" if tensor.is_leaf else "refuses"
+        external = cell.external
+        if external and external.place is external.home and external.view == external.home.view:
+            self.views_arguments |= isinstance(external.origin, Leaf)
+            start = external.view.offset * external.home.dtype.itemsize // dtype.itemsize
+            view = view._replace(offset=view.offset - start)
+            autograd = "base's" if autograd == "refuses" and not external.written else autograd
+            return TensorRecipe(external.origin, view, tensor.dtype, tensor.is_conj(), autograd)
+        if external is None and sharing[cell] > 1 and not tensor.is_neg():
+            if cell not in wholes:
+                wholes[cell] = self.add(cell.contents)
+            return TensorRecipe(wholes[cell], view, tensor.dtype, tensor.is_conj(), autograd)
+        value = recorder.read(tensor)
+        if view.memory_order() is None:
+            return TensorRecipe(self.add(value), autograd=autograd)
+        position = self.add(geometry.in_memory_order(value, view))
+        return TensorRecipe(position, view._replace(offset=0), tensor.dtype, autograd=autograd)
+
+
+def _constant(value: Any) -> Builder:
+    return lambda tensors, outputs: value

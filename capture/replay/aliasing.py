@@ -1,0 +1,68 @@
+"""Which tensors share memory."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterable
+from typing import Generic, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from ..geometry import Geometry
+
+T = TypeVar("T")
+
+
+class Span(NamedTuple):
+    """The addresses from a tensor's first byte up to its last."""
+
+    start: int
+    end: int
+
+
+def span_of(tensor: Tensor) -> Span:
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return Span(start, start + tensor.nbytes)
+    return Span(start, start + Geometry.of(tensor).span * tensor.itemsize)
+
+
+class SpanIndex(Generic[T]):
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._entries: list[tuple[Span, T]] = []
+        self._longest = 0
+
+    def add(self, span: Span, item: T) -> None:
+        if span.end > span.start:
+            position = bisect.bisect(self._starts, span.start)
+            self._starts.insert(position, span.start)
+            self._entries.insert(position, (span, item))
+            self._longest = max(self._longest, span.end - span.start)
+
+    def overlapping(self, span: Span) -> list[T]:
+        first = bisect.bisect(self._starts, span.start - self._longest)
+        last = bisect.bisect_left(self._starts, span.end) if span.end > span.start else 0
+        return [item for other, item in self._entries[first:last] if other.end > span.start]
+
+
+class Located(NamedTuple):
+    index: int  # type: ignore[assignment]
+    span: Span
+    written: bool
+
+
+Overlap = tuple[int, int, int]
+"""The indices of two tensors, the lower first, and the distance in bytes between their starts."""
+
+
+def overlaps(tensors: Iterable[Located], earlier: SpanIndex[Located]) -> set[Overlap]:
+    """Overlaps that involve a write, of `tensors` with each other and with those in `earlier`."""
+    found, seen = set(), SpanIndex[Located]()
+    for tensor in tensors:
+        for other in earlier.overlapping(tensor.span) + seen.overlapping(tensor.span):
+            if tensor.written or other.written:
+                low, high = sorted((tensor, other))
+                found.add((low.index, high.index, high.span.start - low.span.start))
+        seen.add(tensor.span, tensor)
+    return found

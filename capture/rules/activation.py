@@ -1,0 +1,71 @@
+"""Activation functions and their gradients."""
+
+from __future__ import annotations
+
+import math
+
+from ...ir import ops
+from ...ir.types import TensorType
+from ...ir.value import Value
+from .operands import Operand, promoted, wide
+from .table import aten, rule
+
+_TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+@rule(aten.relu)
+def relu(out: TensorType, x: Value) -> Value:
+    return ops.maximum(x, 0)
+
+
+@rule(aten.threshold_backward)
+def threshold_backward(out: TensorType, *operands: Operand) -> Value:
+    grad, x, threshold = promoted(out.dtype, *operands)
+    return ops.select(x <= threshold, 0, grad)
+
+
+@rule(aten.sigmoid_backward)
+def sigmoid_backward(out: TensorType, *operands: Value) -> Value:
+    grad, y = promoted(out.dtype, *operands)
+    return grad * ops.conj((1 - y) * y)
+
+
+@rule(aten.tanh_backward)
+def tanh_backward(out: TensorType, *operands: Value) -> Value:
+    grad, y = promoted(out.dtype, *operands)
+    return grad * ops.conj(1 - y * y)
+
+
+@rule(aten.silu)
+def silu(out: TensorType, x: Value) -> Value:
+    return wide(x) * ops.sigmoid(wide(x))
+
+
+@rule(aten.silu_backward)
+def silu_backward(out: TensorType, *operands: Value) -> Value:
+    grad, x = promoted(out.dtype, *operands)
+    gate = ops.sigmoid(x)
+    return grad * gate * (1 + x * (1 - gate))
+
+
+def _gelu_gate(x: Value, approximate: str) -> Value:
+    """Twice the normal distribution function, less one."""
+    if approximate == "tanh":
+        return ops.tanh(_TANH_SCALE * (x + _TANH_CUBIC * (x * x * x)))
+    return ops.erf(x * math.sqrt(0.5))
+
+
+@rule(aten.gelu)
+def gelu(out: TensorType, x: Value, approximate: str) -> Value:
+    return 0.5 * wide(x) * (1 + _gelu_gate(wide(x), approximate))
+
+
+@rule(aten.gelu_backward)
+def gelu_backward(out: TensorType, grad: Value, x: Value, approximate: str) -> Value:
+    grad, x = promoted(out.dtype, grad, x)
+    gate = _gelu_gate(x, approximate)
+    if approximate == "tanh":
+        density = 0.5 * _TANH_SCALE * (1 - gate * gate) * (1 + 3 * _TANH_CUBIC * (x * x))
+    else:
+        density = ops.exp(-0.5 * (x * x)) * (1 / math.sqrt(2 * math.pi))
+    return grad * (0.5 * (1 + gate) + x * density)

@@ -1,0 +1,97 @@
+"""Convolution in any number of dimensions, plain and transposed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from ...ir import ops
+from ...ir.types import TensorType
+from ...ir.value import Value
+from ..geometry import Geometry
+from ..meta import Meta
+from .operands import per_axis, wide
+from .table import aten, rule
+
+
+def _window(
+    weight: Value, stride: list[int], padding: list[int], dilation: list[int]
+) -> ops.Window:
+    count = weight.ndim - 2
+    both_sides = tuple((amount, amount) for amount in per_axis(padding, count))
+    return ops.Window(
+        weight.shape[2:], per_axis(stride, count), both_sides, per_axis(dilation, count)
+    )
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    return x.ndim in (4, 5) and x.stride(1) < x.stride(-1) and x.stride(1) != 0
+
+
+def _following(described: Meta | None, *tensors: Tensor) -> Meta | None:
+    """The real kernels answer in channels-last if either operand is. The meta kernel does not."""
+    if described is None or not any(map(_is_channels_last, tensors)):
+        return described
+    shape = described.view.shape
+    return described._replace(view=Geometry.contiguous(shape, (0, *range(2, len(shape)), 1)))
+
+
+def _forward_layout(described: Meta, x: Tensor, weight: Tensor, *_: Any) -> Meta | None:
+    return _following(described, x, weight)
+
+
+def _backward_layout(described: list[Any], grad: Tensor, x: Tensor, weight: Tensor, *_: Any) -> Any:
+    return [*(_following(item, x, weight) for item in described[:2]), described[2]]
+
+
+@rule(aten.convolution, layout=_forward_layout)
+def convolution(
+    out: TensorType,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+) -> Value:
+    if x.dtype != weight.dtype:
+        raise RuntimeError(
+            f"Input type ({x.dtype}) and weight type ({weight.dtype}) should be the same"
+        )
+    window = _window(weight, stride, padding, dilation)
+    if transposed:
+        y = ops.conv_input_grad(x, weight, out.shape, window, groups)
+    else:
+        y = ops.conv(x, weight, window, groups)
+    return y if bias is None else y + ops.along(ops.cast(bias, y.dtype), 1, y.ndim)
+
+
+@rule(aten.convolution_backward, layout=_backward_layout)
+def convolution_backward(
+    out: list[TensorType],
+    grad: Value,
+    x: Value,
+    weight: Value,
+    bias_sizes: Any,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+    wanted: list[bool],
+) -> list[Value | None]:
+    window = _window(weight, stride, padding, dilation)
+    if transposed:
+        x_grad = ops.conv(grad, weight, window, groups)
+        x_grad = ops.slice_region(x_grad, ops.whole_region(x.shape))
+        weight_grad = ops.conv_weight_grad(x, grad, weight.shape, window, groups)
+    else:
+        x_grad = ops.conv_input_grad(grad, weight, x.shape, window, groups)
+        weight_grad = ops.conv_weight_grad(grad, x, weight.shape, window, groups)
+    grads = x_grad, weight_grad, ops.reduce_sum(wide(grad), (0, *range(2, grad.ndim)))
+    return [value if needed else None for value, needed in zip(grads, wanted, strict=True)]

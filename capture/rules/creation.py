@@ -1,0 +1,84 @@
+"""New tensors, copies and fills. Uninitialized memory is recorded as zeros."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ...ir import ops
+from ...ir.types import FLOAT64, INT64, TensorType, is_integer
+from ...ir.value import Value
+from ..context import current, suspended
+from ..dtypes import to_array
+from ..geometry import Geometry
+from ..tensor import CapturedTensor
+from .operands import Operand, as_value
+from .table import aten, equivalent, rule
+
+
+@rule(aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted)
+@rule(aten.new_empty, aten.new_empty_strided, aten._efficientzerotensor)
+@rule(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)
+@rule(aten.zero_, fills=True)
+def zeros(out: TensorType, *_: Any) -> Value:
+    return ops.constant(0, out.dtype)
+
+
+@rule(aten.ones, aten.ones_like, aten.new_ones)
+def ones(out: TensorType, *_: Any) -> Value:
+    return ops.constant(1, out.dtype)
+
+
+@rule(aten.full, aten.full_like, aten.fill)
+@rule(aten.fill_, fills=True)
+def full(out: TensorType, _: Any, fill: Operand, *__: Any) -> Value:
+    return as_value(fill, out.dtype)
+
+
+@rule(aten.new_full)
+def new_full(out: TensorType, like: Value, size: Any, fill: Operand, *_: Any) -> Value:
+    return as_value(fill, out.dtype)
+
+
+@rule(aten.scalar_tensor, aten.clone, aten._to_copy, aten.lift_fresh_copy)
+def same_values(out: TensorType, x: Operand, *_: Any) -> Value:
+    return as_value(x, out.dtype)
+
+
+@rule(aten.copy_.default, aten.copy.default)
+def copy(out: TensorType, _: Value, source: Operand) -> Value:
+    return as_value(source, out.dtype)
+
+
+@rule(aten.arange.start_step)
+def arange(out: TensorType, start: Operand, end: Operand, step: Operand, *_: Any) -> Value:
+    dtype = INT64 if is_integer(out.dtype) else FLOAT64
+    return as_value(start, dtype) + as_value(step, dtype) * ops.cast(ops.iota(out.size), dtype)
+
+
+@equivalent(aten.arange.default)
+def arange_to(end: Any, **options: Any) -> Tensor:
+    return aten.arange.start_step(0, end, 1, **options)
+
+
+@equivalent(aten.arange.start)
+def arange_between(start: Any, end: Any, **options: Any) -> Tensor:
+    return aten.arange.start_step(start, end, 1, **options)
+
+
+@equivalent(aten.lift_fresh)
+def literal(tensor: Tensor) -> Tensor:
+    """What `torch.tensor(data)` and `torch.from_numpy` have just made."""
+    recorder = current()
+    if isinstance(tensor, CapturedTensor):
+        return tensor
+    with suspended():
+        if not tensor.untyped_storage().resizable():
+            array = tensor.numpy()
+            # An array from before the step is state, like a tensor from before it.
+            if any(np.may_share_memory(array, other) for other in recorder.objects.arrays):
+                return tensor
+        value = ops.constant(to_array(tensor))
+    return recorder.new_tensor(value, Geometry.contiguous(value.shape), tensor.device)

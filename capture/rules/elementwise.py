@@ -1,0 +1,165 @@
+"""Arithmetic and mathematical functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ...ir import ops
+from ...ir.types import BOOL, TensorType, is_complex, is_float, is_integer
+from ...ir.value import Value
+from ..numbers import Number
+from .operands import Operand, as_value, promoted, require_at_run_time, wide
+from .table import aten, rule
+
+
+def _direct(build: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda out, *operands: build(*promoted(out.dtype, *operands))
+
+
+_SAME_NAME = (
+    "neg exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh "
+    "atanh erf erfc erfinv lgamma sigmoid atan2 maximum minimum bitwise_and bitwise_or bitwise_xor"
+)
+for _name in _SAME_NAME.split():
+    rule(getattr(aten, _name))(_direct(getattr(ops, _name)))
+rule(aten.bitwise_not)(_direct(ops.invert))
+rule(aten.reciprocal)(_direct(lambda x: 1 / x))
+rule(aten.bitwise_left_shift, aten.__lshift__)(_direct(ops.shift_left))
+rule(aten.bitwise_right_shift, aten.__rshift__)(_direct(ops.shift_right))
+
+
+def _rounding(build: Callable[[Value], Value]) -> Callable[..., Value]:
+    return lambda out, x: build(wide(x)) if is_float(x.dtype) else x
+
+
+rule(aten.floor)(_rounding(ops.floor))
+rule(aten.ceil)(_rounding(ops.ceil))
+rule(aten.trunc)(_rounding(ops.trunc))
+rule(aten.round.default)(_rounding(ops.round_even))
+
+
+@rule(aten.abs)
+def absolute(out: TensorType, x: Value) -> Value:
+    return ops.absolute(x)
+
+
+@rule(aten.sign, aten.sgn)
+def sign(out: TensorType, x: Value) -> Value:
+    if is_complex(x.dtype):
+        return ops.select(ops.eq(x, 0), 0, x / ops.cast(ops.absolute(x), x.dtype))
+    return x if x.dtype == BOOL else ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype)
+
+
+def _times(a: Value, b: Value) -> Value:
+    return a & b if a.dtype == BOOL else a * b
+
+
+def _scaled(x: Value, factor: Operand) -> Value:
+    is_one = not isinstance(factor, Value | Number) and factor == 1
+    return x if is_one else _times(x, as_value(factor, x.dtype))
+
+
+@rule(aten.add)
+def add(out: TensorType, a: Operand, b: Operand, alpha: Operand) -> Value:
+    a, b = promoted(out.dtype, a, b)
+    return a | _scaled(b, alpha) if out.dtype == BOOL else a + _scaled(b, alpha)
+
+
+@rule(aten.sub)
+def sub(out: TensorType, a: Operand, b: Operand, alpha: Operand) -> Value:
+    a, b = promoted(out.dtype, a, b)
+    return a - _scaled(b, alpha)
+
+
+@rule(aten.rsub)
+def rsub(out: TensorType, a: Operand, b: Operand, alpha: Operand) -> Value:
+    return sub(out, b, a, alpha)
+
+
+rule(aten.mul)(_direct(_times))
+
+
+def _divisor(b: Value) -> Value:
+    if is_integer(b.dtype):
+        require_at_run_time(ops.ne(b, 0), "ZeroDivisionError: an integer is divided by zero")
+    return b
+
+
+@rule(aten.div)
+def div(out: TensorType, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
+    a, b = promoted(out.dtype, a, b)
+    if rounding_mode == "floor":
+        return ops.floor_divide(a, _divisor(b))
+    quotient = a / _divisor(b)
+    return ops.trunc(quotient) if rounding_mode == "trunc" and is_float(a.dtype) else quotient
+
+
+rule(aten.floor_divide)(_direct(lambda a, b: ops.floor_divide(a, _divisor(b))))
+rule(aten.remainder)(_direct(lambda a, b: ops.floor_remainder(a, _divisor(b))))
+rule(aten.fmod)(_direct(lambda a, b: ops.rem(a, _divisor(b))))
+
+_SIMPLE_POWERS: dict[complex, Callable[[Value], Value]] = {
+    0: lambda x: ops.full_like(x, 1),
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: ops.sqrt,
+    -0.5: ops.rsqrt,
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+@rule(aten.pow)
+def power(out: TensorType, base: Operand, exponent: Operand) -> Value:
+    x, y = promoted(out.dtype, base, exponent)
+    if out.dtype == BOOL:
+        return x | ~y
+    is_plain = not isinstance(exponent, Value | Number)
+    if is_integer(out.dtype):
+        if is_plain and exponent < 0:  # type: ignore[operator]
+            raise RuntimeError("Integers to negative integer powers are not allowed.")
+        return _integer_power(x, y, int(exponent).bit_length() if is_plain else None)  # type: ignore[arg-type]
+    simple = _SIMPLE_POWERS.get(exponent) if is_plain else None  # type: ignore[arg-type]
+    return ops.power(x, y) if simple is None else simple(x)
+
+
+def _integer_power(base: Value, exponent: Value, bits: int | None) -> Value:
+    result, square = ops.full_like(base, 1), base
+    for bit in range(base.dtype.itemsize * 8 if bits is None else bits):
+        result = ops.select(ops.ne(ops.shift_right(exponent, bit) & 1, 0), result * square, result)
+        square = square * square
+    # Only 1 and -1 have whole reciprocals, and the loop has got those right.
+    return ops.select((exponent < 0) & ops.ne(ops.absolute(base), 1), 0, result)
+
+
+@rule(aten.addcmul)
+def addcmul(out: TensorType, *operands: Operand) -> Value:
+    x, a, b, value = promoted(out.dtype, *operands)
+    return x + value * a * b
+
+
+@rule(aten.addcdiv)
+def addcdiv(out: TensorType, *operands: Operand) -> Value:
+    x, a, b, value = promoted(out.dtype, *operands)
+    return x + value * a / b
+
+
+@rule(aten.lerp)
+def lerp(out: TensorType, *operands: Operand) -> Value:
+    start, end, weight = promoted(out.dtype, *operands)
+    # Measured from the nearer end, so that weights of 0 and 1 give that end exactly.
+    near_start = ops.absolute(weight) < 0.5
+    anchor = ops.select(near_start, start, end)
+    return anchor + ops.select(near_start, weight, weight - 1) * (end - start)
+
+
+@rule(aten.clamp)
+def clamp(out: TensorType, x: Value, low: Operand | None, high: Operand | None) -> Value:
+    (x,) = promoted(out.dtype, x)
+    x = x if low is None else ops.maximum(x, *promoted(out.dtype, low))
+    return x if high is None else ops.minimum(x, *promoted(out.dtype, high))
+
+
+rule(aten.clamp_min)(_direct(ops.maximum))
+rule(aten.clamp_max)(_direct(ops.minimum))

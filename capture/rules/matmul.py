@@ -1,0 +1,56 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ...ir import ops
+from ...ir.types import TensorType
+from ...ir.value import Value
+from ..numbers import Number
+from .operands import Operand, as_value
+from .table import aten, rule
+
+
+def _require_one_type(*operands: Value) -> None:
+    if len(types := {operand.dtype.name for operand in operands}) > 1:
+        raise RuntimeError(
+            f"a matrix product needs one dtype, but got {' and '.join(sorted(types))}"
+        )
+
+
+@rule(aten.mm.default, aten.bmm.default)
+def matmul(out: TensorType, a: Value, b: Value) -> Value:
+    _require_one_type(a, b)
+    return ops.matmul(a, b)
+
+
+@rule(aten.mv, aten.dot)
+def times_vector(out: TensorType, a: Value, vector: Value) -> Value:
+    _require_one_type(a, vector)
+    return ops.dot(a, vector, ([a.ndim - 1], [0]))
+
+
+@rule(aten.vdot)
+def vdot(out: TensorType, a: Value, b: Value) -> Value:
+    return times_vector(out, ops.conj(a), b)
+
+
+def _added_to(multiply: Callable[[TensorType, Value, Value], Value]) -> Callable[..., Value]:
+    def build(
+        out: TensorType, x: Value, a: Value, b: Value, beta: Operand, alpha: Operand
+    ) -> Value:
+        _require_one_type(x, a)
+        product = multiply(out, a, b)
+        product = product * as_value(alpha, product.dtype)
+        # A beta of 0 ignores `x`, even where that is NaN.
+        if not isinstance(beta, Number) and beta == 0:
+            return product
+        return product + ops.cast(x, product.dtype) * as_value(beta, product.dtype)
+
+    return build
+
+
+rule(aten.addmm.default, aten.baddbmm.default)(_added_to(matmul))
+rule(aten.addmv)(_added_to(times_vector))
+rule(aten.addbmm)(_added_to(lambda out, a, b: ops.dot(a, b, ([0, 2], [0, 1]))))

@@ -1,0 +1,84 @@
+"""Ops that copy elements to places known at capture. Views need no rules."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from ...ir import ops
+from ...ir.types import TensorType
+from ...ir.value import Value
+from .operands import Operand, as_value
+from .table import aten, equivalent, rule
+
+
+@rule(aten.cat.default)
+def cat(out: TensorType, parts: list[Value], dim: int) -> Value:
+    # A 1-d empty tensor may stand among parts of any rank.
+    kept = [ops.cast(part, out.dtype) for part in parts if part.ndim == out.ndim and part.size]
+    return ops.concat(kept, dim) if kept else ops.full_like(out, 0)
+
+
+@rule(aten.stack.default)
+def stack(out: TensorType, parts: list[Value], dim: int) -> Value:
+    return ops.stack([ops.cast(part, out.dtype) for part in parts], dim)
+
+
+@rule(aten.constant_pad_nd)
+def constant_pad(out: TensorType, x: Value, amounts: list[int], fill: Operand) -> Value:
+    pairs = [(before, after, 0) for before, after in zip(amounts[::2], amounts[1::2], strict=True)]
+    padding = [(0, 0, 0)] * (x.ndim - len(pairs)) + pairs[::-1]
+    return ops.pad(x, padding, as_value(fill, x.dtype))
+
+
+@rule(aten.flip)
+def flip(out: TensorType, x: Value, dims: list[int]) -> Value:
+    return ops.reverse(x, dims if x.ndim else ())
+
+
+@rule(aten.repeat)
+def repeat(out: TensorType, x: Value, counts: list[int]) -> Value:
+    shape = (1,) * (len(counts) - x.ndim) + x.shape
+    spaced = ops.reshape(x, (n for size in shape for n in (1, size)))
+    tiled = ops.broadcast(spaced, (n for pair in zip(counts, shape, strict=True) for n in pair))
+    return ops.reshape(tiled, out.shape)
+
+
+def _diagonal_offset(x: Value) -> Value:
+    return ops.positions(x.shape[-2:], 1) - ops.positions(x.shape[-2:], 0)
+
+
+@rule(aten.tril)
+def tril(out: TensorType, x: Value, diagonal: int) -> Value:
+    return ops.select(_diagonal_offset(x) <= diagonal, x, 0)
+
+
+@rule(aten.triu)
+def triu(out: TensorType, x: Value, diagonal: int) -> Value:
+    return ops.select(_diagonal_offset(x) >= diagonal, x, 0)
+
+
+def _written_through(view: Any) -> Any:
+    """The functional form of assigning to a view."""
+
+    def scatter(base: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result = base.clone()
+        view(result, *args, **kwargs).copy_(source)
+        return result
+
+    return scatter
+
+
+def _gradient_of(view: Any) -> Any:
+    scatter = _written_through(view)
+    return lambda grad, sizes, *args: scatter(grad.new_zeros(sizes), grad, *args)
+
+
+for _view, _scatter, _backward in (
+    (aten.slice.Tensor, aten.slice_scatter, aten.slice_backward),
+    (aten.select.int, aten.select_scatter, aten.select_backward),
+    (aten.diagonal.default, aten.diagonal_scatter, aten.diagonal_backward),
+):
+    equivalent(_scatter)(_written_through(_view))
+    equivalent(_backward)(_gradient_of(_view))

@@ -1,0 +1,80 @@
+"""What rules share: PyTorch's type promotion, its axis conventions, and checks at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from ...ir import ops
+from ...ir.graph import Check
+from ...ir.types import INT64, DType, Shape, TensorType, widened
+from ...ir.value import Scalar, Value
+from ..context import current, suspended
+from ..dtypes import ir_dtype, torch_dtype
+from ..frames import user_source
+from ..numbers import Number
+
+Operand: TypeAlias = Value | Number | Scalar
+
+
+def as_value(operand: Operand, dtype: DType) -> Value:
+    if isinstance(operand, Number):
+        return ops.cast(operand.value, dtype)
+    if isinstance(operand, Value):
+        return ops.cast(operand, dtype)
+    return ops.constant(operand, dtype)
+
+
+def promoted(dtype: DType, *operands: Operand) -> list[Value]:
+    """The operands of an op whose result is `dtype`, in the type that eager computes it in."""
+    # A scalar goes straight to the wide type, without being rounded to 16 bits on the way.
+    rounded = (ops.cast(x, dtype) if isinstance(x, Value) and x.ndim else x for x in operands)
+    return [as_value(x, widened(dtype)) for x in rounded]
+
+
+def wide(x: Value) -> Value:
+    return ops.cast(x, widened(x.dtype))
+
+
+def common_dtype(a: Operand, b: Operand) -> DType:
+    """`torch.result_type`, for ops whose result does not show it."""
+    if isinstance(a, Value) and isinstance(b, Value) and a.dtype == b.dtype:
+        return a.dtype
+
+    def example(x: Operand) -> Any:
+        if isinstance(x, Value):
+            return torch.empty((1,) * min(x.ndim, 1), dtype=torch_dtype(x.dtype), device="meta")
+        return x.value.dtype.type(1).item() if isinstance(x, Number) else x
+
+    with suspended():
+        return ir_dtype(torch.result_type(example(a), example(b)))
+
+
+def axes_of(x: Value | TensorType, dims: int | Sequence[int] | None) -> Shape:
+    """None and the empty list mean all axes, and a 0-d tensor accepts axis 0."""
+    dims = [dims] if isinstance(dims, int) else dims
+    return tuple(sorted(dim % x.ndim for dim in dims) if dims and x.ndim else range(x.ndim))
+
+
+def at_least_1d(x: Value) -> Value:
+    return x if x.ndim else ops.reshape(x, (1,))
+
+
+def per_axis(setting: Sequence[int], count: int) -> Shape:
+    return tuple(setting) * (count if len(setting) == 1 else 1)
+
+
+def require_at_run_time(condition: Value, message: str) -> None:
+    """The call raises, and changes nothing, unless `condition` holds for all elements."""
+    current().checks.append(Check(ops.reduce("min", condition), message, False, user_source()))
+
+
+def checked_index(index: Value, size: int, what: str, wraps: bool = False) -> Value:
+    """`index` as int64 in [0, size). The call raises IndexError if it is out of range."""
+    index = ops.cast(index, INT64)
+    low = -size if wraps else 0
+    message = f"{what} is out of range: expected {low} to {size - 1}"
+    current().checks.append(Check(ops.in_range(index, low, size), message, True, user_source()))
+    return ops.select(index < 0, index + size, index) if wraps else index

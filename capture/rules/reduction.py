@@ -1,0 +1,168 @@
+"""Reductions, scans and sorting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from ...ir import ops
+from ...ir.types import BOOL, TensorType, is_complex, widened
+from ...ir.value import Value
+from ..numbers import Number
+from .operands import at_least_1d, axes_of, wide
+from .table import aten, rule
+
+Dims: TypeAlias = int | list[int] | None
+
+
+def _accumulated(x: Value, out: TensorType) -> Value:
+    return wide(ops.cast(x, out.dtype))
+
+
+def _reduced(kind: str, x: Value, out: TensorType, dims: Dims) -> Value:
+    if x.dtype == BOOL:
+        kind = {"sum": "max", "prod": "min"}.get(kind, kind)
+    return ops.reshape(ops.reduce(kind, x, axes_of(x, dims)), out.shape)
+
+
+def _over_all(build: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda out, x, *_: build(out, x, None)
+
+
+@rule(aten.sum.dim_IntList)
+def total(out: TensorType, x: Value, dims: Dims, *_: Any) -> Value:
+    return _reduced("sum", _accumulated(x, out), out, dims)
+
+
+@rule(aten.prod.dim_int)
+def product(out: TensorType, x: Value, dims: Dims, *_: Any) -> Value:
+    return _reduced("prod", _accumulated(x, out), out, dims)
+
+
+@rule(aten.mean.dim)
+def mean(out: TensorType, x: Value, dims: Dims, *_: Any) -> Value:
+    return ops.reshape(ops.mean(ops.cast(x, widened(out.dtype)), axes_of(x, dims)), out.shape)
+
+
+def _require_elements(x: Value, dims: Dims) -> None:
+    if any(x.shape[axis] == 0 for axis in axes_of(x, dims)):
+        kind = RuntimeError if dims is None or dims == [] else IndexError
+        raise kind("max and min need elements, and the reduced dimension has size 0")
+
+
+def _extreme(kind: str) -> Callable[..., Value]:
+    def build(out: TensorType, x: Value, dims: Dims, *_: Any) -> Value:
+        _require_elements(x, dims)
+        return _reduced(kind, x, out, dims)
+
+    return build
+
+
+def _arg_extreme(kind: str) -> Callable[..., Value]:
+    def build(out: TensorType, x: Value, dim: int | None, *_: Any) -> Value:
+        _require_elements(x, dim)
+        x = ops.reshape(x, (x.size,)) if dim is None else at_least_1d(x)
+        return ops.reshape(ops.arg_reduce(kind, x, dim or 0), out.shape)
+
+    return build
+
+
+def _extreme_and_index(kind: str) -> Callable[..., tuple[Value, Value]]:
+    value, index = _extreme(kind), _arg_extreme(kind)
+    return lambda out, x, dim, *_: (value(out[0], x, dim), index(out[1], x, dim))
+
+
+def _truth(kind: str) -> Callable[..., Value]:
+    def build(out: TensorType, x: Value, dims: Dims = None, *_: Any) -> Value:
+        return ops.cast(x, BOOL) if dims == [] else _reduced(kind, ops.cast(x, BOOL), out, dims)
+
+    return build
+
+
+rule(aten.sum.default)(_over_all(total))
+rule(aten.prod.default)(_over_all(product))
+rule(aten.mean.default)(_over_all(mean))
+rule(aten.any)(_truth("max"))
+rule(aten.all)(_truth("min"))
+for _kind in ("max", "min"):
+    rule(getattr(aten, f"a{_kind}"))(_extreme(_kind))
+    rule(getattr(aten, f"arg{_kind}"))(_arg_extreme(_kind))
+    rule(getattr(aten, _kind).default)(_over_all(_extreme(_kind)))
+    rule(getattr(aten, _kind).dim)(_extreme_and_index(_kind))
+
+
+def _squared_magnitude(x: Value) -> Value:
+    return ops.real(x * ops.conj(x)) if is_complex(x.dtype) else x * x
+
+
+@rule(aten.var_mean.correction)
+def var_mean(
+    out: list[TensorType], x: Value, dims: Dims, correction: float | None, *_: Any
+) -> tuple[Value, Value]:
+    axes = axes_of(x, dims)
+    centre = ops.mean(wide(x), axes, keep=True)
+    freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
+    variance = ops.reduce_sum(_squared_magnitude(wide(x) - centre), axes) / max(freedom, 0)
+    return ops.reshape(variance, out[0].shape), ops.reshape(centre, out[0].shape)
+
+
+@rule(aten.var.correction)
+def var(out: TensorType, *arguments: Any) -> Value:
+    return var_mean([out], *arguments)[0]
+
+
+@rule(aten.std.correction)
+def std(out: TensorType, *arguments: Any) -> Value:
+    return ops.sqrt(var(out, *arguments))
+
+
+@rule(aten.linalg_vector_norm)
+def vector_norm(out: TensorType, x: Value, order: Any, dims: Dims, keep: bool, dtype: Any) -> Value:
+    order = order.concrete() if isinstance(order, Number) else order
+    x = wide(x if dtype is None else ops.cast(x, dtype))
+    if order == 2:
+        return ops.sqrt(_reduced("sum", _squared_magnitude(x), out, dims))
+    size = ops.absolute(x)
+    if math.isinf(order):
+        return _reduced("max" if order > 0 else "min", size, out, dims)
+    if order in (0, 1):
+        return _reduced("sum", size if order else ops.cast(ops.ne(size, 0), size.dtype), out, dims)
+    return ops.power(_reduced("sum", ops.power(size, order), out, dims), 1 / order)
+
+
+def _cumulative(kind: str) -> Callable[..., Value]:
+    def build(out: TensorType, x: Value, dim: int, *_: Any) -> Value:
+        return ops.scan(kind, _accumulated(x, out), dim) if x.ndim else x
+
+    return build
+
+
+rule(aten.cumsum.default)(_cumulative("sum"))
+rule(aten.cumprod.default)(_cumulative("prod"))
+
+
+def _sorting_order(x: Value, dim: int, descending: bool) -> Value:
+    if not descending:
+        return ops.argsort(x, dim)
+    # Reversed on both sides, so that equal elements keep their order.
+    return (x.shape[dim] - 1) - ops.reverse(ops.argsort(ops.reverse(x, [dim]), dim), [dim])
+
+
+@rule(aten.sort.default)
+def sort(out: list[TensorType], x: Value, dim: int, descending: bool) -> tuple[Value, ...]:
+    return top_k(out, x, at_least_1d(x).shape[dim], dim, descending)
+
+
+@rule(aten.sort.stable)
+def stable_sort(out: list[TensorType], x: Value, _: Any, dim: int, descending: bool) -> Any:
+    return sort(out, x, dim, descending)
+
+
+@rule(aten.topk)
+def top_k(
+    out: list[TensorType], x: Value, k: int, dim: int, largest: bool, *_: Any
+) -> tuple[Value, ...]:
+    x = at_least_1d(x)
+    order = ops.narrow(_sorting_order(x, dim, largest), dim, 0, k if out[0].ndim else 1)
+    return tuple(ops.reshape(y, out[0].shape) for y in (ops.take_along(x, order, dim), order))

@@ -1,0 +1,98 @@
+"""How an ATen op gets its meaning. In order of preference:
+
+1. An `equivalent`: a function of tensors, written with other torch ops.
+2. A `rule`: a function of IR values.
+3. PyTorch's own definition by other ops, or its decomposition.
+4. A `foreign` node, which only a back end that can call PyTorch runs.
+
+Views need none of these, and in-place and `out=` forms follow from the pure op. An equivalent or a
+rule may return NotImplemented to pass a call on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from ...ir.value import Value
+from .. import internals
+from ..internals import Op, OpPacket
+from ..schemas import signature
+
+aten = torch.ops.aten
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Rule(NamedTuple):
+    build: Callable[..., Any]
+    fills: bool
+    layout: Callable[..., Any] | None
+
+
+class WithWrites(NamedTuple):
+    """A rule's result, and new contents for arguments, by their position in the schema."""
+
+    result: Any
+    writes: dict[int, Value]
+
+
+RULES: dict[Op, Rule] = {}
+_EQUIVALENTS: dict[Op, Callable[..., Any]] = {}
+FAMILIES: dict[str, Callable[[Op], Callable[..., Any] | None]] = {}
+"""By a prefix of the op's name, a maker of equivalents for a whole family of ops."""
+
+
+def _overloads(targets: tuple[Op | OpPacket, ...]) -> Iterator[Op]:
+    """A packet stands for its overloads, less the `out=` ones."""
+    for target in targets:
+        if isinstance(target, OpPacket):
+            overloads = (getattr(target, name) for name in target.overloads())
+            yield from (op for op in overloads if not signature(op).has_out)
+        else:
+            yield target
+
+
+def rule(
+    *targets: Op | OpPacket, fills: bool = False, layout: Callable[..., Any] | None = None
+) -> Callable[[F], F]:
+    """Registers `build(out, *arguments)`.
+
+    `out` is the result's TensorType, or a list of them. The arguments are the schema's, in order
+    and with defaults filled in, less `device`, `layout` and the like. A tensor is a Value, a dtype
+    is the IR's, and a symbolic number is a Number. The result is cast and broadcast to `out`; for
+    an in-place op it is stored in the first argument.
+
+    `fills` lets an in-place op write to an expanded tensor. `layout(meta, *torch arguments)`
+    corrects the result's strides where the meta kernel's are not the real kernel's.
+    """
+
+    def register(build: F) -> F:
+        RULES.update(dict.fromkeys(_overloads(targets), Rule(build, fills, layout)))
+        return build
+
+    return register
+
+
+def equivalent(*targets: Op | OpPacket) -> Callable[[F], F]:
+    """Registers a function that takes the op's own arguments. It runs below autograd."""
+
+    def register(function: F) -> F:
+        _EQUIVALENTS.update(dict.fromkeys(_overloads(targets), function))
+        return function
+
+    return register
+
+
+def equivalent_for(op: Op) -> Callable[..., Any] | None:
+    if op in _EQUIVALENTS:
+        return _EQUIVALENTS[op]
+    for prefix, make in FAMILIES.items():
+        if op.__name__.startswith(prefix):
+            return make(op)
+    return None
+
+
+def decomposition_for(op: Op) -> Callable[..., Any] | None:
+    return internals.decomposition(op)

@@ -1,0 +1,191 @@
+"""Captures a block of code."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterable
+from types import FrameType, TracebackType
+from typing import Any
+
+from torch import Tensor
+
+from ..ir import errors
+from ..ir.options import Options
+from .assemble import Boundary, assemble
+from .context import active, outside_scope, suspended
+from .externals import External
+from .frames import user_source
+from .numbers import number_of
+from .recorder import Recorder
+from .replay.captured import CapturedGraph
+from .replay.origins import Leaf
+from .replay.trees import Flattened
+from .spec import Spec
+from .tensor import CapturedTensor
+from .tracking.objects import names_used
+
+
+class CaptureDevice:
+    """Records PyTorch code instead of running it. Holds one scope at a time, and is reusable."""
+
+    def __init__(self, options: Options | None = None) -> None:
+        self._options = options or Options()
+        self._busy = threading.Lock()
+
+    def capture_scope(self) -> CaptureScope:
+        """A context manager. Within it, ops on this thread are recorded and no tensor changes."""
+        return CaptureScope(self._busy, self._options)
+
+    def __repr__(self) -> str:
+        return "CaptureDevice()"
+
+
+class CaptureScope:
+    def __init__(self, busy: threading.Lock, options: Options) -> None:
+        self._busy, self._options = busy, options
+        self._recorder: Recorder | None = None
+        self._inputs: dict[int, tuple[CapturedTensor, External, Leaf]] = {}
+        self._exit = contextlib.ExitStack()
+
+    def __enter__(self) -> CaptureScope:
+        with contextlib.ExitStack() as stack:
+            if not self._busy.acquire(blocking=False):
+                raise errors.ScopeActiveError(
+                    "this CaptureDevice already has an active scope. Complete and leave that one "
+                    "first, or use a second device on another thread.",
+                    user_source(),
+                )
+            stack.callback(self._busy.release)
+            with suspended():
+                recorder = Recorder(self._options.max_nodes)
+                _watch_variables(recorder, sys._getframe(1))
+            stack.enter_context(recorder.recording())
+            self._recorder, self._inputs, self._exit = recorder, {}, stack.pop_all()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+    ) -> None:
+        completed = self._recorder is not None and self._recorder.completed
+        self._recorder, self._inputs = None, {}
+        self._exit.close()
+        if kind is None and not completed:
+            raise errors.ScopeIncompleteError(
+                "the scope ended without scope.complete(inputs=[...], outputs=[...]), so what it "
+                "recorded is lost. Call that at the end of the with block.",
+                user_source(),
+            )
+
+    def _open_recorder(self) -> Recorder:
+        if self._recorder is None or active.recorder is not self._recorder:
+            raise outside_scope()
+        self._recorder.require_open()
+        return self._recorder
+
+    def input(self, example: Tensor | Spec) -> Tensor:
+        """A tensor that stands for one argument of the compiled graph."""
+        recorder = self._open_recorder()
+        if isinstance(example, CapturedTensor) and example.recorder is recorder:
+            raise errors.ComputedInputError(
+                f"capture tensor {example.capture_id} belongs to this scope, and cannot become an "
+                "input of it. Make the example before the with block, or give a ws.Spec.",
+                user_source(),
+            )
+        if not isinstance(example, Tensor | Spec):
+            raise errors.UnknownValueError(
+                f"scope.input takes a tensor or a ws.Spec, and got {type(example).__name__}. "
+                "Wrap a number or an array in torch.tensor before the with block.",
+                user_source(),
+            )
+        with suspended():
+            real = example.example() if isinstance(example, Spec) else example
+            leaf = Leaf(-1)
+            external, stand_in = recorder.argument(real, leaf)
+        self._inputs[id(stand_in)] = stand_in, external, leaf
+        return stand_in
+
+    def complete(self, inputs: Iterable[Tensor], outputs: Iterable[Any]) -> CapturedGraph:
+        """Ends the recording. The compiled graph takes `inputs` and returns `outputs`, a tuple."""
+        recorder = self._open_recorder()
+        inputs, outputs = _listed(inputs, "input"), _listed(outputs, "output")
+        for position, tensor in enumerate(inputs):
+            self._check_input(recorder, position, tensor)
+        for position, value in enumerate(outputs):
+            _check_output(recorder, position, value)
+        declared = [self._inputs[id(tensor)] for tensor in inputs]
+        with suspended():
+            call = Flattened(tuple(_example(external) for _, external, _ in declared), {})
+        boundary = Boundary(call, {}, {}, declared={*map(id, inputs), *map(id, outputs)})
+        for position, (stand_in, external, leaf) in enumerate(declared):
+            leaf.index = position
+            boundary.names[external], boundary.stand_ins[id(stand_in)] = f"input{position}", leaf
+        for stand_in, external, _ in self._inputs.values():
+            if external not in boundary.names:
+                boundary.undeclared[external] = stand_in.capture_id
+        return assemble(recorder, boundary, tuple(outputs))
+
+    def _check_input(self, recorder: Recorder, position: int, tensor: object) -> None:
+        if id(tensor) in self._inputs:
+            return
+        if isinstance(tensor, CapturedTensor) and tensor.recorder is recorder:
+            raise errors.ComputedInputError(
+                f"input {position} (capture tensor {tensor.capture_id}) was computed in the scope. "
+                "List the tensor that scope.input returned.",
+                user_source(),
+            )
+        raise errors.UnknownValueError(
+            f"input {position} did not come from this scope's input(). Write "
+            "x = scope.input(example), compute with x, and list x.",
+            user_source(),
+        )
+
+
+def _example(external: External) -> Tensor:
+    """Never the same object twice, since one example may serve for inputs that later differ."""
+    real = external.real
+    assert real is not None
+    if real.is_leaf:
+        return real.detach().requires_grad_(real.requires_grad)
+    return real.view_as(real)
+
+
+def _listed(values: Iterable[Any], what: str) -> list[Any]:
+    if isinstance(values, Tensor) or not isinstance(values, Iterable):
+        raise errors.UnknownValueError(
+            f"scope.complete takes a list of {what}s. Write {what}s=[...].", user_source()
+        )
+    values = list(values)
+    first: dict[int, int] = {}
+    for position, value in enumerate(values):
+        if first.setdefault(id(value), position) != position:
+            raise errors.RepeatedValueError(
+                f"{what}s {first[id(value)]} and {position} are the same value. List it once.",
+                user_source(),
+            )
+    return values
+
+
+def _check_output(recorder: Recorder, position: int, value: Any) -> None:
+    captured = value if isinstance(value, CapturedTensor) else number_of(value)
+    if captured is not None and captured.recorder is recorder:
+        return
+    if captured is None and isinstance(value, Tensor) and recorder.externals.find(value):
+        return
+    raise errors.UnknownValueError(
+        f"output {position} is not a tensor or an .item() that this scope has made or used. "
+        "List only such values, each by itself.",
+        user_source(),
+    )
+
+
+def _watch_variables(recorder: Recorder, frame: FrameType) -> None:
+    """The variables are the block's own to rebind. The objects in them are watched."""
+    global_names, all_names = names_used(frame.f_code)
+    recorder.objects.names_in_code |= all_names
+    named = {name: frame.f_globals[name] for name in global_names if name in frame.f_globals}
+    if frame.f_locals is not frame.f_globals:
+        named |= frame.f_locals
+    for name, value in named.items():
+        recorder.objects.watch(value, name)

@@ -1,0 +1,61 @@
+"""The tensors that user code handles during capture."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from ..ir.source import Source, origin
+from . import internals
+from .context import outside_scope
+from .dtypes import torch_dtype
+from .host import no_value
+from .memory import Place
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+
+class CapturedTensor(Tensor):
+    """Has eager's shape, strides, type and device, takes part in autograd, and holds no data."""
+
+    place: Place
+    recorder: Recorder
+    capture_id: int
+    made_at: Source | None
+
+    __torch_function__ = internals.NO_TORCH_FUNCTION
+
+    @staticmethod
+    def at(place: Place, recorder: Recorder) -> CapturedTensor:
+        tensor = internals.wrapper_tensor(
+            CapturedTensor,
+            place.view.shape,
+            strides=place.view.strides,
+            storage_offset=place.view.offset,
+            dtype=torch_dtype(place.dtype),
+            device=place.device,
+        )
+        tensor.place, tensor.recorder = place, recorder
+        tensor.capture_id, tensor.made_at = next(recorder.ids), origin.source
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # In a scope the recorder's dispatch mode comes first, so this is reached only outside.
+        raise outside_scope(next((x.made_at for x in args if isinstance(x, cls)), None))
+
+    def _unreadable(self, *_: Any, **__: Any) -> Any:
+        raise no_value(self.capture_id, self.made_at)
+
+    numpy = data_ptr = __array__ = __dlpack__ = __reduce_ex__ = _unreadable
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"CapturedTensor({self.capture_id}, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __format__(self, spec: str) -> str:
+        return self._unreadable() if spec else repr(self)

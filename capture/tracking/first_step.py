@@ -1,0 +1,209 @@
+"""One graph for an optimizer's first step and for all later ones.
+
+A step that creates state is recorded twice: as it is, and again with that state as an input. A call
+that finds no state creates it from seeds. Where the second recording, given the seeds, is the
+first, nothing more is needed; that is Adam. Where it is not, as for SGD's momentum, a flag selects.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ...ir import ops
+from ...ir.fingerprint import attr_key
+from ...ir.types import TensorType
+from ...ir.value import Value
+from .. import internals, numbers
+from ..dtypes import torch_dtype
+from ..externals import External
+from ..memory import Cell
+from ..replay.optimizers import Entry, TensorSeed, entries, number_type
+from ..replay.origins import IsFirstStep, OptimizerNumber, OptimizerTensor
+from .gradients import get_grad, set_grad
+
+if TYPE_CHECKING:
+    from .optimizers import TrackedOptimizer
+
+_SCALAR_STATE = ("step", "eta", "mu", "mu_product")
+
+
+def is_host_readable(entry: Entry, tensor: Tensor) -> bool:
+    """Whether it is a hyperparameter or a counter, and not state that follows the gradients."""
+    return tensor.numel() == 1 and (entry.section == "group" or entry.key in _SCALAR_STATE)
+
+
+class Snapshot:
+    """The contents of an optimizer's own containers."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        attributes = vars(optimizer)
+        state, self._groups = attributes["state"], attributes["param_groups"]
+        self._group_list = list(self._groups)
+        tables = [attributes, state, *self._groups, *state.values()]
+        self._tables = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+
+    def restore(self) -> None:
+        self._groups[:] = self._group_list
+        for table, contents in self._tables:
+            # Private attributes are torch's notes to itself, such as "step was called".
+            for key in [key for key in table if key not in contents]:
+                if table is not self._tables[0][0] or not key.startswith("_"):
+                    del table[key]
+            table.update(contents)
+
+
+class FirstStep:
+    def __init__(self, tracked: TrackedOptimizer, parameters: list[Tensor]) -> None:
+        self._tracked, self._recorder = tracked, tracked.recorder
+        self._stateless = {id(p) for p in parameters if not tracked.optimizer.state.get(p)}
+        self._snapshot = Snapshot(tracked.optimizer)
+        self._grads = [(p, get_grad(p)) for p in parameters]
+        self._places = {external: external.place for external in self._recorder.externals.all}
+        self._stream = self._recorder.randomness.stream
+        self._journal: dict[Cell, Value] = {}
+        self._recorder.journal = self._journal
+
+    @staticmethod
+    def begin(tracked: TrackedOptimizer) -> FirstStep:
+        groups = tracked.optimizer.param_groups
+        return FirstStep(tracked, [p for group in groups for p in group["params"]])
+
+    def finish(self, args: Any, kwargs: Any) -> None:
+        try:
+            after = dict(entries(self._tracked.optimizer))
+            created = {
+                entry: value
+                for entry, value in after.items()
+                if entry.section == "state" and id(entry.where) in self._stateless
+            }
+            if created:
+                self._record_again(after, created, args, kwargs)
+        finally:
+            self._recorder.journal = None
+
+    def _record_again(
+        self, after: dict[Entry, Any], created: dict[Entry, Any], args: Any, kwargs: Any
+    ) -> None:
+        recorder, optimizer = self._recorder, self._tracked.optimizer
+        first_entries = {entry: self._value(value) for entry, value in after.items()}
+        first_cells = {cell: cell.contents for cell in self._journal}
+        first_externals = {x: x.place.read() for x in recorder.externals.all}
+        self._rewind()
+        seeds: dict[Value, Value] = {}
+        for entry, value in created.items():
+            seeded = self._seeded(entry, value, seeds)
+            self._tracked.given[entry] = optimizer.state[entry.where][entry.key] = seeded
+        internals.unhooked_step(optimizer)(*args, **kwargs)
+
+        # All is read before anything is written, since tensors and cells overlap.
+        merge = _Merger(self._tracked, seeds)
+        later_entries = {entry: (value, self._value(value)) for entry, value in entries(optimizer)}
+        later_externals = {x: x.place.read() for x in first_externals if x.place is not x.home}
+        for cell, before in list(self._journal.items()):
+            later = cell.contents
+            if cell.external is None or cell.external.placeholder not in seeds:
+                cell.contents = merge(
+                    ops.reshape(first_cells.get(cell, before), later.shape), later
+                )
+        for external, later in later_externals.items():
+            recorder.write_place(external.place, merge(first_externals[external], later))
+        for entry, (value, later_value) in later_entries.items():
+            first = first_entries.get(entry)
+            if first is None or later_value is None:
+                continue
+            merged = merge(ops.cast(first, later_value.dtype), later_value)
+            if merged is not later_value and isinstance(value, Tensor):
+                recorder.write(value, merged)
+            elif merged is not later_value:
+                number = numbers.Number(merged, recorder, next(recorder.ids))
+                entry.container()[entry.key] = number.symbolic()
+
+    def _rewind(self) -> None:
+        for cell, contents in self._journal.items():
+            cell.contents = contents
+        for external in self._recorder.externals.all:
+            external.place = self._places.get(external, external.home)
+        for parameter, grad in self._grads:
+            set_grad(parameter, grad)
+        self._snapshot.restore()
+        self._recorder.randomness.stream = self._stream
+
+    def _value(self, held: Any) -> Value | None:
+        if isinstance(held, Tensor):
+            return self._recorder.read(held)
+        if (number := numbers.number_of(held)) is not None:
+            return number.value
+        return ops.constant(held) if type(held) in (int, float) else None
+
+    def _seeded(self, entry: Entry, value: Any, seeds: dict[Value, Value]) -> Any:
+        """An input for a newly created entry, and a note of how a call is to create it."""
+        recorder, all_seeds = self._recorder, self._tracked.seeds
+        if isinstance(value, Tensor):
+            place = recorder.place(value)
+            fill = ops.uniform_constant(_unmoved(place.cell.initial))
+            start = 0 if fill is None else fill.item()
+            view = place.view._replace(offset=0)
+            external = External(OptimizerTensor(entry, None), view, place.dtype, place.device)
+            all_seeds[entry] = TensorSeed(view, torch_dtype(place.dtype), place.device, start)
+            seeds[external.placeholder] = ops.constant(start, place.dtype)
+            if is_host_readable(entry, value):
+                current = seeds[external.placeholder].attrs["data"]
+                recorder.host.offer(external.placeholder, current.reshape(view.shape))
+            return recorder.stand_in(external)
+        number = numbers.number_of(value)
+        dtype = number_type(entry, value) if number is None else number.value.dtype
+        if dtype is None:
+            all_seeds[entry] = value
+            return value
+        all_seeds[entry] = dtype.type(0).item()
+        number = recorder.number_input(OptimizerNumber(entry, None, dtype), 0)
+        seeds[number.value] = ops.constant(0, dtype)
+        return number.symbolic()
+
+
+def _unmoved(value: Value) -> Value:
+    while value.op in ("reshape", "transpose", "broadcast"):
+        value = value.operands[0]
+    return value
+
+
+class _Merger:
+    """Gives the value that is `first` on the first call and `later` on all others."""
+
+    def __init__(self, tracked: TrackedOptimizer, seeds: Mapping[Value, Value]) -> None:
+        self._tracked, self._seeds = tracked, seeds
+        self._equal: set[tuple[Value, Value]] = set()
+
+    def __call__(self, first: Value, later: Value) -> Value:
+        if self._same(first, later):
+            return later
+        tracked = self._tracked
+        if tracked.first_flag is None:
+            tracked.first_flag = tracked.recorder.number_input(IsFirstStep(tracked.guard), 1)
+        return ops.select(ops.ne(tracked.first_flag.value, 0), first, later)
+
+    def _fill(self, value: Value) -> tuple[TensorType, bytes] | None:
+        inner = _unmoved(value)
+        fill = ops.uniform_constant(self._seeds.get(inner, inner))
+        return None if fill is None else (value.type, fill.tobytes())
+
+    def _same(self, first: Value, later: Value) -> bool:
+        pending, assumed = [(first, later)], set()
+        while pending:
+            pair = a, b = pending.pop()
+            if a is b or pair in self._equal or pair in assumed:
+                continue
+            assumed.add(pair)
+            if (fill := self._fill(a)) is not None and fill == self._fill(b):
+                continue
+            if a.op == "input" or (a.op, a.type, attr_key(a)) != (b.op, b.type, attr_key(b)):
+                return False
+            if len(a.operands) != len(b.operands):
+                return False
+            pending += zip(a.operands, b.operands, strict=True)
+        self._equal |= assumed
+        return True

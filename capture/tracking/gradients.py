@@ -1,0 +1,183 @@
+"""What a step does with `.grad` and `requires_grad`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from ...ir import ops
+from .. import internals
+from ..externals import External
+from ..geometry import Geometry
+from ..internals import TensorBase
+from ..replay.origins import GradOf
+from ..replay.results import no_backward_error
+from ..tensor import CapturedTensor
+
+if TYPE_CHECKING:
+    from ..recorder import Recorder
+
+get_grad, set_grad = TensorBase.grad.__get__, TensorBase.grad.__set__
+
+
+@dataclass
+class GradRecord:
+    """The `.grad` of one tensor from outside the step."""
+
+    tensor: Tensor
+    owner: External
+    before: Tensor | None
+    observed: bool = False
+    """Python has seen whether the incoming gradient is None, so later calls must agree."""
+    settled: bool = False
+    """The step has assigned or accumulated it, so its presence no longer depends on the call."""
+    zeroed: bool = False
+    carried: CapturedTensor | None = None
+    """Stands for a gradient that is None now, but that a later call may find and add to."""
+
+
+class Gradients:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.records: dict[int, GradRecord] = {}
+        self.flags_before: dict[int, tuple[Tensor, bool]] = {}
+        self.leaves: dict[int, Tensor] = {}
+        """Real leaves that a backward pass reached. Their hooks are part of the graph."""
+        self.differentiated: set[Any] = set()
+        self._arguments: dict[int, External] = {}
+
+    def add_argument(self, stand_in: CapturedTensor, external: External) -> None:
+        self._arguments[id(stand_in)] = external
+        real = external.real
+        if real is not None and real.is_leaf and get_grad(real) is not None:
+            set_grad(stand_in, get_grad(real))
+
+    def _record(self, tensor: Tensor) -> GradRecord | None:
+        record = self.records.get(id(tensor))
+        if record is None and tensor.is_leaf:
+            if isinstance(tensor, CapturedTensor):
+                owner = self._arguments.get(id(tensor))
+            else:
+                owner = self._recorder.external(tensor)
+            if owner is not None:
+                record = self.records[id(tensor)] = GradRecord(tensor, owner, get_grad(tensor))
+                if record.before is not None:
+                    self._recorder.origins[id(record.before)] = record.before, GradOf(owner.origin)
+        return record
+
+    def note_read(self, tensor: Tensor) -> None:
+        if not self._recorder.completed and (record := self._record(tensor)) and not record.settled:
+            record.observed = True
+
+    def note_assignment(self, tensor: Tensor) -> None:
+        self._recorder.require_open()
+        if record := self._record(tensor):
+            record.settled = True
+
+    def note_flag_change(self, tensor: Tensor) -> None:
+        if not isinstance(tensor, CapturedTensor):
+            self._recorder.require_open()
+            self._recorder.external(tensor)
+        if not isinstance(tensor, CapturedTensor) or id(tensor) in self._arguments:
+            self.flags_before.setdefault(id(tensor), (tensor, tensor.requires_grad))
+
+    def owner_of(self, tensor: Tensor) -> External:
+        return self._arguments.get(id(tensor)) or self._recorder.external(tensor)
+
+    def zero(self, parameters: Iterable[Tensor], set_to_none: bool) -> None:
+        """`zero_grad`, without its look at whether there is a gradient: the first call has none."""
+        for parameter in parameters:
+            record = self._record(parameter)
+            if set_to_none:
+                parameter.grad = None
+            elif (grad := get_grad(parameter)) is not None:
+                grad.detach().zero_()
+            elif record is not None and not record.settled:
+                record.zeroed = True
+
+    @contextlib.contextmanager
+    def backward(self, roots: Sequence[Any], accumulates: bool) -> Iterator[None]:
+        self._recorder.require_open()
+        leaves = self._walk([root for root in roots if isinstance(root, Tensor)])
+        records = filter(None, map(self._record, leaves if accumulates else []))
+        waiting = []
+        for record in records:
+            real = record.owner.real
+            if real is not None and not real.is_leaf:
+                raise no_backward_error("backward() reaches an argument that has a grad_fn.")
+            if record.settled:
+                continue
+            if record.before is None and not record.observed:
+                self._carry(record)
+            grad = get_grad(record.tensor)
+            waiting.append((record, None if grad is None else self._recorder.read(grad)))
+        yield
+        for record, value in waiting:
+            grad = get_grad(record.tensor)
+            if grad is not None and self._recorder.read(grad) is not value:
+                record.settled = True
+            elif grad is record.carried:  # No gradient came this way after all.
+                set_grad(record.tensor, None)
+                record.carried = None
+
+    def _carry(self, record: GradRecord) -> None:
+        home = record.owner.home
+        view = Geometry.contiguous(home.view.shape, record.owner.order)
+        external = External(GradOf(record.owner.origin), view, home.dtype, home.device)
+        record.carried = self._recorder.stand_in(external)
+        if record.zeroed:
+            self._recorder.write(record.carried, ops.constant(0, home.dtype))
+        set_grad(record.tensor, record.carried)
+
+    def _walk(self, roots: Sequence[Tensor]) -> list[Tensor]:
+        """The leaves under `roots`. Refuses to run into an autograd graph from outside."""
+        outside = {
+            external.real.grad_fn
+            for external in self._recorder.externals.all
+            if external.real is not None and external.had_history
+        }
+        leaves = [root for root in roots if root.grad_fn is None and root.requires_grad]
+        pending = [root.grad_fn for root in roots if root.grad_fn is not None]
+        seen: set[Any] = set(pending)
+        while pending:
+            node = pending.pop()
+            if node in outside:
+                raise no_backward_error("backward() reaches a tensor computed before the step.")
+            if (leaf := internals.accumulated_leaf(node)) is not None:
+                leaves.append(leaf)
+                continue
+            self.differentiated.add(node)
+            for child, _ in node.next_functions:
+                if child is not None and child not in seen:
+                    seen.add(child)
+                    pending.append(child)
+        for leaf in leaves:
+            if not isinstance(leaf, CapturedTensor):
+                self.leaves[id(leaf)] = leaf
+            elif (argument := self._arguments.get(id(leaf))) and argument.real is not None:
+                if any(getattr(argument.real, name) for name in internals.TENSOR_HOOKS):
+                    raise no_backward_error("backward() reaches an argument that has hooks.")
+        return leaves
+
+    def awaits_backward(self, tensor: Tensor) -> bool:
+        """Whether the caller may still want to differentiate this result."""
+        pending, seen = [tensor.grad_fn], set()
+        while pending and self.differentiated:
+            node = pending.pop()
+            if node in self.differentiated:
+                return False
+            if node is not None and node not in seen:
+                seen.add(node)
+                pending += (child for child, _ in node.next_functions)
+        return tensor.requires_grad
+
+    def restore(self) -> None:
+        for tensor, flag in self.flags_before.values():
+            if tensor.is_leaf:
+                tensor.requires_grad = flag
+        for record in self.records.values():
+            set_grad(record.tensor, record.before)

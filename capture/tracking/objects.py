@@ -1,0 +1,304 @@
+"""Snapshots the Python objects around a step, to learn what it reads and what it rebinds."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import dis
+import functools
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..context import active
+from ..frames import Owner, owner_of
+from ..internals import MODULE_TABLES
+from ..numbers import number_of
+from ..replay.slots import MISSING, Slot, contents
+from ..tensor import CapturedTensor
+from .randomness import PYTHON_GENERATORS, python_state
+
+ATOMS = (type(None), bool, int, float, complex, str, bytes)
+_CONTAINERS = (dict, list, collections.deque, set)
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict)
+# A step may well reach a whole data set. Past these sizes, the search for state gives up on it.
+_MAX_OBJECTS = 50_000
+_MAX_ITEMS_ENTERED = 2_000
+_MAX_ITEMS_WATCHED = 200_000
+
+
+@dataclass(eq=False)
+class Table:
+    """Something whose entries Python can rebind: a dict, a list, a cell or an object's slots."""
+
+    container: Any
+    label: str
+    before: dict[Any, Any]
+    holder: Any = None
+    """The object or function that this is the attribute table, a cell or the globals of."""
+    module: nn.Module | None = None
+    """The innermost module that it lies within."""
+    is_argument: bool = False
+    partial: bool = False
+    """Only the names in `before` are watched."""
+
+    def slot(self, key: Any) -> Slot:
+        if isinstance(self.container, types.CellType):
+            return Slot(self.container, key, self.label)
+        if self.holder is None:
+            shown = repr(key) if isinstance(key, ATOMS) else "..."
+            return Slot(self.container, key, f"{self.label}[{shown}]")
+        return Slot(self.container, key, f"{self.label}.{key}".lstrip("."))
+
+    def changes(self) -> Iterator[tuple[Any, Any, Any]]:
+        """(key, old, new) for each entry that is no longer the same object."""
+        now = contents(self.container)
+        for key in self.before if self.partial else {**self.before, **now}:
+            old, new = self.before.get(key, MISSING), now.get(key, MISSING)
+            if old is not new:
+                yield key, old, new
+
+
+@dataclass
+class ModuleUse:
+    module: nn.Module
+    read: set[str] = field(default_factory=set)
+    """The names that were read before any assignment to them."""
+    written: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class _Context:
+    label: str
+    module: nn.Module | None = None
+    is_argument: bool = False
+
+
+class ObjectWatcher:
+    def __init__(self) -> None:
+        self.tables: list[Table] = []
+        self.seen: dict[int, Any] = {}
+        self.labels: dict[int, str] = {}
+        self.parents: dict[int, list[tuple[Any, Table | None, Any]]] = collections.defaultdict(list)
+        """By id, the objects that refer to this one, with the table and key if there is one."""
+        self.modules: dict[int, ModuleUse] = {}
+        self.names_in_code: set[str] = set()
+        self.generators: list[tuple[Any, str]] = []
+        self.arrays: list[np.ndarray] = []
+        self._own_packages: set[str] = set()
+        self._queue: collections.deque[tuple[Any, _Context]] = collections.deque()
+
+    def watch(self, root: Any, label: str, is_argument: bool = False) -> None:
+        """Snapshots everything that `root` leads to."""
+        recorder, active.recorder = active.recorder, None  # Our own reads are not the step's.
+        try:
+            self._reach(root, _Context(label, None, is_argument))
+            while self._queue:
+                self._enter(*self._queue.popleft())
+        finally:
+            active.recorder = recorder
+
+    def watch_function(self, function: Any) -> None:
+        """The step's own code counts as the user's, even where it is an installed package's."""
+        package = (getattr(function, "__module__", None) or "").partition(".")[0]
+        if package != "torch":
+            self._own_packages.add(package)
+        self.watch(function, type(function).__name__ if isinstance(function, nn.Module) else "")
+
+    def _use(self, module: nn.Module) -> ModuleUse:
+        use = self.modules.get(id(module))
+        if use is None:
+            use = self.modules[id(module)] = ModuleUse(module)
+            self.watch(module, type(module).__name__)
+        return use
+
+    def note_read(self, module: nn.Module, name: str) -> None:
+        use = self._use(module)
+        if name not in use.written:
+            use.read.add(name)
+
+    def note_write(self, module: nn.Module, name: str) -> None:
+        self._use(module).written.add(name)
+
+    def _reach(self, value: Any, context: _Context) -> None:
+        if id(value) not in self.seen:
+            self.seen[id(value)], self.labels[id(value)] = value, context.label
+            if len(self.seen) < _MAX_OBJECTS or context.module or isinstance(value, nn.Module):
+                self._queue.append((value, context))
+
+    def _link(self, parent: Any, children: Iterable[Any], context: _Context) -> None:
+        for child in children:
+            if not isinstance(child, ATOMS):
+                self.parents[id(child)].append((parent, None, None))
+                self._reach(child, context)
+
+    def _add_table(
+        self, container: Any, context: _Context, holder: Any = None, names: Any = None
+    ) -> None:
+        before = contents(container)
+        if names is not None:
+            before = {name: before.get(name, MISSING) for name in names}
+        table = Table(container, context.label, before, holder, context.module, context.is_argument)
+        table.partial = names is not None
+        self.tables.append(table)
+        large = len(before) > _MAX_ITEMS_ENTERED
+        for key, child in before.items():
+            if isinstance(child, ATOMS) or child is MISSING:
+                continue
+            if not large or isinstance(child, Tensor | nn.Module):
+                self.parents[id(child)].append(
+                    (container if holder is None else holder, table, key)
+                )
+                inner = _Context(_label(table, key), context.module, context.is_argument)
+                self._reach(child, inner)
+
+    def is_users(self, module_name: str | None) -> bool:
+        file = getattr(sys.modules.get(module_name or ""), "__file__", None)
+        if (module_name or "").partition(".")[0] in self._own_packages:
+            return True
+        if file is None:
+            return module_name not in sys.builtin_module_names
+        return owner_of(file) is Owner.USER
+
+    def _enter(self, value: Any, context: _Context) -> None:
+        if isinstance(value, Tensor):
+            return
+        if isinstance(value, Optimizer):  # Its own containers are followed by name, elsewhere.
+            self._link(value, (p for group in value.param_groups for p in group["params"]), context)
+        elif isinstance(value, np.ndarray):
+            self.arrays.append(value)
+        elif isinstance(value, PYTHON_GENERATORS):
+            self.generators.append((value, python_state(value)))
+        elif isinstance(value, _CONTAINERS):
+            if len(value) <= _MAX_ITEMS_WATCHED:
+                self._add_table(value, context)
+        elif isinstance(value, tuple | frozenset):
+            self._link(value, value if len(value) <= _MAX_ITEMS_ENTERED else (), context)
+        elif isinstance(value, types.FunctionType):
+            self._enter_function(value, context)
+        elif isinstance(value, types.MethodType):
+            self._link(value, (value.__self__, value.__func__), _Context("self", context.module))
+        elif isinstance(value, functools.partial):
+            self._link(value, (value.func, value.args, value.keywords), context)
+        elif isinstance(value, types.ModuleType):
+            if self.is_users(value.__name__) and value.__name__ not in self._own_packages:
+                names = self.names_in_code & vars(value).keys()
+                self._add_table(vars(value), _Context(context.label), value, sorted(names))
+        elif isinstance(value, type):
+            if self.is_users(value.__module__):
+                members = (
+                    getattr(x, "__func__", getattr(x, "fget", x)) for x in vars(value).values()
+                )
+                self._link(value, [*members, *value.__bases__], _Context(value.__name__))
+        else:
+            self._enter_instance(value, context)
+
+    def _enter_function(self, function: types.FunctionType, context: _Context) -> None:
+        code = function.__code__
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            self._add_table(cell, _Context(name), function)
+        if self.is_users(function.__module__):
+            global_names, all_names = names_used(code)
+            self.names_in_code |= all_names
+            self._add_table(function.__globals__, _Context(""), function, global_names)
+            self._link(function, (function.__defaults__, function.__kwdefaults__), context)
+
+    def _enter_instance(self, value: Any, context: _Context) -> None:
+        cls = type(value)
+        package = cls.__module__.partition(".")[0]
+        if isinstance(value, nn.Module):
+            context = _Context(context.label, value)
+        elif hasattr(cls, "captured_function"):  # A compiled function is traced through.
+            self._link(value, [value.captured_function()], context)
+            return
+        elif package in (*sys.stdlib_module_names, "wholestep") and not isinstance(
+            value, _NAMESPACES
+        ):
+            return
+        self._link(value, [cls], context)
+        if hasattr(cls, "__slots__"):
+            self._add_table(value, context, value)
+        if isinstance(attributes := getattr(value, "__dict__", None), dict):
+            self._add_table(attributes, context, value)
+
+    def restore(self) -> None:
+        """Takes captured values out of the user's objects, and undoes what a call will redo."""
+        for table in self.tables:
+            changes = [change for change in table.changes() if self.is_replayed(table, *change)]
+            if changes and isinstance(table.container, list | collections.deque | set):
+                table.container.clear()
+                refill = getattr(table.container, "extend", None) or table.container.update
+                refill(table.before.values())
+            else:
+                for key, old, _ in changes:
+                    table.slot(key).set(old)
+
+    def is_replayed(self, table: Table, key: Any, old: Any, new: Any) -> bool:
+        """Whether a change is one that every call must make, and that capture itself must not."""
+        if isinstance(table.holder, nn.Module):
+            # A number that is read and then written is a counter, which is fixed at capture.
+            use = self.modules.get(id(table.holder))
+            is_counter = type(new) in (int, float) and (use is None or key in use.read)
+            if isinstance(new, ATOMS) and not is_counter:
+                return True
+        elif table.is_argument and table.holder is not None and isinstance(new, ATOMS):
+            return True
+        if holds_tensor(old) and not isinstance(table.container, collections.deque | set):
+            return True
+        return any(True for _ in self.captured_within(new))
+
+    def captured_within(self, value: Any) -> Iterator[Any]:
+        """The captured tensors and numbers in `value` and in the new objects that it holds."""
+        pending, visited = [value], set()
+        while pending:
+            item = pending.pop()
+            if isinstance(item, CapturedTensor) or number_of(item) is not None:
+                yield item
+            elif id(item) in visited or id(item) in self.seen or isinstance(item, _OPAQUE):
+                continue
+            elif isinstance(item, (*_CONTAINERS, tuple)):
+                pending += item.values() if isinstance(item, dict) else item
+            else:
+                pending += getattr(item, "__dict__", {}).values()
+            visited.add(id(item))
+
+
+_OPAQUE = (*ATOMS, Tensor, type, types.ModuleType, types.FunctionType, Optimizer)
+
+
+def holds_tensor(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return any(map(holds_tensor, value))
+    return isinstance(value, Tensor)
+
+
+def _label(table: Table, key: Any) -> str:
+    """Names a module's tensors as its state_dict does."""
+    if table.module is not None and table.holder is table.module and key in MODULE_TABLES:
+        return table.label
+    if table.module is not None and table.holder is None and isinstance(key, str):
+        return f"{table.label}.{key}"
+    return table.slot(key).label
+
+
+@functools.lru_cache(maxsize=4096)
+def names_used(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The global names, and all names, that `code` and the functions nested in it mention."""
+    global_names = {
+        instruction.argval: None
+        for instruction in dis.get_instructions(code)
+        if instruction.opname.endswith(("_GLOBAL", "_NAME")) and instruction.opname != "IMPORT_NAME"
+    }
+    names = {*code.co_names, *(text for text in code.co_consts if isinstance(text, str))}
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            inner_globals, inner_names = names_used(inner)
+            global_names.update(dict.fromkeys(inner_globals))
+            names |= inner_names
+    return tuple(global_names), frozenset(names)

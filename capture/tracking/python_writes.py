@@ -1,0 +1,150 @@
+"""Judges what a step did to Python objects: which writes to replay, and which reads to guard."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from types import CellType
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...ir.errors import PythonWriteError
+from ..frames import user_source
+from ..internals import MODULE_HOOKS, MODULE_TABLES
+from ..replay.slots import MISSING, Slot, Unchanged
+from .objects import ATOMS, ObjectWatcher, Table, holds_tensor
+from .randomness import python_randomness_error, python_state
+
+logger = logging.getLogger("wholestep")
+
+
+@dataclass
+class Rebinding:
+    table: Table
+    slot: Slot
+    old: Any
+    new: Any
+    was_read: bool
+
+
+class PythonWrites:
+    """Build it before the objects are restored, and call `guard` after."""
+
+    def __init__(self, watcher: ObjectWatcher, boundary: Container[int] | None) -> None:
+        """For a block, `boundary` has the ids of its declared inputs and outputs."""
+        self._watcher, self._is_block = watcher, boundary is not None
+        self.rebindings: list[Rebinding] = []
+        self._changed: dict[Table, set[Any]] = {}
+        if any(python_state(generator) != state for generator, state in watcher.generators):
+            raise python_randomness_error()
+        self._module_tables = {
+            id(vars(use.module)[name]): (use, name)
+            for use in watcher.modules.values()
+            for name in (*MODULE_TABLES, *MODULE_HOOKS)
+            if name in vars(use.module)
+        }
+        for table in watcher.tables:
+            for key, old, new in self._writes(table):
+                self._changed.setdefault(table, set()).add(key)
+                if watcher.is_replayed(table, key, old, new):
+                    self._replay(table, key, old, new, boundary or ())
+                elif type(new) in (int, float) and old is not MISSING:
+                    self._report_counter(table, key)
+
+    def _writes(self, table: Table) -> list[tuple[Any, Any, Any]]:
+        writes = {change[0]: change for change in table.changes()}
+        # `model.train()` counts as a write even if the model happened to be in that mode.
+        if (use := self._watcher.modules.get(id(table.holder))) and isinstance(
+            table.container, dict
+        ):
+            for key in use.written - writes.keys():
+                if isinstance(value := table.before.get(key, MISSING), ATOMS):
+                    writes[key] = key, value, value
+        return list(writes.values())
+
+    def _report_counter(self, table: Table, key: Any) -> None:
+        watched = table.module is not None or isinstance(table.container, CellType) or table.partial
+        if watched and isinstance(key, str) and not key.startswith("_"):
+            logger.warning(
+                "the step changes %s, a Python number. That happens once, at capture, and not on "
+                "later calls. Keep it in a tensor, or change it outside the step.",
+                table.slot(key).label,
+            )
+
+    def _replay(self, table: Table, key: Any, old: Any, new: Any, boundary: Container[int]) -> None:
+        use, name = self._module_tables.get(id(table.container), (None, None))
+        use = use or self._watcher.modules.get(id(table.holder))
+        captured = list(self._watcher.captured_within(new))
+        slot = table.slot(key)
+        if captured and name == "_parameters":
+            raise PythonWriteError(
+                f"the step creates the parameter {slot.label}. Create it before capture; "
+                "for a lazy module, run one eager forward pass first.",
+                user_source(),
+            )
+        resized = isinstance(table.container, list) and len(table.container) != len(table.before)
+        carried = holds_tensor(old) and isinstance(table.container, dict | list | CellType)
+        if use is None and (captured or resized) and (resized or not carried):
+            if captured and all(id(value) in boundary for value in captured):
+                return
+            raise PythonWriteError(
+                f"the step {'leaves a captured value in' if captured else 'takes a tensor from'} "
+                f"{slot.label}, and later calls would not. "
+                f"{'Return the value from the step' if captured else 'Pass the tensor in'} "
+                "instead, and update that object outside it.",
+                user_source(),
+            )
+        was_read = use is None or key in use.read or name in use.read
+        self.rebindings.append(Rebinding(table, slot, old, new, was_read))
+
+    def _leading_to(self, targets: Iterable[Any]) -> set[int]:
+        pending = [id(target) for target in targets]
+        found = set(pending)
+        while pending:
+            for parent, _, _ in self._watcher.parents.get(pending.pop(), ()):
+                if id(parent) not in found:
+                    found.add(id(parent))
+                    pending.append(id(parent))
+        return found
+
+    def guard(self, unchanged: Unchanged, used: Iterable[Any]) -> None:
+        """Guards every reference on a path to the `used` objects, and what modules were asked."""
+        watcher = self._watcher
+        relevant = self._leading_to([*used, *(use.module for use in watcher.modules.values())])
+        for table in watcher.tables:
+            in_used_module = table.module is not None and id(table.module) in watcher.modules
+            if self._is_block and not in_used_module:
+                continue
+            keys = [key for key, child in table.before.items() if id(child) in relevant]
+            changed = self._changed.get(table, set())
+            _, name = self._module_tables.get(id(table.container), (None, None))
+            if name or (keys and table.holder is None):
+                if not changed:
+                    what = table.label if name in (None, *MODULE_HOOKS) else f"{table.label}.{name}"
+                    unchanged.add_size(table.container, what)
+                keys = list(table.before) if name else keys
+            keys += self._read_keys(table)
+            for key in dict.fromkeys(keys):
+                if key not in changed and not isinstance(table.container, set):
+                    unchanged.add(table.slot(key))
+
+    def _read_keys(self, table: Table) -> list[Any]:
+        """The entries that hold no state that the step used, but may have steered it."""
+        before, holder = table.before, table.holder
+        if isinstance(holder, nn.Module):
+            use = self._watcher.modules.get(id(holder))
+            if use is None or not isinstance(table.container, dict):
+                return []
+            read = (key for key in use.read if key in before and not isinstance(before[key], dict))
+            return [*sorted(read), "forward"]
+        if table.partial or isinstance(table.container, CellType):
+            return [key for key, x in before.items() if x is None or isinstance(x, Tensor)]
+        if holder is None and "params" in before and "lr" in before:
+            return list(before)  # A parameter group that is held directly.
+        if table.is_argument and table.module is None:
+            mentioned = self._watcher.names_in_code
+            every = holder is None or not self._watcher.is_users(type(holder).__module__)
+            return [key for key in before if every or key in mentioned]
+        return []

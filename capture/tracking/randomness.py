@@ -1,0 +1,125 @@
+"""Random draws. Each call takes one seed from torch's generator, and each op is a stream of it."""
+
+from __future__ import annotations
+
+import random
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...ir import ops
+from ...ir.errors import SeedingError, UncapturedRandomnessError
+from ...ir.types import Shape
+from ...ir.value import Value
+from .. import internals
+from ..context import active, suspended
+from ..frames import user_source
+from ..replay.origins import Seed
+
+if TYPE_CHECKING:
+    from ..recorder import Recorder
+
+PYTHON_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_NOT_DRAWS = ("getstate", "setstate", "get_state", "set_state")
+_draws_elsewhere = 0
+
+
+def seeding_error() -> SeedingError:
+    return SeedingError(
+        "seeding is not supported during graph capture. Seed before the call: the compiled "
+        "program reads the generator afresh each time.",
+        user_source(),
+    )
+
+
+def python_randomness_error() -> UncapturedRandomnessError:
+    return UncapturedRandomnessError(
+        "the step draws from Python's or NumPy's random generator, and every call would repeat "
+        "that one draw. Use torch.rand and torch.where, or draw outside and pass the result in.",
+        user_source(),
+    )
+
+
+def is_global_draw(name: str, function: object) -> bool:
+    bound_to = getattr(function, "__self__", None)
+    return isinstance(bound_to, PYTHON_GENERATORS) and name not in _NOT_DRAWS
+
+
+def note_draw_elsewhere() -> None:
+    """Another thread has moved a global generator, so its state no longer tells of a capture."""
+    global _draws_elsewhere
+    _draws_elsewhere += 1
+
+
+def python_state(generator: Any) -> str:
+    if isinstance(generator, np.random.Generator):
+        return repr(generator.bit_generator.state)
+    if isinstance(generator, random.SystemRandom):
+        return ""
+    if hasattr(generator, "getstate"):
+        return repr(hash(generator.getstate()[1]))
+    _, keys, *rest = generator.get_state()
+    return repr((hash(keys.tobytes()), rest))
+
+
+class DefaultGenerator:
+    """Stands in for the generator behind `torch.manual_seed` and `torch.get_rng_state`."""
+
+    def __getattr__(self, name: str) -> Any:
+        recorder = active.recorder
+        if recorder is not None and name in ("seed", "manual_seed"):
+            raise seeding_error()
+        if recorder is not None and name in ("get_state", "set_state"):
+            return getattr(recorder.randomness, name)
+        return getattr(torch.default_generator, name)
+
+
+class Randomness:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._seed: Value | None = None
+        self.stream = 0
+        self._saved: dict[int, tuple[Tensor, int]] = {}
+        self._torch_state = torch.default_generator.get_state()
+        self._python_states = self._global_states()
+        self._draws_elsewhere = _draws_elsewhere
+
+    @staticmethod
+    def _global_states() -> list[str]:
+        return [python_state(random), python_state(np.random)]
+
+    def bits(self, shape: Shape) -> Value:
+        if self._seed is None:
+            self._seed = self._recorder.number_input(Seed(), None).value
+        self.stream += 1
+        return ops.random_bits(self._seed, self.stream - 1, shape)
+
+    def get_state(self) -> Tensor:
+        with suspended():
+            token = self._torch_state.clone()
+        self._saved[id(token)] = token, self.stream
+        return token
+
+    def set_state(self, token: Tensor) -> None:
+        """Going back to a saved state repeats its streams, which is what recomputation needs."""
+        if id(token) not in self._saved:
+            raise seeding_error()
+        self.stream = self._saved[id(token)][1]
+
+    def require_default(self, generator: torch.Generator) -> None:
+        if not internals.same_generator(generator, torch.default_generator):
+            raise UncapturedRandomnessError(
+                "an explicit generator= cannot be captured. Leave it out and use "
+                "torch.manual_seed before the call, or draw outside and pass the tensor in.",
+                user_source(),
+            )
+
+    def verify(self) -> None:
+        """Catches what the patches cannot: a function that was imported by name before them."""
+        if (
+            self._draws_elsewhere == _draws_elsewhere
+            and self._python_states != self._global_states()
+        ):
+            raise python_randomness_error()

@@ -1,0 +1,17 @@
+"""The user's settings for one compilation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .errors import WholestepError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    max_nodes: int = 200_000
+    """How many PyTorch operations a capture may record before it is refused as a runaway loop."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.max_nodes, int) or self.max_nodes < 1:
+            raise WholestepError(f"max_nodes is {self.max_nodes!r}. Give a positive integer.")

@@ -1,0 +1,26 @@
+"""A prepared graph as a function that JAX can trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ...ir.graph import Graph
+from ...ir.value import Value
+from .primitives import LOWERINGS
+
+
+def is_lowered(node: Value) -> bool:
+    return node.op in LOWERINGS
+
+
+def jax_function(graph: Graph) -> Callable[..., list[Any]]:
+    """From the graph's inputs to its outputs and then its updates. Trace it with 64 bits on."""
+
+    def function(*inputs: Any) -> list[Any]:
+        arrays = {entry.value: x for entry, x in zip(graph.inputs, inputs, strict=True)}
+        for node in graph.nodes:
+            arrays[node] = LOWERINGS[node.op](*[arrays[x] for x in node.operands], **node.attrs)
+        return [arrays[root] for root in graph.roots]
+
+    return function

@@ -1,0 +1,70 @@
+"""NumPy views of torch's host memory, and tensors on NumPy's."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..ir.types import DTYPES, Array, DType, Shape, TensorType
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+
+@functools.cache
+def torch_dtype(dtype: DType) -> torch.dtype:
+    import torch
+
+    return getattr(torch, dtype.name)
+
+
+@functools.cache
+def numpy_dtype(dtype: torch.dtype) -> DType:
+    return DTYPES[str(dtype).removeprefix("torch.")]
+
+
+def memory_at(address: int, nbytes: int, owner: object) -> Any:
+    """A writable buffer over raw memory, which keeps `owner` alive."""
+    memory = (ctypes.c_ubyte * nbytes).from_address(address)
+    memory.owner = owner  # type: ignore[attr-defined]
+    return memory
+
+
+def as_array(tensor: Tensor) -> Array:
+    """A view. Unlike `Tensor.numpy`, it takes bfloat16 and leaves the storage resizable."""
+    dtype, shape = numpy_dtype(tensor.dtype), tensor.shape
+    if tensor.is_contiguous():
+        if not (nbytes := tensor.nbytes):
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, memory_at(tensor.data_ptr(), nbytes, tensor))
+    strides = [stride * dtype.itemsize for stride in tensor.stride()]
+    span = dtype.itemsize + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    return np.ndarray(shape, dtype, memory_at(tensor.data_ptr(), span, tensor), strides=strides)
+
+
+def state_array(tensor: Tensor, order: Shape | None) -> Array:
+    return as_array(tensor) if order is None else as_array(tensor).transpose(order)
+
+
+def new_tensor(array: Array) -> Tensor:
+    """A copy in memory of torch's own."""
+    import torch
+
+    tensor = torch.empty(array.shape, dtype=torch_dtype(array.dtype), device="cpu")
+    as_array(tensor)[...] = array
+    return tensor
+
+
+def tensor_at(address: int, type: TensorType, owner: object) -> Tensor:
+    """A contiguous tensor over raw memory, which keeps `owner` alive."""
+    import torch
+
+    dtype = torch_dtype(type.dtype)
+    if not type.size:
+        return torch.empty(type.shape, dtype=dtype, device="cpu")
+    flat = torch.frombuffer(memory_at(address, type.nbytes, owner), dtype=dtype)
+    return flat.resize_(type.shape)  # Not `view`: the caller's tensor must not be one.

@@ -1,0 +1,181 @@
+"""Device names, and the order in which one is chosen."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..ir.errors import DeviceError
+from .backend import Backend
+
+ENVIRONMENT_VARIABLE = "BURN_DEVICE"
+PLUGIN_GROUP = "wholestep.backends"
+_HOST_ORDER = ("flex", "cpu", "ndarray")
+
+
+class _BuiltIn(NamedTuple):
+    packages: tuple[str, ...]
+    factory: str
+    """`module:callable`, in this package. It takes the device's full name and gives a Backend."""
+
+
+_BUILT_IN = {
+    "cpu": _BuiltIn(("jax",), "xla.backend:create"),
+    "xla": _BuiltIn(("jax",), "xla.backend:create"),
+    "tpu": _BuiltIn(("jax", "libtpu"), "xla.backend:create"),
+    "ndarray": _BuiltIn((), "ndarray:create"),
+}
+_RESERVED = (
+    *("flex", "tch", "cuda", "rocm", "triton:interpret"),
+    *("remote", "metal", "vulkan", "wgpu", "webgpu"),
+)
+_WITH_SUFFIX = re.compile(r"(cuda|rocm):\d+|(xla):[a-z]\w*")
+
+
+def _plugins() -> dict[str, importlib.metadata.EntryPoint]:
+    return {
+        entry.name.lower(): entry for entry in importlib.metadata.entry_points(group=PLUGIN_GROUP)
+    }
+
+
+def _is_installed(package: str) -> bool:
+    try:
+        return importlib.util.find_spec(package) is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def _feature(name: str) -> str:
+    """The name without an index or a platform."""
+    match = _WITH_SUFFIX.fullmatch(name)
+    return name if match is None else match[1] or match[2]
+
+
+def _built_in_factory(feature: str) -> Callable[[str], Backend] | None:
+    entry = _BUILT_IN.get(feature)
+    if entry is None or not all(map(_is_installed, entry.packages)):
+        return None
+    module, _, attribute = entry.factory.partition(":")
+    return lambda name: getattr(importlib.import_module(f".{module}", __package__), attribute)(name)
+
+
+def not_enabled(name: str, remedy: str) -> DeviceError:
+    return DeviceError(
+        f"{ENVIRONMENT_VARIABLE}={name} requested, but the '{name}' feature is not enabled. {remedy}"
+    )
+
+
+def _find_factory(name: str, given: str) -> Callable[[str], Backend]:
+    feature = _feature(name)
+    if (factory := _built_in_factory(feature)) is not None:
+        return factory
+    plugins = _plugins()
+    if feature in _BUILT_IN:
+        missing = [package for package in _BUILT_IN[feature].packages if not _is_installed(package)]
+        raise not_enabled(name, f"Install it with: pip install {' '.join(missing)}")
+    if (plugin := plugins.get(name) or plugins.get(name.partition(":")[0])) is not None:
+        return functools.partial(_load_plugin, plugin)
+    enabled = ", ".join(_enabled_names())
+    if feature in _RESERVED:
+        raise not_enabled(
+            name,
+            f"No installed package provides it through the '{PLUGIN_GROUP}' entry point. "
+            f"These are enabled: {enabled}.",
+        )
+    known = list(dict.fromkeys([*_BUILT_IN, "xla:cuda", *_RESERVED, *plugins]))
+    (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
+    raise DeviceError(
+        f"Unknown {ENVIRONMENT_VARIABLE} override: '{given}'. Did you mean '{nearest}'? "
+        f"The known names are {', '.join(known)}. These are enabled: {enabled}."
+    )
+
+
+def _load_plugin(plugin: importlib.metadata.EntryPoint, name: str) -> Backend:
+    try:
+        backend = plugin.load()(name)
+    except ImportError as error:
+        raise not_enabled(
+            name, f"Its plugin, {plugin.value}, cannot be imported: {error}."
+        ) from error
+    if not isinstance(backend, Backend):
+        raise DeviceError(
+            f"unsupported dispatch device: {name!r}. Its plugin, {plugin.value}, returned "
+            f"{type(backend).__name__}, and has to return a wholestep.runtime.backend.Backend."
+        )
+    return backend
+
+
+def _enabled_names() -> list[str]:
+    built_in = [name for name in _BUILT_IN if _built_in_factory(name) is not None]
+    return list(dict.fromkeys([*built_in, *_plugins()]))
+
+
+class Device:
+    """A back end that runs graphs, by name. Making one checks that it is enabled."""
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise _unsupported(name)
+        self._name = name.strip().lower()
+        self._factory = _find_factory(self._name, name.strip())
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @functools.cached_property
+    def backend(self) -> Backend:
+        return self._factory(self._name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Device) and other._name == self._name
+
+    def __hash__(self) -> int:
+        return hash(self._name)
+
+    def __reduce__(self) -> tuple[type[Device], tuple[str]]:
+        return Device, (self._name,)
+
+    def __str__(self) -> str:
+        return self._name
+
+    def __repr__(self) -> str:
+        return f"Device({self._name!r})"
+
+
+def _unsupported(device: object) -> DeviceError:
+    return DeviceError(
+        f"unsupported dispatch device: {device!r}. It cannot run a graph. Give a ws.Device, or one "
+        f"of these names: {', '.join(_enabled_names())}."
+    )
+
+
+def devices() -> list[Device]:
+    """The devices that are enabled here."""
+    return [Device(name) for name in _enabled_names()]
+
+
+def requested_device(device: object) -> Device | None:
+    """What `device=` asks for, or else the environment. None leaves the choice to the tensors."""
+    if isinstance(device, Device):
+        return device
+    if device is not None and not isinstance(device, str):
+        raise _unsupported(device)
+    name = (device or "").strip() or os.environ.get(ENVIRONMENT_VARIABLE, "").strip()
+    return Device(name) if name else None
+
+
+def host_device() -> Device:
+    return Device(next(name for name in _HOST_ORDER if _built_in_factory(name) is not None))
+
+
+def default_device() -> Device:
+    """The device that a program with host tensors gets when `device=` is not given."""
+    return requested_device(None) or host_device()

@@ -1,0 +1,60 @@
+"""The `ndarray` back end: the IR's own NumPy interpreter."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..ir.graph import Graph, Role
+from ..ir.interpreter import Interpreter
+from ..ir.types import Shape
+from .arrays import as_array, new_tensor, state_array
+from .backend import Backend, BoundExecutable, Executable
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class NdarrayBackend(Backend):
+    def compile(self, graph: Graph) -> Executable:
+        return _Interpreted(graph)
+
+
+class _Interpreted(Executable):
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.evaluate = Interpreter(
+            [x for role in Role for x in graph.inputs_of(role)], graph.roots
+        )
+
+    def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
+        return _Bound(self, list(map(state_array, state, orders)))
+
+
+class _Bound(BoundExecutable):
+    def __init__(self, executable: _Interpreted, state: list[Any]) -> None:
+        graph = executable.graph
+        self._evaluate, self._state, self._output_count = (
+            executable.evaluate,
+            state,
+            len(graph.outputs),
+        )
+        self._number_types = [value.dtype.type for value in graph.inputs_of(Role.NUMBER)]
+        arrays = dict(zip(graph.inputs_of(Role.STATE), state, strict=True))
+        self._updated = [arrays[value] for value in graph.updates]
+
+    def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+        scalars = [make(x) for make, x in zip(self._number_types, numbers, strict=True)]
+        results = self._evaluate([*map(as_array, arguments), *self._state, *scalars])
+        outputs = [new_tensor(array) for array in results[: self._output_count]]
+        # A result may be a view of state, so all are copied before any is stored.
+        updates = [np.array(array) for array in results[self._output_count :]]
+        for target, update in zip(self._updated, updates, strict=True):
+            target[...] = update
+        return outputs
+
+
+def create(name: str) -> Backend:
+    return NdarrayBackend()

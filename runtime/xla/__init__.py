@@ -1,0 +1,1 @@
+"""The XLA back ends: `cpu`, `xla` and `tpu`."""

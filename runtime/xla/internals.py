@@ -1,0 +1,41 @@
+"""Every private jax and torch name that this layer uses."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jaxlib import xla_client
+
+from ...ir.types import Array
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@functools.cache
+def host_device() -> Any:
+    """A CPU client of our own, which leaves the user's JAX uninitialized and unconfigured.
+
+    It runs a program on the calling thread. Handing it to another costs more than a small step.
+    """
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+
+
+def put(array: Array, sharding: Any, copy: bool) -> Any:
+    """`jax.device_put`, less its tenth of a millisecond. Without `copy`, aligned memory is shared."""
+    kind = jax.core.ShapedArray(array.shape, array.dtype)
+    devices = list(sharding.device_set)
+    return xla_client.batched_device_put(
+        kind, sharding, [array], devices, True, copy, enable_x64=True
+    )
+
+
+def storage_holders(tensor: Tensor) -> tuple[int, int]:
+    """How many tensors, and how many Python references, hold this tensor's storage."""
+    import torch
+
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)

@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+import wholestep as ws
+
+BACKENDS = [name for name in ("ndarray", "cpu", "tch", "flex") if name in map(str, ws.devices())]
+
+
+@pytest.fixture(autouse=True)
+def _same_start(monkeypatch):
+    monkeypatch.delenv("BURN_DEVICE", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=BACKENDS)
+def device(request):
+    """Runs a test on every back end."""
+    return request.param
+
+
+@pytest.fixture(params=["ndarray", "cpu"])
+def lowered_device(request):
+    """Runs a test on the back ends that never call PyTorch's kernels."""
+    return request.param
