@@ -47,7 +47,7 @@ def trace(
     kwargs: dict[str, Any] | None = None,
     options: Options | None = None,
 ) -> CapturedGraph:
-    """Captures one call without running it. A `Spec` may stand for any tensor among the arguments."""
+    """Captures one call without running it. A `Spec` may stand for any tensor argument."""
     _require_callable(function)
     args, kwargs = map_leaves(
         (args, kwargs or {}), lambda x: x.example() if isinstance(x, Spec) else x

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from ..ir import ops
-from ..ir.errors import CaptureError, DataDependentShapeError, UnsupportedOpError
-from ..ir.types import TensorType
-from ..ir.value import Value
+from ..ir.errors import DataDependentShapeError, UnsupportedOpError
 from . import internals, meta, schemas
 from .dtypes import ir_dtype
+from .foreign import record_foreign
 from .frames import user_source
 from .geometry import Geometry
 from .internals import Op
@@ -75,7 +74,7 @@ class Call:
             result = self._as_other_ops(decomposition)
             if result is not NotImplemented:
                 return result
-        return self._foreign()
+        return record_foreign(self)
 
     def _as_other_ops(self, function: Any) -> Any:
         with self.recorder.mode:
@@ -113,17 +112,17 @@ class Call:
                 ) from error
             raise
 
-    def _device(self) -> torch.device:
+    def device(self) -> torch.device:
         if self.kwargs.get("device") is not None:
             return self.kwargs["device"]
         flat = (y for x in self.args for y in (x if isinstance(x, list) else [x]))
         return next((x.device for x in flat if isinstance(x, Tensor) and not x.is_cpu), _HOST)
 
-    def _for_rule(self, value: Any) -> Any:
+    def for_rule(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self.recorder.read(value)
         if isinstance(value, list | tuple):
-            return [self._for_rule(item) for item in value]
+            return [self.for_rule(item) for item in value]
         if isinstance(value, torch.dtype):
             return ir_dtype(value)
         return self.recorder.own_number(value) if isinstance(value, SYMBOLIC) else value
@@ -133,7 +132,7 @@ class Call:
         bound = self.signature.bind(self.args, self.kwargs)
         names = (parameter.name for parameter in self.signature.parameters)
         passed = [x for name, x in zip(names, bound, strict=True) if name not in _PLACEMENT]
-        result = rule.build(_types(described), *map(self._for_rule, passed))
+        result = rule.build(meta.result_types(described), *map(self.for_rule, passed))
         if result is NotImplemented:
             return result
         if isinstance(result, table.WithWrites):
@@ -145,12 +144,12 @@ class Call:
             return bound[0]
         if rule.layout is not None:
             described = rule.layout(described, *bound)
-        return self._wrap(result, described, self._device())
+        return self.wrap(result, described, self.device())
 
-    def _wrap(self, result: Any, described: Any, device: torch.device) -> Any:
+    def wrap(self, result: Any, described: Any, device: torch.device) -> Any:
         if isinstance(described, list):
             pairs = zip(result, described, strict=True)
-            return [self._wrap(value, item, device) for value, item in pairs]
+            return [self.wrap(value, item, device) for value, item in pairs]
         if described is None or result is None:
             return None
         value = ops.broadcast(ops.cast(result, ir_dtype(described.dtype)), described.view.shape)
@@ -206,32 +205,6 @@ class Call:
             self.recorder.write(target, self.recorder.read(value))
         return targets if len(outs) > 1 else targets[0]
 
-    def _foreign(self) -> Any:
-        if self.signature.mutates or torch.Tag.nondeterministic_seeded in self.op.tags:
-            raise UnsupportedOpError(
-                f"{self.op} cannot be captured. Write it with other ops, or run it outside the "
-                "step.",
-                user_source(),
-            )
-        operands: list[Value] = []
-
-        def template(argument: Any) -> Any:
-            if isinstance(argument, list | tuple):
-                return tuple(map(template, argument))
-            if not isinstance(argument, (Tensor, *SYMBOLIC)):
-                return argument
-            passed = self._for_rule(argument)
-            operands.append(passed if isinstance(passed, Value) else passed.value)
-            return ops.OperandRef(len(operands) - 1, as_number=not isinstance(passed, Value))
-
-        described = self.infer()
-        listed = described if isinstance(described, list) else [described]
-        if not listed or not all(isinstance(item, Meta) for item in listed):
-            raise CaptureError(f"{self.op} does not return only tensors.", user_source())
-        arguments = template(self.args), tuple((k, template(x)) for k, x in self.kwargs.items())
-        values = ops.foreign(str(self.op), operands, arguments, _types(listed))
-        return self._wrap(values if listed is described else values[0], described, self._device())
-
 
 def _settled(value: Any, parameter: schemas.Parameter) -> Any:
     """A symbolic number can be data, but not a size or an axis."""
@@ -240,12 +213,6 @@ def _settled(value: Any, parameter: schemas.Parameter) -> Any:
     if isinstance(value, list):
         return [_settled(item, parameter) for item in value]
     return value if (number := number_of(value)) is None else number.concrete()
-
-
-def _types(described: Any) -> Any:
-    if isinstance(described, Meta):
-        return TensorType(ir_dtype(described.dtype), described.view.shape)
-    return list(map(_types, described)) if isinstance(described, list) else described
 
 
 def data_dependent_shape(what: str) -> DataDependentShapeError:

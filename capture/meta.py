@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..ir.types import TensorType
 from .context import suspended
+from .dtypes import ir_dtype
 from .geometry import Geometry
 from .internals import Op, set_conj, set_neg
 
@@ -57,3 +59,9 @@ def infer(
     """A Meta for each returned tensor. `default_dtype` is only there for the cache's key."""
     with suspended():
         return _describe(op(*map(_thaw, args), **{name: _thaw(x) for name, x in kwargs}))
+
+
+def result_types(described: Any) -> Any:
+    if isinstance(described, Meta):
+        return TensorType(ir_dtype(described.dtype), described.view.shape)
+    return list(map(result_types, described)) if isinstance(described, list) else described

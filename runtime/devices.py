@@ -68,7 +68,8 @@ def _built_in_factory(feature: str) -> Callable[[str], Backend] | None:
 
 def not_enabled(name: str, remedy: str) -> DeviceError:
     return DeviceError(
-        f"{ENVIRONMENT_VARIABLE}={name} requested, but the '{name}' feature is not enabled. {remedy}"
+        f"{ENVIRONMENT_VARIABLE}={name} requested, but the '{name}' feature is not enabled. "
+        + remedy
     )
 
 

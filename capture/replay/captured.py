@@ -71,7 +71,7 @@ class Assumptions:
 
 @dataclass(eq=False, repr=False)
 class CapturedGraph:
-    """A recorded program, tied to the tensors and objects that it reached. Printing shows its IR."""
+    """A recorded program, tied to the tensors and objects that it reached. Prints as its IR."""
 
     ir: Graph
     tensors: Sequence[TensorInput]

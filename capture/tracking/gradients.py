@@ -158,9 +158,10 @@ class Gradients:
         for leaf in leaves:
             if not isinstance(leaf, CapturedTensor):
                 self.leaves[id(leaf)] = leaf
-            elif (argument := self._arguments.get(id(leaf))) and argument.real is not None:
-                if any(getattr(argument.real, name) for name in internals.TENSOR_HOOKS):
-                    raise no_backward_error("backward() reaches an argument that has hooks.")
+            elif (argument := self._arguments.get(id(leaf))) and any(
+                getattr(argument.real, name) for name in internals.TENSOR_HOOKS
+            ):
+                raise no_backward_error("backward() reaches an argument that has hooks.")
         return leaves
 
     def awaits_backward(self, tensor: Tensor) -> bool:

@@ -68,7 +68,7 @@ class TrackedOptimizer:
         return [dict(group) for group in vars(self.optimizer)["param_groups"]]
 
     def require_groups_unchanged(self) -> None:
-        """Only the optimizer's own step may write to them: other code computes from Python state."""
+        """Only the optimizer's own step may write to them: other code uses Python state."""
         now = self._group_values()
         changed = len(now) != len(self._groups) or any(
             old.keys() != new.keys() or any(old[key] is not new[key] for key in old)

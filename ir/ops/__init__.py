@@ -3,6 +3,7 @@
 from ..value import broadcast, common_shape, constant, results
 from .attention import *
 from .contraction import *
+from .control_flow import *
 from .convolution import *
 from .creation import *
 from .elementwise import *
@@ -13,3 +14,4 @@ from .normalization import *
 from .pooling import *
 from .random import *
 from .reduction import *
+from .special import *

@@ -25,5 +25,5 @@ define("foreign", lambda *operands, target, arguments, types: list(types))
 def foreign(
     target: str, operands: Sequence[Value], arguments: Any, types: Sequence[TensorType]
 ) -> tuple[Value, ...]:
-    """`arguments` is `(args, kwargs items)` as nested tuples, with an OperandRef for each tensor."""
+    """`arguments` is `(args, kwargs items)` as nested tuples, with an OperandRef per tensor."""
     return results(apply("foreign", *operands, target=target, arguments=arguments, types=(*types,)))

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...ir.graph import Graph
 from ...ir.value import Value
+from . import control_flow as control_flow
 from .primitives import LOWERINGS
 
 

@@ -1,4 +1,4 @@
-"""Packs a graph's small inputs and results into a few buffers, since each buffer has a fixed cost."""
+"""Packs a graph's small inputs and results into a few buffers, since each has a fixed cost."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def _is_small(value: Value) -> bool:
 
 
 class PackedGraph:
-    """`graph` takes: its updated state (`resident`, `outboxes`), `inboxes`, `borrowed`, arguments."""
+    """`graph` takes `resident` and `outboxes`, then `inboxes`, `borrowed` and the arguments."""
 
     def __init__(self, whole: Graph) -> None:
         read = set(ancestors(whole.roots))

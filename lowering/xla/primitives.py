@@ -11,52 +11,12 @@ from jax import Array, lax
 from ...ir import ops, types
 from ...ir.types import DType, Shape
 
-LOWERINGS: dict[str, Callable[..., Any]] = {
-    name: getattr(lax, name)
-    for name in [
-        "neg",
-        "floor",
-        "ceil",
-        "exp",
-        "expm1",
-        "log",
-        "log1p",
-        "sqrt",
-        "rsqrt",
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-        "erf",
-        "erfc",
-        "lgamma",
-        "real",
-        "imag",
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "rem",
-        "pow",
-        "atan2",
-        "nextafter",
-        "shift_left",
-        "complex",
-        "eq",
-        "ne",
-        "lt",
-        "le",
-        "select",
-    ]
-}
+_SAME_NAME = (
+    "neg floor ceil exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh "
+    "asinh acosh atanh erf erfc lgamma real imag add sub mul div rem pow atan2 nextafter "
+    "shift_left complex eq ne lt le select"
+)
+LOWERINGS: dict[str, Callable[..., Any]] = {name: getattr(lax, name) for name in _SAME_NAME.split()}
 
 
 def lowers(name: str) -> Callable[[Callable[..., Any]], None]:

@@ -1,0 +1,1 @@
+"""Ops that hold graphs of their own."""
