@@ -50,6 +50,15 @@ def state_array(tensor: Tensor, order: Shape | None) -> Array:
     return as_array(tensor) if order is None else as_array(tensor).transpose(order)
 
 
+def state_tensor(tensor: Tensor, order: Shape | None) -> Tensor:
+    """A view for one call. Kept longer, it would stop another program from moving the state."""
+    return tensor.detach() if order is None else tensor.detach().permute(order)
+
+
+def number_tensor(number: float, dtype: DType) -> Tensor:
+    return new_tensor(np.array(number, dtype))
+
+
 def new_tensor(array: Array) -> Tensor:
     """A copy in memory of torch's own."""
     import torch

@@ -27,13 +27,15 @@ class _BuiltIn(NamedTuple):
 
 
 _BUILT_IN = {
+    "flex": _BuiltIn(("jax", "torch"), "flex:create"),
     "cpu": _BuiltIn(("jax",), "xla.backend:create"),
     "xla": _BuiltIn(("jax",), "xla.backend:create"),
     "tpu": _BuiltIn(("jax", "libtpu"), "xla.backend:create"),
     "ndarray": _BuiltIn((), "ndarray:create"),
+    "tch": _BuiltIn(("torch",), "tch:create"),
 }
 _RESERVED = (
-    *("flex", "tch", "cuda", "rocm", "triton:interpret"),
+    *("cuda", "rocm", "triton:interpret"),
     *("remote", "metal", "vulkan", "wgpu", "webgpu"),
 )
 _WITH_SUFFIX = re.compile(r"(cuda|rocm):\d+|(xla):[a-z]\w*")
