@@ -7,8 +7,9 @@ import math
 from ...ir import ops
 from ...ir.types import TensorType
 from ...ir.value import Value
+from ..context import current
 from .operands import Operand, promoted, wide
-from .table import aten, rule
+from .table import WithWrites, aten, rule
 
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -69,3 +70,21 @@ def gelu_backward(out: TensorType, grad: Value, x: Value, approximate: str) -> V
     else:
         density = ops.exp(-0.5 * (x * x)) * (1 / math.sqrt(2 * math.pi))
     return grad * (0.5 * (1 + gate) + x * density)
+
+
+@rule(aten.hardshrink_backward, aten.softshrink_backward)
+def shrink_backward(out: TensorType, *operands: Operand) -> Value:
+    grad, x, limit = promoted(out.dtype, *operands)
+    return ops.select(ops.absolute(x) <= limit, 0, grad)
+
+
+@rule(aten.rrelu_with_noise, aten.rrelu_with_noise_)
+def random_leaky_relu(
+    out: TensorType, x: Value, noise: Value, low: Operand, high: Operand, training: bool
+) -> Value | WithWrites:
+    x, low, high = promoted(out.dtype, x, low, high)
+    if not training:
+        return ops.select(x > 0, x, x * ((low + high) / 2))
+    draw = ops.unit_interval(current().randomness.bits(x.shape), x.dtype)
+    slope = ops.cast(ops.select(x <= 0, low + draw * (high - low), 1), noise.dtype)
+    return WithWrites(x * wide(slope), {1: slope})

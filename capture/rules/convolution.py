@@ -12,7 +12,7 @@ from ...ir.value import Value
 from ..geometry import Geometry
 from ..meta import Meta
 from .operands import per_axis, wide
-from .table import aten, rule
+from .table import aten, equivalent, rule
 
 
 def _window(
@@ -29,7 +29,7 @@ def _is_channels_last(x: Tensor) -> bool:
     return x.ndim in (4, 5) and x.stride(1) < x.stride(-1) and x.stride(1) != 0
 
 
-def _following(described: Meta | None, *tensors: Tensor) -> Meta | None:
+def following(described: Meta | None, *tensors: Tensor) -> Meta | None:
     """The real kernels answer in channels-last if either operand is. The meta kernel does not."""
     if described is None or not any(map(_is_channels_last, tensors)):
         return described
@@ -38,11 +38,11 @@ def _following(described: Meta | None, *tensors: Tensor) -> Meta | None:
 
 
 def _forward_layout(described: Meta, x: Tensor, weight: Tensor, *_: Any) -> Meta | None:
-    return _following(described, x, weight)
+    return following(described, x, weight)
 
 
 def _backward_layout(described: list[Any], grad: Tensor, x: Tensor, weight: Tensor, *_: Any) -> Any:
-    return [*(_following(item, x, weight) for item in described[:2]), described[2]]
+    return [*(following(item, x, weight) for item in described[:2]), described[2]]
 
 
 @rule(aten.convolution, layout=_forward_layout)
@@ -88,10 +88,24 @@ def convolution_backward(
     window = _window(weight, stride, padding, dilation)
     if transposed:
         x_grad = ops.conv(grad, weight, window, groups)
+        # With dilation, `output_padding` can make room for windows that `x` has no element for.
+        spare = [(0, more - size, 0) for more, size in zip(x_grad.shape, x.shape, strict=True)]
         x_grad = ops.slice_region(x_grad, ops.whole_region(x.shape))
-        weight_grad = ops.conv_weight_grad(x, grad, weight.shape, window, groups)
+        weight_grad = ops.conv_weight_grad(ops.pad(x, spare), grad, weight.shape, window, groups)
     else:
         x_grad = ops.conv_input_grad(grad, weight, x.shape, window, groups)
         weight_grad = ops.conv_weight_grad(grad, x, weight.shape, window, groups)
     grads = x_grad, weight_grad, ops.reduce_sum(wide(grad), (0, *range(2, grad.ndim)))
     return [value if needed else None for value, needed in zip(grads, wanted, strict=True)]
+
+
+@equivalent(aten._convolution.default)
+def convolution_with_backend_flags(*arguments: Any) -> Tensor:
+    return aten.convolution(*arguments[:9])
+
+
+@equivalent(aten.conv_tbc)
+def convolution_over_time(x: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
+    """Takes [time, batch, channels], and weights as [taps, channels, out channels]."""
+    y = aten.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, [1], [pad])
+    return y.permute(2, 0, 1).contiguous()

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ...ir import ops
 from ...ir.types import INT64, TensorType
 from ...ir.value import Value
-from .operands import checked_index, wide
+from .operands import Operand, as_value, checked_index, require_at_run_time, wide
+from .self_typed import self_typed
 from .table import aten, rule
 
 NONE, MEAN, SUM = range(3)
 """torch's codes for `reduction=`."""
+
+
+def _reduced(losses: Value, reduction: int) -> Value:
+    if reduction == NONE:
+        return losses
+    return ops.mean(losses) if reduction == MEAN else ops.reduce_sum(losses)
 
 
 def _class_weights(
@@ -69,7 +78,88 @@ def nll_loss_backward(
 @rule(aten.mse_loss)
 def mse_loss(out: TensorType, x: Value, target: Value, reduction: int) -> Value:
     error = wide(ops.cast(x, out.dtype)) - wide(ops.cast(target, out.dtype))
-    losses = error * error
-    return (
-        losses if reduction == NONE else (ops.mean if reduction == MEAN else ops.reduce_sum)(losses)
+    return _reduced(error * error, reduction)
+
+
+@rule(aten.binary_cross_entropy)
+def binary_cross_entropy(
+    out: TensorType, x: Value, target: Value, weight: Value | None, reduction: int
+) -> Value:
+    if x.dtype != target.dtype:
+        raise RuntimeError(f"Found dtype {target.dtype} but expected {x.dtype}")
+    x, target = wide(x), ops.reshape(wide(target), x.shape)
+    for name, value in (("input", x), ("target", target)):
+        message = f"all elements of {name} should be between 0 and 1"
+        require_at_run_time((value >= 0) & (value <= 1), message)
+    losses = (target - 1) * ops.maximum(ops.log1p(-x), -100) - target * ops.maximum(
+        ops.log(x), -100
     )
+    return _reduced(losses if weight is None else losses * ops.cast(weight, x.dtype), reduction)
+
+
+def _rows(x: Value) -> Value:
+    return ops.reshape(wide(x), x.shape if x.ndim == 2 else (1, x.size))
+
+
+def _row_grads(grad: Value, rows: Value, reduction: int) -> Value:
+    """The gradient for one term of a loss that averages over each row."""
+    terms = rows.size if reduction == MEAN else rows.shape[1]
+    return ops.reshape(wide(grad), (grad.size, 1)) / terms
+
+
+def _margins(
+    rows: Value, target: Value, margin: Operand, weight: Value | None
+) -> tuple[Value, Value, Value | int]:
+    """How far each class is within the margin of the true one, which that is, and its weight."""
+    label = checked_index(ops.reshape(target, (rows.shape[0], 1)), rows.shape[1], "a class label")
+    is_true = ops.eq(ops.positions(rows.shape, 1), label)
+    excess = as_value(margin, rows.dtype) - ops.take_along(rows, label, 1) + rows
+    factor = 1 if weight is None else ops.gather(wide(weight), [label], [0])
+    return ops.select((excess > 0) & ~is_true, excess, 0), is_true, factor
+
+
+@rule(aten.multi_margin_loss)
+def multi_margin_loss(out: TensorType, x: Value, target: Value, p: int, *settings: Any) -> Value:
+    excess, _, factor = _margins(_rows(x), target, *settings[:2])
+    losses = ops.mean((excess if p == 1 else excess * excess) * factor, [1])
+    return ops.reshape(_reduced(losses, settings[2]), out.shape)
+
+
+@self_typed(aten.multi_margin_loss_backward.default)
+def multi_margin_backward(grad: Value, x: Value, target: Value, p: int, *settings: Any) -> Value:
+    excess, is_true, factor = _margins(_rows(x), target, *settings[:2])
+    slopes = (ops.cast(excess > 0, excess.dtype) if p == 1 else 2 * excess) * factor
+    slopes = ops.select(is_true, -ops.reduce_sum(slopes, [1], keep=True), slopes)
+    return ops.cast(ops.reshape(slopes * _row_grads(grad, slopes, settings[2]), x.shape), x.dtype)
+
+
+def _label_margins(rows: Value, target: Value) -> tuple[Value, Value, Value]:
+    """[rows, labels, classes] margins, the labels, and whether each class is among them."""
+    target = ops.reshape(target, rows.shape)
+    checked_index(target + 1, rows.shape[1] + 1, "a class label plus one")
+    listed, labels = ops.scan("min", target, 1) >= 0, ops.maximum(target, 0)
+    is_true = ops.put_along(ops.full_like(rows, 0), ops.cast(listed, rows.dtype), labels, 1, "max")
+    excess = 1 - ops.unsqueeze(ops.take_along(rows, labels, 1), 2) + ops.unsqueeze(rows, 1)
+    counts = ops.unsqueeze(listed, 2) & ops.unsqueeze(ops.eq(is_true, 0), 1) & (excess > 0)
+    return ops.select(counts, excess, 0), labels, is_true
+
+
+@rule(aten.multilabel_margin_loss_forward)
+def multilabel_margin_loss(
+    out: list[TensorType], x: Value, target: Value, reduction: int
+) -> tuple[Value, Value]:
+    excess, _, is_true = _label_margins(_rows(x), target)
+    losses = _reduced(ops.reduce_sum(excess, (1, 2)) / excess.shape[2], reduction)
+    return ops.reshape(losses, out[0].shape), ops.reshape(is_true, out[1].shape)
+
+
+@self_typed(aten.multilabel_margin_loss_backward.default)
+def multilabel_margin_backward(
+    grad: Value, x: Value, target: Value, reduction: int, is_true: Value
+) -> Value:
+    excess, labels, _ = _label_margins(_rows(x), target)
+    active = ops.cast(excess > 0, excess.dtype)
+    slopes = ops.put_along(
+        ops.reduce_sum(active, [1]), -ops.reduce_sum(active, [2]), labels, 1, "add"
+    )
+    return ops.cast(ops.reshape(slopes * _row_grads(grad, slopes, reduction), x.shape), x.dtype)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import torch
+from torch import Tensor
+
 from ...ir import ops
 from ...ir.types import TensorType
 from ...ir.value import Value
 from ..numbers import Number
 from .operands import Operand, as_value
-from .table import aten, rule
+from .table import aten, equivalent, rule
 
 
 def _require_one_type(*operands: Value) -> None:
@@ -54,3 +57,19 @@ def _added_to(multiply: Callable[[TensorType, Value, Value], Value]) -> Callable
 rule(aten.addmm.default, aten.baddbmm.default)(_added_to(matmul))
 rule(aten.addmv)(_added_to(times_vector))
 rule(aten.addbmm)(_added_to(lambda out, a, b: ops.dot(a, b, ([0, 2], [0, 1]))))
+
+
+@rule(aten._int_mm)
+def int8_matmul(out: TensorType, a: Value, b: Value) -> Value:
+    return ops.matmul(ops.cast(a, out.dtype), ops.cast(b, out.dtype))
+
+
+@equivalent(aten._trilinear)
+def trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: list[int]) -> Tensor:
+    """`F.bilinear` and its gradients. `axes` has those that each operand lacks, then the summed."""
+    count = a.ndim + len(axes[0])
+    left, middle, right, kept = (
+        [axis for axis in range(count) if axis not in {i % count for i in missing}]
+        for missing in axes[:4]
+    )
+    return torch.einsum(a, left, b, middle, c, right, kept).contiguous()

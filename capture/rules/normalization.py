@@ -1,15 +1,19 @@
-"""Softmax, layer norm and batch norm."""
+"""Softmax, and layer, batch, group and weight norm."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
+
+from torch import Tensor
 
 from ...ir import ops
 from ...ir.types import TensorType
 from ...ir.value import Value
+from .convolution import following
 from .operands import at_least_1d, wide
-from .table import WithWrites, aten, rule
+from .table import WithWrites, aten, equivalent, rule
 
 
 @rule(aten._softmax)
@@ -115,6 +119,22 @@ def batch_norm(
     return WithWrites((y, *saved), writes)
 
 
+@rule(aten._native_batch_norm_legit_no_training)
+def batch_norm_no_update(out: list[TensorType], *arguments: Any) -> tuple[Value, ...]:
+    with_mode = (*arguments[:5], False, *arguments[5:])
+    return batch_norm(out, *with_mode).result
+
+
+@equivalent(aten.native_batch_norm, aten._native_batch_norm_legit.default)
+def batch_norm_for_inference(x: Tensor, *arguments: Any) -> Any:
+    """The CPU's kernel then saves no statistics, unlike the meta kernel."""
+    *vectors, training, momentum, eps = arguments
+    if training or not x.is_cpu:
+        return NotImplemented
+    y, mean, scale = aten._native_batch_norm_legit_no_training(x, *vectors, momentum, eps)
+    return y, mean.new_empty(0), scale.new_empty(0)
+
+
 @rule(aten.native_batch_norm_backward)
 def batch_norm_backward(
     out: list[TensorType],
@@ -139,3 +159,64 @@ def batch_norm_backward(
     through = ops.normalize_grad(grad, normalized, axes) if training else grad
     x_grad = through * _affine(scale, weight, None)
     return x_grad, ops.reduce_sum(grad * normalized, axes), ops.reduce_sum(grad, axes)
+
+
+def _by_group(x: Value, channels: int, groups: int) -> Value:
+    """[batch, groups, channels of a group, positions]."""
+    return ops.reshape(wide(x), (x.shape[0], groups, channels // groups, math.prod(x.shape[2:])))
+
+
+def _per_group(x: Value, *vectors: Value | None) -> list[Any]:
+    return [None if v is None else ops.reshape(v, (*x.shape[1:3], 1)) for v in vectors]
+
+
+def _like_input(position: int) -> Callable[..., list[Any]]:
+    """On a CPU the first result is channels-last if the input is. The meta kernels differ."""
+
+    def layout(described: list[Any], *arguments: Any) -> list[Any]:
+        x = arguments[position]
+        return [following(described[0], x) if x.is_cpu else described[0], *described[1:]]
+
+    return layout
+
+
+@rule(aten.native_group_norm, layout=_like_input(0))
+def group_norm(
+    out: list[TensorType], x: Value, weight: Value | None, bias: Value | None, *settings: Any
+) -> tuple[Value, ...]:
+    _, channels, _, groups, eps = settings
+    x = _by_group(x, channels, groups)
+    mean, variance = ops.moments(x, (2, 3))
+    scale = ops.rsqrt(variance + eps)
+    y = _affine((x - mean) * scale, *_per_group(x, weight, bias))
+    return ops.reshape(y, out[0].shape), *(ops.reshape(v, x.shape[:2]) for v in (mean, scale))
+
+
+@rule(aten.native_group_norm_backward, layout=_like_input(1))
+def group_norm_backward(
+    out: list[TensorType],
+    grad: Value,
+    x: Value,
+    mean: Value,
+    scale: Value,
+    weight: Value | None,
+    *settings: Any,
+) -> tuple[Value, ...]:
+    (_, channels, _, groups, _), shape = settings, x.shape
+    grad, x = _by_group(grad, channels, groups), _by_group(x, channels, groups)
+    mean, scale = (ops.reshape(wide(v), (*x.shape[:2], 1, 1)) for v in (mean, scale))
+    normalized = (x - mean) * scale
+    through = ops.normalize_grad(_affine(grad, *_per_group(x, weight, None)), normalized, (2, 3))
+    sums = (ops.reshape(ops.reduce_sum(v, (0, 3)), (channels,)) for v in (grad * normalized, grad))
+    return ops.reshape(through * scale, shape), *sums
+
+
+@rule(aten._weight_norm_interface_backward)
+def weight_norm_backward(
+    out: list[TensorType], grad: Value, direction: Value, length: Value, norm: Value, dim: int
+) -> tuple[Value, Value]:
+    others = [axis for axis in range(direction.ndim) if axis != dim % direction.ndim]
+    length, norm = (ops.along(wide(v), dim, direction.ndim) for v in (length, norm))
+    grad, unit = wide(grad), wide(direction) / norm
+    length_grad = ops.reduce_sum(grad * unit, others, keep=True)
+    return (grad - unit * length_grad) * (length / norm), ops.reshape(length_grad, out[1].shape)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..types import Shape
 from ..value import Operand, Value
@@ -26,6 +26,15 @@ class Window(NamedTuple):
             (length + sum(padding) - dilation * (size - 1) - 1) // stride + 1
             for length, size, stride, padding, dilation in zip(spatial, *self, strict=True)
         )
+
+    def along(self, axis: int) -> Window:
+        """The window that slides as this one does along `axis`, and leaves the others alone."""
+        neutral = (1, 1, (0, 0), 1)
+        fields: list[Any] = [
+            tuple(setting if i == axis else other for i, setting in enumerate(field))
+            for field, other in zip(self, neutral, strict=True)
+        ]
+        return Window(*fields)
 
     def offsets(self) -> Iterator[Shape]:
         """Where each tap of the first window lies in the padded input, in row-major order."""
@@ -56,7 +65,7 @@ class Window(NamedTuple):
                 covered = (tap.shape[first_axis + index] - 1) * stride + 1
                 padding[first_axis + index] = (start, length - start - covered, stride - 1)
             placed.append(pad(tap, padding))
-        return reduce(add, placed)
+        return functools.reduce(add, placed)
 
     def __str__(self) -> str:
         return f"{self.size} stride {self.stride} padding {self.padding} dilation {self.dilation}"

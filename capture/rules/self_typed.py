@@ -1,0 +1,44 @@
+"""Rules for the ops whose meta kernel is missing, or reads data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ...ir.value import Value
+from ..context import current
+from ..geometry import Geometry
+from ..internals import Op
+from ..numbers import SYMBOLIC
+from ..schemas import signature
+from .table import F, equivalent
+
+
+def _read(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        return current().read(argument)
+    return current().own_number(argument) if isinstance(argument, SYMBOLIC) else argument
+
+
+def _as_equivalent(op: Op, build: Callable[..., Any]) -> Callable[..., Any]:
+    def record(*args: Any, **kwargs: Any) -> Any:
+        def tensor(value: Value) -> Tensor:
+            return current().new_tensor(value, Geometry.contiguous(value.shape), args[0].device)
+
+        result = build(*map(_read, signature(op).bind(args, kwargs)))
+        return tensor(result) if isinstance(result, Value) else tuple(map(tensor, result))
+
+    return record
+
+
+def self_typed(*targets: Op) -> Callable[[F], F]:
+    """Like `rule`, with no `out`: `build` checks its arguments and gives its results their type."""
+
+    def register(build: F) -> F:
+        for op in targets:
+            equivalent(op)(_as_equivalent(op, build))
+        return build
+
+    return register
