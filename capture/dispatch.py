@@ -35,6 +35,7 @@ class RecordingMode(internals.DispatchMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
+        self.open_prims: set[Op] = set()
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace == "profiler":
@@ -54,6 +55,8 @@ class Call:
         op, traits = self.op, self.signature
         if self.kwargs.get("generator") is not None:
             self.recorder.randomness.require_default(self.kwargs["generator"])
+        if traits.mutates and (op is aten.copy_.default or torch.Tag.pointwise in op.tags):
+            self._refuse_partial_overlap(self.kwargs.get("out", self.args[0]))
         if (equivalent := table.equivalent_for(op)) is not None:
             result = self._as_other_ops(equivalent)
             if result is not NotImplemented:
@@ -68,13 +71,56 @@ class Call:
             return self._as_other_ops(op.decompose)
         if traits.is_view:
             return self._view()
+        if op.namespace == "prims":
+            return self._prim()
         if traits.mutates and (pure := schemas.functional_form(op)) is not None:
             return self._store_result_of(pure)
         if (decomposition := table.decomposition_for(op)) is not None:
             result = self._as_other_ops(decomposition)
             if result is not NotImplemented:
-                return result
+                return result if traits.mutates else self._unshared(result)
         return record_foreign(self)
+
+    def _prim(self) -> Any:
+        """PyTorch's decompositions end in `prims` ops, each of which names its ATen form."""
+        open_prims = self.recorder.mode.open_prims
+        if self.op in open_prims:  # That form has no rule, and has decomposed to this op again.
+            return record_foreign(self)
+        open_prims.add(self.op)
+        try:
+            return self._as_other_ops(self.op.impl_aten)  # type: ignore[attr-defined]
+        finally:
+            open_prims.remove(self.op)
+
+    def _unshared(self, result: Any) -> Any:
+        """A kernel returns new memory, where its decomposition may hand back an argument."""
+        if isinstance(result, list | tuple):
+            return [self._unshared(item) for item in result]
+        if not isinstance(result, Tensor):
+            return result
+        place = self.recorder.place(result)
+        shared = any(self.recorder.place(x).cell is place.cell for x in self._tensors())
+        if shared or place.view.repeats_elements() or result.is_conj() or result.is_neg():
+            return Call(self.recorder, aten.clone.default, (result,), {}).record()
+        return result
+
+    def _tensors(self) -> list[Tensor]:
+        given = (*self.args, *self.kwargs.values())
+        flat = (y for x in given for y in (x if isinstance(x, list | tuple) else [x]))
+        return [x for x in flat if isinstance(x, Tensor)]
+
+    def _refuse_partial_overlap(self, target: Tensor) -> None:
+        """As eager does, for the ops whose result would depend on the order of their writes."""
+        written = self.recorder.place(target)
+        for other in self._tensors():
+            read = self.recorder.place(other)
+            comparable = read.cell is written.cell and read.dtype == written.dtype
+            if comparable and read.view.partly_overlaps(written.view):
+                raise RuntimeError(
+                    "unsupported operation: some elements of the input tensor and the written-to "
+                    "tensor refer to a single memory location. Please clone() the tensor before "
+                    "performing the operation."
+                )
 
     def _as_other_ops(self, function: Any) -> Any:
         with self.recorder.mode:
@@ -115,8 +161,7 @@ class Call:
     def device(self) -> torch.device:
         if self.kwargs.get("device") is not None:
             return self.kwargs["device"]
-        flat = (y for x in self.args for y in (x if isinstance(x, list) else [x]))
-        return next((x.device for x in flat if isinstance(x, Tensor) and not x.is_cpu), _HOST)
+        return next((x.device for x in self._tensors() if not x.is_cpu), _HOST)
 
     def for_rule(self, value: Any) -> Any:
         if isinstance(value, Tensor):

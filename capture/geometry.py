@@ -46,7 +46,8 @@ class Geometry(NamedTuple):
         return sorted(axes, key=lambda axis: -self.strides[axis])
 
     def repeats_elements(self) -> bool:
-        return any(n > 1 and not stride for n, stride in zip(self.shape, self.strides, strict=True))
+        steps = zip(self.shape, self.strides, strict=True)
+        return 0 not in self.shape and any(n > 1 and not stride for n, stride in steps)
 
     def interleaves(self) -> bool:
         """Whether one axis reaches into the next step of another, as `unfold`'s windows do."""
@@ -61,16 +62,26 @@ class Geometry(NamedTuple):
         exact = self.span == math.prod(self.shape)
         return exact and not self.repeats_elements() and not self.interleaves()
 
+    def partly_overlaps(self, other: Geometry) -> bool:
+        """PyTorch's own test, which only judges tensors without gaps."""
+        if not (self.span and other.span and self.is_dense() and other.is_dense()):
+            return False
+        if (self.offset, self.span) == (other.offset, other.span):
+            return self.shape == other.shape and self.moving_axes() != other.moving_axes()
+        return self.offset < other.offset + other.span and other.offset < self.offset + self.span
+
     def memory_order(self) -> Shape | None:
         """The permutation that makes a dense tensor contiguous, or None if it needs none."""
         moving = self.moving_axes()
-        if moving == sorted(moving) or not self.is_dense():
+        if moving == sorted(moving) or 0 in self.shape or not self.is_dense():
             return None
         return (*(axis for axis in range(len(self.shape)) if axis not in moving), *moving)
 
 
 def in_memory_order(value: Value, view: Geometry) -> Value:
     """The distinct elements of a tensor with this geometry, with its moving axes sorted."""
+    if 0 in view.shape:
+        return value
     moving = view.moving_axes()
     kept = sorted(moving)
     if view.repeats_elements():

@@ -163,3 +163,30 @@ def clamp(out: TensorType, x: Value, low: Operand | None, high: Operand | None) 
 
 rule(aten.clamp_min)(_direct(ops.maximum))
 rule(aten.clamp_max)(_direct(ops.minimum))
+
+
+def _ignoring_nan(choose: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    return _direct(
+        lambda a, b: ops.select(ops.is_nan(a), b, ops.select(ops.is_nan(b), a, choose(a, b)))
+    )
+
+
+rule(aten.fmax)(_ignoring_nan(ops.maximum))
+rule(aten.fmin)(_ignoring_nan(ops.minimum))
+
+
+def _gcd(a: Value, b: Value) -> Value:
+    # Euclid's algorithm is slowest on Fibonacci numbers, which gain 0.69 bits a step.
+    for _ in range(a.dtype.itemsize * 12):
+        done = ops.eq(b, 0)
+        a, b = ops.select(done, a, b), ops.rem(a, ops.select(done, 1, b))
+    return ops.absolute(a)
+
+
+def _lcm(a: Value, b: Value) -> Value:
+    common = _gcd(a, b)
+    return ops.absolute(a / ops.select(ops.eq(common, 0), 1, common) * b)
+
+
+rule(aten.gcd)(_direct(_gcd))
+rule(aten.lcm)(_direct(_lcm))

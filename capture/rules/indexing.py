@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from ...ir import ops
 from ...ir.errors import DataDependentShapeError
-from ...ir.types import BOOL, INT64, UINT8, TensorType, widened
+from ...ir.types import BOOL, INT64, UINT8, TensorType, extremes, is_integer, widened
 from ...ir.value import Value
 from ..frames import user_source
-from .operands import Operand, as_value, at_least_1d, checked_index, wide
+from .operands import Operand, as_value, at_least_1d, checked_index, require_at_run_time, wide
 from .table import aten, rule
 
 
@@ -90,6 +91,111 @@ def scatter(
 @rule(aten.scatter_add.default)
 def scatter_add(out: TensorType, x: Value, dim: int, index: Value, source: Value) -> Value:
     return scatter(out, x, dim, index, source, "add")
+
+
+def _reduce_into(
+    x: Value,
+    source: Value,
+    reduce: str,
+    include_self: bool,
+    update: Callable[[Value, Value, str], Value],
+) -> Value:
+    """`update(target, source, combine)` scatters to the places that the op's index names."""
+    combine = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}.get(reduce)
+    if combine is None:
+        raise RuntimeError(f"reduce must be sum, prod, mean, amax or amin, but got {reduce}")
+    if x.dtype == BOOL:
+        combine = {"add": "max", "mul": "min"}.get(combine, combine)
+    x, source = wide(x), wide(source)
+    if not include_self:
+        neutral = {"add": 0, "mul": 1}.get(combine)
+        start = extremes(x.dtype)[combine == "min"] if neutral is None else neutral
+        x = update(x, ops.full_like(source, start), "set")
+    result = update(x, source, combine)
+    if reduce != "mean":
+        return result
+    counts = update(ops.full(x.shape, include_self, INT64), ops.full(source.shape, 1, INT64), "add")
+    counts = ops.cast(ops.maximum(counts, 1), x.dtype)
+    return ops.floor_divide(result, counts) if is_integer(x.dtype) else result / counts
+
+
+@rule(aten.scatter_reduce.two)
+def scatter_reduce(
+    out: TensorType, x: Value, dim: int, index: Value, source: Value, *how: Any
+) -> Value:
+    reduce, include_self = how
+    return _reduce_into(
+        x, source, reduce, include_self, lambda x, new, by: scatter(out, x, dim, index, new, by)
+    )
+
+
+@rule(aten.index_reduce.default)
+def index_reduce(
+    out: TensorType, x: Value, dim: int, index: Value, source: Value, *how: Any
+) -> Value:
+    def update(x: Value, source: Value, combine: str) -> Value:
+        return _index_update(x, dim, index, source, combine, "index_reduce")
+
+    reduce, include_self = how
+    return _reduce_into(x, source, reduce, include_self, update)
+
+
+@rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(out: TensorType, x: Value, dim: int, index: Value, fill: Operand) -> Value:
+    target = at_least_1d(x)
+    index = checked_index(index, target.shape[dim], "an index of index_fill", wraps=True)
+    filled = ops.scatter(target, as_value(fill, x.dtype), [index], [dim % target.ndim])
+    return ops.reshape(filled, x.shape)
+
+
+def _flat(x: Value) -> Value:
+    return ops.reshape(x, (x.size,))
+
+
+def _flat_index(x: Value, index: Value, op: str) -> Value:
+    if index.dtype != INT64:
+        raise RuntimeError(f"{op} expects an int64 index, but got {index.dtype}")
+    return checked_index(index, x.size, f"an index of {op}", wraps=True)
+
+
+@rule(aten.take.default)
+def take(out: TensorType, x: Value, index: Value) -> Value:
+    return ops.gather(_flat(x), [_flat_index(x, index, "take")], [0])
+
+
+@rule(aten.put.default)
+def put(out: TensorType, x: Value, index: Value, source: Value, accumulate: bool) -> Value:
+    if source.dtype != x.dtype or source.size != index.size:
+        raise RuntimeError("put expects a source of the tensor's dtype, with one element per index")
+    combine = ("max" if x.dtype == BOOL else "add") if accumulate else "set"
+    index = _flat_index(x, _flat(index), "put")
+    return ops.reshape(
+        ops.scatter(wide(_flat(x)), wide(_flat(source)), [index], [0], combine), x.shape
+    )
+
+
+def _rank_among_chosen(mask: Value) -> Value:
+    chosen = ops.cast(_flat(mask), INT64)
+    return ops.reshape(ops.scan("sum", chosen, 0) - chosen, mask.shape)
+
+
+@rule(aten.masked_scatter.default)
+def masked_scatter(out: TensorType, x: Value, mask: Value, source: Value) -> Value:
+    mask = ops.broadcast(mask, out.shape)
+    require_at_run_time(
+        ops.reduce_sum(ops.cast(mask, INT64)) <= source.size,
+        "masked_scatter's source has fewer elements than its mask has ones",
+    )
+    return ops.select(mask, ops.gather(_flat(source), [_rank_among_chosen(mask)], [0]), x)
+
+
+@rule(aten.masked_scatter_backward)
+def masked_scatter_backward(out: TensorType, grad: Value, mask: Value, _: Any) -> Value:
+    mask = ops.broadcast(mask, grad.shape)
+    blank, chosen = ops.full((out.size,), 0, grad.dtype), ops.select(mask, grad, 0)
+    return ops.reshape(
+        ops.scatter(blank, chosen, [_rank_among_chosen(mask)], [0], "add"), out.shape
+    )
 
 
 def _is_mask(index: Value | None) -> bool:

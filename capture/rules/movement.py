@@ -9,6 +9,8 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.types import TensorType
 from ...ir.value import Value
+from ..context import current
+from ..geometry import Geometry
 from .operands import Operand, as_value
 from .table import aten, equivalent, rule
 
@@ -82,3 +84,21 @@ for _view, _scatter, _backward in (
 ):
     equivalent(_scatter)(_written_through(_view))
     equivalent(_backward)(_gradient_of(_view))
+
+
+@equivalent(aten.as_strided_scatter.default)
+def as_strided_scatter(
+    base: Tensor, source: Tensor, size: list[int], stride: list[int], offset: int | None = None
+) -> Tensor:
+    if list(source.shape) != list(size):
+        raise RuntimeError(f"expected src to have the size {size}, but got {list(source.shape)}")
+    recorder = current()
+    recorder.note_absolute_view(recorder.place(base))
+    whole = Geometry.of(base)
+    if whole.repeats_elements():
+        whole = Geometry.contiguous(whole.shape)
+    part = Geometry(tuple(size), tuple(stride), whole.offset if offset is None else offset)
+    memory = base.new_zeros(max(view.offset + view.span for view in (whole, part)))
+    memory.as_strided(*whole).copy_(base)
+    memory.as_strided(*part).copy_(source)
+    return memory.as_strided(*whole)

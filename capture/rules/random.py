@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import ml_dtypes
+
 from ...ir import ops
 from ...ir.types import (
     FLOAT32,
@@ -13,13 +15,16 @@ from ...ir.types import (
     UINT64,
     DType,
     TensorType,
+    extremes,
     is_complex,
+    is_float,
     real_dtype,
     widened,
 )
 from ...ir.value import Value
 from ..context import current
 from .operands import Operand, as_value, require_at_run_time, wide
+from .searching import insertion_points
 from .table import aten, rule
 
 
@@ -99,8 +104,24 @@ def dropout_backward(out: TensorType, grad: Value, kept: Value, scale: float) ->
 def _integers(out: TensorType, low: int, high: int) -> Value:
     if high <= low:
         raise RuntimeError(f"random_ expects 'from' to be less than 'to', but got {low} >= {high}")
+    if not is_float(out.dtype) and not extremes(out.dtype)[0] <= low < high <= _end(out.dtype):
+        raise RuntimeError(f"random_'s range, {low} to {high}, is out of bounds for {out.dtype}")
     bits = current().randomness.bits(out.shape)
-    return ops.bitcast(ops.rem(bits, ops.constant(high - low, UINT64)), INT64) + low
+    if high - low < 2**64:
+        bits = ops.rem(bits, ops.constant(high - low, UINT64))
+    return ops.bitcast(bits, INT64) + low
+
+
+def _end(dtype: DType) -> int:
+    """Just past the integers that `dtype` holds without gaps."""
+    return 1 + (
+        2 ** (ml_dtypes.finfo(dtype).nmant + 1) if is_float(dtype) else int(extremes(dtype)[1])
+    )
+
+
+@rule(aten.random_.default, aten.random.default)
+def any_natural_number(out: TensorType, _: Value) -> Value:
+    return _integers(out, 0, _end(out.dtype))
 
 
 @rule(aten.randint.default, aten.randint.generator)
@@ -119,10 +140,112 @@ def randint_like(out: TensorType, _: Value, high: int, *__: Any) -> Value:
 
 
 @rule(aten.randint_like.low_dtype, getattr(aten.random_, "from"))
-def randint_like_between(out: TensorType, _: Value, low: int, high: int | None, *__: Any) -> Any:
-    return NotImplemented if high is None else _integers(out, low, high)
+def randint_like_between(out: TensorType, _: Value, low: int, high: int | None, *__: Any) -> Value:
+    return _integers(out, low, _end(out.dtype) if high is None else high)
 
 
 @rule(aten.randperm)
 def randperm(out: TensorType, *_: Any) -> Value:
     return ops.argsort(current().randomness.bits(out.shape), 0)
+
+
+def _open_unit(out: TensorType | Value) -> Value:
+    """A float64 draw that is neither 0 nor 1."""
+    return ops.maximum(_unit(out, FLOAT64), 2.0**-54)
+
+
+@rule(aten.cauchy_, aten.cauchy)
+def cauchy(out: TensorType, _: Value, median: float, scale: float) -> Value:
+    return median + scale * ops.tan(math.pi * (_open_unit(out) - 0.5))
+
+
+@rule(aten.log_normal_, aten.log_normal)
+def log_normal(out: TensorType, _: Value, mean: float, deviation: float) -> Value:
+    return ops.exp(normal(out, mean, deviation))
+
+
+@rule(aten.geometric_, aten.geometric)
+def geometric(out: TensorType, _: Value, chance: float) -> Value:
+    return ops.ceil(ops.log(_open_unit(out)) / math.log1p(-chance))
+
+
+@rule(aten.multinomial)
+def multinomial(out: TensorType, weights: Value, count: int, replacement: bool) -> Value:
+    if count <= 0 or (count > weights.shape[-1] and not replacement) or not is_float(weights.dtype):
+        raise RuntimeError(
+            f"multinomial cannot draw {count} samples from {weights.type} with {replacement=}"
+        )
+    weights = ops.cast(weights, FLOAT64)
+    require_at_run_time(
+        (weights >= 0) & (weights < math.inf),
+        "probability tensor contains either `inf`, `nan` or element < 0",
+    )
+    require_at_run_time(
+        ops.reduce_sum(weights, [-1]) > 0,
+        "invalid multinomial distribution (sum of probabilities <= 0)",
+    )
+    if replacement and count > 1:
+        running = ops.scan("sum", weights, -1)
+        # A parallel sum may round differently after a weight of 0, which must never be drawn.
+        running = ops.scan("max", ops.select(weights > 0, running, 0), -1)
+        total = ops.narrow(running, -1, weights.shape[-1] - 1, 1)
+        return insertion_points(running, _open_unit(out) * total, False)
+    # A race of exponential clocks: the order of arrival is a draw without replacement.
+    arrival = -ops.log(_open_unit(weights)) / ops.absolute(weights)
+    if count == 1:
+        return ops.unsqueeze(ops.arg_reduce("min", arrival, -1), -1)
+    return ops.narrow(ops.argsort(arrival, -1), -1, 0, count)
+
+
+def _first_accepted(candidates: Value, accepted: Value) -> Value:
+    """Rejection sampling with all tries, along the last axis, made at once."""
+    first = ops.unsqueeze(ops.arg_reduce("max", accepted, -1), -1)
+    return ops.reshape(ops.take_along(candidates, first, -1), candidates.shape[:-1])
+
+
+def _gamma(shape: Value) -> Value:
+    """Marsaglia and Tsang's method. It accepts 95% or more, so 12 tries fail once in 10^15."""
+    shape = ops.cast(shape, FLOAT64)
+    tries = TensorType(FLOAT64, (*shape.shape, 12))
+    d = ops.unsqueeze(ops.select(shape < 1, shape + 1, shape) - 1 / 3, -1)
+    x = _standard_normal(tries, FLOAT64)
+    root = 1 + x * ops.rsqrt(9 * d)
+    v = root * root * root
+    accepted = ops.log(_open_unit(tries)) < 0.5 * x * x + d * (1 - v + ops.log(v))
+    boost = ops.select(shape < 1, ops.power(_open_unit(shape), 1 / shape), 1)
+    return _first_accepted(d * v, accepted) * boost
+
+
+@rule(aten._standard_gamma)
+def standard_gamma(out: TensorType, shape: Value) -> Value:
+    return ops.maximum(_gamma(shape), float(ml_dtypes.finfo(out.dtype).tiny))
+
+
+@rule(aten._sample_dirichlet)
+def dirichlet(out: TensorType, concentration: Value) -> Value:
+    draws = standard_gamma(TensorType(FLOAT64, out.shape), concentration)
+    limits = ml_dtypes.finfo(out.dtype)
+    shares = draws / ops.reduce_sum(draws, [-1], keep=True)
+    return ops.minimum(ops.maximum(shares, float(limits.tiny)), 1 - float(limits.epsneg))
+
+
+@rule(aten.poisson)
+def poisson(out: TensorType, given: Value) -> Value:
+    require_at_run_time(given >= 0, "invalid Poisson rate, expected rate to be non-negative")
+    rate = ops.unsqueeze(ops.cast(given, FLOAT64), -1)
+
+    def log_chance(k: Value) -> Value:
+        return k * ops.log(rate) - rate - ops.lgamma(k + 1)
+
+    # Below a rate of 10, the distribution function is inverted.
+    below = ops.scan("sum", ops.exp(log_chance(ops.cast(ops.iota(48), FLOAT64))), -1)
+    small = ops.reduce_sum(ops.cast(below < _open_unit(rate), FLOAT64), [-1])
+    # From there on, Hoermann's transformed rejection accepts 74% or more.
+    tries = TensorType(FLOAT64, (*out.shape, 26))
+    b = 0.931 + 2.53 * ops.sqrt(rate)
+    a, u = 0.02483 * b - 0.059, _open_unit(tries) - 0.5
+    edge = 0.5 - ops.absolute(u)
+    k = ops.floor((2 * a / edge + b) * u + rate + 0.43)
+    height = _open_unit(tries) * (1.1239 + 1.1328 / (b - 3.4)) / (a / (edge * edge) + b)
+    large = _first_accepted(k, (k >= 0) & (ops.log(height) <= log_chance(k)))
+    return ops.select(given < 10, small, large)

@@ -1,4 +1,4 @@
-"""Reductions, scans and sorting."""
+"""Reductions."""
 
 from __future__ import annotations
 
@@ -129,40 +129,3 @@ def vector_norm(out: TensorType, x: Value, order: Any, dims: Dims, keep: bool, d
     if order in (0, 1):
         return _reduced("sum", size if order else ops.cast(ops.ne(size, 0), size.dtype), out, dims)
     return ops.power(_reduced("sum", ops.power(size, order), out, dims), 1 / order)
-
-
-def _cumulative(kind: str) -> Callable[..., Value]:
-    def build(out: TensorType, x: Value, dim: int, *_: Any) -> Value:
-        return ops.scan(kind, _accumulated(x, out), dim) if x.ndim else x
-
-    return build
-
-
-rule(aten.cumsum.default)(_cumulative("sum"))
-rule(aten.cumprod.default)(_cumulative("prod"))
-
-
-def _sorting_order(x: Value, dim: int, descending: bool) -> Value:
-    if not descending:
-        return ops.argsort(x, dim)
-    # Reversed on both sides, so that equal elements keep their order.
-    return (x.shape[dim] - 1) - ops.reverse(ops.argsort(ops.reverse(x, [dim]), dim), [dim])
-
-
-@rule(aten.sort.default)
-def sort(out: list[TensorType], x: Value, dim: int, descending: bool) -> tuple[Value, ...]:
-    return top_k(out, x, at_least_1d(x).shape[dim], dim, descending)
-
-
-@rule(aten.sort.stable)
-def stable_sort(out: list[TensorType], x: Value, _: Any, dim: int, descending: bool) -> Any:
-    return sort(out, x, dim, descending)
-
-
-@rule(aten.topk)
-def top_k(
-    out: list[TensorType], x: Value, k: int, dim: int, largest: bool, *_: Any
-) -> tuple[Value, ...]:
-    x = at_least_1d(x)
-    order = ops.narrow(_sorting_order(x, dim, largest), dim, 0, k if out[0].ndim else 1)
-    return tuple(ops.reshape(y, out[0].shape) for y in (ops.take_along(x, order, dim), order))

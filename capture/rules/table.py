@@ -2,7 +2,7 @@
 
 1. An `equivalent`: a function of tensors, written with other torch ops.
 2. A `rule`: a function of IR values.
-3. PyTorch's own definition by other ops, or its decomposition.
+3. PyTorch's own definition by other ops, or its decomposition. A `prims` op is its ATen form.
 4. A `foreign` node, which only a back end that can call PyTorch runs.
 
 Views need none of these, and in-place and `out=` forms follow from the pure op. An equivalent or a

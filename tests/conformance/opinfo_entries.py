@@ -7,13 +7,8 @@ import torch
 
 UNINITIALIZED = "returns uninitialized memory"
 RANDOM = "random; only shapes and dtypes are compared"
-EXCLUDED = {
-    **dict.fromkeys(
-        ["empty", "empty_like", "empty_permuted", "empty_strided"]
-        + ["new_empty", "new_empty_strided"],
-        UNINITIALIZED,
-    ),
-}
+_EMPTY = "empty empty_like empty_permuted empty_strided new_empty new_empty_strided"
+EXCLUDED = dict.fromkeys(_EMPTY.split(), UNINITIALIZED)
 
 
 @functools.cache

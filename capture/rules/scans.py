@@ -1,0 +1,60 @@
+"""Running sums, products and extremes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ...ir import ops
+from ...ir.types import BOOL, UINT8, TensorType, is_complex
+from ...ir.value import Value
+from .operands import wide
+from .table import aten, rule
+
+
+def _cumulative(kind: str) -> Callable[..., Value]:
+    def build(out: TensorType, x: Value, dim: int, *_: Any) -> Value:
+        return ops.scan(kind, wide(ops.cast(x, out.dtype)), dim) if x.ndim and x.size else x
+
+    return build
+
+
+rule(aten.cumsum.default)(_cumulative("sum"))
+rule(aten.cumprod.default)(_cumulative("prod"))
+
+
+def _running_extreme(kind: str) -> Callable[..., tuple[Value, Value]]:
+    def build(out: list[TensorType], x: Value, dim: int) -> tuple[Value, Value]:
+        if x.size <= 1:
+            return x, ops.full_like(out[1], 0)
+        x = ops.cast(x, UINT8) if x.dtype == BOOL else wide(x)
+        values = ops.scan(kind, x, dim)
+        # Of equal elements, and of NaNs, the latest gives the index.
+        leads = ops.eq(x, values) | ops.is_nan(x)
+        return values, ops.scan("max", ops.select(leads, ops.positions(x.shape, dim), 0), dim)
+
+    return build
+
+
+rule(aten.cummax.default)(_running_extreme("max"))
+rule(aten.cummin.default)(_running_extreme("min"))
+
+
+def _log_add_exp(a: Value, b: Value) -> Value:
+    high, low = ops.maximum(a, b), ops.minimum(a, b)
+    same_infinity = ops.eq(a, b) & ops.eq(ops.absolute(a), math.inf)
+    return ops.select(same_infinity, a, high + ops.log1p(ops.exp(low - high)))
+
+
+@rule(aten.logcumsumexp.default, aten._logcumsumexp.default)
+def logcumsumexp(out: TensorType, x: Value, dim: int) -> Any:
+    """By doubling. One shared maximum would lose the elements that come long before it."""
+    if is_complex(x.dtype):
+        return NotImplemented
+    x, distance = wide(x), 1
+    while x.ndim and distance < x.shape[dim]:
+        shift = [(0, 0, 0)] * x.ndim
+        shift[dim] = (distance, -distance, 0)
+        x, distance = _log_add_exp(x, ops.pad(x, shift, -math.inf)), distance * 2
+    return x

@@ -1,0 +1,120 @@
+"""Special functions. They are computed in float64 and rounded once."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ...ir import ops
+from ...ir.types import FLOAT64, TensorType
+from ...ir.value import Value
+from ..numbers import Number
+from .operands import Operand, as_value, promoted
+from .table import aten, rule
+
+
+def _in_float64(build: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda out, *operands: build(
+        *(ops.cast(x, FLOAT64) for x in promoted(out.dtype, *operands))
+    )
+
+
+def _bessel_i(order: int, x: Value) -> Value:
+    return ops.scaled_bessel_i(order, x) * ops.exp(ops.absolute(x))
+
+
+def _bessel_k(order: int, x: Value) -> Value:
+    return ops.scaled_bessel_k(order, x) * ops.exp(-x)
+
+
+def _spherical_bessel_j0(x: Value) -> Value:
+    finite = ops.select(ops.eq(x, 0), 1, ops.sin(x) / x)
+    return ops.select(ops.eq(ops.absolute(x), math.inf), 0, finite)
+
+
+rule(aten.digamma)(_in_float64(ops.digamma))
+rule(aten.special_erfcx)(_in_float64(ops.erfcx))
+rule(aten.special_log_ndtr)(_in_float64(ops.log_ndtr))
+rule(aten.special_ndtri)(_in_float64(ops.ndtri))
+rule(aten.special_zeta)(_in_float64(ops.zeta))
+rule(aten.special_airy_ai)(_in_float64(ops.airy_ai))
+rule(aten.special_spherical_bessel_j0)(_in_float64(_spherical_bessel_j0))
+rule(aten.igamma)(_in_float64(lambda a, x: ops.incomplete_gamma(a, x)[0]))
+rule(aten.igammac)(_in_float64(lambda a, x: ops.incomplete_gamma(a, x)[1]))
+
+_BESSEL: list[tuple[Callable[..., Value], list[Any], list[Any]]] = [
+    (ops.bessel_j, [aten.special_bessel_j0], [aten.special_bessel_j1]),
+    (ops.bessel_y, [aten.special_bessel_y0], [aten.special_bessel_y1]),
+    (ops.scaled_bessel_i, [aten.special_i0e], [aten.special_i1e]),
+    (
+        _bessel_i,
+        [aten.i0, aten.special_modified_bessel_i0],
+        [aten.special_i1, aten.special_modified_bessel_i1],
+    ),
+    (_bessel_k, [aten.special_modified_bessel_k0], [aten.special_modified_bessel_k1]),
+    (
+        ops.scaled_bessel_k,
+        [aten.special_scaled_modified_bessel_k0],
+        [aten.special_scaled_modified_bessel_k1],
+    ),
+]
+for _build, *_by_order in _BESSEL:
+    for _order, _targets in enumerate(_by_order):
+        rule(*_targets)(_in_float64(functools.partial(_build, _order)))
+
+
+@rule(aten.polygamma)
+def polygamma(out: TensorType, n: int, given: Value) -> Value:
+    (given,) = promoted(out.dtype, given)
+    x = ops.cast(given, FLOAT64)
+    if n == 0:
+        return ops.digamma(x)
+    if n > 1:
+        factorial = math.factorial(n) * (-1) ** (n + 1)
+        return ops.zeta(ops.constant(n + 1.0), x) * as_value(factorial, FLOAT64)
+    # The sine is taken in the narrow type, which keeps the poles finite, as they are in eager.
+    sine, reflected = ops.cast(ops.sin(math.pi * given), FLOAT64), x < 0.5
+    right = ops.zeta(ops.constant(2.0), ops.select(reflected, 1 - x, x))
+    return ops.select(reflected, math.pi**2 / (sine * sine) - right, right)
+
+
+@rule(aten.polygamma_)
+def polygamma_in_place(out: TensorType, x: Value, n: int) -> Value:
+    return polygamma(out, n, x)
+
+
+def _chebyshev(kind: str, shifted: bool, x: Value, n: Value) -> Value:
+    return ops.chebyshev(kind, 2 * x - 1 if shifted else x, ops.trunc(n))
+
+
+for _kind in "tuvw":
+    for _prefix in ("", "shifted_"):
+        _build = functools.partial(_chebyshev, _kind, bool(_prefix))
+        rule(getattr(aten, f"special_{_prefix}chebyshev_polynomial_{_kind}"))(_in_float64(_build))
+
+
+def _by_recurrence(step: Callable[[int, Value, Value, Value], Value]) -> Callable[..., Any]:
+    """`step(k, x, P[k], P[k - 1])` is P[k + 1]. A degree from a tensor cannot be unrolled."""
+
+    def build(out: TensorType, x: Operand, n: Operand) -> Any:
+        if isinstance(n, Value | Number | complex):
+            return NotImplemented
+        x = ops.cast(*promoted(out.dtype, x), FLOAT64)
+        before, last = ops.full_like(x, 0), ops.full_like(x, int(n) >= 0)
+        for k in range(int(n)):
+            before, last = last, step(k, x, last, before)
+        return last
+
+    return build
+
+
+rule(aten.special_hermite_polynomial_h)(_by_recurrence(lambda k, x, p, q: 2 * (x * p - k * q)))
+rule(aten.special_hermite_polynomial_he)(_by_recurrence(lambda k, x, p, q: x * p - k * q))
+rule(aten.special_laguerre_polynomial_l)(
+    _by_recurrence(lambda k, x, p, q: ((2 * k + 1 - x) * p - k * q) / (k + 1))
+)
+rule(aten.special_legendre_polynomial_p)(
+    _by_recurrence(lambda k, x, p, q: ((2 * k + 1) * x * p - k * q) / (k + 1))
+)
