@@ -15,6 +15,7 @@ from .types import Array
 from .value import Value, ancestors, apply
 
 Kernel = Callable[..., Any]
+_MAX_KEPT_ELEMENTS = 4096
 
 
 def kernel_for(node: Value) -> Kernel:
@@ -42,6 +43,16 @@ def unsupported(node: Value, device: str) -> UnsupportedOpError:
     )
 
 
+def _small_constants(nodes: Sequence[Value]) -> dict[Value, Array]:
+    """These are made once, since for small arrays making them is much of the work."""
+    arrays: dict[Value, Array] = {}
+    for node in nodes:
+        small = node.op in ("constant", "broadcast") and node.size <= _MAX_KEPT_ELEMENTS
+        if small and all(operand in arrays for operand in node.operands):
+            arrays[node] = kernel_for(node)(*(arrays[operand] for operand in node.operands))
+    return arrays
+
+
 class Interpreter:
     """Computes `outputs` from arrays for `inputs`, dropping each array after its last use."""
 
@@ -52,7 +63,10 @@ class Interpreter:
         kernel_for: Callable[[Value], Kernel] = kernel_for,
     ) -> None:
         nodes = [value for value in ancestors(outputs) if value.op != "input"]
-        slot = {value: index for index, value in enumerate([*inputs, *nodes])}
+        constants = _small_constants(nodes)
+        nodes = [node for node in nodes if node not in constants]
+        self._constants = list(constants.values())
+        slot = {value: index for index, value in enumerate([*inputs, *constants, *nodes])}
         last_user = {operand: node for node in nodes for operand in node.operands}
         kept = set(outputs)
         self._steps = [
@@ -67,7 +81,7 @@ class Interpreter:
 
     def __call__(self, inputs: Sequence[Any]) -> list[Array]:
         """An output may be a view of an input, and a 0-d one may be a NumPy scalar."""
-        arrays = list(inputs)
+        arrays = [*inputs, *self._constants]
         with np.errstate(all="ignore"):
             for kernel, operands, dead in self._steps:
                 arrays.append(kernel(*[arrays[index] for index in operands]))

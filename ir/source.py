@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 import threading
+from collections.abc import Iterator
 from typing import NamedTuple
 
 
@@ -30,3 +32,12 @@ class _Origin(threading.local):
 
 origin = _Origin()
 """`origin.source` is stamped on each value that this thread builds."""
+
+
+@contextlib.contextmanager
+def built_at(source: Source | None) -> Iterator[None]:
+    outer, origin.source = origin.source, source
+    try:
+        yield
+    finally:
+        origin.source = outer

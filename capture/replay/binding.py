@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections.abc import Sequence
 from operator import is_
 from typing import Any
@@ -90,8 +92,12 @@ class Memory:
             )
         # Binding may have moved tensors, so addresses are taken after it.
         self.spans: SpanIndex[Located] = SpanIndex()
-        for located in self._located(captured, state):
+        everything = self._located(captured, state)
+        for located in everything:
             self.spans.add(located.span, located)
+        written = sorted(located.span for located in everything if located.written)
+        self._written_starts = [span.start for span in written]
+        self._written_reach = list(itertools.accumulate((span.end for span in written), max))
         self.gradients = [state[i] for i in indices if is_buffered_gradient(inputs[i])]
         self._state = list(state.values())
         self._addresses = list(map(_data_ptr, self._state))
@@ -109,6 +115,12 @@ class Memory:
             for index, tensor in state.items()
             if not inputs[index].fresh
         ]
+
+    def is_written(self, tensor: Tensor) -> bool:
+        """Whether `tensor` reaches into state that the graph writes. May err toward yes."""
+        start, end = span_of(tensor)
+        earlier = bisect.bisect_left(self._written_starts, end)
+        return earlier > 0 and self._written_reach[earlier - 1] > start
 
     def holds(self, gradients: Sequence[Tensor]) -> bool:
         return (

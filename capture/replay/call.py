@@ -15,7 +15,7 @@ from .binding import Memory, Names, is_buffered_gradient
 from .captured import CapturedGraph
 from .conditions import Conditions
 from .executable import Executable
-from .gradient_buffers import GradientBuffer, buffer_for
+from .gradient_buffers import GradientMemory
 from .guards import ambient_modes, mode_difference
 from .interrupts import Uninterrupted
 from .origins import Fixed, GradOf, Leaf, Seed
@@ -37,6 +37,10 @@ class Replay:
         self._per_call = [(index, tensor) for index, tensor in inputs if tensor.per_call]
         self._gradient_inputs = [(i, x) for i, x in inputs if is_buffered_gradient(x)]
         self._writes = any(tensor.written for tensor in captured.tensors)
+        self._reads_only_unshared = not any(
+            tensor.written or any(index in overlap[:2] for overlap in assumptions.overlaps)
+            for index, tensor in self._per_call
+        )
         owners = (x.origin.owner for _, x in self._gradient_inputs if isinstance(x.origin, GradOf))
         self._owners = [owner.fetch(()) for owner in owners]
         self._state_ids = {id(x.origin.tensor) for _, x in inputs if isinstance(x.origin, Fixed)}
@@ -45,7 +49,7 @@ class Replay:
         self._seed_index = next(seeds, None)
         self._names: Names | None = None
         self._memory: Memory | None = None
-        self._buffers: list[GradientBuffer] = []
+        self._gradients = GradientMemory([], [])
 
     def __call__(self, call: Flattened) -> Any:
         """Raises MismatchError, having changed nothing, if the graph does not fit."""
@@ -100,11 +104,12 @@ class Replay:
         if names is None or not names.hold():
             self._names = self._memory = None
             names = self._names = Names(captured)
-            self._buffers = [buffer_for(owner) for owner in self._owners]
+            fresh = [tensor.fresh for _, tensor in self._gradient_inputs]
+            self._gradients = GradientMemory(self._owners, fresh)
         numbers = names.numbers()
         if self._conditions is not None:
             self._conditions.require(numbers, leaves)
-        gradients, to_attach = self._gradient_memory()
+        gradients, to_attach = self._gradients.gather() if self._owners else ([], [])
         memory = self._memory
         if memory is None or not memory.holds(gradients):
             self._memory = None
@@ -147,22 +152,6 @@ class Replay:
             torch.default_generator.set_state(before)
             raise
 
-    def _gradient_memory(self) -> tuple[list[Tensor], list[GradientBuffer]]:
-        """Each gradient's memory, and the buffers that become `.grad` if the call succeeds."""
-        gradients, to_attach = [], []
-        for (_, tensor), buffer in zip(self._gradient_inputs, self._buffers, strict=True):
-            if tensor.fresh:
-                gradients.append(buffer.reclaim())
-                to_attach.append(buffer)
-            elif buffer.is_attached():
-                gradients.append(buffer.memory)
-            elif buffer.owner.grad is not None:
-                gradients.append(buffer.owner.grad)
-            else:
-                gradients.append(buffer.reclaim_zeroed())
-                to_attach.append(buffer)
-        return gradients, to_attach
-
     def _arguments(
         self, leaves: list[Tensor], memory: Memory
     ) -> tuple[dict[int, Tensor], list[Tensor], list[tuple[Tensor, Tensor]]]:
@@ -191,6 +180,8 @@ class Replay:
         return tensors, arguments, new_grads
 
     def _shared_memory(self, tensors: dict[int, Tensor], memory: Memory) -> set[int]:
+        if self._reads_only_unshared and not any(map(memory.is_written, tensors.values())):
+            return set()
         located = [Located(i, span_of(tensors[i]), entry.written) for i, entry in self._per_call]
         found = overlaps(located, memory.spans)
         if found | memory.overlaps != self._assumptions.overlaps:

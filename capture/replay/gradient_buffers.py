@@ -9,44 +9,43 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
+from collections.abc import Sequence
+from itertools import repeat
+from operator import attrgetter, is_
 
 import torch
 from torch import Tensor
 
 from .. import internals
 
+_alias, _address, _grad, _memory, _storage = map(
+    attrgetter, ("alias", "address", "owner.grad", "memory", "storage")
+)
+
 
 class GradientBuffer:
     def __init__(self, owner: Tensor) -> None:
         self.owner = owner
+        self.address = self.storage = 0
         self._allocate()
 
     def _allocate(self) -> None:
         with torch.inference_mode(False):
             self.memory = torch.empty_like(self.owner, requires_grad=False)
-        self._alias: Tensor | None = None
-
-    def _holders(self) -> int:
-        assert self._alias is not None
-        references = sys.getrefcount(self._alias) + internals.tensor_use_count(self._alias)
-        return references + internals.storage_use_count(self._storage)
+        self.alias: Tensor | None = None
 
     def is_attached(self) -> bool:
-        alias = self._alias
-        return self.owner.grad is alias is not None and alias.data_ptr() == self._address
+        alias = self.alias
+        return self.owner.grad is alias is not None and alias.data_ptr() == self.address
 
-    def reclaim(self) -> Tensor:
+    def reclaim(self, zeroed: bool) -> Tensor:
         """Memory that the call may overwrite."""
-        if self._alias is None:
-            return self.memory
-        attached = self.owner.grad is self._alias
-        if self._holders() != _sole_holders(attached) or self._alias.data_ptr() != self._address:
+        if self.alias is not None and not _unshared([self], self.owner.grad is self.alias):
             self._allocate()
+        if zeroed:
+            with torch.inference_mode(False):
+                self.memory.zero_()
         return self.memory
-
-    def reclaim_zeroed(self) -> Tensor:
-        with torch.inference_mode(False):
-            return self.reclaim().zero_()
 
     def renew_if_unfit(self) -> None:
         owner, memory = self.owner, self.memory
@@ -55,12 +54,21 @@ class GradientBuffer:
 
     def attach(self) -> None:
         # The alias comes only now, after the back end has had its chance to adopt the memory.
-        if self._alias is None or self.memory.data_ptr() != self._address:
+        if self.alias is None or self.memory.data_ptr() != self.address:
             with torch.inference_mode(False):
-                self._alias = self.memory.detach()
-            self._address = self.memory.data_ptr()
-            self._storage = internals.storage_handle(self.memory)
-        self.owner.grad = self._alias
+                self.alias = self.memory.detach()
+            self.address = self.memory.data_ptr()
+            self.storage = internals.storage_handle(self.memory)
+        self.owner.grad = self.alias
+
+
+def _holders(buffers: Sequence[GradientBuffer]) -> int:
+    """The references to the aliases, from Python and from C++, and to their storages."""
+    return (
+        sum(map(sys.getrefcount, map(_alias, buffers)))
+        + sum(map(internals.tensor_use_count, map(_alias, buffers)))
+        + sum(map(internals.storage_use_count, map(_storage, buffers)))
+    )
 
 
 @functools.cache
@@ -70,16 +78,53 @@ def _sole_holders(attached: bool) -> int:
     buffer.attach()
     if not attached:
         buffer.owner.grad = None
-    return buffer._holders()
+    return _holders([buffer])
+
+
+def _unshared(buffers: Sequence[GradientBuffer], attached: bool) -> bool:
+    addresses = map(internals.TensorBase.data_ptr, map(_alias, buffers))
+    if list(addresses) != list(map(_address, buffers)):
+        return False  # The user has assigned to `.grad.data`.
+    return _holders(buffers) == len(buffers) * _sole_holders(attached)
 
 
 _buffers: weakref.WeakValueDictionary[int, GradientBuffer] = weakref.WeakValueDictionary()
 
 
-def buffer_for(owner: Tensor) -> GradientBuffer:
+def _buffer_for(owner: Tensor) -> GradientBuffer:
     """All graphs share one buffer per tensor, which lives as long as any of them."""
     buffer = _buffers.get(id(owner))
     if buffer is None:
         buffer = _buffers[id(owner)] = GradientBuffer(owner)
     buffer.renew_if_unfit()
     return buffer
+
+
+class GradientMemory:
+    """The gradients of one graph. A `fresh` one is overwritten, and any other is added to."""
+
+    def __init__(self, owners: Sequence[Tensor], fresh: Sequence[bool]) -> None:
+        self._buffers, self._fresh = list(map(_buffer_for, owners)), fresh
+        self._all_fresh = all(fresh)
+
+    def gather(self) -> tuple[list[Tensor], list[GradientBuffer]]:
+        """Each gradient's memory, and the buffers to attach if the call succeeds."""
+        buffers = self._buffers
+        if self._all_fresh and self._as_last_call_left_them():
+            return list(map(_memory, buffers)), []
+        tensors, to_attach = [], []
+        for buffer, fresh in zip(buffers, self._fresh, strict=True):
+            if fresh or buffer.owner.grad is None:
+                tensors.append(buffer.reclaim(zeroed=not fresh))
+                to_attach.append(buffer)
+            else:
+                tensors.append(buffer.memory if buffer.is_attached() else buffer.owner.grad)
+        return tensors, to_attach
+
+    def _as_last_call_left_them(self) -> bool:
+        buffers = self._buffers
+        return (
+            not any(map(is_, map(_alias, buffers), repeat(None)))
+            and all(map(is_, map(_grad, buffers), map(_alias, buffers)))
+            and _unshared(buffers, attached=True)
+        )

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from .. import ops
-from ..types import BOOL, is_complex, is_float
+from ..types import BOOL, INT64, is_complex, is_float
 from ..value import Value
 from .rewrite import Rules
 
@@ -83,3 +83,35 @@ def _index_known_in_range(node: Value) -> Value | None:
     else:
         return None
     return ops.constant(True) if node.attrs["low"] <= 0 and limit <= node.attrs["high"] else None
+
+
+def _constant_along(value: Value, axis: int) -> Value | None:
+    """`value` with `axis` cut to size 1, if it only repeats itself there."""
+    if value.op != "broadcast" or value.operands[0].shape[axis : axis + 1] not in ((), (1,)):
+        return None
+    return ops.broadcast(value.operands[0], (*value.shape[:axis], 1, *value.shape[axis + 1 :]))
+
+
+def _is_positions(value: Value, axis: int) -> bool:
+    line = value.operands[0] if value.op == "broadcast" else value
+    if line.ndim != value.ndim or not line.size == line.shape[axis] == value.shape[axis]:
+        return False
+    line = line.operands[0] if line.op == "reshape" else line
+    if line.op == "constant":
+        return np.array_equal(line.attrs["data"].ravel(), np.arange(line.size))
+    return line.op == "iota"
+
+
+@rules("reduce")
+def _sum_of_one_hot(node: Value) -> Value | None:
+    """Each row has one entry that is not zero, as in the gradient of a cross-entropy."""
+    (x,), axes = node.operands, node.attrs["axes"]
+    if node.attrs["kind"] != "sum" or len(axes) != 1 or x.op != "select":
+        return None
+    (axis,), (condition, chosen, others) = axes, x.operands
+    if condition.op != "eq" or not _is(others, 0) or condition.operands[0].dtype != INT64:
+        return None
+    index, entry = (_constant_along(y, axis) for y in (condition.operands[1], chosen))
+    if index is None or entry is None or not _is_positions(condition.operands[0], axis):
+        return None
+    return ops.reshape(ops.select((index >= 0) & (index < x.shape[axis]), entry, 0), node.shape)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import InvalidGraphError
 from ..graph import Graph
-from ..source import origin
+from ..source import built_at, origin
 from ..types import NamedDim
 from ..value import Value, apply, results
 
@@ -24,8 +24,7 @@ def bind_dims(graph: Graph, sizes: Mapping[str, int]) -> Graph:
         return bind_dims(attr, sizes) if isinstance(attr, Graph) else attr
 
     new: dict[Value, Value] = {}
-    outer_source = origin.source
-    try:
+    with built_at(None):
         for node in [*(entry.value for entry in graph.inputs), *graph.nodes]:
             origin.source = node.source
             operands = [new[operand] for operand in node.operands]
@@ -34,8 +33,6 @@ def bind_dims(graph: Graph, sizes: Mapping[str, int]) -> Graph:
             else:
                 attrs = {name: bound(attr) for name, attr in node.attrs.items()}
                 new[node] = apply(node.op, *operands, **attrs)
-    finally:
-        origin.source = outer_source
     mapped = graph.map_roots(new.__getitem__)
     return replace(
         mapped,

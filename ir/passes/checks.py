@@ -28,7 +28,7 @@ def split_checks(graph: Graph) -> tuple[list[Check], Graph]:
         entry.value: 0 for entry in graph.inputs if entry.value.size <= _HOST_MAX_ELEMENTS
     }
     for node in graph.nodes:
-        cheap = OPS[node.op].evaluate is not None and node.op != "dot"
+        cheap = OPS[node.op].evaluate is not None and node.op != "dot" and not node.parts
         if cheap and node.size <= _HOST_MAX_ELEMENTS and all(x in depth for x in node.operands):
             below = max((depth[x] for x in node.operands), default=0)
             if below < _HOST_MAX_DEPTH:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from ..fingerprint import attr_key
 from ..graph import Graph
-from ..source import origin
+from ..source import built_at, origin
 from ..value import Value
 
 Rule = Callable[[Value], Value | None]
@@ -42,16 +42,13 @@ def rewrite(graph: Graph, rules: Rules, fixed: Mapping[Value, Value] | None = No
     """
     done: dict[Value, Value] = {entry.value: entry.value for entry in graph.inputs}
     equal: dict[Hashable, Value] = {}
-    outer_source = origin.source
-    try:
+    with built_at(None):
         for placeholder, value in (fixed or {}).items():
             _settle(value, rules, done, equal)
             done[placeholder] = done[value]
         for node in graph.nodes:
             origin.source = node.source
             _settle(node, rules, done, equal)
-    finally:
-        origin.source = outer_source
     return graph.map_roots(done.__getitem__)
 
 

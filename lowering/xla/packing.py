@@ -37,7 +37,7 @@ def _lay_out(values: Sequence[Value]) -> list[Packed]:
     return [Packed(boxes[x.dtype], start, x.type) for x, start in zip(values, starts, strict=True)]
 
 
-def _is_small(value: Value) -> bool:
+def is_small(value: Value) -> bool:
     return value.type.nbytes <= MAX_PACKED_BYTES
 
 
@@ -48,21 +48,22 @@ class PackedGraph:
         read = set(ancestors(whole.roots))
         state = whole.inputs_of(Role.STATE)
         arguments = whole.inputs_of(Role.ARGUMENT)
-        written = [x for x in whole.updates if _is_small(x)]
-        incoming = [*filter(_is_small, arguments), *whole.inputs_of(Role.NUMBER)]
+        # Step counters come first, side by side, since they are read and written as one vector.
+        written = sorted(filter(is_small, whole.updates), key=lambda x: x.ndim > 0)
+        incoming = [*filter(is_small, arguments), *whole.inputs_of(Role.NUMBER)]
         incoming += [x for x in written if x in read]
         self.incoming = dict(zip(incoming, _lay_out(incoming), strict=True))
 
-        small_outputs = list(filter(_is_small, whole.outputs))
+        small_outputs = list(filter(is_small, whole.outputs))
         outgoing = [*(whole.updates[x] for x in written), *small_outputs]
         places = _lay_out(outgoing)
         self.stored = dict(zip(written, places, strict=False))
         returned = iter(places[len(written) :])
-        self.returned = [next(returned) if _is_small(x) else None for x in whole.outputs]
+        self.returned = [next(returned) if is_small(x) else None for x in whole.outputs]
 
         self.inboxes = list(dict.fromkeys(place.box for place in self.incoming.values()))
         self.outboxes = list(dict.fromkeys(place.box for place in places))
-        self.resident = [x for x in whole.updates if not _is_small(x)]
+        self.resident = [x for x in whole.updates if not is_small(x)]
         self.borrowed = [x for x in state if x not in whole.updates]
 
         updates = {x: whole.updates[x] for x in self.resident}
@@ -72,11 +73,11 @@ class PackedGraph:
             updates[box] = ops.concat(parts, 0) if parts else ops.full_like(box, 0)
         inputs = [
             *(Input(x, Role.STATE, "state") for x in (*updates, *self.inboxes, *self.borrowed)),
-            *(Input(x, Role.ARGUMENT, "argument") for x in arguments if not _is_small(x)),
+            *(Input(x, Role.ARGUMENT, "argument") for x in arguments if not is_small(x)),
         ]
         unpacked = {
             x: ops.reshape(ops.narrow(place.box, 0, place.start, x.size), x.shape)
             for x, place in self.incoming.items()
         }
-        outputs = [x for x in whole.outputs if not _is_small(x)]
+        outputs = [x for x in whole.outputs if not is_small(x)]
         self.graph = rewrite(Graph(inputs, outputs, updates), Rules(), unpacked)

@@ -22,8 +22,7 @@ class AcceleratorExecutable(Executable):
     def __init__(self, graph: Graph, device: Any) -> None:
         inputs = [entry for role in Role for entry in graph.inputs if entry.role is role]
         self.graph, self.device = Graph(inputs, graph.outputs, graph.updates), device
-        sharding = jax.sharding.SingleDeviceSharding(device)
-        self.compiled = compile_graph(self.graph, sharding, donate=False)
+        self.compiled = compile_graph(self.graph, device, donate=False)
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
         pairs = zip(state, orders, strict=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
 import jax
@@ -9,15 +10,26 @@ import jax
 from ...ir.graph import Graph
 from ...lowering.xla import jax_function
 
+logger = logging.getLogger("wholestep")
+
+# Or else a float32 that is rounded to bfloat16 and widened again keeps its digits.
+_REQUIRED = {"xla_allow_excess_precision": False}
 _OPTIONS: dict[str, Any] = {
-    # Or else a float32 that is rounded to bfloat16 and widened again keeps its digits.
-    "xla_allow_excess_precision": False,
+    # Keeps barriers until buffers are assigned, which is where they prevent copies.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+    # The kernels are simple loops: LLVM's higher levels take longer and make them no faster.
+    "xla_backend_optimization_level": 1,
+    # The default also hands convolutions to YNNPACK, which runs them slower than Eigen.
+    "xla_cpu_experimental_ynn_fusion_type": (
+        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+    ),
 }
 
 
-def compile_graph(graph: Graph, sharding: Any, donate: bool = True) -> Any:
+def compile_graph(graph: Graph, device: Any, donate: bool = True) -> Any:
     """A function from the inputs to the updates, in their inputs' memory, and then the outputs."""
     function, count = jax_function(graph), len(graph.outputs)
+    sharding = jax.sharding.SingleDeviceSharding(device)
     inputs = [entry.value for entry in graph.inputs]
     position = {value: index for index, value in enumerate(inputs)}
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in inputs]
@@ -29,7 +41,13 @@ def compile_graph(graph: Graph, sharding: Any, donate: bool = True) -> Any:
         return results[count:] + results[:count]
 
     with jax.enable_x64(True):
-        jitted = jax.jit(
+        lowered = jax.jit(
             updates_first, donate_argnums=donated, keep_unused=True, out_shardings=sharding
-        )
-        return jitted.lower(*types).compile(_OPTIONS)
+        ).lower(*types)
+        if device.platform == "cpu":
+            try:
+                return lowered.compile(_REQUIRED | _OPTIONS)
+            except jax.errors.JaxRuntimeError as error:
+                # They are XLA's own, and come and go between its releases.
+                logger.info("compiling without tuned options, which XLA refused: %s", error)
+        return lowered.compile(_REQUIRED)

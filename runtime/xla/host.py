@@ -11,6 +11,8 @@ its hundred little tensors. So a tensor takes one of three routes:
 from __future__ import annotations
 
 import collections
+import contextlib
+import ctypes
 from collections.abc import Sequence
 from itertools import repeat
 from operator import attrgetter, setitem
@@ -19,21 +21,23 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from ...ir.errors import StateLostError
+from ...ir.errors import DeviceError, StateLostError
 from ...ir.graph import Graph, Role
 from ...ir.types import Array, Shape, TensorType
 from ...ir.value import Value
 from ...lowering.xla.packing import PackedGraph
-from ..arrays import as_array, state_array, tensor_at
+from ..arrays import as_array, memory_at, numpy_dtype, state_array, tensor_at
 from ..backend import BoundExecutable, Executable
 from . import internals
 from .compiler import compile_graph
 from .resident import Resident, can_ever_move, is_unaliased, resident_of
+from .scratch import scratch_for
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _ALIGNMENT = 64
+_ADDRESSES_KEPT = 64
 _EVERYTHING = slice(None)
 _array_of = attrgetter("array")
 
@@ -45,14 +49,16 @@ def _aligned(type: TensorType) -> Array:
 
 
 def _bytes(array: Array) -> memoryview:
-    return memoryview(array.reshape(-1).view(np.uint8))
+    return array.reshape(-1).view(np.uint8).data
 
 
 class HostExecutable(Executable):
     def __init__(self, graph: Graph) -> None:
         self.graph, self.packed = graph, PackedGraph(graph)
         self.sharding = jax.sharding.SingleDeviceSharding(internals.host_device())
-        self.compiled = compile_graph(self.packed.graph, self.sharding)
+        self.compiled = compile_graph(self.packed.graph, internals.host_device())
+        temporaries = self.compiled.memory_analysis().temp_size_in_bytes
+        self.scratch = scratch_for(temporaries) or contextlib.nullcontext()
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
         values = self.graph.inputs_of(Role.STATE)
@@ -83,8 +89,10 @@ class _Bound(BoundExecutable):
     ) -> None:
         graph, packed = executable.graph, executable.packed
         self._compiled, self._sharding = executable.compiled, executable.sharding
+        self._scratch = executable.scratch
         self._before, self._after = _Copies(), _Copies()
         self._waiting: list[Tensor] = []
+        self._handles: dict[tuple[int, int], Any] = {}
         self._lost = False
 
         # Moves come first, since they change the addresses that everything else takes.
@@ -96,20 +104,21 @@ class _Bound(BoundExecutable):
         self._residents = [residents[x] for x in packed.graph.updates]
         self._addresses = [resident.address for resident in self._residents]
 
-        self._borrowed = [
-            internals.put(inboxes[x], self._sharding, copy=False) for x in packed.inboxes
-        ]
+        self._borrowed = [self._shared_with_xla(inboxes[x]) for x in packed.inboxes]
         self._borrowed += [self._borrow(state_array(*state[x])) for x in packed.borrowed]
         for value, (tensor, order) in state.items():
             if value in packed.incoming:
                 self._before.add(packed.incoming[value].view(boxes), state_array(tensor, order))
             if value in packed.stored:
                 self._after.add(state_array(tensor, order), packed.stored[value].view(boxes))
-        self._argument_views = [
+        views = [
             packed.incoming[x].view(boxes) if x in packed.incoming else None
             for x in graph.inputs_of(Role.ARGUMENT)
         ]
-        self._number_views = [packed.incoming[x].view(boxes) for x in graph.inputs_of(Role.NUMBER)]
+        self._arguments = [(view, 0 if view is None else view.ctypes.data) for view in views]
+        self._number_views: list[Any] = [
+            packed.incoming[x].view(boxes) for x in graph.inputs_of(Role.NUMBER)
+        ]
         self._outputs = [
             (value.type, None if place is None else _tensor_on(place.view(boxes)))
             for value, place in zip(graph.outputs, packed.returned, strict=True)
@@ -133,7 +142,17 @@ class _Bound(BoundExecutable):
             twin = _aligned(TensorType(contents.dtype, contents.shape))
             self._before.add(twin, contents)
             contents = twin
-        return internals.put(contents, self._sharding, copy=False)
+        return self._shared_with_xla(contents)
+
+    def _shared_with_xla(self, contents: Array) -> Any:
+        handle = internals.put(contents, self._sharding, copy=False)
+        if contents.size and handle.unsafe_buffer_pointer() != contents.ctypes.data:
+            # Later changes to the tensor would not be seen.
+            raise DeviceError(
+                f"jax {jax.__version__} copies {contents.dtype} memory that it is asked to share. "
+                "Use another release of it, or device='tch'."
+            )
+        return handle
 
     def wants_rebinding(self) -> bool:
         return bool(self._waiting) and all(map(is_unaliased, self._waiting))
@@ -144,12 +163,16 @@ class _Bound(BoundExecutable):
         self._before.run()
         collections.deque(map(setitem, self._number_views, repeat(()), numbers), maxlen=0)
         large = []
-        for tensor, view in zip(arguments, self._argument_views, strict=True):
+        for position, tensor in enumerate(arguments):
+            view, address = self._arguments[position]
             if view is None:
-                large.append(as_array(tensor))
+                large.append(self._lent(position, tensor))
+            elif tensor.is_contiguous():
+                ctypes.memmove(address, tensor.data_ptr(), view.nbytes)
             else:
                 view[...] = as_array(tensor)
-        results = self._execute(large)
+        with self._scratch:
+            results = self._execute(large)
         self._after.run()
         fresh = iter(results)
         return [
@@ -157,11 +180,27 @@ class _Bound(BoundExecutable):
             for type, packed in self._outputs
         ]
 
-    def _execute(self, arguments: list[Array]) -> list[Any]:
+    def _lent(self, position: int, tensor: Tensor) -> Any:
+        """XLA's handle for an argument. torch reuses addresses, so handles are kept by address."""
+        address = tensor.data_ptr()
+        if not tensor.is_contiguous() or address % _ALIGNMENT:
+            return internals.put(as_array(tensor), self._sharding, copy=True)
+        handle = self._handles.get((position, address))
+        if handle is None:
+            if len(self._handles) >= _ADDRESSES_KEPT + len(self._arguments):
+                self._handles.clear()
+            # It holds no reference to the tensor, and is used only while one lies there.
+            memory = memory_at(address, tensor.nbytes, owner=None)
+            array = np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), memory)
+            handle = internals.put(array, self._sharding, copy=False)
+            if handle.unsafe_buffer_pointer() == address:
+                self._handles[position, address] = handle
+        return handle
+
+    def _execute(self, arguments: list[Any]) -> list[Any]:
         residents = self._residents
         try:
-            with jax.enable_x64(True):
-                results = self._compiled(*map(_array_of, residents), *self._borrowed, *arguments)
+            results = self._compiled(*map(_array_of, residents), *self._borrowed, *arguments)
             updated = results[: len(residents)]
             collections.deque(map(setattr, residents, repeat("array"), updated), maxlen=0)
             if results:

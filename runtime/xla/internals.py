@@ -21,7 +21,8 @@ def host_device() -> Any:
 
     It runs a program on the calling thread. Handing it to another costs more than a small step.
     """
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.devices()[0]
 
 
 def put(array: Array, sharding: Any, copy: bool) -> Any:

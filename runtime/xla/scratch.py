@@ -1,0 +1,80 @@
+"""Keeps the pages of XLA's scratch memory from one call to the next.
+
+XLA allocates a program's temporaries as one block per call. glibc maps a block over 32 MB afresh
+each time, and faulting its pages in takes a tenth of a large step. But glibc first looks for a free
+hole in its heap. So we hold a block of the heap, and free it for just the length of a call.
+
+This changes no setting of the allocator. Should XLA not take the hole, the call is merely slower.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import platform
+import threading
+import weakref
+from typing import Any
+
+_LARGEST_HEAP_BLOCK = 32 << 20
+# Below the size from which glibc may map a request, so that these lie end to end in the heap.
+_PIECE = 96 << 10
+# Small allocations can settle in the hole before XLA's does.
+_SLACK = 2 << 20
+
+
+@functools.cache
+def _libc() -> Any:
+    libc = ctypes.PyDLL(None)
+    libc.malloc.restype, libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+    libc.free.restype, libc.free.argtypes = None, [ctypes.c_void_p]
+    return libc
+
+
+class Scratch:
+    """A context manager, to be entered around a call."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes, self._libc = nbytes, _libc()
+        malloc, free = self._libc.malloc, self._libc.free
+        # Earlier holes are filled first, so go on until a long enough run is unbroken.
+        count = (self.nbytes + _SLACK) // _PIECE + 2
+        pieces, run = (ctypes.c_void_p * (8 * count))(), 0
+        for total in range(1, len(pieces) + 1):
+            piece = pieces[total - 1] = malloc(_PIECE)
+            follows = total > 1 and piece and 0 < piece - pieces[total - 2] <= _PIECE + 32
+            run = run + 1 if follows else 1
+            if run == count or not piece:
+                break
+        # The last piece stays, or the hole would join the heap's top and be given back.
+        self._fence = pieces[total - 1]
+        for index in range(total - 1):
+            free(pieces[index])
+        self._block = malloc(self.nbytes)
+
+    def __enter__(self) -> None:
+        block, self._block = self._block, None
+        self._libc.free(block)
+
+    def __exit__(self, *_: object) -> None:
+        self._block = self._libc.malloc(self.nbytes)
+
+    def __del__(self) -> None:
+        self._libc.free(self._block)
+        self._libc.free(self._fence)
+
+
+_held: weakref.WeakSet[Scratch] = weakref.WeakSet()
+
+
+def scratch_for(nbytes: int) -> Scratch | None:
+    """Calls never overlap, so programs share a block. It lives as long as one of them."""
+    # Another thread's heap is too small for such a block.
+    on_main = threading.current_thread() is threading.main_thread()
+    if nbytes < _LARGEST_HEAP_BLOCK or not on_main or platform.libc_ver()[0] != "glibc":
+        return None
+    scratch = next((held for held in _held if held.nbytes >= nbytes), None)
+    if scratch is None:
+        scratch = Scratch(nbytes)
+        _held.add(scratch)
+    return scratch
