@@ -33,4 +33,4 @@ format: .venv/.dev
 	$(BIN)/ruff format .
 
 bench: .venv/.dev
-	$(BIN)/python benchmarks/run.py $(WORKLOADS)
+	$(BIN)/python benchmarks/run.py $(ARGS)

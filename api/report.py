@@ -47,6 +47,6 @@ def explain(compiled: object) -> Report:
         tuple(found._causes),
         found._compiler.compilations,
         list(found._fallbacks),
-        found._device and found._device.name,
+        None if found._device is None else found._device.name,
         str(found._replays[0].captured) if found._replays else "",
     )
