@@ -7,8 +7,10 @@ from .control_flow import *
 from .convolution import *
 from .creation import *
 from .elementwise import *
+from .fft import *
 from .foreign import *
 from .indexing import *
+from .linalg import *
 from .movement import *
 from .normalization import *
 from .pooling import *
