@@ -1,0 +1,49 @@
+"""Fine-tunes distilgpt2 with a compiled step, beside an eager twin, and compares their losses."""
+
+import copy
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import wholestep as ws
+
+NAME = "distilbert/distilgpt2"
+TEXT = (
+    "The lighthouse keeper climbed the stairs each evening, trimmed the wick and wound the clock. "
+    "Ships passed far out in the dark, and none of them knew his name. In winter the supply boat "
+    "came only once a month, so he learned to bake bread and to mend his own boots by the stove."
+)
+STEPS, LENGTH = 4, 12
+
+
+def training_step(model):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
+
+    def step(tokens):
+        optimizer.zero_grad()
+        loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def main():
+    # In eval mode, since dropout's masks would differ from eager's, and the losses with them.
+    model = AutoModelForCausalLM.from_pretrained(NAME).eval()
+    tokens = AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids
+    batches = tokens[:, : 2 * LENGTH].split(LENGTH, 1) * (STEPS // 2)
+    expected = list(map(training_step(copy.deepcopy(model)), batches))
+    step = ws.compile(training_step(model))
+    for batch, wanted in zip(batches, expected, strict=True):
+        loss = step(batch)
+        print(f"loss {loss:.5f}, and in eager {wanted:.5f}")
+        torch.testing.assert_close(loss, wanted, rtol=1e-4, atol=0)
+    print(ws.explain(step))
+    return ws.explain(step)
+
+
+if __name__ == "__main__":
+    main()
