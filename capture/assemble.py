@@ -27,7 +27,7 @@ from .replay import effects
 from .replay.aliasing import Located, SpanIndex, overlaps
 from .replay.captured import Assumptions, CapturedGraph, ReboundSlot, TensorInput
 from .replay.guards import TensorTraits
-from .replay.optimizers import Entry, entries
+from .replay.optimizers import Entry
 from .replay.origins import (
     Fixed,
     GradOf,
@@ -84,7 +84,9 @@ class _Assembly:
         recorder, outputs = self.recorder, self.outputs
         recorder.randomness.verify()
         self._optimizer_writes()
-        python = PythonWrites(recorder.objects, self.boundary.declared)
+        python = PythonWrites(
+            recorder.objects, self.boundary.declared, recorder.optimizers.own_tables()
+        )
         self.writes += [(effects.SetSlot(change.slot), change.new) for change in python.rebindings]
         self._gradient_writes()
         builders = [outputs.builder(x) for x in (result, *(value for _, value in self.writes))]
@@ -96,7 +98,7 @@ class _Assembly:
         externals = [external for external in externals if external not in undeclared]
         updates, write_backs = self._write_backs(externals)
         if undeclared:
-            self._require_unused(undeclared, [*outputs.values, *updates.values()], recipes)
+            self._require_unused(undeclared, recipes)
         recorder.close()
         graph, conditions = self._graphs(externals, updates)
         in_graph = {entry.value for entry in graph.inputs}
@@ -104,7 +106,8 @@ class _Assembly:
         numbers = graph.inputs_of(Role.NUMBER)
         numbers += [x for x in conditions.inputs_of(Role.NUMBER) if x not in in_graph]
         assumptions = self._assumptions(call, externals, conditions, numbers)
-        used = [x.origin.tensor for x in externals if isinstance(x.origin, Fixed)]
+        used: list[Any] = [x.origin.tensor for x in externals if isinstance(x.origin, Fixed)]
+        used += filter(recorder.externals.reach_into, recorder.objects.arrays)
         python.guard(assumptions.objects, [*used, *(x.optimizer for x in assumptions.optimizers)])
         return CapturedGraph(
             graph,
@@ -117,14 +120,11 @@ class _Assembly:
             lambda built, computed: [builder(built, computed) for builder in builders],
         )
 
-    def _require_unused(
-        self, undeclared: dict[External, int], roots: list[Value], recipes: list[TensorRecipe]
-    ) -> None:
-        needed = set(ancestors([*roots, *(check.passed for check in self.recorder.checks)]))
+    def _require_unused(self, undeclared: dict[External, int], recipes: list[TensorRecipe]) -> None:
         used = {recipe.base for recipe in recipes}
         used |= {record.owner.origin for record in self.recorder.gradients.records.values()}
         for external, capture_id in undeclared.items():
-            if external.placeholder in needed or external.changed or external.origin in used:
+            if external.was_read or external.changed or external.origin in used:
                 raise UndeclaredInputError(
                     f"the graph uses capture tensor {capture_id}, which scope.input made but "
                     "which is not among the inputs of scope.complete. Add it to them.",
@@ -134,10 +134,11 @@ class _Assembly:
     def _optimizer_writes(self) -> None:
         for tracked in self.recorder.optimizers.tracked.values():
             tracked.require_groups_unchanged()
-            for entry, value in entries(tracked.optimizer):
+            for entry, value in tracked.entries():
                 if entry not in tracked.given or tracked.given[entry] is not value:
                     self.writes.append((effects.SetOptimizerEntry(entry), value))
                     self.rebound_entries.add(entry)
+                    tracked.guard.written.append(entry)
 
     def _gradient_writes(self) -> None:
         gradients = self.recorder.gradients
@@ -323,7 +324,9 @@ class _Assembly:
             assumed.objects.add_all(table, "a global hook table")
         for guard in assumed.optimizers:
             for name in internals.OPTIMIZER_HOOKS:
-                assumed.objects.add_all(vars(guard.optimizer)[name], f"the optimizer's {name}")
+                assumed.objects.add_all(
+                    vars(guard.optimizer).get(name, {}), f"the optimizer's {name}"
+                )
         for leaf in self.recorder.gradients.leaves.values():
             if not any(getattr(leaf, name) for name in internals.TENSOR_HOOKS):
                 assumed.hookless.append(leaf)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,7 +27,7 @@ class External:
         self.origin, self.view = origin, view
         self.real: Tensor | None = None
         self.span: Span | None = None
-        self.written = self.had_history = False
+        self.was_read = self.written = self.had_history = False
         self.read_only = view.repeats_elements() or view.interleaves()
         # A tensor in another memory format enters the graph as it lies, and so needs no copy.
         self.order = view.memory_order()
@@ -72,6 +73,9 @@ class Externals:
     def find(self, tensor: Tensor) -> External | None:
         """The external for a real tensor that the step has used directly."""
         return self._by_id.get(id(tensor))
+
+    def reach_into(self, array: np.ndarray) -> bool:
+        return bool(self._spans.overlapping(Span(*np.lib.array_utils.byte_bounds(array))))
 
     def add(self, external: External) -> External:
         self.all.append(external)

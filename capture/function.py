@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from .context import suspended
 from .frames import user_source
 from .recorder import Recorder
 from .replay.captured import CapturedGraph
-from .replay.effects import RefillArgument
+from .replay.effects import RefillArgument, refillable
 from .replay.origins import Leaf
 from .replay.trees import Flattened, map_leaves, split
 
@@ -25,6 +25,20 @@ def capture_call(
 ) -> CapturedGraph:
     call = Flattened(args, kwargs)
     recorder = Recorder(max_nodes)
+    try:
+        recorder.start()
+        return _record(recorder, function, call, args, kwargs)
+    finally:
+        recorder.stop()
+
+
+def _record(
+    recorder: Recorder,
+    function: Callable[..., Any],
+    call: Flattened,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> CapturedGraph:
     recorder.objects.watch_function(function)
     for argument in call.objects:
         recorder.objects.watch(argument, type(argument).__name__, is_argument=True)
@@ -48,24 +62,19 @@ def capture_call(
         return given[id(value)]
 
     containers: list[Any] = []
-    with recorder.recording():
-        with suspended():
-            named = [
-                *zip(_parameter_names(function, len(args)), args, strict=True),
-                *kwargs.items(),
-            ]
-            values = [
-                map_leaves(value, lambda leaf, name=name: stand_in(leaf, name), containers)  # type: ignore[misc]
-                for name, value in named
-            ]
-            before = list(map(_entries, containers))
-        result = function(
-            *values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True))
-        )
-        for position, (container, old) in enumerate(zip(containers, before, strict=True)):
-            if _differs(old, _entries(container)):
-                boundary.writes.append((RefillArgument(position), _new_contents(container)))
-        return assemble(recorder, boundary, result)
+    with suspended():
+        named = [*zip(_parameter_names(function, len(args)), args, strict=True), *kwargs.items()]
+        values = [
+            map_leaves(value, lambda leaf, name=name: stand_in(leaf, name), containers)  # type: ignore[misc]
+            for name, value in named
+        ]
+        before = list(map(_entries, containers))
+    result = function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+    for position, (container, old) in enumerate(zip(containers, before, strict=True)):
+        if _differs(old, _entries(container)):
+            is_shared = id(call.containers[position]) in recorder.objects.seen
+            boundary.writes.append((RefillArgument(position), _new_contents(container, is_shared)))
+    return assemble(recorder, boundary, result)
 
 
 def _entries(container: Any) -> tuple[Any, list[Any]]:
@@ -80,14 +89,16 @@ def _differs(old: tuple[Any, list[Any]], new: tuple[Any, list[Any]]) -> bool:
     )
 
 
-def _new_contents(container: Any) -> dict[Any, Any]:
-    if not isinstance(container, MutableMapping):
+def _new_contents(container: Any, is_shared: bool) -> dict[Any, Any]:
+    """The step changed a copy, which is only right if it cannot also see the original."""
+    table = refillable(container)
+    if table is None or is_shared:
         raise PythonWriteError(
             f"the step changes a {type(container).__name__} that it was given as an argument. "
-            "Return the new value from the step instead, and store it outside.",
+            "Return the value from the step instead, and store it outside.",
             user_source(),
         )
-    return dict(container)
+    return dict(table)
 
 
 def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:

@@ -19,17 +19,16 @@ from typing import TYPE_CHECKING, Any
 import numpy.random
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Optimizer, swa_utils
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..ir import ops
-from ..ir.errors import PythonWriteError
-from . import internals, numbers
+from ..ir.errors import CaptureError, PythonWriteError
+from . import control_flow, internals, number_functions, stock
 from .context import active
 from .frames import user_source
 from .host import no_value
 from .internals import TensorBase
-from .numbers import number_of
+from .replay.interrupts import Uninterrupted
 from .tracking import randomness
 
 if TYPE_CHECKING:
@@ -39,6 +38,7 @@ _ABSENT = object()
 _lock = threading.Lock()
 _captures = 0
 _undo = contextlib.ExitStack()
+_shadowed: set[int] = set()
 
 
 @contextlib.contextmanager
@@ -46,7 +46,7 @@ def installed() -> Iterator[None]:
     global _captures
     with _lock:
         if _captures == 0:
-            for install in (_tensors, _objects, _optimizers, _randomness, _numbers, _libraries):
+            for install in (_tensors, _objects, _optimizers, _randomness, _numbers, _stock):
                 install()
         _captures += 1
     try:
@@ -56,6 +56,24 @@ def installed() -> Iterator[None]:
             _captures -= 1
             if _captures == 0:
                 _undo.close()
+                _shadowed.clear()
+
+
+def record_functions_in(namespace: dict[str, Any]) -> None:
+    """Makes `max`, `min` and what a module has imported from `math` take symbolic numbers."""
+
+    def restore(name: str, ours: Any, old: Any) -> None:
+        if namespace.get(name) is ours:
+            namespace[name] = old
+            if old is _ABSENT:
+                del namespace[name]
+
+    if id(namespace) not in _shadowed:
+        with Uninterrupted(), _lock:
+            _shadowed.add(id(namespace))
+            for name, ours in number_functions.replacements(namespace).items():
+                _undo.callback(restore, name, ours, namespace.get(name, _ABSENT))
+                namespace[name] = ours
 
 
 def _replace(owner: Any, name: str, new: Any) -> None:
@@ -90,11 +108,15 @@ def _patch(owner: Any, *names: str) -> Callable[[Callable[..., Any]], None]:
 
 def _tensors() -> None:
     @_patch(Tensor, "item")
-    def item(recorder: Recorder, _: Any, tensor: Tensor) -> Any:
+    def item(recorder: Recorder, original: Any, tensor: Tensor) -> Any:
+        if internals.is_transformed(tensor):
+            return original(tensor)
         return recorder.item(tensor).for_user()
 
     @_patch(Tensor, "__bool__", "__float__", "__int__", "__complex__", "__index__")
     def convert(recorder: Recorder, original: Any, tensor: Tensor) -> Any:
+        if internals.is_transformed(tensor):
+            return original(tensor)
         return getattr(recorder.item(tensor).concrete(), original.__name__)()
 
     @_patch(Tensor, "tolist")
@@ -152,6 +174,14 @@ def _objects() -> None:
         recorder.objects.note_write(module, name)
         original(module, name, value)
 
+    @_patch(nn.parameter.UninitializedTensorMixin, "materialize")
+    def materialize(*_: Any, **__: Any) -> None:
+        raise CaptureError(
+            "a lazy module would create its parameters during capture. "
+            "Run one eager forward pass first.",
+            user_source(),
+        )
+
     @_patch(nn.Module, "zero_grad")
     def zero_grad(recorder: Recorder, _: Any, module: nn.Module, set_to_none: bool = True) -> None:
         recorder.gradients.zero(module.parameters(), set_to_none)
@@ -171,6 +201,13 @@ def _optimizers() -> None:
     for name in ("param_groups", "state", internals.OPTIMIZER_HOOKS[0]):
         _replace(Optimizer, name, watched(name))
 
+    @_patch(Optimizer, "__init__")
+    def create(
+        recorder: Recorder, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> None:
+        recorder.optimizers.temporary[id(optimizer)] = optimizer
+        original(optimizer, *args, **kwargs)
+
     @_patch(Optimizer, "zero_grad")
     def zero_grad(
         recorder: Recorder, _: Any, optimizer: Optimizer, set_to_none: bool = True
@@ -179,7 +216,13 @@ def _optimizers() -> None:
         recorder.gradients.zero((p for group in groups for p in group["params"]), set_to_none)
 
     @_patch(LRScheduler, "__setattr__")
-    def move_scheduler(*_: Any) -> None:
+    def move_scheduler(
+        recorder: Recorder, original: Any, scheduler: Any, name: str, value: Any
+    ) -> None:
+        optimizer = value if name == "optimizer" else getattr(scheduler, "optimizer", None)
+        if optimizer is None or id(optimizer) in recorder.optimizers.temporary:
+            original(scheduler, name, value)
+            return
         raise PythonWriteError(
             "a learning-rate scheduler is stepped inside the captured code, where it would move "
             "only once. Call scheduler.step() after the compiled step, which reads the new "
@@ -194,7 +237,14 @@ def _randomness() -> None:
 
     # `torch.manual_seed` seeds the GPUs and then this generator, under whatever name it is called.
     _replace(torch.random, "default_generator", randomness.DefaultGenerator())
-    _patch(torch.cuda, "manual_seed", "manual_seed_all", "seed", "seed_all")(seed)
+    for module in (torch.cuda, torch.cuda.random):
+        _patch(module, "manual_seed", "manual_seed_all", "seed", "seed_all")(seed)
+
+    @_patch(numpy.random, "default_rng")
+    def new_generator(_: Recorder, original: Any, seed: Any = None) -> Any:
+        if seed is None:
+            raise randomness.python_randomness_error()
+        return original(seed)
 
     def draw(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -213,34 +263,46 @@ def _randomness() -> None:
 
 
 def _numbers() -> None:
-    def recorded(original: Callable[..., Any], build: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def patched(*args: Any) -> Any:
-            number = next(filter(None, map(number_of, args)), None)
-            if number is None or len(args) != 1 + (build is ops.power):
-                return original(*args)
-            first, *others = (numbers.as_number(x, number) or number.wrap(float(x)) for x in args)
-            return first.combine(build, *others, to_float=True).symbolic()
-
-        return patched
-
-    for name in ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh"):
-        _replace(math, name, recorded(getattr(math, name), getattr(ops, name)))
-    _replace(math, "pow", recorded(math.pow, ops.power))
+    for name, function in number_functions.MATH.items():
+        _replace(math, name, function)
 
     @_patch(torch, "tensor", "as_tensor")
-    def from_number(recorder: Recorder, original: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
-        if args or number_of(data) is None:
+    def from_data(recorder: Recorder, original: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+        options = dict(zip(("dtype", "device"), args, strict=False)) | kwargs
+        is_held = isinstance(data, numpy.ndarray) and id(data) in recorder.objects.seen
+        if is_held and data.flags.writeable and min(data.strides, default=0) >= 0:
+            tensor = torch.from_numpy(data)  # State, which a copy made here would freeze.
+            tensor = tensor.clone() if original.__name__ == "tensor" else tensor
+        elif not isinstance(data, Tensor) and number_functions.holds_captured(data):
+            tensor = number_functions.stacked(data, options.get("dtype"))
+        else:
             return original(data, *args, **kwargs)
-        return torch.full((), data, **kwargs)
+        tensor = tensor.to(options.get("device"), options.get("dtype"))
+        return tensor.requires_grad_() if options.get("requires_grad") else tensor
 
 
-def _libraries() -> None:
+def _stock() -> None:
+    _patch(internals.BatchNorm, "forward")(lambda _, *args, **kw: stock.batch_norm(*args, **kw))
+    _patch(LRScheduler, "get_last_lr")(lambda _, __, scheduler: stock.last_rates(scheduler))
+    _patch(swa_utils.AveragedModel, "update_parameters")(
+        lambda _, __, *args, **kwargs: stock.update_average(*args, **kwargs)
+    )
+
+    @_patch(torch, internals.IS_ALL_TRUE)
+    def is_all_true(recorder: Recorder, original: Any, valid: Tensor) -> Any:
+        caller = sys._getframe(2).f_globals.get("__name__", "")
+        is_validation = caller.startswith("torch.distributions.")
+        return stock.validate(valid) if is_validation else original(valid)
+
     @_patch(torch.compiler, "is_compiling")
     def is_compiling(recorder: Recorder, original: Any) -> bool:
         # Libraries take it to mean "do not branch on data". To torch it means "Dynamo is here".
         caller = sys._getframe(2).f_globals.get("__name__", "")
         return original() if caller.partition(".")[0] == "torch" else True
+
+    owner, name = internals.higher_order_entry()
+    if hasattr(owner, name):
+        _patch(owner, name)(control_flow.record_higher_order)
 
     # The fused inference path of nn.Transformer builds nested tensors from the mask's contents.
     _patch(torch.backends.mha, "get_fastpath_enabled")(lambda *_: False)

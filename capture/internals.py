@@ -12,17 +12,20 @@ from torch import Tensor
 from torch._ops import OpOverload as Op
 from torch._ops import OpOverloadPacket as OpPacket
 from torch.nn.modules import module as _module
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as _TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 
-__all__ = ["Op", "OpPacket", "without_dispatch_modes"]
+__all__ = ["BatchNorm", "Op", "OpPacket", "without_dispatch_modes"]
 
 _C: Any = torch._C
 TensorBase: Any = _C.TensorBase
 """Has the unpatched form of every Tensor method and attribute."""
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
 RUN_BACKWARD = "_engine_run_backward"
+IS_ALL_TRUE = "_is_all_true"
+STEP_WAS_CALLED = "_opt_called"
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _HOOK_TABLES = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 MODULE_HOOKS = tuple(f"_{name}" for name in _HOOK_TABLES)
@@ -34,6 +37,8 @@ storage_use_count: Callable[[int], int] = _C._storage_Use_Count
 tensor_use_count: Callable[[Tensor], int] = TensorBase._use_count
 is_view: Callable[[Tensor], bool] = TensorBase._is_view
 any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+is_transformed: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+"""Whether it is the wrapper of a `torch.func` transform."""
 set_conj: Callable[[Tensor, bool], None] = _C._set_conj
 set_neg: Callable[[Tensor, bool], None] = _C._set_neg
 
@@ -126,6 +131,15 @@ def metadata_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 def tree_node(value: object) -> Any:
     """torch's `flatten_fn` and `unflatten_fn` for a registered container, or None."""
     return _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(value))
+
+
+def higher_order_entry() -> tuple[Any, str]:
+    """The function by which torch.cond and its like hand their call to Dynamo."""
+    return sys.modules["torch._higher_order_ops.utils"], "_hop_compile_and_call"
+
+
+def check_batch_norm_input(module: BatchNorm, x: Tensor) -> None:
+    module._check_input_dim(x)
 
 
 def unhooked_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:

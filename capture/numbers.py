@@ -5,16 +5,20 @@ They subclass torch's symbolic types because only those pass through its C++ as 
 
 from __future__ import annotations
 
+import math
 import numbers
+import operator
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from ..ir import ops
 from ..ir.errors import CaptureError
 from ..ir.types import BOOL, FLOAT64, INT64, DType, is_complex, is_float
-from ..ir.value import Value
+from ..ir.value import Value, elementwise
 from .context import active, outside_scope
 from .frames import user_source
 from .host import no_value
@@ -44,11 +48,15 @@ class Number:
 
     def symbolic(self) -> Any:
         """The object that user code gets."""
-        return _CLASSES[self.value.dtype](self)
+        symbolic = _CLASSES[self.value.dtype](self)
+        self.recorder.symbolics.append(weakref.ref(symbolic))
+        return symbolic
 
     def for_user(self) -> Any:
         """A plain number if it can never change, and otherwise the symbolic one."""
-        return self.concrete() if self.recorder.host.is_constant(self.value) else self.symbolic()
+        # An optimizer's first step must be recorded like its later ones, where the count varies.
+        is_fixed = self.recorder.journal is None and self.recorder.host.is_constant(self.value)
+        return self.concrete() if is_fixed else self.symbolic()
 
     def concrete(self, *_: object) -> Any:
         """A plain number, at the cost of a condition. Raises if it depends on tensor data."""
@@ -166,36 +174,77 @@ def _power(base: Number, exponent: Number) -> Number:
     return result
 
 
+def _bitwise(op: str) -> Callable[..., Number]:
+    def method(a: Number, b: Number) -> Number:
+        if a.is_bool() and b.is_bool():
+            return a.like(elementwise(op, a.value, b.value))
+        if a.is_float() or b.is_float():
+            raise TypeError(f"unsupported operand type for bitwise {op}: 'float'")
+        return a.combine(lambda x, y: elementwise(op, x, y), b)
+
+    return method
+
+
 def as_number(operand: object, like: Number) -> Number | None:
     if isinstance(operand, SYMBOLIC):
         return operand.node if isinstance(operand.node, Number) else None
     if isinstance(operand, numbers.Integral):
-        return like.wrap(int(operand))
+        return like.wrap(operand if isinstance(operand, bool) else int(operand))
     return like.wrap(float(operand)) if isinstance(operand, numbers.Real) else None
 
 
 def _operator(method: Callable[..., Number], reflected: bool = False) -> Callable[..., Any]:
-    def operator(self: _Symbolic, operand: object) -> Any:
+    def recorded(self: _Symbolic, operand: object) -> Any:
         other = as_number(operand, self.node)
         if other is None:
             return NotImplemented
         result = method(other, self.node) if reflected else method(self.node, other)
         return result.concrete() if result.is_bool() and result.has_hint() else result.symbolic()
 
-    return operator
+    return recorded
+
+
+def _on_numbers(build: Callable[..., Value]) -> Callable[..., Any]:
+    method = _node_method(build)
+    return lambda a, b: _operator(method)(a, b) if number_of(a) else _operator(method, True)(b, a)
+
+
+_UFUNCS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "power": operator.pow,
+    "absolute": abs,
+    "maximum": _on_numbers(ops.maximum),
+    "minimum": _on_numbers(ops.minimum),
+}
 
 
 class _Symbolic:
     """Python's arithmetic, recorded."""
 
     node: Any
-    __array_ufunc__ = None  # Makes NumPy's scalars defer to the reflected operators.
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        name = ufunc.__name__
+        plain = [x.item() if isinstance(x, np.generic) else x for x in operands]
+        if method == "__call__" and not options and all(as_number(x, self.node) for x in plain):
+            if name in _UFUNCS:
+                return _UFUNCS[name](*plain)
+            if hasattr(math, name) and ufunc.nin == 1 and name not in ("floor", "ceil", "trunc"):
+                return getattr(math, name)(*plain)
+        concrete = (x.node.concrete() if number_of(x) else x for x in operands)
+        return getattr(ufunc, method)(*concrete, **options)
 
     def _apply(self, build: Callable[[Value], Value]) -> Any:
         return self.node.combine(build).symbolic()
 
     def _whole(self, rounding: Callable[[Value], Value]) -> Any:
         return self._apply(lambda x: ops.cast(rounding(x), INT64) if x.dtype == FLOAT64 else x)
+
+    def __divmod__(self: Any, other: object) -> Any:
+        return self // other, self % other
 
     def __neg__(self) -> Any:
         return self._apply(ops.neg)
@@ -253,6 +302,14 @@ for _name, _method in {**_ARITHMETIC, "pow": _power}.items():
 for _name, _method in _COMPARISONS.items():
     setattr(_Symbolic, f"__{_name}__", _operator(_method))
 
+for _name, _method in {
+    "and": _bitwise("and"),
+    "or": _bitwise("or"),
+    "xor": _bitwise("xor"),
+}.items():
+    setattr(_Symbolic, f"__{_name}__", _operator(_method))
+    setattr(_Symbolic, f"__r{_name}__", _operator(_method, reflected=True))
+
 _CLASSES: dict[DType, type] = {
     dtype: type(f"Captured{name}", (_Symbolic, base), {})
     for dtype, name, base in (
@@ -261,6 +318,21 @@ _CLASSES: dict[DType, type] = {
         (BOOL, "Bool", torch.SymBool),
     )
 }
+
+
+def _refuse_op(cls: type, *_: Any, **__: Any) -> Any:
+    raise outside_scope()
+
+
+_EXPIRED = {
+    cls: type(cls.__name__, (cls,), {"__torch_function__": classmethod(_refuse_op)})
+    for cls in _CLASSES.values()
+}
+
+
+def expire(symbolic: Any) -> None:
+    """Outside a capture, torch's kernels would take the number for NaN without a word."""
+    symbolic.__class__ = _EXPIRED[type(symbolic)]
 
 
 def number_of(value: object) -> Number | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+import weakref
 from typing import Any
 
 import torch
@@ -25,8 +25,9 @@ from .frames import Owner, user_source
 from .geometry import Geometry
 from .host import HostValues
 from .memory import Cell, Place
-from .numbers import Number, number_of
+from .numbers import Number, expire, number_of
 from .replay.guards import ambient_modes
+from .replay.interrupts import Uninterrupted
 from .replay.origins import Fixed, Leaf, NumberOrigin, Origin
 from .tensor import CapturedTensor
 from .tracking.gradients import Gradients
@@ -44,7 +45,8 @@ class Recorder:
         self.host = HostValues()
         self.checks: list[Check] = []
         self.numbers: dict[Value, NumberOrigin] = {}
-        self.objects = ObjectWatcher()
+        self.symbolics: list[weakref.ref[Any]] = []
+        self.objects = ObjectWatcher(interception.record_functions_in)
         self.gradients = Gradients(self)
         self.optimizers = Optimizers(self)
         self.randomness = Randomness(self)
@@ -57,33 +59,44 @@ class Recorder:
         self.completed = False
         self._max_nodes, self._op_count = max_nodes, 0
         self._forward_sources: dict[int, Source] = {}
+        self._undo = contextlib.ExitStack()
 
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
+    def start(self) -> None:
+        """The caller must reach `stop`, even if this raises."""
         if active.recorder is not None:
             raise ScopeActiveError(
                 "this thread is already capturing. Complete and leave that scope first.",
                 user_source(),
             )
-        # Autocast's cached copies of weights must cross neither into the graph nor out of it.
-        torch.clear_autocast_cache()
-        # One thread, since a GPU's backward pass would otherwise run on another.
-        with interception.installed(), torch.autograd.set_multithreading_enabled(False), self.mode:
+        with Uninterrupted():
+            undo = self._undo
+            # Autocast's cached copies of weights must cross neither into the graph nor out of it.
+            torch.clear_autocast_cache()
+            undo.callback(torch.clear_autocast_cache)
+            undo.enter_context(interception.installed())
+            # One thread, since a GPU's backward pass would otherwise run on another.
+            undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+            undo.enter_context(self.mode)
             active.recorder = self
-            try:
-                yield
-            finally:
-                self.close()
-                active.recorder = origin.source = None
-                torch.clear_autocast_cache()
+            undo.callback(setattr, active, "recorder", None)
+            undo.callback(setattr, origin, "source", None)
+            undo.callback(self.close)
+
+    def stop(self) -> None:
+        with Uninterrupted():
+            self._undo.close()
 
     def close(self) -> None:
         """Puts every real tensor and object back as it was. No op is recorded after this."""
         if not self.completed:
-            self.completed = True
-            with suspended():
+            with Uninterrupted(), suspended():
+                self.completed = True
                 for part in (self.optimizers, self.objects, self.gradients, self.externals):
                     part.restore()
+                self.randomness.restore()
+                for reference in self.symbolics:
+                    if (symbolic := reference()) is not None:
+                        expire(symbolic)
 
     def require_open(self) -> None:
         if self.completed:
@@ -132,7 +145,10 @@ class Recorder:
         return tensor.capture_id if isinstance(tensor, CapturedTensor) else next(self.ids)
 
     def read(self, tensor: Tensor) -> Value:
-        return _lazy_signs(tensor, self.place(tensor).read())
+        place = self.place(tensor)
+        if place.cell.external is not None:
+            place.cell.external.was_read = True
+        return _lazy_signs(tensor, place.read())
 
     def write(self, tensor: Tensor, value: Value, repeats_allowed: bool = False) -> None:
         place = self.place(tensor)

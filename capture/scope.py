@@ -13,14 +13,16 @@ from torch import Tensor
 
 from ..ir import errors
 from ..ir.options import Options
+from ..ir.value import ancestors
 from .assemble import Boundary, assemble
 from .context import active, outside_scope, suspended
 from .externals import External
 from .frames import user_source
+from .interception import record_functions_in
 from .numbers import number_of
 from .recorder import Recorder
 from .replay.captured import CapturedGraph
-from .replay.origins import Leaf
+from .replay.origins import Leaf, Seed
 from .replay.trees import Flattened
 from .spec import Spec
 from .tensor import CapturedTensor
@@ -60,8 +62,9 @@ class CaptureScope:
             stack.callback(self._busy.release)
             with suspended():
                 recorder = Recorder(self._options.max_nodes)
-                _watch_variables(recorder, sys._getframe(1))
-            stack.enter_context(recorder.recording())
+            stack.callback(recorder.stop)
+            recorder.start()
+            _watch_variables(recorder, sys._getframe(1))
             self._recorder, self._inputs, self._exit = recorder, {}, stack.pop_all()
         return self
 
@@ -88,11 +91,7 @@ class CaptureScope:
         """A tensor that stands for one argument of the compiled graph."""
         recorder = self._open_recorder()
         if isinstance(example, CapturedTensor) and example.recorder is recorder:
-            raise errors.ComputedInputError(
-                f"capture tensor {example.capture_id} belongs to this scope, and cannot become an "
-                "input of it. Make the example before the with block, or give a ws.Spec.",
-                user_source(),
-            )
+            example = _description(recorder, example)
         if not isinstance(example, Tensor | Spec):
             raise errors.UnknownValueError(
                 f"scope.input takes a tensor or a ws.Spec, and got {type(example).__name__}. "
@@ -114,6 +113,7 @@ class CaptureScope:
             self._check_input(recorder, position, tensor)
         for position, value in enumerate(outputs):
             _check_output(recorder, position, value)
+        recorder.optimizers.require_none_made_for_state()
         declared = [self._inputs[id(tensor)] for tensor in inputs]
         with suspended():
             call = Flattened(tuple(_example(external) for _, external, _ in declared), {})
@@ -140,6 +140,20 @@ class CaptureScope:
             "x = scope.input(example), compute with x, and list x.",
             user_source(),
         )
+
+
+def _description(recorder: Recorder, example: CapturedTensor) -> Tensor:
+    """A real tensor in place of an example that was made on the spot, as by `torch.randn(3)`."""
+    sources = (x for x in ancestors([example.place.read()]) if x.op == "input")
+    if not all(isinstance(recorder.numbers.get(x), Seed) for x in sources):
+        raise errors.ComputedInputError(
+            f"capture tensor {example.capture_id} was computed in this scope, and cannot become "
+            "an input of it. Make the example before the with block, or give a ws.Spec.",
+            user_source(),
+        )
+    with suspended():
+        real = Spec(example.shape, example.dtype, example.device).example()
+        return real.requires_grad_(example.requires_grad)
 
 
 def _example(external: External) -> Tensor:
@@ -182,6 +196,7 @@ def _check_output(recorder: Recorder, position: int, value: Any) -> None:
 
 def _watch_variables(recorder: Recorder, frame: FrameType) -> None:
     """The variables are the block's own to rebind. The objects in them are watched."""
+    record_functions_in(frame.f_globals)
     global_names, all_names = names_used(frame.f_code)
     recorder.objects.names_in_code |= all_names
     named = {name: frame.f_globals[name] for name in global_names if name in frame.f_globals}

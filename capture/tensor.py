@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..ir.source import Source, origin
 from . import internals
-from .context import outside_scope
+from .context import active, outside_scope
 from .dtypes import torch_dtype
 from .host import no_value
 from .memory import Place
@@ -59,3 +59,16 @@ class CapturedTensor(Tensor):
 
     def __format__(self, spec: str) -> str:
         return self._unreadable() if spec else repr(self)
+
+
+def _readable_in_its_scope(name: str) -> Any:
+    def read(tensor: CapturedTensor) -> Any:
+        if active.recorder is not tensor.recorder:
+            raise no_value(tensor.capture_id, tensor.made_at)
+        return getattr(Tensor, name)(tensor)
+
+    return read
+
+
+for _name in ("item", "tolist", "__bool__", "__float__", "__int__", "__complex__", "__index__"):
+    setattr(CapturedTensor, _name, _readable_in_its_scope(_name))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -36,15 +37,24 @@ class SetOptimizerEntry:
         self.entry.container()[self.entry.key] = value
 
 
+def refillable(container: Any) -> MutableMapping[Any, Any] | None:
+    """The items of a mapping, or the attributes of a record."""
+    if isinstance(container, MutableMapping):
+        return container
+    return None if isinstance(container, list) else getattr(container, "__dict__", None)
+
+
 @dataclass(frozen=True, eq=False)
 class RefillArgument:
-    """For a dict among the arguments, as after `labels = batch.pop("labels")`."""
+    """For a dict or a record among the arguments, as after `labels = batch.pop("labels")`."""
 
     position: int
 
     def apply(self, call: Flattened, value: Any) -> None:
-        call.containers[self.position].clear()
-        call.containers[self.position].update(value)
+        table = refillable(call.containers[self.position])
+        assert table is not None
+        table.clear()
+        table.update(value)
 
 
 Effect: TypeAlias = SetSlot | SetTensorAttribute | SetOptimizerEntry | RefillArgument

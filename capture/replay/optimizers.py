@@ -12,10 +12,12 @@ from torch.optim import Optimizer
 
 from ...ir.types import FLOAT64, INT64, DType
 from ..geometry import Geometry
+from ..internals import STEP_WAS_CALLED
 from .slots import MismatchError, Slot, Unchanged
 
 # Stock optimizers give these the default 0, which a scheduler may turn into a float.
 _REAL_VALUED = {"lr", "weight_decay", "momentum", "dampening", "lr_decay", "eps", "lambd", "t0"}
+_VARYING = (Tensor, torch.SymInt, torch.SymFloat)
 _STRUCTURE = {"params", "param_names"}
 
 
@@ -63,7 +65,8 @@ def entries(optimizer: Optimizer) -> Iterator[tuple[Entry, Any]]:
         for key, value in list(state.items()):
             yield Entry(optimizer, "state", owner, key), value
     for key, value in list(attributes.items()):
-        if isinstance(value, Tensor | torch.SymInt | torch.SymFloat) or type(value) in (int, float):
+        is_flag = (value is None or type(value) is bool) and key != STEP_WAS_CALLED
+        if is_flag or type(value) in (int, float) or isinstance(value, _VARYING):
             yield Entry(optimizer, "attribute", None, key), value
 
 
@@ -109,12 +112,14 @@ def _is_numeric(kind: Hashable) -> bool:
 
 
 class OptimizerGuard:
-    def __init__(self, optimizer: Optimizer, seeds: Seeds) -> None:
+    def __init__(self, optimizer: Optimizer, seeds: Seeds, held: dict[Entry, Any]) -> None:
         self.optimizer, self.seeds = optimizer, seeds
         self.is_first_step = 0
-        self._held = dict(entries(optimizer))  # Keeps the ids in `_kinds` taken.
-        self._kinds = {entry: _kind(entry, value) for entry, value in self._held.items()}
-        self._held = {e: x for e, x in self._held.items() if not isinstance(x, Tensor)}
+        self.written: list[Entry] = []
+        self._kinds = {entry: _kind(entry, value) for entry, value in held.items()}
+        # Keeps the ids in `_kinds` taken.
+        self._held = [value for value in held.values() if not isinstance(value, Tensor)]
+        self._followed_elsewhere = {entry for entry, _ in entries(optimizer)} - held.keys()
         self._parameters = [list(group["params"]) for group in optimizer.param_groups]
 
     def match(self) -> None:
@@ -127,9 +132,13 @@ class OptimizerGuard:
         unseeded = bool(self.seeds) and not any(entry in found for entry in self.seeds)
         seeded = {} if unseeded else {entry: _kind(entry, x) for entry, x in self.seeds.items()}
         expected = self._kinds | seeded
-        for entry in (*expected, *(entry for entry in found if entry.section == "state")):
+        for entry in (
+            *expected,
+            *self.written,
+            *(entry for entry in found if entry.section == "state"),
+        ):
             old, new = expected.get(entry, "nothing"), found.get(entry, "nothing")
-            if old != new:
+            if old != new and entry not in self._followed_elsewhere:
                 raise MismatchError(f"{entry} changed from {old} to {new}")
         if unseeded:
             self.is_first_step = 1
@@ -141,7 +150,9 @@ class OptimizerGuard:
     def end_first_step(self, completed: bool) -> None:
         if self.is_first_step and not completed:
             for entry in self.seeds:
-                self.optimizer.state.pop(entry.where, None)
+                entry.container().pop(entry.key, None)
+                if isinstance(entry.where, Tensor):
+                    self.optimizer.state.pop(entry.where, None)
         self.is_first_step = 0
 
     def watch(self, unchanged: Unchanged, rebound: Container[Entry]) -> None:
@@ -149,7 +160,14 @@ class OptimizerGuard:
         attributes = vars(self.optimizer)
         for key in ("param_groups", "state"):
             unchanged.add(Slot(attributes, key, key))
-            unchanged.add_all(attributes[key], key)
+            unchanged.add_size(attributes[key], key)
+        for entry in self.written:
+            if entry.section != "state":
+                unchanged.add_size(entry.container(), entry.section)
+        for owner, state in attributes["state"].items():
+            if isinstance(state, dict):
+                unchanged.add(Slot(attributes["state"], owner, "state"))
+        unchanged.add_all(attributes["param_groups"], "param_groups")
         for group in attributes["param_groups"]:
             unchanged.add(Slot(group, "params", "params"))
             unchanged.add_all(group["params"], "params")

@@ -24,9 +24,11 @@ class MismatchError(Exception):
 
 
 def contents(container: Any) -> dict[Any, Any]:
-    """A shallow copy of a dict, a collection, a closure cell or an object's `__slots__`."""
+    """A shallow copy of a dict, a collection, a cell, a class or an object's `__slots__`."""
     if isinstance(container, dict):
         return dict.copy(container)
+    if isinstance(container, type):
+        return dict(vars(container))
     if isinstance(container, CellType):
         with contextlib.suppress(ValueError):
             return {_CELL: container.cell_contents}
@@ -50,6 +52,8 @@ class Slot:
                 return dict.get(self.container, self.key, MISSING)
             if isinstance(self.key, int):
                 return self.container[self.key]
+            if isinstance(self.container, type):
+                return vars(self.container).get(self.key, MISSING)
             return getattr(self.container, self.key)
         except (IndexError, AttributeError, ValueError):
             return MISSING
@@ -60,10 +64,12 @@ class Slot:
                 self.container[self.key] = value
             elif self.get() is not MISSING:
                 del self.container[self.key]
-        elif value is not MISSING:
-            object.__setattr__(self.container, self.key, value)
+            return
+        base: Any = type if isinstance(self.container, type) else object
+        if value is not MISSING:
+            base.__setattr__(self.container, self.key, value)
         elif self.get() is not MISSING:
-            object.__delattr__(self.container, self.key)
+            base.__delattr__(self.container, self.key)
 
 
 class Unchanged:

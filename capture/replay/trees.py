@@ -20,6 +20,7 @@ from .. import internals
 from ..context import outside_scope
 from ..frames import user_source
 from ..tensor import CapturedTensor
+from .slots import MISSING
 
 _BY_VALUE = (
     *(type(None), int, str, bytes, range, slice, frozenset, enum.Enum, pathlib.PurePath),
@@ -46,8 +47,18 @@ def split(value: Any) -> Branch | None:
     if cls is not torch.Size and (node := internals.tree_node(value)) is not None:
         children, context = node.flatten_fn(value)
         return Branch((cls, context), children, lambda items: node.unflatten_fn(items, context))
-    is_record = dataclasses.is_dataclass(cls) or isinstance(value, _RECORDS)
+    is_record = dataclasses.is_dataclass(cls) or isinstance(value, _RECORDS) or _is_batch(value)
     return split_object(value) if is_record and not isinstance(value, nn.Module) else None
+
+
+def _is_batch(value: Any) -> bool:
+    """Whether it is a plain object of data, of which each call is likely to bring a new one."""
+    cls = type(value)
+    if cls.__new__ is not object.__new__ or hasattr(cls, "__slots__") or callable(value):
+        return False
+    held = getattr(value, "__dict__", {}).values()
+    tensors = [x for x in held if not isinstance(x, (*_BY_VALUE, float))]
+    return bool(tensors) and all(type(x) in (Tensor, CapturedTensor) for x in tensors)
 
 
 def split_object(value: Any) -> Branch:
@@ -59,9 +70,12 @@ def split_object(value: Any) -> Branch:
     if base is not None:
         children.append(base(value))
     cls = type(value)
+    native: Any = (
+        types.SimpleNamespace if isinstance(value, types.SimpleNamespace) else base or object
+    )
 
     def rebuild(items: list[Any]) -> Any:
-        fresh = (base or object).__new__(cls)
+        fresh = native.__new__(cls)
         for name, item in zip(names, items, strict=False):
             object.__setattr__(fresh, name, item)
         if base is not None:
@@ -79,6 +93,8 @@ class _Identity:
         return isinstance(other, _Identity) and self.value is other.value
 
     def __repr__(self) -> str:
+        if self.value is MISSING:
+            return "nothing"
         return f"the {type(self.value).__name__} at {id(self.value):#x}"
 
 

@@ -46,12 +46,15 @@ class Snapshot:
         tables = [attributes, state, *self._groups, *state.values()]
         self._tables = [(table, dict(table)) for table in tables if isinstance(table, dict)]
 
+    def tables(self) -> list[dict[Any, Any]]:
+        return [table for table, _ in self._tables]
+
     def restore(self) -> None:
         self._groups[:] = self._group_list
         for table, contents in self._tables:
-            # Private attributes are torch's notes to itself, such as "step was called".
+            # The one note that is kept stops a scheduler from warning that it came first.
             for key in [key for key in table if key not in contents]:
-                if table is not self._tables[0][0] or not key.startswith("_"):
+                if not (isinstance(key, str) and key == internals.STEP_WAS_CALLED):
                     del table[key]
             table.update(contents)
 
@@ -60,9 +63,11 @@ class FirstStep:
     def __init__(self, tracked: TrackedOptimizer, parameters: list[Tensor]) -> None:
         self._tracked, self._recorder = tracked, tracked.recorder
         self._stateless = {id(p) for p in parameters if not tracked.optimizer.state.get(p)}
+        self._before = {entry for entry, _ in entries(tracked.optimizer)}
         self._snapshot = Snapshot(tracked.optimizer)
         self._grads = [(p, get_grad(p)) for p in parameters]
         self._places = {external: external.place for external in self._recorder.externals.all}
+        self._python = None if tracked.is_stock else self._python_changes()
         self._stream = self._recorder.randomness.stream
         self._journal: dict[Cell, Value] = {}
         self._recorder.journal = self._journal
@@ -72,15 +77,33 @@ class FirstStep:
         groups = tracked.optimizer.param_groups
         return FirstStep(tracked, [p for group in groups for p in group["params"]])
 
+    def _python_changes(self) -> list[tuple[int, Any, Any]]:
+        own = self._recorder.optimizers.own_tables()
+        tables = (x for x in self._recorder.objects.tables if id(x.container) not in own)
+        return [(id(table), key, new) for table in tables for key, _, new in table.changes()]
+
+    def _is_repeatable(self) -> bool:
+        """Not if it stepped another optimizer or changed an object, which `_rewind` cannot undo."""
+        if self._recorder.journal is not self._journal:
+            return False
+        if self._python is None:
+            return True
+        before, after = (
+            [(*x[:2], id(x[2])) for x in y] for y in (self._python, self._python_changes())
+        )
+        return before == after
+
     def finish(self, args: Any, kwargs: Any) -> None:
         try:
             after = dict(entries(self._tracked.optimizer))
             created = {
                 entry: value
                 for entry, value in after.items()
-                if entry.section == "state" and id(entry.where) in self._stateless
+                if entry not in self._before
+                and (not isinstance(entry.where, Tensor) or id(entry.where) in self._stateless)
             }
-            if created:
+            # State of any other form is left to a second capture.
+            if created and all(map(_can_be_seeded, created.values())) and self._is_repeatable():
                 self._record_again(after, created, args, kwargs)
         finally:
             self._recorder.journal = None
@@ -96,7 +119,7 @@ class FirstStep:
         seeds: dict[Value, Value] = {}
         for entry, value in created.items():
             seeded = self._seeded(entry, value, seeds)
-            self._tracked.given[entry] = optimizer.state[entry.where][entry.key] = seeded
+            self._tracked.given[entry] = entry.container()[entry.key] = seeded
         internals.unhooked_step(optimizer)(*args, **kwargs)
 
         # All is read before anything is written, since tensors and cells overlap.
@@ -163,6 +186,10 @@ class FirstStep:
         number = recorder.number_input(OptimizerNumber(entry, None, dtype), 0)
         seeds[number.value] = ops.constant(0, dtype)
         return number.symbolic()
+
+
+def _can_be_seeded(value: Any) -> bool:
+    return value is None or isinstance(value, (Tensor, int, float, str, *numbers.SYMBOLIC))
 
 
 def _unmoved(value: Value) -> Value:

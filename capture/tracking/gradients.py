@@ -58,7 +58,7 @@ class Gradients:
 
     def _record(self, tensor: Tensor) -> GradRecord | None:
         record = self.records.get(id(tensor))
-        if record is None and tensor.is_leaf:
+        if record is None and tensor.is_leaf and not internals.is_transformed(tensor):
             if isinstance(tensor, CapturedTensor):
                 owner = self._arguments.get(id(tensor))
             else:
@@ -79,6 +79,8 @@ class Gradients:
             record.settled = True
 
     def note_flag_change(self, tensor: Tensor) -> None:
+        if internals.is_transformed(tensor):
+            return
         if not isinstance(tensor, CapturedTensor):
             self._recorder.require_open()
             self._recorder.external(tensor)
@@ -155,6 +157,7 @@ class Gradients:
                 if child is not None and child not in seen:
                     seen.add(child)
                     pending.append(child)
+        leaves = [leaf for leaf in leaves if not internals.is_transformed(leaf)]
         for leaf in leaves:
             if not isinstance(leaf, CapturedTensor):
                 self.leaves[id(leaf)] = leaf

@@ -8,7 +8,7 @@ import dis
 import functools
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,7 @@ from .randomness import PYTHON_GENERATORS, python_state
 ATOMS = (type(None), bool, int, float, complex, str, bytes)
 _CONTAINERS = (dict, list, collections.deque, set)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict)
+_OPTIMIZER_TABLES = ("param_groups", "state", "defaults")
 # A step may well reach a whole data set. Past these sizes, the search for state gives up on it.
 _MAX_OBJECTS = 50_000
 _MAX_ITEMS_ENTERED = 2_000
@@ -51,7 +52,7 @@ class Table:
     def slot(self, key: Any) -> Slot:
         if isinstance(self.container, types.CellType):
             return Slot(self.container, key, self.label)
-        if self.holder is None:
+        if self.holder is None and not (self.module is not None and isinstance(key, str)):
             shown = repr(key) if isinstance(key, ATOMS) else "..."
             return Slot(self.container, key, f"{self.label}[{shown}]")
         return Slot(self.container, key, f"{self.label}.{key}".lstrip("."))
@@ -81,7 +82,8 @@ class _Context:
 
 
 class ObjectWatcher:
-    def __init__(self) -> None:
+    def __init__(self, prepare_globals: Callable[[dict[str, Any]], None]) -> None:
+        self._prepare_globals = prepare_globals
         self.tables: list[Table] = []
         self.seen: dict[int, Any] = {}
         self.labels: dict[int, str] = {}
@@ -169,8 +171,8 @@ class ObjectWatcher:
     def _enter(self, value: Any, context: _Context) -> None:
         if isinstance(value, Tensor):
             return
-        if isinstance(value, Optimizer):  # Its own containers are followed by name, elsewhere.
-            self._link(value, (p for group in value.param_groups for p in group["params"]), context)
+        if isinstance(value, Optimizer):
+            self._enter_optimizer(value, context)
         elif isinstance(value, np.ndarray):
             self.arrays.append(value)
         elif isinstance(value, PYTHON_GENERATORS):
@@ -196,8 +198,19 @@ class ObjectWatcher:
                     getattr(x, "__func__", getattr(x, "fget", x)) for x in vars(value).values()
                 )
                 self._link(value, [*members, *value.__bases__], _Context(value.__name__))
+                self._add_table(value, _Context(value.__name__), value)
         else:
             self._enter_instance(value, context)
+
+    def _enter_optimizer(self, optimizer: Optimizer, context: _Context) -> None:
+        """Its groups and its state are followed by name, elsewhere. What they lead to is not."""
+        attributes = vars(optimizer)
+        groups, states = attributes.get("param_groups", ()), attributes.get("state", {}).values()
+        self._link(optimizer, (p for group in groups for p in group["params"]), context)
+        held = [x for name, x in attributes.items() if name not in _OPTIMIZER_TABLES]
+        held += (x for state in states if isinstance(state, dict) for x in state.values())
+        self._link(optimizer, [x for x in held if not isinstance(x, Tensor)], context)
+        self._link(optimizer, [type(optimizer)], context)
 
     def _enter_function(self, function: types.FunctionType, context: _Context) -> None:
         code = function.__code__
@@ -206,6 +219,7 @@ class ObjectWatcher:
         if self.is_users(function.__module__):
             global_names, all_names = names_used(code)
             self.names_in_code |= all_names
+            self._prepare_globals(function.__globals__)
             self._add_table(function.__globals__, _Context(""), function, global_names)
             self._link(function, (function.__defaults__, function.__kwdefaults__), context)
 
@@ -269,7 +283,7 @@ class ObjectWatcher:
             visited.add(id(item))
 
 
-_OPAQUE = (*ATOMS, Tensor, type, types.ModuleType, types.FunctionType, Optimizer)
+_OPAQUE = (*ATOMS, Tensor, type, types.ModuleType, types.FunctionType)
 
 
 def holds_tensor(value: Any) -> bool:
@@ -282,8 +296,6 @@ def _label(table: Table, key: Any) -> str:
     """Names a module's tensors as its state_dict does."""
     if table.module is not None and table.holder is table.module and key in MODULE_TABLES:
         return table.label
-    if table.module is not None and table.holder is None and isinstance(key, str):
-        return f"{table.label}.{key}"
     return table.slot(key).label
 
 

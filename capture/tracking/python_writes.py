@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import deque
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from types import CellType
@@ -32,8 +33,13 @@ class Rebinding:
 class PythonWrites:
     """Build it before the objects are restored, and call `guard` after."""
 
-    def __init__(self, watcher: ObjectWatcher, boundary: Container[int] | None) -> None:
-        """For a block, `boundary` has the ids of its declared inputs and outputs."""
+    def __init__(
+        self, watcher: ObjectWatcher, boundary: Container[int] | None, skipped: Container[int]
+    ) -> None:
+        """For a block, `boundary` has the ids of its declared inputs and outputs.
+
+        `skipped` has the ids of the containers whose changes are followed elsewhere.
+        """
         self._watcher, self._is_block = watcher, boundary is not None
         self.rebindings: list[Rebinding] = []
         self._changed: dict[Table, set[Any]] = {}
@@ -46,7 +52,7 @@ class PythonWrites:
             if name in vars(use.module)
         }
         for table in watcher.tables:
-            for key, old, new in self._writes(table):
+            for key, old, new in () if id(table.container) in skipped else self._writes(table):
                 self._changed.setdefault(table, set()).add(key)
                 if watcher.is_replayed(table, key, old, new):
                     self._replay(table, key, old, new, boundary or ())
@@ -65,7 +71,7 @@ class PythonWrites:
         return list(writes.values())
 
     def _report_counter(self, table: Table, key: Any) -> None:
-        watched = table.module is not None or isinstance(table.container, CellType) or table.partial
+        watched = table.module is not None or table.holder is not None
         if watched and isinstance(key, str) and not key.startswith("_"):
             logger.warning(
                 "the step changes %s, a Python number. That happens once, at capture, and not on "
@@ -85,7 +91,7 @@ class PythonWrites:
                 user_source(),
             )
         resized = isinstance(table.container, list) and len(table.container) != len(table.before)
-        carried = holds_tensor(old) and isinstance(table.container, dict | list | CellType)
+        carried = holds_tensor(old) and not isinstance(table.container, deque | set)
         if use is None and (captured or resized) and (resized or not carried):
             if captured and all(id(value) in boundary for value in captured):
                 return
@@ -120,7 +126,7 @@ class PythonWrites:
             keys = [key for key, child in table.before.items() if id(child) in relevant]
             changed = self._changed.get(table, set())
             _, name = self._module_tables.get(id(table.container), (None, None))
-            if name or (keys and table.holder is None):
+            if name or (keys and table.holder is None) or _is_arguments_own(table):
                 if not changed:
                     what = table.label if name in (None, *MODULE_HOOKS) else f"{table.label}.{name}"
                     unchanged.add_size(table.container, what)
@@ -137,7 +143,11 @@ class PythonWrites:
             use = self._watcher.modules.get(id(holder))
             if use is None or not isinstance(table.container, dict):
                 return []
-            read = (key for key in use.read if key in before and not isinstance(before[key], dict))
+            read = (
+                key
+                for key in use.read
+                if (not isinstance(before[key], dict) if key in before else _is_unset(holder, key))
+            )
             return [*sorted(read), "forward"]
         if table.partial or isinstance(table.container, CellType):
             return [key for key, x in before.items() if x is None or isinstance(x, Tensor)]
@@ -148,3 +158,15 @@ class PythonWrites:
             every = holder is None or not self._watcher.is_users(type(holder).__module__)
             return [key for key in before if every or key in mentioned]
         return []
+
+
+def _is_unset(module: nn.Module, name: str) -> bool:
+    """Whether a read of this attribute found nothing, or only a default on the class."""
+    if any(name in vars(module).get(table, ()) for table in MODULE_TABLES):
+        return False
+    return not name.startswith("__") and not hasattr(getattr(type(module), name, None), "__get__")
+
+
+def _is_arguments_own(table: Table) -> bool:
+    """Whether it is part of an object that is an argument, where a new entry may steer the step."""
+    return table.is_argument and table.module is None and isinstance(table.container, dict | list)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import threading
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -73,6 +74,8 @@ class DefaultGenerator:
             raise seeding_error()
         if recorder is not None and name in ("get_state", "set_state"):
             return getattr(recorder.randomness, name)
+        if name in ("seed", "manual_seed", "set_state"):
+            note_draw_elsewhere()
         return getattr(torch.default_generator, name)
 
 
@@ -83,12 +86,17 @@ class Randomness:
         self.stream = 0
         self._saved: dict[int, tuple[Tensor, int]] = {}
         self._torch_state = torch.default_generator.get_state()
+        self._initial_seed = torch.default_generator.initial_seed()
         self._python_states = self._global_states()
         self._draws_elsewhere = _draws_elsewhere
 
     @staticmethod
     def _global_states() -> list[str]:
         return [python_state(random), python_state(np.random)]
+
+    @property
+    def may_rewind(self) -> bool:
+        return bool(self._saved)
 
     def bits(self, shape: Shape) -> Value:
         if self._seed is None:
@@ -116,10 +124,22 @@ class Randomness:
                 user_source(),
             )
 
+    def _was_seeded(self) -> bool:
+        """By a method of the generator itself, which cannot be patched."""
+        generator = torch.default_generator
+        if threading.active_count() == 1:
+            return not torch.equal(generator.get_state(), self._torch_state)
+        return generator.initial_seed() != self._initial_seed
+
     def verify(self) -> None:
-        """Catches what the patches cannot: a function that was imported by name before them."""
-        if (
-            self._draws_elsewhere == _draws_elsewhere
-            and self._python_states != self._global_states()
-        ):
+        """Catches what the patches cannot, such as a function imported by name before them."""
+        if self._draws_elsewhere != _draws_elsewhere:
+            return
+        if self._was_seeded():
+            raise seeding_error()
+        if self._python_states != self._global_states():
             raise python_randomness_error()
+
+    def restore(self) -> None:
+        if self._draws_elsewhere == _draws_elsewhere and self._was_seeded():
+            torch.default_generator.set_state(self._torch_state)
