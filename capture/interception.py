@@ -303,6 +303,3 @@ def _stock() -> None:
     owner, name = internals.higher_order_entry()
     if hasattr(owner, name):
         _patch(owner, name)(control_flow.record_higher_order)
-
-    # The fused inference path of nn.Transformer builds nested tensors from the mask's contents.
-    _patch(torch.backends.mha, "get_fastpath_enabled")(lambda *_: False)
