@@ -155,7 +155,7 @@ class _Bound(BoundExecutable):
         return handle
 
     def wants_rebinding(self) -> bool:
-        return bool(self._waiting) and all(map(is_unaliased, self._waiting))
+        return any(map(is_unaliased, self._waiting))
 
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
         if self._lost:

@@ -34,9 +34,14 @@ def put(array: Array, sharding: Any, copy: bool) -> Any:
     )
 
 
-def storage_holders(tensor: Tensor) -> tuple[int, int]:
-    """How many tensors, and how many Python references, hold this tensor's storage."""
+def memory_holders(tensor: Tensor) -> tuple[int, int, int]:
+    """Counts of what may keep a pointer into this tensor's memory.
+
+    These are the tensors on its storage, Python's references to the storage, and C++ references to
+    the tensor itself, as a DLPack export has. Those of a tensor that requires grad are autograd's.
+    """
     import torch
 
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+    in_cpp = 1 if tensor.requires_grad else tensor._use_count()
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage), in_cpp

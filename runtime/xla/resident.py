@@ -37,10 +37,10 @@ _adopted: weakref.WeakValueDictionary[int, Resident] = weakref.WeakValueDictiona
 
 
 @functools.cache
-def _sole_holders() -> tuple[int, int]:
+def _sole_holders() -> tuple[int, int, int]:
     import torch
 
-    return internals.storage_holders(torch.empty(1, device="cpu"))
+    return internals.memory_holders(torch.empty(1, device="cpu"))
 
 
 def can_ever_move(tensor: Tensor, order: Shape | None) -> bool:
@@ -57,7 +57,7 @@ def can_ever_move(tensor: Tensor, order: Shape | None) -> bool:
 
 def is_unaliased(tensor: Tensor) -> bool:
     """A view, or a DLPack export, would be left behind by a move."""
-    return internals.storage_holders(tensor) == _sole_holders()
+    return internals.memory_holders(tensor) == _sole_holders()
 
 
 def resident_of(tensor: Tensor, order: Shape | None, sharding: Any) -> Resident | None:
