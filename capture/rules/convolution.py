@@ -62,6 +62,10 @@ def convolution(
         raise RuntimeError(
             f"Input type ({x.dtype}) and weight type ({weight.dtype}) should be the same"
         )
+    if bias is not None and (bias.shape != out.shape[1:2] or bias.dtype != x.dtype):
+        raise RuntimeError(f"a bias of type {bias.type} does not fit an output of type {out}")
+    if min(padding + output_padding, default=0) < 0:
+        raise RuntimeError("negative padding is not supported")
     window = _window(weight, stride, padding, dilation)
     if transposed:
         y = ops.conv_input_grad(x, weight, out.shape, window, groups)

@@ -11,12 +11,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ...ir import ops
 from ...ir.types import FLOAT32, FLOAT64, INT32, UINT8, Array, DType, Shape, TensorType
 from ...ir.value import Value
 from .operands import wide
-from .table import aten, rule
+from .table import aten, equivalent, rule
 from .taps import Taps
 
 
@@ -125,6 +127,15 @@ def _shortcut(axis: _Axis) -> _Axis:
     return axis._replace(factor=None if plain else axis.factor, dtype=FLOAT32)
 
 
+def _channels_last_shortcut(op: Any, x: Tensor, size: list[int], *factors: float | None) -> Any:
+    layout = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
+    if not (x.is_cpu and x.shape[1] > 3 and x.is_contiguous(memory_format=layout)):
+        return NotImplemented
+    axes = zip(x.shape[2:], size, factors, strict=False)
+    kept = tuple(_shortcut(_Axis(*entry, False, FLOAT32)).factor for entry in axes)
+    return NotImplemented if kept == factors else op(x, size, *kept)
+
+
 def _fixed_point(taps: Taps, x: Value, axis: int) -> Value:
     """Eager resizes bytes with 16-bit weights, and rounds after each axis."""
     assert taps.weight is not None
@@ -164,3 +175,5 @@ for _name, _mode in (_MODES | _ANTIALIASED).items():
     if hasattr(aten, _name):
         rule(getattr(aten, _name).default)(functools.partial(_forward, _mode))
         rule(getattr(aten, f"{_name}_backward").default)(functools.partial(_backward, _mode))
+for _op in (aten.upsample_nearest2d.default, aten.upsample_nearest3d.default):
+    equivalent(_op)(functools.partial(_channels_last_shortcut, _op))

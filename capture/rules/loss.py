@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...ir import ops
-from ...ir.types import INT64, TensorType
+from ...ir.types import INT64, UINT8, TensorType
 from ...ir.value import Value
 from .operands import Operand, as_value, checked_index, require_at_run_time, wide
 from .self_typed import self_typed
@@ -42,6 +42,8 @@ def nll_loss(
     reduction: int,
     ignored: int,
 ) -> tuple[Value, Value]:
+    if target.dtype not in (INT64, UINT8):
+        raise RuntimeError(f"expected target dtype to be Long or Byte, but got {target.dtype}")
     x, axis = wide(x), min(x.ndim - 1, 1)
     target = ops.reshape(target, x.shape[:axis] + x.shape[axis + 1 :])
     classes, weights = _class_weights(x, target, weight, ignored)

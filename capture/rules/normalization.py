@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...ir import ops
@@ -50,7 +50,18 @@ def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
     return x if bias is None else x + ops.cast(bias, x.dtype)
 
 
-@rule(aten.native_layer_norm)
+def _saved_types(described: list[Any], x: Tensor, *arguments: Any) -> list[Any]:
+    """A CPU's kernels save their statistics in the parameters' type. The meta kernels do not."""
+    if not x.is_cpu:
+        return described
+    types = {argument.dtype for argument in arguments if isinstance(argument, Tensor)} or {x.dtype}
+    if types != {x.dtype} and (types != {torch.float32} or x.itemsize != 2):
+        raise RuntimeError(f"mixed dtype (CPU): a norm of {x.dtype} has parameters of {types}")
+    (dtype,) = types
+    return [described[0], *(item._replace(dtype=dtype) for item in described[1:])]
+
+
+@rule(aten.native_layer_norm, layout=_saved_types)
 def layer_norm(
     out: list[TensorType],
     x: Value,
@@ -86,7 +97,7 @@ def _per_channel(x: Value, *vectors: Value | None) -> list[Any]:
     return [None if v is None else ops.along(ops.cast(v, x.dtype), 1, x.ndim) for v in vectors]
 
 
-@rule(aten.native_batch_norm, aten._native_batch_norm_legit.default)
+@rule(aten.native_batch_norm, aten._native_batch_norm_legit.default, layout=_saved_types)
 def batch_norm(
     out: list[TensorType],
     x: Value,
@@ -119,7 +130,13 @@ def batch_norm(
     return WithWrites((y, *saved), writes)
 
 
-@rule(aten._native_batch_norm_legit_no_training)
+@rule(aten._native_batch_norm_legit.no_stats, layout=_saved_types)
+def batch_norm_without_statistics(out: list[TensorType], *arguments: Any) -> WithWrites:
+    with_statistics = (*arguments[:3], None, None, *arguments[3:])
+    return batch_norm(out, *with_statistics)
+
+
+@rule(aten._native_batch_norm_legit_no_training, layout=_saved_types)
 def batch_norm_no_update(out: list[TensorType], *arguments: Any) -> tuple[Value, ...]:
     with_mode = (*arguments[:5], False, *arguments[5:])
     return batch_norm(out, *with_mode).result
@@ -170,17 +187,17 @@ def _per_group(x: Value, *vectors: Value | None) -> list[Any]:
     return [None if v is None else ops.reshape(v, (*x.shape[1:3], 1)) for v in vectors]
 
 
-def _like_input(position: int) -> Callable[..., list[Any]]:
-    """On a CPU the first result is channels-last if the input is. The meta kernels differ."""
-
-    def layout(described: list[Any], *arguments: Any) -> list[Any]:
-        x = arguments[position]
-        return [following(described[0], x) if x.is_cpu else described[0], *described[1:]]
-
-    return layout
+def _group_layout(described: list[Any], x: Tensor, *arguments: Any) -> list[Any]:
+    """On a CPU the result is channels-last if the input is."""
+    y, *statistics = _saved_types(described, x, *arguments)
+    return [following(y, x) if x.is_cpu else y, *statistics]
 
 
-@rule(aten.native_group_norm, layout=_like_input(0))
+def _group_backward_layout(described: list[Any], grad: Tensor, x: Tensor, *_: Any) -> list[Any]:
+    return [following(described[0], x) if x.is_cpu else described[0], *described[1:]]
+
+
+@rule(aten.native_group_norm, layout=_group_layout)
 def group_norm(
     out: list[TensorType], x: Value, weight: Value | None, bias: Value | None, *settings: Any
 ) -> tuple[Value, ...]:
@@ -192,7 +209,7 @@ def group_norm(
     return ops.reshape(y, out[0].shape), *(ops.reshape(v, x.shape[:2]) for v in (mean, scale))
 
 
-@rule(aten.native_group_norm_backward, layout=_like_input(1))
+@rule(aten.native_group_norm_backward, layout=_group_backward_layout)
 def group_norm_backward(
     out: list[TensorType],
     grad: Value,

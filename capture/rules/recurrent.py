@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ...ir import ops
+from ...ir.errors import DataDependentShapeError
 from ...ir.types import TensorType
 from ...ir.value import Value
+from ..frames import user_source
 from .operands import wide
-from .table import aten, rule
+from .table import aten, equivalent, rule
 
 
 class _Step(NamedTuple):
@@ -100,4 +102,13 @@ def lstm_layer_backward(out: list[TensorType], x: Value, *arguments: Any) -> tup
         *biases,
         hidden_grad,
         cell_grad,
+    )
+
+
+@equivalent(aten._pack_padded_sequence)
+def pack_padded_sequence(*_: Any) -> None:
+    raise DataDependentShapeError(
+        "the shape of a packed sequence depends on its lengths, and a graph's shapes are fixed. "
+        "Run the layer on the padded batch, and mask or gather its outputs by the lengths.",
+        user_source(),
     )

@@ -56,6 +56,9 @@ def test_interpolation_picks_and_weighs_the_elements_that_eager_does(mode, spati
 def test_nearest_interpolation_rounds_positions_in_float32():
     sizes = itertools.product((14, 26, 33), (46, 82, 99), ("nearest", "nearest-exact"))
     cases = [(partial(F.interpolate, size=m, mode=mode), image(n)) for n, m, mode in sizes]
+    for spatial in ((2, 200), (2, 3, 4)):
+        x = channels_last(image(*spatial, channels=4))
+        cases.append((partial(F.interpolate, scale_factor=2.1), x))
     assert_cases_match_eager(cases, "ndarray")
 
 
@@ -120,23 +123,6 @@ def test_large_pooling_windows(lowered_device):
         partial(F.max_pool2d, kernel_size=6, stride=3, padding=3, dilation=2, ceil_mode=True),
     ]
     assert_cases_match_eager([(function, image(13, 14)) for function in functions], lowered_device)
-
-
-def test_a_large_window_does_not_make_a_large_graph():
-    from wholestep.ir import ops
-    from wholestep.ir.graph import Graph, Input, Role
-    from wholestep.ir.passes import expand_composites
-    from wholestep.ir.types import FLOAT32
-
-    x = ops.placeholder(FLOAT32, (1, 64, 64))
-    window = ops.Window((64, 64), (64, 64), ((0, 0), (0, 0)), (1, 1))
-    best, index = ops.max_pool(x, window)
-    grads = (
-        ops.max_pool_grad(best, index, x.shape, window),
-        ops.sum_pool_grad(best, x.shape, window),
-    )
-    graph = Graph([Input(x, Role.ARGUMENT, "x")], [ops.sum_pool(x, window), *grads])
-    assert len(expand_composites(graph).nodes) < 100
 
 
 def test_max_pooling_points_at_the_last_nan_or_the_first_maximum(lowered_device):

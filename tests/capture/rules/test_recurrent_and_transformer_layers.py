@@ -58,6 +58,12 @@ def test_lstm_runs_without_gradients():
     assert_matches_eager(torch.no_grad()(nn.LSTM(4, 5)), torch.randn(3, 2, 4), device="ndarray")
 
 
+def test_a_packed_sequence_is_refused_with_a_remedy():
+    pack = ws.compile(nn.utils.rnn.pack_padded_sequence, device="ndarray")
+    with pytest.raises(ws.errors.DataDependentShapeError, match="padded batch"):
+        pack(torch.ones(3, 2, 4), torch.tensor([3, 2]))
+
+
 def padding_mask():
     return torch.arange(5) >= torch.tensor([[5], [3]])
 
@@ -76,6 +82,7 @@ def test_transformer_trains_like_eager(lowered_device):
 
 MASKS = [
     (None, None),
+    (None, padding_mask()),
     (None, padding_mask().flip(1)),
     (torch.ones(5, 5).triu(1).bool(), padding_mask()),
 ]
