@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..ir.graph import Graph, Role
+from ..ir.graph import Check, Graph, Role
 from ..ir.interpreter import Interpreter
-from ..ir.passes.checks import ALL_PASSED, gate_on_checks, split_checks
+from ..ir.passes.checks import ALL_PASSED, gate_on_checks, index_sources, split_checks
 from ..ir.types import Array, Shape
-from ..ir.value import ancestors
+from ..ir.value import Value, ancestors
 from .arrays import as_array
 from .backend import BoundExecutable, Executable
 
@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from torch import Tensor
+
+_MAX_LISTED = 512
+_Range = tuple[int, int, int]
+"""An argument's position, and the bounds of its elements."""
 
 
 class CheckedExecutable(Executable):
@@ -34,12 +38,36 @@ class CheckedExecutable(Executable):
             if value in needed
         ]
         self.evaluate = Interpreter([value for _, _, value in self.host_inputs], passed)
+        self.ranges = _argument_ranges(self.host_checks, graph.inputs_of(Role.ARGUMENT))
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
         inner = self.inner.bind(state, orders)
         if not self.host_checks and not self.gated_checks:
             return inner
         return _Checked(self, inner, state, orders)
+
+
+def _argument_ranges(checks: Sequence[Check], arguments: list[Value]) -> list[_Range] | None:
+    """Ranges for short vectors of labels that, if they hold, spare starting NumPy at all."""
+    ranges = []
+    for check in checks:
+        sources = index_sources(check)
+        if sources is None:
+            return None
+        for source in sources:
+            if source not in arguments or source.ndim != 1 or not 0 < source.size <= _MAX_LISTED:
+                return None
+            bounds = check.passed.attrs
+            ranges.append((arguments.index(source), bounds["low"], bounds["high"]))
+    return ranges
+
+
+def _within(ranges: list[_Range] | None, arguments: Sequence[Tensor]) -> bool:
+    for position, low, high in ranges or ():
+        labels = arguments[position].tolist()
+        if min(labels) < low or max(labels) >= high:
+            return False
+    return ranges is not None
 
 
 class _Checked(BoundExecutable):
@@ -58,7 +86,7 @@ class _Checked(BoundExecutable):
 
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
         executable = self._executable
-        if executable.host_checks:
+        if executable.host_checks and not _within(executable.ranges, arguments):
             self._check_on_host(arguments, numbers)
         outputs = self._inner.run(arguments, numbers)
         if executable.gated_checks and (failed := int(outputs.pop())) != ALL_PASSED:

@@ -17,6 +17,8 @@ from ..value import Value
 # About what NumPy handles in the time that selecting between two states would take.
 _HOST_MAX_DEPTH = 24
 _HOST_MAX_ELEMENTS = 1 << 18
+# Each element of their result is an element of an operand.
+_CHOOSING_OPS = ("select", "reshape", "transpose", "broadcast", "slice", "concat", "pad")
 ALL_PASSED = -1
 
 
@@ -45,3 +47,22 @@ def gate_on_checks(graph: Graph) -> Graph:
     passed = ops.eq(status, ALL_PASSED)
     updates = {state: ops.select(passed, new, state) for state, new in graph.updates.items()}
     return Graph(graph.inputs, [*graph.outputs, status], updates)
+
+
+def index_sources(check: Check) -> list[Value] | None:
+    """Inputs such that an index check passes if all their elements are in its range."""
+    if check.passed.op != "in_range":
+        return None
+    low, high = check.passed.attrs["low"], check.passed.attrs["high"]
+    pending, sources = list(check.passed.operands), {}
+    for _ in range(_HOST_MAX_DEPTH):
+        if not pending:
+            return list(sources)
+        value = pending.pop()
+        if value.op == "input":
+            sources[value] = None
+        elif value.op in _CHOOSING_OPS:
+            pending += value.operands[value.op == "select" :]
+        elif value.op != "constant" or not all(low <= x < high for x in value.attrs["data"].flat):
+            return None
+    return None
