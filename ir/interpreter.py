@@ -43,7 +43,9 @@ def unsupported(node: Value, device: str) -> UnsupportedOpError:
     )
 
 
-def _small_constants(nodes: Sequence[Value]) -> dict[Value, Array]:
+def _small_constants(
+    nodes: Sequence[Value], kernel_for: Callable[[Value], Kernel]
+) -> dict[Value, Array]:
     """These are made once, since for small arrays making them is much of the work."""
     arrays: dict[Value, Array] = {}
     for node in nodes:
@@ -63,7 +65,7 @@ class Interpreter:
         kernel_for: Callable[[Value], Kernel] = kernel_for,
     ) -> None:
         nodes = [value for value in ancestors(outputs) if value.op != "input"]
-        constants = _small_constants(nodes)
+        constants = _small_constants(nodes, kernel_for)
         nodes = [node for node in nodes if node not in constants]
         self._constants = list(constants.values())
         slot = {value: index for index, value in enumerate([*inputs, *constants, *nodes])}
