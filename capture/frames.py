@@ -7,6 +7,7 @@ import os
 import site
 import sys
 import sysconfig
+import traceback
 from enum import IntEnum
 from types import FrameType
 
@@ -56,3 +57,10 @@ def user_source(at_least: Owner = Owner.USER, stop: FrameType | None = None) -> 
             fallback = Source(file, frame.f_lineno)
         frame = frame.f_back
     return fallback
+
+
+def raised_at(error: BaseException) -> Source | None:
+    """The innermost of the user's lines that `error` has passed through."""
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [Source(frame.f_code.co_filename, line) for frame, line in frames]
+    return next((x for x in reversed(lines) if owner_of(x.file) is Owner.USER), None)

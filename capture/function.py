@@ -28,6 +28,9 @@ def capture_call(
     try:
         recorder.start()
         return _record(recorder, function, call, args, kwargs)
+    except RuntimeError as error:
+        recorder.explain(error)
+        raise
     finally:
         recorder.stop()
 

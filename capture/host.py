@@ -18,14 +18,16 @@ from ..ir.value import Value
 from .frames import user_source
 
 
-def no_value(capture_id: int, made_at: Source | None = None) -> UninitializedValueError:
+def no_value(
+    capture_id: int, made_at: Source | None = None, read_at: Source | None = None
+) -> UninitializedValueError:
     made = f" (made at {made_at.file}:{made_at.line})" if made_at else ""
     return UninitializedValueError(
         f"capture tensor {capture_id} has no initialized value{made}. Its contents exist only "
         "when the compiled program runs, so Python cannot read them, move them out or branch on "
         "them now. Return the tensor, or its .item(), and use it after the call; to choose by "
         "data inside the step, use torch.where.",
-        user_source(),
+        read_at or user_source(),
     )
 
 

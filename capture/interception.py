@@ -288,6 +288,13 @@ def _stock() -> None:
         lambda _, __, *args, **kwargs: stock.update_average(*args, **kwargs)
     )
 
+    for owner, name, message in (
+        (nn.functional, "gaussian_nll_loss", "var has negative entry/entries"),
+        (torch, "istft", "istft: the window overlap-add is 0 somewhere"),
+        (nn.utils.clip_grad, internals.TOTAL_NORM, "the total norm of the gradients is non-finite"),
+    ):
+        _patch(owner, name)(stock.checking(message))
+
     @_patch(torch, internals.IS_ALL_TRUE)
     def is_all_true(recorder: Recorder, original: Any, valid: Tensor) -> Any:
         caller = sys._getframe(2).f_globals.get("__name__", "")

@@ -24,6 +24,7 @@ TensorBase: Any = _C.TensorBase
 """Has the unpatched form of every Tensor method and attribute."""
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
 RUN_BACKWARD = "_engine_run_backward"
+TOTAL_NORM = "_get_total_norm"
 IS_ALL_TRUE = "_is_all_true"
 STEP_WAS_CALLED = "_opt_called"
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -136,6 +137,11 @@ def tree_node(value: object) -> Any:
 def higher_order_entry() -> tuple[Any, str]:
     """The function by which torch.cond and its like hand their call to Dynamo."""
     return sys.modules["torch._higher_order_ops.utils"], "_hop_compile_and_call"
+
+
+def is_data_access(error: BaseException | None) -> bool:
+    """Whether torch's C++ has tried to read the memory of a tensor that has none."""
+    return type(error) is RuntimeError and "its data is not allocated yet" in str(error)
 
 
 def check_batch_norm_input(module: BatchNorm, x: Tensor) -> None:

@@ -17,6 +17,7 @@ import torch
 
 from ..ir import ops
 from ..ir.errors import CaptureError
+from ..ir.graph import Check
 from ..ir.types import BOOL, FLOAT64, INT64, DType, is_complex, is_float
 from ..ir.value import Value, elementwise
 from .context import active, outside_scope
@@ -62,6 +63,9 @@ class Number:
         """A plain number, at the cost of a condition. Raises if it depends on tensor data."""
         if active.recorder is not self.recorder:
             raise no_value(self.capture_id, self.value.source)
+        if (message := self.recorder.raises_if_true) and self.is_bool() and not self.has_hint():
+            self.recorder.checks.append(Check(~self.value, message, source=user_source()))
+            return False
         return self.recorder.host.decide(self.value, self.capture_id).item()
 
     def combine(

@@ -21,9 +21,9 @@ from .context import active, outside_scope, suspended
 from .dispatch import RecordingMode
 from .dtypes import to_array
 from .externals import External, Externals, show_write
-from .frames import Owner, user_source
+from .frames import Owner, raised_at, user_source
 from .geometry import Geometry
-from .host import HostValues
+from .host import HostValues, no_value
 from .memory import Cell, Place
 from .numbers import Number, expire, number_of
 from .replay.guards import ambient_modes
@@ -56,6 +56,8 @@ class Recorder:
         self.offset_matters: set[External] = set()
         # While it is a dict: what each cell held before its first write.
         self.journal: dict[Cell, Value] | None = None
+        # Set within stock code that branches on data only to raise this message.
+        self.raises_if_true: str | None = None
         self.completed = False
         self._max_nodes, self._op_count = max_nodes, 0
         self._forward_sources: dict[int, Source] = {}
@@ -85,6 +87,11 @@ class Recorder:
     def stop(self) -> None:
         with Uninterrupted():
             self._undo.close()
+
+    def explain(self, error: BaseException | None) -> None:
+        """Raises our own error in place of one that torch words in terms of its internals."""
+        if error is not None and internals.is_data_access(error):
+            raise no_value(next(self.ids), read_at=raised_at(error)) from error
 
     def close(self) -> None:
         """Puts every real tensor and object back as it was. No op is recorded after this."""

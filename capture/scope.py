@@ -69,11 +69,16 @@ class CaptureScope:
         return self
 
     def __exit__(
-        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
     ) -> None:
-        completed = self._recorder is not None and self._recorder.completed
-        self._recorder, self._inputs = None, {}
+        recorder, self._recorder, self._inputs = self._recorder, None, {}
+        assert recorder is not None
+        completed = recorder.completed
         self._exit.close()
+        recorder.explain(error)
         if kind is None and not completed:
             raise errors.ScopeIncompleteError(
                 "the scope ended without scope.complete(inputs=[...], outputs=[...]), so what it "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,9 @@ from torch.optim import swa_utils
 from . import internals
 from .context import current
 from .rules.operands import require_at_run_time
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
 
 
 def batch_norm(original: Callable[..., Tensor], module: Any, input: Tensor) -> Tensor:
@@ -57,6 +60,19 @@ def validate(valid: Tensor) -> bool:
     message = "a distribution was given a parameter or a sample outside its constraint"
     require_at_run_time(current().read(valid), message)
     return True
+
+
+def checking(message: str) -> Callable[..., Any]:
+    """For a function whose every branch on data has the form `if bad: raise`."""
+
+    def call(recorder: Recorder, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        outer, recorder.raises_if_true = recorder.raises_if_true, message
+        try:
+            return original(*args, **kwargs)
+        finally:
+            recorder.raises_if_true = outer
+
+    return call
 
 
 def last_rates(scheduler: Any) -> list[Any]:

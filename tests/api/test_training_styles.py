@@ -10,7 +10,8 @@ from torch.optim import swa_utils
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from twins import assert_same_story
 
-from support import batch, small_model, trainer
+import wholestep as ws
+from support import assert_matches_eager, batch, small_model, trainer
 
 
 def with_step(body, make_model=small_model, steps=3):
@@ -200,6 +201,26 @@ STEPS = [
 @pytest.mark.parametrize("body", STEPS)
 def test_a_step_as_it_is_written(body):
     assert_same_story(with_step(body), "ndarray", captures=1)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: F.gaussian_nll_loss(x, x, x),
+        lambda x: torch.distributions.Normal(x, x).log_prob(x),
+        lambda x: clipped_or_refused(x.log()),
+    ],
+)
+def test_stock_code_that_looks_at_data_only_to_raise_does_so_on_each_call(f):
+    compiled = assert_matches_eager(f, torch.rand(3), device="ndarray")
+    with pytest.raises(ws.errors.CheckFailedError, match="test_training_styles"):
+        compiled(-torch.ones(3))
+
+
+def clipped_or_refused(grad):
+    p = torch.zeros_like(grad)
+    p.grad = grad
+    return nn.utils.clip_grad_norm_([p], 1, error_if_nonfinite=True)
 
 
 def test_autocast_to_bfloat16(device):

@@ -45,6 +45,7 @@ READS = {
     "size": lambda x: torch.ones(x.argmax().item()),
     "slice": lambda x: x[: x.argmax().item()],
     "max": lambda x: max(x[0], x[1]),
+    "split": lambda x: x.tensor_split(x.long()),
     "row": lambda x: x[x.argmax()],
     "nonzero": lambda x: x.sum().is_nonzero(),
 }
