@@ -84,13 +84,12 @@ class _Assembly:
         recorder, outputs = self.recorder, self.outputs
         recorder.randomness.verify()
         self._optimizer_writes()
-        python = PythonWrites(
-            recorder.objects, self.boundary.declared, recorder.optimizers.own_tables()
-        )
+        python = PythonWrites(recorder, self.boundary.declared)
         self.writes += [(effects.SetSlot(change.slot), change.new) for change in python.rebindings]
-        self._gradient_writes()
         builders = [outputs.builder(x) for x in (result, *(value for _, value in self.writes))]
         call = self._rebound_slots(python)
+        self._gradient_writes()
+        builders += [outputs.builder(value) for _, value in self.writes[len(builders) - 1 :]]
         recipes = outputs.recipes()
 
         undeclared = self.boundary.undeclared
@@ -188,13 +187,16 @@ class _Assembly:
             found = Flattened((change.old,), {}).tensors
             used = [external for external in map(recorder.externals.find, found) if external]
             # A tensor that the step can reach in two ways may have been read through the other.
-            if any(len(recorder.objects.parents[id(x.real)]) > 1 for x in used):
+            if any(recorder.objects.reference_count(x.real) > 1 for x in used):
                 self.still_fixed.append(change.slot)
             elif used or change.was_read:
                 self.rebound.append(ReboundSlot(change.slot, call.describe(change.old)))
                 for external in used:
                     assert external.real is not None
-                    external.origin = Leaf(call.position(external.real))
+                    old, external.origin = external.origin, Leaf(call.position(external.real))
+                    for other in recorder.externals.all:
+                        if isinstance(other.origin, GradOf) and other.origin.owner is old:
+                            other.origin = GradOf(external.origin)
         return call
 
     def _is_per_call(self, origin: Origin) -> bool:

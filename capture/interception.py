@@ -24,11 +24,12 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..ir.errors import CaptureError, PythonWriteError
 from . import control_flow, internals, number_functions, stock
-from .context import active
+from .context import active, suspended
 from .frames import user_source
 from .host import no_value
 from .internals import TensorBase
 from .replay.interrupts import Uninterrupted
+from .replay.trees import Flattened
 from .tracking import randomness
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def installed() -> Iterator[None]:
 
 
 def record_functions_in(namespace: dict[str, Any]) -> None:
-    """Makes `max`, `min` and what a module has imported from `math` take symbolic numbers."""
+    """Patches, for one module, `max`, `min`, `next` and what it has imported from `math`."""
 
     def restore(name: str, ours: Any, old: Any) -> None:
         if namespace.get(name) is ours:
@@ -71,9 +72,27 @@ def record_functions_in(namespace: dict[str, Any]) -> None:
     if id(namespace) not in _shadowed:
         with Uninterrupted(), _lock:
             _shadowed.add(id(namespace))
-            for name, ours in number_functions.replacements(namespace).items():
+            replacements = number_functions.replacements(namespace)
+            if "next" not in namespace:
+                replacements["next"] = _gated(next, _next_item)
+            for name, ours in replacements.items():
                 _undo.callback(restore, name, ours, namespace.get(name, _ABSENT))
                 namespace[name] = ours
+
+
+def _next_item(recorder: Recorder, original: Any, iterator: Any, *default: Any) -> Any:
+    if id(iterator) not in recorder.objects.seen:
+        return original(iterator, *default)
+    with suspended():
+        item = original(iterator, *default)
+        is_data = Flattened((item,), {}).tensors or isinstance(item, numpy.ndarray)
+    if is_data:
+        raise PythonWriteError(
+            "the step takes its data from an iterator, and every call would use this one item. "
+            "Call next() outside the step, and pass the batch in.",
+            user_source(),
+        )
+    return item
 
 
 def _replace(owner: Any, name: str, new: Any) -> None:

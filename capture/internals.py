@@ -139,6 +139,16 @@ def higher_order_entry() -> tuple[Any, str]:
     return sys.modules["torch._higher_order_ops.utils"], "_hop_compile_and_call"
 
 
+def redefines_functions(cls: type[Tensor]) -> bool:
+    own = getattr(cls.__torch_function__, "__func__", cls.__torch_function__)
+    return own not in (NO_TORCH_FUNCTION, vars(Tensor)["__torch_function__"].__func__)
+
+
+def mark_as_parameter(wrapper: Any) -> None:
+    """Makes `isinstance(wrapper, nn.Parameter)` true."""
+    wrapper._is_param = True
+
+
 def is_data_access(error: BaseException | None) -> bool:
     """Whether torch's C++ has tried to read the memory of a tensor that has none."""
     return type(error) is RuntimeError and "its data is not allocated yet" in str(error)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import copy
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+import numpy as np
 from torch import Tensor
 
 from ..ir.errors import CaptureError
@@ -41,6 +43,7 @@ class Outputs:
     def builder(self, value: Any) -> Builder:
         """No builder may hold a captured value, which would keep the whole capture alive."""
         if isinstance(value, Tensor):
+            self._recorder.place(value)  # A real tensor that is only passed on is an input too.
             index, _ = self._tensors.setdefault(id(value), (len(self._tensors), value))
             return lambda tensors, outputs: tensors[index]
         if number_of(value) is not None:
@@ -51,7 +54,10 @@ class Outputs:
         if branch is None and any(True for _ in objects.captured_within(value)):
             branch = split_object(value)
         if branch is None:
-            return _constant(value)
+            is_own = (
+                isinstance(value, np.ndarray | set | bytearray) and id(value) not in objects.seen
+            )
+            return _copied(value) if is_own else _constant(value)
         if id(value) in self._open:
             raise CaptureError(
                 f"the step's result, a {type(value).__name__}, contains itself. "
@@ -102,3 +108,8 @@ class Outputs:
 
 def _constant(value: Any) -> Builder:
     return lambda tensors, outputs: value
+
+
+def _copied(value: Any) -> Builder:
+    kept = copy.copy(value)
+    return lambda tensors, outputs: copy.copy(kept)

@@ -27,8 +27,9 @@ from .host import HostValues, no_value
 from .memory import Cell, Place
 from .numbers import Number, expire, number_of
 from .replay.guards import ambient_modes
-from .replay.interrupts import Uninterrupted
+from .replay.interrupts import InterruptedBetweenOps, Uninterrupted
 from .replay.origins import Fixed, Leaf, NumberOrigin, Origin
+from .replay.trees import plain_attributes
 from .tensor import CapturedTensor
 from .tracking.gradients import Gradients
 from .tracking.objects import ObjectWatcher
@@ -61,7 +62,7 @@ class Recorder:
         self.completed = False
         self._max_nodes, self._op_count = max_nodes, 0
         self._forward_sources: dict[int, Source] = {}
-        self._undo = contextlib.ExitStack()
+        self._undo, self._interrupts = contextlib.ExitStack(), InterruptedBetweenOps()
 
     def start(self) -> None:
         """The caller must reach `stop`, even if this raises."""
@@ -70,8 +71,9 @@ class Recorder:
                 "this thread is already capturing. Complete and leave that scope first.",
                 user_source(),
             )
+        undo = self._undo
+        undo.enter_context(self._interrupts)
         with Uninterrupted():
-            undo = self._undo
             # Autocast's cached copies of weights must cross neither into the graph nor out of it.
             torch.clear_autocast_cache()
             undo.callback(torch.clear_autocast_cache)
@@ -85,8 +87,7 @@ class Recorder:
             undo.callback(self.close)
 
     def stop(self) -> None:
-        with Uninterrupted():
-            self._undo.close()
+        self._undo.close()
 
     def explain(self, error: BaseException | None) -> None:
         """Raises our own error in place of one that torch words in terms of its internals."""
@@ -115,6 +116,7 @@ class Recorder:
 
     def begin_op(self) -> None:
         self.require_open()
+        self._interrupts.deliver()
         self._op_count += 1
         if self._op_count > self._max_nodes:
             raise NodeLimitError(
@@ -190,6 +192,9 @@ class Recorder:
         with torch.inference_mode(example.is_inference()):
             stand_in = self.stand_in(external)
             stand_in.requires_grad = example.requires_grad
+        vars(stand_in).update(plain_attributes(example) | vars(stand_in))
+        if isinstance(example, torch.nn.Parameter):
+            internals.mark_as_parameter(stand_in)
         self.gradients.add_argument(stand_in, external)
         return external, stand_in
 

@@ -23,7 +23,7 @@ from .numbers import number_of
 from .recorder import Recorder
 from .replay.captured import CapturedGraph
 from .replay.origins import Leaf, Seed
-from .replay.trees import Flattened
+from .replay.trees import Flattened, plain_attributes
 from .spec import Spec
 from .tensor import CapturedTensor
 from .tracking.objects import names_used
@@ -165,9 +165,11 @@ def _example(external: External) -> Tensor:
     """Never the same object twice, since one example may serve for inputs that later differ."""
     real = external.real
     assert real is not None
-    if real.is_leaf:
-        return real.detach().requires_grad_(real.requires_grad)
-    return real.view_as(real)
+    example = (
+        real.detach().requires_grad_(real.requires_grad) if real.is_leaf else real.view_as(real)
+    )
+    vars(example).update(plain_attributes(real))
+    return example
 
 
 def _listed(values: Iterable[Any], what: str) -> list[Any]:

@@ -6,6 +6,8 @@ import _signal  # type: ignore[import-not-found]  # `signal` adds microseconds o
 import threading
 from typing import Any
 
+from ..frames import Owner, owner_of
+
 
 class Uninterrupted:
     """A context manager. Python runs signal handlers on the main thread only."""
@@ -27,3 +29,20 @@ class Uninterrupted:
             _signal.signal(_signal.SIGINT, self._handler)
             if self._pending:
                 self._handler(*self._pending)
+
+
+class InterruptedBetweenOps(Uninterrupted):
+    """For a capture, which must stay interruptible, but not while it has torch's modes switched."""
+
+    __slots__ = ()
+
+    def _hold(self, *arguments: Any) -> None:
+        is_repeated, self._pending = bool(self._pending), arguments
+        frame = arguments[1]
+        if is_repeated or frame is None or owner_of(frame.f_code.co_filename) is Owner.USER:
+            self.deliver()
+
+    def deliver(self) -> None:
+        pending, self._pending = self._pending, ()
+        if pending:
+            self._handler(*pending)

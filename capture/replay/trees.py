@@ -121,12 +121,19 @@ class Flattened:
             position = self._positions.setdefault(id(value), len(self.tensors))
             if position < len(self.tensors):
                 return "alias", position
-            if type(value) is not Tensor or value.layout is not _STRIDED or value.is_conj():
+            extras = None
+            if (
+                type(value) is not Tensor
+                or value.layout is not _STRIDED
+                or value.is_conj()
+                or value.__dict__
+            ):
                 require_plain(value)
+                extras = _extras(value)
             self.tensors.append(value)
             self.strides.append(value.stride())
             autograd = value.requires_grad and (value.is_leaf, _has_hooks(value))
-            return "tensor", value.shape, value.dtype, value.device, autograd
+            return "tensor", value.shape, value.dtype, value.device, autograd, extras
         if isinstance(value, _BY_VALUE):
             return "value", type(value), value
         if isinstance(value, float | complex | np.generic):
@@ -173,6 +180,22 @@ def require_plain(tensor: Tensor) -> None:
     raise CaptureError(f"{problem}.", user_source())
 
 
+def plain_attributes(tensor: Tensor) -> dict[str, Any]:
+    """What Python code has noted on a tensor, and must also find on its stand-in."""
+    found = {name: x for name, x in vars(tensor).items() if isinstance(x, (*_BY_VALUE, float))}
+    return found
+
+
+def _extras(tensor: Tensor) -> dict[str, Any] | None:
+    if internals.redefines_functions(type(tensor)):
+        raise CaptureError(
+            f"{type(tensor).__name__} redefines torch's functions, which capture would bypass. "
+            "Pass .as_subclass(torch.Tensor) of it.",
+            user_source(),
+        )
+    return plain_attributes(tensor) or None
+
+
 def _has_hooks(tensor: Tensor) -> bool:
     return any(getattr(tensor, name) for name in internals.TENSOR_HOOKS)
 
@@ -203,6 +226,8 @@ def difference(label: str, old: tuple[Any, ...], new: tuple[Any, ...]) -> str | 
             if a != b:
                 a, b = (tuple(x) if name == "shape" else x for x in (a, b))
                 return f"the {name} of {label} changed from {a} to {b}"
+        if old[4] == new[4]:
+            return f"the class or the attributes of {label} changed"
         return f"requires_grad, the history or the hooks of {label} changed"
     if old[0] == new[0] == "container":
         if old[1] != new[1] or len(old[2]) != len(new[2]):

@@ -6,6 +6,7 @@ import argparse
 import collections
 import dis
 import functools
+import queue
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -26,7 +27,7 @@ from .randomness import PYTHON_GENERATORS, python_state
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes)
 _CONTAINERS = (dict, list, collections.deque, set)
-_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict)
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, queue.Queue)
 _OPTIMIZER_TABLES = ("param_groups", "state", "defaults")
 # A step may well reach a whole data set. Past these sizes, the search for state gives up on it.
 _MAX_OBJECTS = 50_000
@@ -94,6 +95,8 @@ class ObjectWatcher:
         self.generators: list[tuple[Any, str]] = []
         self.arrays: list[np.ndarray] = []
         self._own_packages: set[str] = set()
+        self._watches_function = False
+        self._named_by_module: set[int] = set()
         self._queue: collections.deque[tuple[Any, _Context]] = collections.deque()
 
     def watch(self, root: Any, label: str, is_argument: bool = False) -> None:
@@ -108,6 +111,7 @@ class ObjectWatcher:
 
     def watch_function(self, function: Any) -> None:
         """The step's own code counts as the user's, even where it is an installed package's."""
+        self._watches_function = True
         package = (getattr(function, "__module__", None) or "").partition(".")[0]
         if package != "torch":
             self._own_packages.add(package)
@@ -159,6 +163,20 @@ class ObjectWatcher:
                 )
                 inner = _Context(_label(table, key), context.module, context.is_argument)
                 self._reach(child, inner)
+                if context.module is not None and id(child) not in self._named_by_module:
+                    self._named_by_module.add(id(child))
+                    self.labels[id(child)] = inner.label
+
+    def reference_count(self, value: Any) -> int:
+        """In how many places the watched objects hold `value`."""
+        references = self.parents[id(value)]
+        return len({(id(table.container if table else x), key) for x, table, key in references})
+
+    def is_users_own(self, table: Table) -> bool:
+        """Whether it holds variables of the user's code, or attributes of one of its objects."""
+        holder = table.holder
+        owner = holder if isinstance(holder, types.FunctionType | type) else type(holder)
+        return isinstance(holder, _NAMESPACES) or self.is_users(owner.__module__)
 
     def is_users(self, module_name: str | None) -> bool:
         file = getattr(sys.modules.get(module_name or ""), "__file__", None)
@@ -170,8 +188,9 @@ class ObjectWatcher:
 
     def _enter(self, value: Any, context: _Context) -> None:
         if isinstance(value, Tensor):
-            return
-        if isinstance(value, Optimizer):
+            if not isinstance(value, CapturedTensor):
+                self._add_table(vars(value), _Context(context.label), value)
+        elif isinstance(value, Optimizer):
             self._enter_optimizer(value, context)
         elif isinstance(value, np.ndarray):
             self.arrays.append(value)
@@ -216,11 +235,12 @@ class ObjectWatcher:
         code = function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._add_table(cell, _Context(name), function)
-        if self.is_users(function.__module__):
+        if self.is_users(function.__globals__.get("__name__")):  # `wraps` changes `__module__`.
             global_names, all_names = names_used(code)
             self.names_in_code |= all_names
             self._prepare_globals(function.__globals__)
             self._add_table(function.__globals__, _Context(""), function, global_names)
+            self._add_table(vars(function), _Context(function.__name__), function)
             self._link(function, (function.__defaults__, function.__kwdefaults__), context)
 
     def _enter_instance(self, value: Any, context: _Context) -> None:
@@ -263,6 +283,8 @@ class ObjectWatcher:
                 return True
         elif table.is_argument and table.holder is not None and isinstance(new, ATOMS):
             return True
+        elif type(old) is type(new) is bool and self._watches_function and self.is_users_own(table):
+            return True  # A flag such as `is_first`, which steers the next call elsewhere.
         if holds_tensor(old) and not isinstance(table.container, collections.deque | set):
             return True
         return any(True for _ in self.captured_within(new))

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from types import CellType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -15,10 +15,14 @@ from ...ir.errors import PythonWriteError
 from ..frames import user_source
 from ..internals import MODULE_HOOKS, MODULE_TABLES
 from ..replay.slots import MISSING, Slot, Unchanged
-from .objects import ATOMS, ObjectWatcher, Table, holds_tensor
+from .objects import ATOMS, Table, holds_tensor
 from .randomness import python_randomness_error, python_state
 
+if TYPE_CHECKING:
+    from ..recorder import Recorder
+
 logger = logging.getLogger("wholestep")
+_SWITCHES = (type(None), bool, Tensor)
 
 
 @dataclass
@@ -33,13 +37,10 @@ class Rebinding:
 class PythonWrites:
     """Build it before the objects are restored, and call `guard` after."""
 
-    def __init__(
-        self, watcher: ObjectWatcher, boundary: Container[int] | None, skipped: Container[int]
-    ) -> None:
-        """For a block, `boundary` has the ids of its declared inputs and outputs.
-
-        `skipped` has the ids of the containers whose changes are followed elsewhere.
-        """
+    def __init__(self, recorder: Recorder, boundary: Container[int] | None) -> None:
+        """For a block, `boundary` has the ids of its declared inputs and outputs."""
+        self._recorder, watcher = recorder, recorder.objects
+        skipped = recorder.optimizers.own_tables()
         self._watcher, self._is_block = watcher, boundary is not None
         self.rebindings: list[Rebinding] = []
         self._changed: dict[Table, set[Any]] = {}
@@ -92,7 +93,10 @@ class PythonWrites:
             )
         resized = isinstance(table.container, list) and len(table.container) != len(table.before)
         carried = holds_tensor(old) and not isinstance(table.container, deque | set)
-        if use is None and (captured or resized) and (resized or not carried):
+        is_cache = isinstance(table.container, dict | CellType) and all(
+            map(self._is_constant, captured)
+        )
+        if use is None and (resized or not (carried or is_cache or not captured)):
             if captured and all(id(value) in boundary for value in captured):
                 return
             raise PythonWriteError(
@@ -104,6 +108,10 @@ class PythonWrites:
             )
         was_read = use is None or key in use.read or name in use.read
         self.rebindings.append(Rebinding(table, slot, old, new, was_read))
+
+    def _is_constant(self, captured: Any) -> bool:
+        recorder = self._recorder
+        return isinstance(captured, Tensor) and recorder.host.is_constant(recorder.read(captured))
 
     def _leading_to(self, targets: Iterable[Any]) -> set[int]:
         pending = [id(target) for target in targets]
@@ -150,13 +158,18 @@ class PythonWrites:
             )
             return [*sorted(read), "forward"]
         if table.partial or isinstance(table.container, CellType):
-            return [key for key, x in before.items() if x is None or isinstance(x, Tensor)]
+            return [key for key, x in before.items() if isinstance(x, _SWITCHES)]
         if holder is None and "params" in before and "lr" in before:
             return list(before)  # A parameter group that is held directly.
         if table.is_argument and table.module is None:
             mentioned = self._watcher.names_in_code
             every = holder is None or not self._watcher.is_users(type(holder).__module__)
             return [key for key in before if every or key in mentioned]
+        if self._watcher.is_users_own(table):
+            mentioned = self._watcher.names_in_code
+            return [
+                key for key, x in before.items() if key in mentioned and isinstance(x, _SWITCHES)
+            ]
         return []
 
 

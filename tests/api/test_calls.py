@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from twins import assert_same_story
+from twins import assert_same_story, raises_at
 
 import wholestep as ws
 from support import assert_close, assert_matches_eager, batch, small_model, trainer
@@ -242,6 +242,114 @@ def test_a_rebound_buffer_and_closure_tensor_are_replayed(device):
             yield module, kept
 
     assert_same_story(story, device, captures=1)
+
+
+def test_two_tensors_can_swap_places():
+    def story(wrap):
+        pair = Box(None)
+        pair.x, pair.y = torch.ones(2), torch.zeros(2)
+
+        @wrap
+        def f():
+            pair.x, pair.y = pair.y, pair.x
+
+        for _ in range(3):
+            yield f(), pair.x, pair.y
+
+    assert_same_story(story, "ndarray", captures=1)
+
+
+def test_a_leaf_that_is_made_anew_by_each_step_has_its_own_gradient(device):
+    def story(wrap):
+        weight = torch.randn(3, requires_grad=True)
+
+        @wrap
+        def step():
+            nonlocal weight
+            weight.square().sum().backward()
+            weight = (weight - 0.1 * weight.grad).detach().requires_grad_()
+
+        for _ in range(3):
+            old = weight
+            yield step(), weight, old.grad
+
+    assert_same_story(story, device, captures=1)
+
+
+def test_state_may_be_kept_on_a_tensor():
+    def story(wrap):
+        p = torch.ones(2)
+        p.velocity = torch.zeros(2)
+
+        @wrap
+        def f(x):
+            p.velocity = p.velocity + x * x.weight
+            p.add_(p.velocity)
+
+        for weight in 1, 1, 2:
+            x = torch.randn(2)
+            x.weight = weight
+            yield f(x), p, p.velocity
+
+    assert_same_story(story, "ndarray", captures=2)
+
+
+def test_a_flag_for_the_first_call_is_followed():
+    class Average:
+        def __init__(self):
+            self.is_first, self.mean = True, torch.zeros(2)
+
+        def update(self, x):
+            self.mean.lerp_(x, 1.0 if self.is_first else 0.1)
+            self.is_first = False
+
+    def story(wrap):
+        average = Average()
+        update = wrap(average.update)
+        for index in range(6):
+            average.is_first |= index == 3
+            yield update(torch.randn(2)), average.mean, average.is_first
+
+    assert_same_story(story, "ndarray", captures=2)
+
+
+def test_a_cache_of_constants_is_filled():
+    def story(wrap):
+        ramps = {}
+
+        @wrap
+        def f(x):
+            if len(x) not in ramps:
+                ramps[len(x)] = torch.arange(len(x))
+            return x * ramps[len(x)]
+
+        for size in 2, 2, 3, 2:
+            yield f(torch.randn(size)), ramps
+
+    assert_same_story(story, "ndarray")
+
+
+def test_a_mutable_result_belongs_to_the_caller():
+    f = ws.compile(lambda: (np.zeros(1), set(), []), "ndarray")
+    array, members, items = f()
+    array.fill(1), members.add(1), items.append(1)
+    assert f() == (0, set(), [])
+
+
+def test_taking_a_batch_from_an_iterator_is_refused():
+    batches = iter(torch.utils.data.DataLoader(torch.ones(4, 2)))
+    with raises_at(errors.PythonWriteError, "the step takes its data", "next(batches)"):
+        ws.compile(lambda: next(batches).sum(), "ndarray")()
+
+
+def test_an_argument_whose_class_redefines_functions_is_refused():
+    class Logged(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            return super().__torch_function__(*args, **kwargs)
+
+    with pytest.raises(errors.CaptureError, match="as_subclass"):
+        ws.compile(torch.neg, "ndarray")(torch.ones(2).as_subclass(Logged))
 
 
 class Meter:
