@@ -13,7 +13,6 @@ from types import FrameType
 
 import torch
 
-from .. import __file__ as _api_file
 from .. import ir
 from ..ir.source import Source
 
@@ -30,6 +29,7 @@ def _folders(*paths: str) -> tuple[str, ...]:
     return tuple(os.path.join(path, "") for path in paths)
 
 
+_api_file = sys.modules[__name__.partition(".")[0]].__file__ or __file__
 _FRAMEWORK = _folders(*map(os.path.dirname, (_api_file, __file__, ir.__file__, torch.__file__)))
 _PACKAGES = _folders(*site.getsitepackages(), site.getusersitepackages())
 _STANDARD = (*_folders(sysconfig.get_path("stdlib")), "<frozen ")

@@ -300,8 +300,17 @@ def _numbers() -> None:
         return tensor.requires_grad_() if options.get("requires_grad") else tensor
 
 
+def _without_recorder(handler: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _, *args, **kwargs: handler(*args, **kwargs)
+
+
 def _stock() -> None:
-    _patch(internals.BatchNorm, "forward")(lambda _, *args, **kw: stock.batch_norm(*args, **kw))
+    for owner, name, equivalent in (
+        (internals.BatchNorm, "forward", stock.batch_norm),
+        (nn.functional, "one_hot", stock.one_hot),
+        (torch.linalg, "matrix_rank", stock.matrix_rank),
+    ):
+        _patch(owner, name)(_without_recorder(equivalent))
     _patch(LRScheduler, "get_last_lr")(lambda _, __, scheduler: stock.last_rates(scheduler))
     _patch(swa_utils.AveragedModel, "update_parameters")(
         lambda _, __, *args, **kwargs: stock.update_average(*args, **kwargs)

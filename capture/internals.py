@@ -149,6 +149,11 @@ def mark_as_parameter(wrapper: Any) -> None:
     wrapper._is_param = True
 
 
+def custom_op_body(op: Op) -> Callable[..., Any]:
+    """The Python function that `torch.library.custom_op` made into `op`."""
+    return torch._library.custom_ops.OPDEFS[op.name()]._init_fn
+
+
 def is_data_access(error: BaseException | None) -> bool:
     """Whether torch's C++ has tried to read the memory of a tensor that has none."""
     return type(error) is RuntimeError and "its data is not allocated yet" in str(error)

@@ -62,6 +62,22 @@ def validate(valid: Tensor) -> bool:
     return True
 
 
+def one_hot(original: Callable[..., Tensor], tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Under a dispatch mode, the original skips its range check and gives a row of zeros."""
+    if num_classes >= 0:
+        in_range = current().read((tensor >= 0) & (tensor < num_classes))
+        require_at_run_time(in_range, "one_hot's class values must be from 0 to num_classes - 1")
+    return original(tensor, num_classes)
+
+
+def matrix_rank(
+    original: Callable[..., Tensor], *args: Any, out: Tensor | None = None, **kwargs: Any
+) -> Tensor:
+    """Under a dispatch mode and with `hermitian=True`, the original leaves `out` unwritten."""
+    rank = original(*args, **kwargs)
+    return rank if out is None else out.resize_(rank.shape).copy_(rank)
+
+
 def checking(message: str) -> Callable[..., Any]:
     """For a function whose every branch on data has the form `if bad: raise`."""
 

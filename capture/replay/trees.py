@@ -182,8 +182,7 @@ def require_plain(tensor: Tensor) -> None:
 
 def plain_attributes(tensor: Tensor) -> dict[str, Any]:
     """What Python code has noted on a tensor, and must also find on its stand-in."""
-    found = {name: x for name, x in vars(tensor).items() if isinstance(x, (*_BY_VALUE, float))}
-    return found
+    return {name: x for name, x in vars(tensor).items() if isinstance(x, (*_BY_VALUE, float))}
 
 
 def _extras(tensor: Tensor) -> dict[str, Any] | None:
