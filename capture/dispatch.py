@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import collections
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ..ir import ops
-from ..ir.errors import DataDependentShapeError, UnsupportedOpError
+from ..ir.errors import CaptureError, DataDependentShapeError, UnsupportedOpError
 from . import internals, meta, schemas
 from .dtypes import ir_dtype
 from .foreign import record_foreign
 from .frames import user_source
 from .geometry import Geometry
 from .internals import Op
-from .memory import Place
+from .memory import Cell, Place
 from .meta import Argument, Meta
 from .numbers import SYMBOLIC, number_of
 from .rules import table
@@ -29,6 +31,8 @@ aten = torch.ops.aten
 _META, _HOST = torch.device("meta"), torch.device("cpu")
 # Options that do not change a result's values, and so are not passed to rules.
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
+_READ_OUT_OF_ORDER = {aten.cat.out, aten.take.out, aten.gather.out, aten.index_select.out}
+_CHECK_OVERLAP = {aten.copy_.default, *_READ_OUT_OF_ORDER}
 
 
 class RecordingMode(internals.DispatchMode):
@@ -36,6 +40,7 @@ class RecordingMode(internals.DispatchMode):
         super().__init__()
         self.recorder = recorder
         self.open_prims: set[Op] = set()
+        self.views: dict[Cell, list[weakref.ref[Tensor]]] = collections.defaultdict(list)
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace == "profiler":
@@ -55,7 +60,7 @@ class Call:
         op, traits = self.op, self.signature
         if self.kwargs.get("generator") is not None:
             self.recorder.randomness.require_default(self.kwargs["generator"])
-        if traits.mutates and (op is aten.copy_.default or torch.Tag.pointwise in op.tags):
+        if traits.mutates and (op in _CHECK_OVERLAP or torch.Tag.pointwise in op.tags):
             self._refuse_partial_overlap(self.kwargs.get("out", self.args[0]))
         if (equivalent := table.equivalent_for(op)) is not None:
             result = self._as_other_ops(equivalent)
@@ -104,18 +109,19 @@ class Call:
             return Call(self.recorder, aten.clone.default, (result,), {}).record()
         return result
 
-    def _tensors(self) -> list[Tensor]:
-        given = (*self.args, *self.kwargs.values())
+    def _tensors(self, leaving_out: str = "") -> list[Tensor]:
+        given = (*self.args, *(x for name, x in self.kwargs.items() if name != leaving_out))
         flat = (y for x in given for y in (x if isinstance(x, list | tuple) else [x]))
         return [x for x in flat if isinstance(x, Tensor)]
 
     def _refuse_partial_overlap(self, target: Tensor) -> None:
         """As eager does, for the ops whose result would depend on the order of their writes."""
         written = self.recorder.place(target)
-        for other in self._tensors():
+        for other in self._tensors(leaving_out="out"):
             read = self.recorder.place(other)
             comparable = read.cell is written.cell and read.dtype == written.dtype
-            if comparable and read.view.partly_overlaps(written.view):
+            refused = read.view.span and read.view == written.view and self.op in _READ_OUT_OF_ORDER
+            if comparable and (refused or read.view.partly_overlaps(written.view)):
                 raise RuntimeError(
                     "unsupported operation: some elements of the input tensor and the written-to "
                     "tensor refer to a single memory location. Please clone() the tensor before "
@@ -209,6 +215,8 @@ class Call:
         def view(described: Meta) -> Tensor:
             moved = Place(place.cell, described.view, ir_dtype(described.dtype), place.device)
             tensor = CapturedTensor.at(moved, self.recorder)
+            if base.requires_grad:
+                self.recorder.mode.views[place.cell].append(weakref.ref(tensor))
             if described.conj or described.neg:
                 internals.set_conj(tensor, described.conj)
                 internals.set_neg(tensor, described.neg)
@@ -227,19 +235,35 @@ class Call:
             raise UnsupportedOpError(
                 "Tensor.set_ cannot be captured. Use copy_, or assign to .data.", user_source()
             )
-        self.recorder.reshape_in_place(tensor, self.infer().view)
+        place, view = self.recorder.place(tensor), self.infer().view
+        views = (reference() for reference in self.recorder.mode.views.get(place.cell, ()))
+        # Autograd would rebuild such a view by repeating its ops on the changed base.
+        if view != place.view and any(x is not None and x._base is tensor for x in views):
+            raise CaptureError(
+                "the step changes the shape or strides of a tensor that requires grad and has "
+                "views. Use the form without the trailing underscore, and keep its result.",
+                user_source(),
+            )
+        self.recorder.reshape_in_place(tensor, view)
         return tensor
 
     def _store_result_of(self, pure: Op) -> Any:
         outs = [x.name for x in self.signature.parameters if x.is_out]
         kwargs = {name: x for name, x in self.kwargs.items() if name not in outs}
         targets = [self.kwargs[name] for name in outs] or [self.args[0]]
+        later = [x.name for x in signature(pure).parameters[len(self.args) :]]
         if not outs:
             self.infer()  # Only the in-place form knows which casts and shapes it refuses.
-        elif "dtype" not in kwargs and any(x.name == "dtype" for x in signature(pure).parameters):
+        elif "dtype" not in kwargs and "dtype" in later:
             kwargs["dtype"] = targets[0].dtype
         result = Call(self.recorder, pure, self.args, kwargs).record()
         for target, value in zip(targets, result if len(outs) > 1 else [result], strict=True):
+            if outs and value.dtype != target.dtype and not _casts_into_out(self.op):
+                raise UnsupportedOpError(
+                    f"{self.op} gives {value.dtype}, and its out= tensor is {target.dtype}. "
+                    "Give one of the same dtype, or copy_ the result into it.",
+                    user_source(),
+                )
             if not torch.can_cast(value.dtype, target.dtype):
                 raise RuntimeError(
                     f"result type {value.dtype} can't be cast to the desired output type "
@@ -249,6 +273,11 @@ class Call:
                 self.recorder.reshape_in_place(target, Geometry.contiguous(tuple(value.shape)))
             self.recorder.write(target, self.recorder.read(value))
         return targets if len(outs) > 1 else targets[0]
+
+
+def _casts_into_out(op: Op) -> bool:
+    """Most other kernels refuse an `out` of another dtype, and some compute in that dtype."""
+    return torch.Tag.pointwise in op.tags or op.overloadpacket in (aten.cat, aten.stack)
 
 
 def _settled(value: Any, parameter: schemas.Parameter) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ...ir import ops
-from ...ir.types import FLOAT64, INT64, TensorType, is_integer
+from ...ir.types import COMPLEX128, FLOAT64, INT64, TensorType, is_complex, is_integer
 from ...ir.value import Value
 from ..context import current, suspended
 from ..dtypes import to_array
@@ -56,6 +56,18 @@ def copy(out: TensorType, _: Value, source: Operand) -> Value:
 def arange(out: TensorType, start: Operand, end: Operand, step: Operand, *_: Any) -> Value:
     dtype = INT64 if is_integer(out.dtype) else FLOAT64
     return as_value(start, dtype) + as_value(step, dtype) * ops.cast(ops.iota(out.size), dtype)
+
+
+@rule(aten.linspace)
+def linspace(out: TensorType, start: Operand, end: Operand, steps: int, *_: Any) -> Value:
+    """The ends are first rounded to the result's type, and each half counts from its own end."""
+    dtype = COMPLEX128 if is_complex(out.dtype) else FLOAT64
+    start, end = (ops.cast(as_value(x, out.dtype), dtype) for x in (start, end))
+    if steps <= 1:
+        return start
+    index, step = ops.iota(steps), (end - start) / (steps - 1)
+    from_end = end - step * ops.cast(steps - 1 - index, dtype)
+    return ops.select(index < steps // 2, start + step * ops.cast(index, dtype), from_end)
 
 
 @equivalent(aten.arange.default)

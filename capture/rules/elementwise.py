@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ...ir import ops
-from ...ir.types import BOOL, TensorType, is_complex, is_float, is_integer
+from ...ir.types import BOOL, INT32, TensorType, is_complex, is_float, is_integer
 from ...ir.value import Value
 from ..numbers import Number
-from .operands import Operand, as_value, promoted, require_at_run_time, wide
+from .operands import Operand, as_value, loop, promoted, require_at_run_time, wide
 from .table import aten, rule
 
 
@@ -176,14 +176,19 @@ rule(aten.fmin)(_ignoring_nan(ops.minimum))
 
 
 def _gcd(a: Value, b: Value) -> Value:
-    # Euclid's algorithm is slowest on Fibonacci numbers, which gain 0.69 bits a step.
-    for _ in range(a.dtype.itemsize * 12):
+    def euclid(_: Value, a: Value, b: Value) -> list[Value]:
         done = ops.eq(b, 0)
-        a, b = ops.select(done, a, b), ops.rem(a, ops.select(done, 1, b))
-    return ops.absolute(a)
+        rest = ops.rem(a, ops.select(done, 1, b))
+        return [ops.reduce("max", ops.ne(rest, 0)), ops.select(done, a, b), rest]
+
+    shape = ops.common_shape([a.shape, b.shape])
+    start = [ops.constant(True), ops.broadcast(a, shape), ops.broadcast(b, shape)]
+    return ops.absolute(loop(start, euclid)[1])
 
 
 def _lcm(a: Value, b: Value) -> Value:
+    if a.dtype.itemsize < 4:  # As in C, narrow integers only wrap once the result is stored.
+        a, b = ops.cast(a, INT32), ops.cast(b, INT32)
     common = _gcd(a, b)
     return ops.absolute(a / ops.select(ops.eq(common, 0), 1, common) * b)
 

@@ -46,6 +46,11 @@ def index_select(out: TensorType, x: Value, dim: int, index: Value) -> Value:
 def _index_update(x: Value, dim: int, index: Value, source: Value, combine: str, op: str) -> Value:
     index, target = _index_along(x, dim, index, op), at_least_1d(x)
     rows = ops.move_axis(at_least_1d(source), dim, 0)
+    if rows.shape != (index.size, *ops.move_axis(target, dim, 0).shape[1:]):
+        raise RuntimeError(
+            f"{op} got a source of shape {source.shape} for {index.size} indices into "
+            f"dimension {dim} of {x.shape}"
+        )
     return ops.reshape(ops.scatter(target, rows, [index], [dim % target.ndim], combine), x.shape)
 
 

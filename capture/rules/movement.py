@@ -98,7 +98,9 @@ def as_strided_scatter(
     if whole.repeats_elements():
         whole = Geometry.contiguous(whole.shape)
     part = Geometry(tuple(size), tuple(stride), whole.offset if offset is None else offset)
-    memory = base.new_zeros(max(view.offset + view.span for view in (whole, part)))
+    if part.span and part.offset + part.span > whole.offset + whole.span:
+        raise RuntimeError(f"as_strided_scatter's view {tuple(part)} is out of bounds")
+    memory = base.new_zeros(whole.offset + whole.span)
     memory.as_strided(*whole).copy_(base)
     memory.as_strided(*part).copy_(source)
     return memory.as_strided(*whole)

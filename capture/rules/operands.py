@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
 from ...ir import ops
-from ...ir.graph import Check
+from ...ir.graph import Check, Graph, Input, Role
 from ...ir.types import INT64, DType, Shape, TensorType, widened
 from ...ir.value import Scalar, Value
 from ..context import current, suspended
@@ -78,3 +78,10 @@ def checked_index(index: Value, size: int, what: str, wraps: bool = False) -> Va
     message = f"{what} is out of range: expected {low} to {size - 1}"
     current().checks.append(Check(ops.in_range(index, low, size), message, True, user_source()))
     return ops.select(index < 0, index + size, index) if wraps else index
+
+
+def loop(start: Sequence[Value], step: Callable[..., Sequence[Value]]) -> tuple[Value, ...]:
+    """While the first value is true, `step(*values)` replaces the leading ones."""
+    values = [ops.placeholder(x.dtype, x.shape) for x in start]
+    inputs = [Input(x, Role.ARGUMENT, f"carried{i}") for i, x in enumerate(values)]
+    return ops.while_loop(start, Graph(inputs, step(*values)))

@@ -6,6 +6,8 @@ import math
 from typing import Any
 
 import ml_dtypes
+import torch
+from torch import Tensor
 
 from ...ir import ops
 from ...ir.types import (
@@ -23,9 +25,9 @@ from ...ir.types import (
 )
 from ...ir.value import Value
 from ..context import current
-from .operands import Operand, as_value, require_at_run_time, wide
+from .operands import Operand, as_value, promoted, require_at_run_time, wide
 from .searching import insertion_points
-from .table import aten, rule
+from .table import aten, equivalent, rule
 
 
 def _unit(out: TensorType | Value, dtype: DType) -> Value:
@@ -51,6 +53,8 @@ def rand(out: TensorType, *_: Any) -> Value:
 
 @rule(aten.uniform_, aten.uniform)
 def uniform(out: TensorType, _: Value, low: float, high: float) -> Value:
+    if low > high:
+        raise RuntimeError(f"uniform_ expects a range, but found from={low} > to={high}")
     corner = complex(low, low) if is_complex(out.dtype) else low
     return wide(_unit(out, out.dtype)) * (high - low) + corner
 
@@ -98,7 +102,8 @@ def dropout(
 
 @rule(aten.native_dropout_backward)
 def dropout_backward(out: TensorType, grad: Value, kept: Value, scale: float) -> Value:
-    return wide(grad) * (ops.cast(kept, widened(grad.dtype)) * scale)
+    (grad,) = promoted(out.dtype, grad)
+    return grad * (ops.cast(kept, grad.dtype) * scale)
 
 
 def _integers(out: TensorType, low: int, high: int) -> Value:
@@ -221,12 +226,11 @@ def standard_gamma(out: TensorType, shape: Value) -> Value:
     return ops.maximum(_gamma(shape), float(ml_dtypes.finfo(out.dtype).tiny))
 
 
-@rule(aten._sample_dirichlet)
-def dirichlet(out: TensorType, concentration: Value) -> Value:
-    draws = standard_gamma(TensorType(FLOAT64, out.shape), concentration)
-    limits = ml_dtypes.finfo(out.dtype)
-    shares = draws / ops.reduce_sum(draws, [-1], keep=True)
-    return ops.minimum(ops.maximum(shares, float(limits.tiny)), 1 - float(limits.epsneg))
+@equivalent(aten._sample_dirichlet)
+def dirichlet(concentration: Tensor, generator: Any = None) -> Tensor:
+    draws, limits = aten._standard_gamma(concentration.double()), torch.finfo(concentration.dtype)
+    shares = (draws / draws.sum(-1, keepdim=True)).clamp(limits.tiny, 1 - limits.eps / 2)
+    return shares.to(concentration.dtype)
 
 
 @rule(aten.poisson)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from ...ir import ops
-from ...ir.types import BOOL, TensorType, is_complex, widened
+from ...ir.types import BOOL, FLOAT64, INT64, UINT64, TensorType, is_complex, is_float, widened
 from ...ir.value import Value
 from ..numbers import Number
 from .operands import at_least_1d, axes_of, wide
@@ -129,3 +129,14 @@ def vector_norm(out: TensorType, x: Value, order: Any, dims: Dims, keep: bool, d
     if order in (0, 1):
         return _reduced("sum", size if order else ops.cast(ops.ne(size, 0), size.dtype), out, dims)
     return ops.power(_reduced("sum", ops.power(size, order), out, dims), 1 / order)
+
+
+@rule(aten.hash_tensor.default)
+def xor_of_bits(out: TensorType, x: Value, dims: Dims, keep: bool, mode: int) -> Value:
+    if mode != 0 or is_complex(x.dtype):
+        raise RuntimeError("hash_tensor has only mode 0, for real tensors")
+    _require_elements(x, dims)
+    bits = ops.bitcast(ops.cast(x, FLOAT64 if is_float(x.dtype) else INT64), UINT64)
+    places = ops.cast(ops.iota(64), UINT64)
+    parity = ops.reduce_sum(ops.shift_right(ops.unsqueeze(bits, -1), places), axes_of(x, dims)) & 1
+    return ops.reshape(ops.reduce_sum(ops.shift_left(parity, places), [-1]), out.shape)

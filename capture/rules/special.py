@@ -10,8 +10,7 @@ from typing import Any
 from ...ir import ops
 from ...ir.types import FLOAT64, TensorType
 from ...ir.value import Value
-from ..numbers import Number
-from .operands import Operand, as_value, promoted
+from .operands import as_value, loop, promoted
 from .table import aten, rule
 
 
@@ -95,19 +94,21 @@ for _kind in "tuvw":
         rule(getattr(aten, f"special_{_prefix}chebyshev_polynomial_{_kind}"))(_in_float64(_build))
 
 
-def _by_recurrence(step: Callable[[int, Value, Value, Value], Value]) -> Callable[..., Any]:
-    """`step(k, x, P[k], P[k - 1])` is P[k + 1]. A degree from a tensor cannot be unrolled."""
+def _by_recurrence(step: Callable[..., Value]) -> Callable[..., Value]:
+    """`step(k, x, P[k], P[k - 1])` is P[k + 1]. A loop runs it up to the highest degree."""
 
-    def build(out: TensorType, x: Operand, n: Operand) -> Any:
-        if isinstance(n, Value | Number | complex):
-            return NotImplemented
-        x = ops.cast(*promoted(out.dtype, x), FLOAT64)
-        before, last = ops.full_like(x, 0), ops.full_like(x, int(n) >= 0)
-        for k in range(int(n)):
-            before, last = last, step(k, x, last, before)
-        return last
+    def build(x: Value, n: Value) -> Value:
+        shape = ops.common_shape([x.shape, n.shape])
+        x, n = ops.broadcast(x, shape), ops.broadcast(ops.trunc(n), shape)
+        n = ops.select(ops.absolute(n) < 2.0**63, n, -1)  # As eager's conversion to int64 has it.
+        start = [ops.reduce("max", n > 0), ops.constant(0.0), ops.cast(n >= 0, FLOAT64)]
+        return loop([*start, ops.full_like(x, 0), x, n], advance)[2]
 
-    return build
+    def advance(_: Value, k: Value, last: Value, before: Value, x: Value, n: Value) -> list[Value]:
+        following = ops.select(k < n, step(k, x, last, before), last)
+        return [ops.reduce("max", k + 1 < n), k + 1, following, last]
+
+    return _in_float64(build)
 
 
 rule(aten.special_hermite_polynomial_h)(_by_recurrence(lambda k, x, p, q: 2 * (x * p - k * q)))

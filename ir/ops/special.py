@@ -113,7 +113,7 @@ def ndtri(p: Value) -> Value:
         half = erfcx(x * -math.sqrt(0.5)) * 0.5
         x = x - (log(half) + (square - x * x) * 0.5) * half * math.sqrt(2 * math.pi)
     x = select((tail > 0) & (tail < 0.01), x, central)
-    return select(p > 0.5, -x, x)
+    return _cases(x, (tail < 0, math.nan), (p > 0.5, -x))
 
 
 def digamma(x: Value) -> Value:

@@ -12,7 +12,7 @@ from ...ir import ops, types
 from ...ir.types import DType, Shape
 
 _SAME_NAME = (
-    "neg floor ceil exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh "
+    "neg floor ceil exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan tanh "
     "asinh acosh atanh erf erfc lgamma real imag add sub mul div rem pow atan2 nextafter "
     "shift_left complex eq ne lt le select"
 )
@@ -51,6 +51,23 @@ LOWERINGS |= {
     "pad": lambda x, fill, *, padding: lax.pad(x, fill, padding),
     "reverse": lambda x, *, axes: lax.rev(x, axes),
 }
+
+
+def _hyperbolic(function: Callable[[Array], Array], is_odd: bool) -> Callable[[Array], Array]:
+    """XLA adds log(1/2) to the exponent, which costs a large argument its last digits."""
+
+    def lower(x: Array) -> Array:
+        if not types.is_float(x.dtype):
+            return function(x)
+        half = lax.full_like(x, 0.5)
+        root = lax.exp(lax.abs(x) * half)
+        large = (lax.sign(x) * half if is_odd else half) * root * root
+        return lax.select(lax.abs(x) > 20, large, function(x))
+
+    return lower
+
+
+LOWERINGS |= {"sinh": _hyperbolic(lax.sinh, True), "cosh": _hyperbolic(lax.cosh, False)}
 
 
 @lowers("cast")

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import importlib
 import itertools
 import json
 import os
@@ -97,6 +98,7 @@ def main(argv=None):
     options = parse(argv)
     options.results.parent.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)  # A thread pool does not survive a fork.
+    importlib.import_module("wholestep.entry_points")  # Once, not in every child.
     keys = pending = list(_wanted(options))
     while pending:
         pending = pending[_run_in_child(options, pending[:_ENTRIES_PER_PROCESS]) :]
