@@ -30,7 +30,7 @@ from .host import no_value
 from .internals import TensorBase
 from .replay.interrupts import Uninterrupted
 from .replay.trees import Flattened
-from .tracking import randomness
+from .tracking import idioms, randomness
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -147,7 +147,11 @@ def _tensors() -> None:
         raise no_value(recorder.id_of(tensor))
 
     def get_grad(recorder: Recorder, original: Any, tensor: Tensor) -> Any:
-        recorder.gradients.note_read(tensor)
+        is_absent = tensor.is_leaf and not recorder.completed and original(tensor) is None
+        if is_absent and (clearing := idioms.clearing_at(sys._getframe(2))):
+            recorder.gradients.zero([tensor], set_to_none=clearing == "to_none")
+        else:
+            recorder.gradients.note_read(tensor)
         return original(tensor)
 
     def set_grad(recorder: Recorder, original: Any, tensor: Tensor, grad: Any) -> None:

@@ -6,7 +6,7 @@ import logging
 from collections import deque
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
-from types import CellType
+from types import BuiltinFunctionType, CellType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -144,6 +144,15 @@ class PythonWrites:
                 if key not in changed and not isinstance(table.container, set):
                     unchanged.add(table.slot(key))
 
+    def _is_read_by_module(self, table: Table) -> bool:
+        """Whether it holds settings, such as `self.config`, that a module has looked at."""
+        use = self._watcher.modules.get(id(table.module))
+        settings = table.container if table.holder is None else table.holder
+        return use is not None and any(
+            parent is use.module and key in use.read
+            for parent, _, key in self._watcher.parents.get(id(settings), ())
+        )
+
     def _read_keys(self, table: Table) -> list[Any]:
         """The entries that hold no state that the step used, but may have steered it."""
         before, holder = table.before, table.holder
@@ -158,19 +167,29 @@ class PythonWrites:
             )
             return [*sorted(read), "forward"]
         if table.partial or isinstance(table.container, CellType):
-            return [key for key, x in before.items() if isinstance(x, _SWITCHES)]
+            return [key for key, x in before.items() if isinstance(x, _SWITCHES) or _is_function(x)]
         if holder is None and "params" in before and "lr" in before:
             return list(before)  # A parameter group that is held directly.
         if table.is_argument and table.module is None:
             mentioned = self._watcher.names_in_code
             every = holder is None or not self._watcher.is_users(type(holder).__module__)
             return [key for key in before if every or key in mentioned]
+        if self._is_read_by_module(table):
+            mentioned = self._watcher.names_in_code
+            return [key for key, x in before.items() if key in mentioned and isinstance(x, ATOMS)]
         if self._watcher.is_users_own(table):
             mentioned = self._watcher.names_in_code
             return [
                 key for key, x in before.items() if key in mentioned and isinstance(x, _SWITCHES)
             ]
         return []
+
+
+def _is_function(value: Any) -> bool:
+    """Any but those that capture itself has put in a module's globals."""
+    if isinstance(value, FunctionType):
+        return not value.__globals__.get("__name__", "").startswith("wholestep.")
+    return isinstance(value, BuiltinFunctionType)
 
 
 def _is_unset(module: nn.Module, name: str) -> bool:

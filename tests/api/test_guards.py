@@ -26,12 +26,12 @@ class Net(nn.Module):
         self.register_buffer("shift", torch.randn(3))
         self.scale, self.extra, self.temperature = torch.rand(3), None, 2.0
         self.activation = torch.sin
-        self.config = SimpleNamespace(weights=[torch.rand(3)])
+        self.config = SimpleNamespace(weights=[torch.rand(3)], gain=1.0)
 
     def forward(self, x):
         hidden = self.body(x)
         out = sum(head(hidden) for head in self.heads) * self.scale + self.shift
-        out = self.activation(out) * self.config.weights[0] / self.temperature
+        out = self.activation(out) * self.config.weights[0] * self.config.gain / self.temperature
         return out if self.extra is None else out + self.extra
 
 
@@ -54,6 +54,7 @@ CHANGES = {
     "number": (lambda m, o: assign(m, "temperature", 3.0), "temperature"),
     "function": (lambda m, o: assign(m, "activation", torch.cos), "activation"),
     "nested": (lambda m, o: m.config.weights.insert(0, torch.ones(3)), "weights"),
+    "setting": (lambda m, o: assign(m.config, "gain", 3.0), "gain"),
     "submodule": (lambda m, o: m.body.__setitem__(2, nn.ReLU()), "body"),
     "appended": (lambda m, o: m.heads.append(nn.Linear(8, 3)), "heads"),
     "frozen": (lambda m, o: m.body[0].requires_grad_(False), "requires_grad"),
@@ -173,6 +174,17 @@ def test_a_rebound_closure_or_global_tensor_is_seen(monkeypatch):
         yield f(torch.randn(3))
         monkeypatch.setitem(globals(), "GLOBAL_SCALE", torch.randn(3))
         yield f(torch.randn(3))
+
+    assert_same_story(story, "ndarray")
+
+
+def test_a_rebound_function_is_seen():
+    def story(wrap):
+        activation = torch.sin
+        f = wrap(lambda x: activation(x))
+        yield f(torch.ones(2))
+        activation = F.relu
+        yield f(torch.ones(2))
 
     assert_same_story(story, "ndarray")
 

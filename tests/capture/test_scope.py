@@ -104,6 +104,43 @@ def test_recording_leaves_no_patch_behind(fails):
     assert all(p.grad is None for p in twin.model.parameters())
 
 
+def never_clear(model):
+    pass
+
+
+def zero_in_place(model):
+    model.zero_grad(set_to_none=False)
+
+
+def zero_by_hand(model):
+    for p in model.parameters():
+        if p.grad is not None:
+            p.grad.zero_()
+
+
+def drop_by_hand(model):
+    for p in model.parameters():
+        if p.grad is not None:
+            p.grad = None
+
+
+@pytest.mark.parametrize("clear", [never_clear, zero_in_place, zero_by_hand, drop_by_hand])
+def test_the_gradients_of_a_graphs_first_call_do_not_trip_it(clear):
+    def step(twin, x, y):
+        clear(twin.model)
+        F.cross_entropy(twin.model(x), y).backward()
+        twin.optimizer.step()
+
+    eager, ours, (x, y) = trainer(), trainer(), batch()
+    with ws.CaptureDevice().capture_scope() as scope:
+        step(ours, x, y)
+        graph = scope.complete(inputs=[], outputs=[])
+    program = ws.compile(graph, "ndarray")
+    for _ in range(3):
+        program(), step(eager, x, y)
+        assert_same_state(ours, eager)
+
+
 def test_a_graph_prints_as_its_ir():
     with ws.CaptureDevice().capture_scope() as scope:
         x = scope.input(ws.Spec((2, 3), torch.float64))
