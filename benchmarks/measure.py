@@ -27,7 +27,7 @@ SIDES: dict[str, Callable[[Workload], Step]] = {
 }
 
 
-def _memory_mb(field: str) -> float:
+def memory_mb(field: str) -> float:
     found = re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
     return int(found[1]) / 1024 if found else float("nan")
 
@@ -36,7 +36,7 @@ def start_up(name: str, side: str) -> dict[str, float]:
     """The time to the first result, and the memory of later steps, with one side alone."""
     workload = WORKLOADS[name]()
     batch = workload.batch()
-    before, start = _memory_mb("VmRSS"), time.perf_counter()
+    before, start = memory_mb("VmRSS"), time.perf_counter()
     step = SIDES[side](workload)
     step(*batch)
     first = time.perf_counter() - start
@@ -44,7 +44,7 @@ def start_up(name: str, side: str) -> dict[str, float]:
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak, so that compiling is left out.
     for _ in range(MEMORY_STEPS):
         step(*batch)
-    return {"first_s": first, "peak_mb": _memory_mb("VmHWM") - before}
+    return {"first_s": first, "peak_mb": memory_mb("VmHWM") - before}
 
 
 def _turn(step: Step, batches: list[tuple[Tensor, ...]]) -> float:
