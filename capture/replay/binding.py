@@ -45,6 +45,7 @@ class Names:
         self._same_metadata = internals.metadata_check(self._listed)
         self._readers = [_reader(number) for number in captured.numbers]
         self._types = [float if number.dtype == FLOAT64 else int for number in captured.numbers]
+        self._checked_types = self._types
 
     def hold(self) -> bool:
         return self._unchanged.holds() and self._same_metadata(*self._listed)
@@ -57,11 +58,15 @@ class Names:
             ]
         except (LookupError, TypeError):
             raise MismatchError("an optimizer's hyperparameters changed their form") from None
-        if list(map(type, values)) == self._types:
+        types = list(map(type, values))
+        if types == self._checked_types:
             return values
         for value, wanted, (_, key, _) in zip(values, self._types, self._readers, strict=True):
             if isinstance(value, Tensor) or not hasattr(value, "real") or wanted(value) != value:
                 raise MismatchError(f"an optimizer's {key!r} is no longer a {wanted.__name__}")
+        # An int is a fine value for a float input, as for the default weight decay of 0.
+        if all(found in (int, wanted) for found, wanted in zip(types, self._types, strict=True)):
+            self._checked_types = types
         return [wanted(value) for value, wanted in zip(values, self._types, strict=True)]
 
 

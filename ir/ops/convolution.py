@@ -6,14 +6,19 @@ As with `dot`, 16-bit floats give a float32 result.
 
 from __future__ import annotations
 
+import functools
 import math
 
 from ..registry import define, require
 from ..types import Shape, TensorType, widened
 from ..value import Value, apply
-from .contraction import dot
-from .movement import concat, move_axis, narrow, reshape, transpose
+from .contraction import matmul
+from .elementwise import add, cast, mul
+from .movement import along, move_axis, narrow, reshape, stack
+from .reduction import reduce_sum
 from .window import Window as Window
+
+_MAX_DEPTHWISE_TAPS = 49
 
 
 def _infer_conv(x: TensorType, weight: TensorType, *, window: Window, groups: int) -> TensorType:
@@ -31,48 +36,75 @@ def _infer_gradient(
     return TensorType(widened(grad.dtype), shape)
 
 
+# The expansions work on [channels, *spatial, batch]. There a weight is a matrix as it lies, and is
+# never transposed, and each tap is made of long contiguous runs even when the image is small.
+
+
 def _rows(x: Value, groups: int) -> Value:
-    """Channels-last `x` as [positions, groups, channels of a group]."""
-    return reshape(x, (math.prod(x.shape[:-1]), groups, x.shape[-1] // groups))
+    """[groups, channels of a group, positions]."""
+    positions = x.shape[0] * math.prod(x.shape[2:])
+    return reshape(move_axis(x, 0, -1), (groups, x.shape[1] // groups, positions))
 
 
 def _patches(x: Value, window: Window, groups: int) -> Value:
-    """[positions, groups, taps * channels of a group]: the im2col matrix."""
-    return concat([_rows(tap, groups) for tap in window.taps(move_axis(x, 1, -1), 1)], 2)
+    """[groups, channels of a group * taps, positions]: the im2col matrix."""
+    taps = stack(window.taps(move_axis(x, 0, -1), 1), 1)
+    return reshape(taps, (groups, math.prod(taps.shape[:2]) // groups, math.prod(taps.shape[2:])))
 
 
 def _filters(weight: Value, groups: int) -> Value:
-    """[groups, out channels of a group, taps * channels of a group]."""
-    shape = (groups, weight.shape[0] // groups, math.prod(weight.shape[1:]))
-    return reshape(move_axis(weight, 1, -1), shape)
+    """[groups, out channels of a group, channels of a group * taps]."""
+    return reshape(weight, (groups, weight.shape[0] // groups, math.prod(weight.shape[1:])))
 
 
-def _image(rows: Value, shape: Shape) -> Value:
-    """[groups, positions, channels of a group] as a channels-last tensor for `shape`."""
-    return reshape(transpose(rows, (1, 0, 2)), (shape[0], *shape[2:], shape[1]))
+def _product(a: Value, b: Value, **transposes: bool) -> Value:
+    if a.shape[0] == 1:
+        a, b = reshape(a, a.shape[1:]), reshape(b, b.shape[1:])
+    return matmul(a, b, **transposes)
+
+
+def _is_depthwise(weight_shape: Shape, groups: int) -> bool:
+    """Then there is no matrix to multiply by: each channel is a weighted sum of its own taps."""
+    return weight_shape[:2] == (groups, 1) and math.prod(weight_shape[2:]) <= _MAX_DEPTHWISE_TAPS
+
+
+def _tap_weights(weight: Value) -> list[Value]:
+    flat = reshape(
+        cast(weight, widened(weight.dtype)), (weight.shape[0], weight.size // weight.shape[0])
+    )
+    return [along(narrow(flat, 1, tap, 1), 0, weight.ndim) for tap in range(flat.shape[1])]
+
+
+def _wide_batch_last(x: Value) -> Value:
+    return cast(move_axis(x, 0, -1), widened(x.dtype))
 
 
 def _conv(x: Value, weight: Value, *, window: Window, groups: int) -> Value:
-    rows = dot(_patches(x, window, groups), _filters(weight, groups), ([2], [2]), ([1], [0]))
-    shape = _infer_conv(x.type, weight.type, window=window, groups=groups).shape
-    return move_axis(_image(rows, shape), -1, 1)
+    if _is_depthwise(weight.shape, groups):
+        terms = map(mul, window.taps(_wide_batch_last(x), 1), _tap_weights(weight))
+        return move_axis(functools.reduce(add, terms), -1, 0)
+    rows = _product(_filters(weight, groups), _patches(x, window, groups))
+    batch, *rest = _infer_conv(x.type, weight.type, window=window, groups=groups).shape
+    return move_axis(reshape(rows, (*rest, batch)), -1, 0)
 
 
 def _input_grad(grad: Value, weight: Value, *, shape: Shape, window: Window, groups: int) -> Value:
-    rows = _rows(move_axis(grad, 1, -1), groups)
-    patches = dot(rows, _filters(weight, groups), ([2], [1]), ([1], [0]))
-    width, tap_shape = weight.shape[1], (*shape[:2], *grad.shape[2:])
-    taps = [
-        _image(narrow(patches, 2, tap * width, width), tap_shape)
-        for tap in range(math.prod(window.size))
-    ]
-    return move_axis(window.spread(taps, 1, shape[2:]), -1, 1)
+    if _is_depthwise(weight.shape, groups):
+        taps = [_wide_batch_last(grad) * factor for factor in _tap_weights(weight)]
+        return move_axis(window.spread(taps, 1, shape[2:]), -1, 0)
+    patches = _product(_filters(weight, groups), _rows(grad, groups), transpose_a=True)
+    count, image = math.prod(window.size), (*grad.shape[2:], shape[0])
+    patches = reshape(patches, (shape[1], count, *image))
+    taps = [reshape(narrow(patches, 1, tap, 1), (shape[1], *image)) for tap in range(count)]
+    return move_axis(window.spread(taps, 1, shape[2:]), -1, 0)
 
 
 def _weight_grad(grad: Value, x: Value, *, shape: Shape, window: Window, groups: int) -> Value:
-    rows = _rows(move_axis(grad, 1, -1), groups)
-    filters = dot(rows, _patches(x, window, groups), ([0], [0]), ([1], [1]))
-    return move_axis(reshape(filters, (shape[0], *shape[2:], shape[1])), -1, 1)
+    if _is_depthwise(shape, groups):
+        grad, taps = _wide_batch_last(grad), window.taps(_wide_batch_last(x), 1)
+        return reshape(stack([reduce_sum(grad * tap, range(1, x.ndim)) for tap in taps], 1), shape)
+    patches = _patches(x, window, groups)
+    return reshape(_product(_rows(grad, groups), patches, transpose_b=True), shape)
 
 
 define("conv", _infer_conv, expand=_conv)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from ..types import Shape
 from ..value import Operand, Value
+from .creation import full
 from .elementwise import add
-from .movement import pad, slice_region, whole_region
+from .movement import narrow, pad, reshape, slice_region, stack, whole_region
 
 
 class Window(NamedTuple):
@@ -57,15 +58,26 @@ class Window(NamedTuple):
 
     def spread(self, taps: Sequence[Value], first_axis: int, spatial: Shape) -> Value:
         """The adjoint of `taps`: adds each element into the place that its tap covers."""
-        placed = []
-        for tap, offset in zip(taps, self.offsets(), strict=True):
-            padding = [(0, 0, 0)] * tap.ndim
-            for index, length in enumerate(spatial):
-                start, stride = offset[index] - self.padding[index][0], self.stride[index]
-                covered = (tap.shape[first_axis + index] - 1) * stride + 1
-                padding[first_axis + index] = (start, length - start - covered, stride - 1)
-            placed.append(pad(tap, padding))
-        return functools.reduce(add, placed)
+        for index, size in reversed(list(enumerate(self.size))):
+            starts = [tap * self.dilation[index] - self.padding[index][0] for tap in range(size)]
+            settings = starts, self.stride[index], first_axis + index, spatial[index]
+            taps = [_spread(taps[i : i + size], *settings) for i in range(0, len(taps), size)]
+        return taps[0]
 
     def __str__(self) -> str:
         return f"{self.size} stride {self.stride} padding {self.padding} dilation {self.dilation}"
+
+
+def _spread(taps: Sequence[Value], starts: list[int], stride: int, axis: int, length: int) -> Value:
+    """Along one axis. Sums each residue of the stride by itself, so that no zeros are added."""
+    shape, rows = taps[0].shape, -(-length // stride)
+    before, after = shape[:axis], shape[axis + 1 :]
+    phases: list[list[Value]] = [[] for _ in range(stride)]
+    for tap, start in zip(taps, starts, strict=True):
+        row, phase = divmod(start, stride)
+        padding = [(0, 0, 0)] * tap.ndim
+        padding[axis] = (row, rows - row - shape[axis], 0)
+        phases[phase].append(pad(tap, padding))
+    nothing = full((*before, rows, *after), 0, taps[0].dtype)
+    sums = [functools.reduce(add, phase or [nothing]) for phase in phases]
+    return narrow(reshape(stack(sums, axis + 1), (*before, rows * stride, *after)), axis, 0, length)

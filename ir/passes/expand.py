@@ -7,14 +7,21 @@ from collections.abc import Callable
 from ..graph import Graph
 from ..registry import OPS
 from ..value import Value
+from . import batch_last
 from .dead_code import drop_dead_code
 from .pipeline import CLEAN_UP
 from .rewrite import Rules, rewrite
 
 
-def expand_composites(graph: Graph, claimed: Callable[[Value], bool] = lambda _: False) -> Graph:
-    """Expands each composite that the back end has not `claimed`, and cleans up the result."""
-    rules = Rules(CLEAN_UP)
+def expand_composites(
+    graph: Graph, claimed: Callable[[Value], bool] = lambda _: False, own: Rules | None = None
+) -> Graph:
+    """Expands each composite that the back end has not `claimed`, and cleans up the result.
+
+    The back end's `own` rules come before the reference expansions.
+    """
+    has_convolution = any(x.op.startswith("conv") and not claimed(x) for x in graph.nodes)
+    rules = Rules(CLEAN_UP, own or Rules(), batch_last.rules if has_convolution else Rules())
     expansions: dict[Value, tuple[Value, ...]] = {}
 
     @rules(*(name for name, op in OPS.items() if op.expand is not None), "result")

@@ -1,28 +1,72 @@
-"""The composites that XLA does better whole than expanded."""
+"""Where XLA does better with a composite than with its reference expansion."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
+import jax
 import numpy as np
 from jax import Array, lax
 
-from ...ir import types
+from ...ir import ops, types
 from ...ir.ops import Window
+from ...ir.passes.rewrite import Rules
+from ...ir.registry import OPS
+from ...ir.types import Shape
 from ...ir.value import Value
+from .barrier import barrier
 from .primitives import lowers
 
 # Up to this many taps, a pooling's expansion fuses into one loop with its neighbours.
 _MAX_EXPANDED_TAPS = 27
+_MAX_CONVOLUTION_TAPS = 49
+_MAX_PATCH_BYTES = 256 << 20
+_MIN_COPIED_ELEMENTS = 1 << 16
+_CONVOLUTIONS = ("conv", "conv_input_grad", "conv_weight_grad")
 
 
 def is_claimed(node: Value) -> bool:
     if node.op == "sum_pool":
         return math.prod(node.attrs["window"].size) > _MAX_EXPANDED_TAPS
-    return node.op == "conv" and types.is_float(node.dtype)
+    return node.op in _CONVOLUTIONS and types.is_float(node.dtype) and _is_too_large(node)
 
 
-@lowers("conv")
+def _is_too_large(node: Value) -> bool:
+    """XLA's own convolution is slower, but needs no im2col matrix and no code for each tap."""
+    taps = math.prod(node.attrs["window"].size)
+    output = node if node.op == "conv" else node.operands[0]
+    image = node if node.op == "conv_input_grad" else node.operands[node.op != "conv"]
+    patches = taps * output.size // max(output.shape[1], 1) * image.shape[1]
+    return taps > _MAX_CONVOLUTION_TAPS or patches * node.dtype.itemsize > _MAX_PATCH_BYTES
+
+
+rules = Rules()
+
+
+@rules("reshape")
+def _interleave_by_copying(node: Value) -> Value | None:
+    """Fused with its neighbours, each element would branch to its part, and not vectorize."""
+    (x,) = node.operands
+    if x.op != "concat" or x.shape[x.attrs["axis"]] != len(x.operands) or x.ndim < 4:
+        return None
+    if x.size < _MIN_COPIED_ELEMENTS:
+        return None
+    (joined,) = barrier(x.with_operands(barrier(*x.operands)))
+    return ops.reshape(joined, node.shape)
+
+
+@rules("conv_weight_grad")
+def _make_patches_again(node: Value) -> Value | None:
+    """Kept from the forward pass, they would take nine times the activations' memory."""
+    if is_claimed(node) or math.prod(node.attrs["window"].size) == 1:
+        return None
+    operands = [ops.move_axis(x, 0, -1) for x in node.operands]
+    grad, x = (ops.move_axis(x, -1, 0) for x in barrier(*operands))
+    return OPS[node.op].expand(grad, x, **node.attrs)  # type: ignore[misc]
+
+
 def _conv(x: Array, weight: Array, *, window: Window, groups: int) -> Array:
     return lax.conv_general_dilated(
         x,
@@ -34,6 +78,31 @@ def _conv(x: Array, weight: Array, *, window: Window, groups: int) -> Array:
         precision=lax.Precision.HIGHEST,
         preferred_element_type=types.widened(x.dtype),
     )
+
+
+lowers("conv")(_conv)
+
+
+def _transposed(linear: Callable[[Array], Array], shape: Shape, grad: Array) -> Array:
+    return jax.linear_transpose(linear, jax.ShapeDtypeStruct(shape, grad.dtype))(grad)[0]
+
+
+def _wide(x: Array) -> Array:
+    return lax.convert_element_type(x, types.widened(x.dtype))
+
+
+@lowers("conv_input_grad")
+def _conv_input_grad(grad: Array, weight: Array, *, shape: Shape, **settings: Any) -> Array:
+    def forward(x: Array) -> Array:
+        # A transposed convolution's output padding can leave room for windows that it lacks.
+        return lax.slice(_conv(x, _wide(weight), **settings), (0,) * grad.ndim, grad.shape)
+
+    return _transposed(forward, shape, _wide(grad))
+
+
+@lowers("conv_weight_grad")
+def _conv_weight_grad(grad: Array, x: Array, *, shape: Shape, **settings: Any) -> Array:
+    return _transposed(lambda weight: _conv(_wide(x), weight, **settings), shape, _wide(grad))
 
 
 @lowers("sum_pool")

@@ -8,8 +8,7 @@ from ...ir.interpreter import unsupported
 from ...ir.passes import expand_composites
 from ...ir.passes.merge_products import merge_sibling_products, merge_summed_products
 from ...ir.passes.rewrite import rewrite
-from . import products
-from .composites import is_claimed
+from . import composites, products
 from .counters import vectorize_counters
 from .function import is_lowered
 from .update_order import order_updates_last
@@ -17,7 +16,7 @@ from .update_order import order_updates_last
 
 def prepare(graph: Graph, device: str) -> Graph:
     """`device` is the user's name for the back end, for the error about an op with no lowering."""
-    graph = expand_composites(graph, is_claimed)
+    graph = expand_composites(graph, composites.is_claimed, composites.rules)
     for node in (*ops.foreign_nodes(graph.nodes), *graph.nodes):
         if not is_lowered(node):
             raise unsupported(node, device)

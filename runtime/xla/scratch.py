@@ -21,6 +21,10 @@ _LARGEST_HEAP_BLOCK = 32 << 20
 _PIECE = 96 << 10
 # Small allocations can settle in the hole before XLA's does.
 _SLACK = 2 << 20
+_ALIGNMENT_ROOM = 1024
+_HEAP_REACH = 1 << 40
+# Few and ever rarer, since each leaves the old hole to the rest of the process.
+_MISSES_THAT_REBUILD = (3, 30, 300)
 
 
 @functools.cache
@@ -36,6 +40,10 @@ class Scratch:
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes, self._libc = nbytes, _libc()
+        self._misses = 0
+        self._make_hole()
+
+    def _make_hole(self) -> None:
         malloc, free = self._libc.malloc, self._libc.free
         # Earlier holes are filled first, so go on until a long enough run is unbroken.
         count = (self.nbytes + _SLACK) // _PIECE + 2
@@ -47,21 +55,35 @@ class Scratch:
             if run == count or not piece:
                 break
         # The last piece stays, or the hole would join the heap's top and be given back.
-        self._fence = pieces[total - 1]
+        self._fence = pieces[total - 1] or 0
         for index in range(total - 1):
             free(pieces[index])
-        self._block = malloc(self.nbytes)
+        self._block = malloc(self.nbytes + _ALIGNMENT_ROOM) or 0
 
     def __enter__(self) -> None:
-        block, self._block = self._block, None
+        block, self._block = self._block, 0
         self._libc.free(block)
 
     def __exit__(self, *_: object) -> None:
-        self._block = self._libc.malloc(self.nbytes)
+        self._block = self._libc.malloc(self.nbytes + _ALIGNMENT_ROOM) or 0
+        # Mapped memory lies far above the heap. Something lasting may have settled in the hole.
+        if self._block - self._fence > _HEAP_REACH:
+            self._misses += 1
+            if self._misses in _MISSES_THAT_REBUILD and _is_main_thread():
+                self._release()
+                self._make_hole()
 
-    def __del__(self) -> None:
-        self._libc.free(self._block)
-        self._libc.free(self._fence)
+    def _release(self) -> None:
+        block, fence, self._block, self._fence = self._block, self._fence, 0, 0
+        self._libc.free(block)
+        self._libc.free(fence)
+
+    __del__ = _release
+
+
+def _is_main_thread() -> bool:
+    """Any other thread's heap is too small for such a block."""
+    return threading.current_thread() is threading.main_thread()
 
 
 _held: weakref.WeakSet[Scratch] = weakref.WeakSet()
@@ -69,9 +91,7 @@ _held: weakref.WeakSet[Scratch] = weakref.WeakSet()
 
 def scratch_for(nbytes: int) -> Scratch | None:
     """Calls never overlap, so programs share a block. It lives as long as one of them."""
-    # Another thread's heap is too small for such a block.
-    on_main = threading.current_thread() is threading.main_thread()
-    if nbytes < _LARGEST_HEAP_BLOCK or not on_main or platform.libc_ver()[0] != "glibc":
+    if nbytes < _LARGEST_HEAP_BLOCK or not _is_main_thread() or platform.libc_ver()[0] != "glibc":
         return None
     scratch = next((held for held in _held if held.nbytes >= nbytes), None)
     if scratch is None:

@@ -2,9 +2,9 @@ import dataclasses
 
 import pytest
 import torch
-from ir_support import checked, graph_of, op_counts
 
 import wholestep as ws
+from ir_support import checked, graph_of, op_counts
 from support import batch, trainer
 from wholestep.ir import ops
 from wholestep.ir.passes import expand_composites
@@ -37,8 +37,8 @@ def adam_step():
 
 
 def test_all_step_counters_share_each_power(adam_step):
-    assert op_counts(adam_step)["pow"] == 2 * 4
-    assert op_counts(checked(vectorize_counters, adam_step))["pow"] == 2
+    assert op_counts(adam_step)["pow"] == 3 * 4
+    assert op_counts(checked(vectorize_counters, adam_step))["pow"] == 3
 
 
 def test_a_whole_step_is_valid_and_unchanged_by_the_pipeline(adam_step):
