@@ -9,6 +9,7 @@ from ...ir.graph import Graph
 from ...ir.value import Value
 from . import control_flow as control_flow
 from .primitives import LOWERINGS
+from .quotients import exact_divide, sensitive_quotients
 
 
 def is_lowered(node: Value) -> bool:
@@ -20,8 +21,10 @@ def jax_function(graph: Graph) -> Callable[..., list[Any]]:
 
     def function(*inputs: Any) -> list[Any]:
         arrays = {entry.value: x for entry, x in zip(graph.inputs, inputs, strict=True)}
+        exact = sensitive_quotients(graph.nodes)
         for node in graph.nodes:
-            arrays[node] = LOWERINGS[node.op](*[arrays[x] for x in node.operands], **node.attrs)
+            lower = exact_divide if node in exact else LOWERINGS[node.op]
+            arrays[node] = lower(*[arrays[x] for x in node.operands], **node.attrs)
         return [arrays[root] for root in graph.roots]
 
     return function
