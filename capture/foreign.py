@@ -50,7 +50,9 @@ def record_foreign(call: Call) -> Any:
     kept = _new_tensors(call, per_return, aliases)
     is_custom = call.op.namespace != "aten"
     seed = None
-    if torch.Tag.nondeterministic_seeded in call.op.tags:
+    # A custom op may draw without saying so, and would draw differently when it is recomputed.
+    may_repeat = is_custom and recorder.randomness.may_rewind
+    if may_repeat or torch.Tag.nondeterministic_seeded in call.op.tags:
         seed = operands.add(ops.bitcast(recorder.randomness.bits(()), INT64))
     *values, was_called = ops.foreign(
         str(call.op),

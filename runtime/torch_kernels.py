@@ -22,6 +22,7 @@ from ..ir.types import DType, Shape
 from ..ir.value import Value
 from .arrays import as_array, new_tensor, numpy_dtype, torch_dtype
 from .foreign import ForeignKernel, copy_of
+from .torch_linalg import LINALG_KERNELS
 
 _SAME_NAME = (
     "neg abs floor ceil round exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh "
@@ -29,7 +30,9 @@ _SAME_NAME = (
     "maximum minimum complex eq ne lt le"
 )
 KERNELS: dict[str, Kernel] = {name: getattr(torch, name) for name in _SAME_NAME.split()}
+KERNELS |= LINALG_KERNELS
 KERNELS |= {
+    "fft": lambda x, *, kind, length: getattr(torch.fft, kind)(x, length).resolve_conj(),
     "iota": lambda *, shape: torch.arange(shape[0], device="cpu"),
     "result": lambda whole, *, index: whole[index],
     "not": torch.bitwise_not,
@@ -65,19 +68,14 @@ def kernel_for(node: Value) -> Kernel:
     if node.op in NODE_KERNELS:
         return NODE_KERNELS[node.op](node)
     dtypes = {value.dtype for value in (node, *node.operands)}
-    if node.op not in KERNELS or (dtypes & _STORAGE_ONLY and node.op != "result"):
+    if dtypes & _STORAGE_ONLY and node.op != "result":
         return _by_definition(node)
     return functools.partial(KERNELS[node.op], **node.attrs)
 
 
 def _by_definition(node: Value) -> Kernel:
     evaluate = interpreter.kernel_for(node)
-
-    def kernel(*operands: Tensor) -> Any:
-        result = evaluate(*map(as_array, operands))
-        return list(map(new_tensor, result)) if node.parts else new_tensor(result)
-
-    return kernel
+    return lambda *operands: new_tensor(evaluate(*map(as_array, operands)))
 
 
 def _constant(node: Value) -> Kernel:

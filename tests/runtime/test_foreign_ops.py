@@ -69,7 +69,13 @@ def noisy(x: Tensor) -> Tensor:
     return torch.rand_like(x)
 
 
+@custom_op("wstest::secretly_noisy", mutates_args=())
+def secretly_noisy(x: Tensor) -> Tensor:
+    return torch.rand_like(x)
+
+
 noisy.register_fake(like_first)
+secretly_noisy.register_fake(like_first)
 
 
 class Cubed(nn.Sequential):
@@ -189,9 +195,10 @@ def test_random_ops_differ_between_calls_and_repeat_under_a_seed(device):
     assert not torch.equal(first, second) and not torch.equal(*first)
 
 
-def test_a_recomputed_random_op_draws_the_same_numbers(device):
+@pytest.mark.parametrize("draw", [noisy, secretly_noisy], ids=["tagged", "untagged"])
+def test_a_recomputed_random_op_draws_the_same_numbers(device, draw):
     def function(x):
-        y = checkpoint(lambda x: x * noisy(x.detach()), x, use_reentrant=False)
+        y = checkpoint(lambda x: x * draw(x.detach()), x, use_reentrant=False)
         return y.detach(), *torch.autograd.grad(y.sum(), x)
 
     assert_close(*ws.compile(function, device=device)(torch.ones(8, requires_grad=True)))

@@ -1,0 +1,95 @@
+"""Compares random programs with eager, and cuts down those that differ."""
+
+from dataclasses import replace
+
+from fuzz.programs import repeats_elements
+
+import wholestep as ws
+from support import assert_close
+
+
+def _strides(x):
+    return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
+
+
+def _is_dense(x):
+    """A result with gaps or repeats in eager may come back compact."""
+    return x.numel() > 0 and x.permute(sorted(range(x.ndim), key=x.stride)[::-1]).is_contiguous()
+
+
+def _assert_same(what, actual, expected):
+    for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        if not (ours.dtype == theirs.dtype and ours.equal(theirs)):  # Far quicker, and usual.
+            assert_close(ours, theirs, msg=lambda text, at=position: f"{what} {at}: {text}")
+
+
+def _compare(actual, expected, actual_buffers, expected_buffers):
+    _assert_same("result", actual, expected)
+    for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        if _is_dense(theirs):
+            assert _strides(ours) == _strides(theirs), (
+                f"strides of result {position}: {ours.stride()}, and in eager {theirs.stride()}"
+            )
+    _assert_same("buffer", actual_buffers, expected_buffers)
+    # A write through each result has to show wherever it does in eager, and nowhere else.
+    for position, pair in enumerate(zip(actual, expected, strict=True)):
+        if not repeats_elements(pair[1]):
+            for result in pair:
+                result.fill_(position + 7)
+    _assert_same("aliasing of", actual + actual_buffers, expected + expected_buffers)
+
+
+def fault_of(programs, device):
+    """What goes wrong when all of `programs` are compiled as one function, or None."""
+    expected = [program.instantiate() for program in programs]
+    wanted = [function(*arguments) for function, arguments, _ in expected]
+    functions, arguments, buffers = zip(*(x.instantiate() for x in programs), strict=True)
+
+    def together(arguments):
+        return [function(*given) for function, given in zip(functions, arguments, strict=True)]
+
+    try:
+        results = ws.compile(together, device=device)(arguments)
+        for compared in zip(results, wanted, buffers, (x[2] for x in expected), strict=True):
+            _compare(*compared)
+    except Exception as error:
+        return error.with_traceback(None)
+    return None
+
+
+def faults(programs, device):
+    """Each failing program and its fault. Programs share a compilation until one of them fails."""
+    fault = fault_of(programs, device) if programs else None
+    if fault is None:
+        return []
+    if len(programs) == 1:
+        return [(programs[0], fault)]
+    middle = len(programs) // 2
+    found = faults(programs[:middle], device) + faults(programs[middle:], device)
+    return found or [(programs[0], AssertionError(f"only with the programs after it: {fault}"))]
+
+
+def is_refusal(fault):
+    """The contract allows these, since they name their cause and are not wrong."""
+    return isinstance(fault, ws.errors.CaptureError)
+
+
+def minimized(program, fault, device):
+    """Drops each line and result without which a fault of the same class remains."""
+    for field in ("returned", "body", "setup"):
+        for index in reversed(range(len(getattr(program, field)))):
+            items = getattr(program, field)
+            smaller = replace(program, **{field: items[:index] + items[index + 1 :]})
+            try:
+                remaining = fault_of([smaller], device)
+            except (NameError, RuntimeError, IndexError):  # Eager needs that line.
+                continue
+            if type(remaining) is type(fault):
+                program, fault = smaller, remaining
+    return program, fault
+
+
+def report(program, fault, device):
+    program, fault = minimized(program, fault, device)
+    text = " ".join(str(fault).split())
+    return f"# seed {program.seed} on {device}: {type(fault).__name__}: {text}\n{program}\n"

@@ -1,0 +1,58 @@
+"""Compares seeded random programs with eager PyTorch, and prints each kind of fault cut down."""
+
+import argparse
+import collections
+import pathlib
+import re
+import sys
+import warnings
+
+from tqdm import tqdm
+
+sys.path.insert(0, str(pathlib.Path(__file__).parents[1]))
+
+from fuzz.comparison import faults, is_refusal, report
+from fuzz.programs import generate
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=10_000)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", help="run only these")
+    parser.add_argument("--devices", nargs="+", default=["ndarray", "cpu"])
+    parser.add_argument("--batch", type=int, default=25, help="programs in one XLA compilation")
+    parser.add_argument("--reports", type=int, default=3, help="how many of a kind to cut down")
+    return parser.parse_args()
+
+
+def kind_of(fault):
+    opening = re.sub(r"\d+", "N", " ".join(str(fault).split()))[:48]
+    return f"{'refused' if is_refusal(fault) else 'WRONG'}: {opening}"
+
+
+def main():
+    options = parse_options()
+    warnings.filterwarnings("ignore", module="<program>|<string>")
+    seeds = options.seeds or range(options.first_seed, options.first_seed + options.count)
+    matched, failed = collections.Counter(), collections.defaultdict(list)
+    for start in tqdm(range(0, len(seeds), options.batch), mininterval=5):
+        programs = list(map(generate, seeds[start : start + options.batch]))
+        for device in options.devices:  # Each is given only what those before it got right.
+            batches = [[x] for x in programs] if device in ("ndarray", "tch") else [programs]
+            for program, fault in [x for batch in batches for x in faults(batch, device)]:
+                programs.remove(program)
+                alike = failed[device, kind_of(fault)]
+                alike.append(program.seed)
+                if len(alike) <= (1 if is_refusal(fault) else options.reports):
+                    print(report(program, fault, device), flush=True)
+            matched[device] += len(programs)
+    for device, count in matched.items():
+        print(f"{device}: {count} match eager")
+    for (device, kind), alike in failed.items():
+        print(f"{device}: {len(alike)} {kind}... Seeds:", *alike[:20])
+    return int(any(kind.startswith("WRONG") for _, kind in failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
