@@ -54,8 +54,7 @@ class Replay:
     def __call__(self, call: Flattened) -> Any:
         """Raises MismatchError, having changed nothing, if the graph does not fit."""
         call = self._check_assumptions(call)
-        if not (self._writes or self.captured.effects or self._seed_index is not None):
-            return self._run(call)
+        # Even with no state of the user's: the back end has buffers of its own that it updates.
         with Uninterrupted():
             completed = False
             try:

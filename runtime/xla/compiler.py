@@ -9,12 +9,13 @@ import jax
 
 from ...ir.graph import Graph
 from ...lowering.xla import jax_function
+from .internals import sharding_on
 
 logger = logging.getLogger("wholestep")
 
 # Or else a float32 that is rounded to bfloat16 and widened again keeps its digits.
 _REQUIRED = {"xla_allow_excess_precision": False}
-_OPTIONS: dict[str, Any] = {
+_TUNED: dict[str, Any] = {
     # Keeps barriers until buffers are assigned, which is where they prevent copies.
     "xla_disable_hlo_passes": "cse_barrier_expander",
     # The kernels are simple loops: LLVM's higher levels take longer and make them no faster.
@@ -29,7 +30,7 @@ _OPTIONS: dict[str, Any] = {
 def compile_graph(graph: Graph, device: Any, donate: bool = True) -> Any:
     """A function from the inputs to the updates, in their inputs' memory, and then the outputs."""
     function, count = jax_function(graph), len(graph.outputs)
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = sharding_on(device)
     inputs = [entry.value for entry in graph.inputs]
     position = {value: index for index, value in enumerate(inputs)}
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in inputs]
@@ -46,7 +47,7 @@ def compile_graph(graph: Graph, device: Any, donate: bool = True) -> Any:
         ).lower(*types)
         if device.platform == "cpu":
             try:
-                return lowered.compile(_REQUIRED | _OPTIONS)
+                return lowered.compile(_REQUIRED | _TUNED)
             except jax.errors.JaxRuntimeError as error:
                 # They are XLA's own, and come and go between its releases.
                 logger.info("compiling without tuned options, which XLA refused: %s", error)

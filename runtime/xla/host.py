@@ -55,7 +55,7 @@ def _bytes(array: Array) -> memoryview:
 class HostExecutable(Executable):
     def __init__(self, graph: Graph) -> None:
         self.graph, self.packed = graph, PackedGraph(graph)
-        self.sharding = jax.sharding.SingleDeviceSharding(internals.host_device())
+        self.sharding = internals.sharding_on(internals.host_device())
         self.compiled = compile_graph(self.packed.graph, internals.host_device())
         temporaries = self.compiled.memory_analysis().temp_size_in_bytes
         self.scratch = scratch_for(temporaries) or contextlib.nullcontext()

@@ -25,6 +25,11 @@ def host_device() -> Any:
     return client.devices()[0]
 
 
+def sharding_on(device: Any) -> Any:
+    newer = getattr(jax.sharding, "make_single_device_sharding", None)
+    return (newer or jax.sharding.SingleDeviceSharding)(device)
+
+
 def put(array: Array, sharding: Any, copy: bool) -> Any:
     """`jax.device_put`, less its 0.1 ms. Without `copy`, aligned memory is shared."""
     kind = jax.core.ShapedArray(array.shape, array.dtype)

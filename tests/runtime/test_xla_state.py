@@ -185,7 +185,7 @@ def test_a_fault_during_the_update_is_reported_and_further_calls_are_refused():
 
 
 def test_an_option_that_xla_lacks_is_left_out(monkeypatch):
-    monkeypatch.setitem(compiler._OPTIONS, "xla_cpu_option_of_another_release", True)
+    monkeypatch.setitem(compiler._TUNED, "xla_cpu_option_of_another_release", True)
     assert ws.compile(lambda x: x + 1, device="cpu")(torch.ones(())) == 2
 
 
