@@ -117,10 +117,11 @@ def _gated(original: Callable[..., Any], handler: Callable[..., Any]) -> Callabl
     return gated
 
 
-def _patch(owner: Any, *names: str) -> Callable[[Callable[..., Any]], None]:
-    def install(handler: Callable[..., Any]) -> None:
+def _patch(owner: Any, *names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def install(handler: Callable[..., Any]) -> Callable[..., Any]:
         for name in names:
             _replace(owner, name, _gated(getattr(owner, name), handler))
+        return handler
 
     return install
 
@@ -197,7 +198,8 @@ def _objects() -> None:
         recorder.objects.note_write(module, name)
         original(module, name, value)
 
-    @_patch(nn.parameter.UninitializedTensorMixin, "materialize")
+    @_patch(nn.UninitializedParameter, "materialize")
+    @_patch(nn.UninitializedBuffer, "materialize")
     def materialize(*_: Any, **__: Any) -> None:
         raise CaptureError(
             "a lazy module would create its parameters during capture. "

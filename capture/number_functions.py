@@ -48,7 +48,7 @@ def _extreme(builtin: Callable[..., Any], combine: Callable[..., Any]) -> Callab
     def extreme(*args: Any, **kwargs: Any) -> Any:
         items = args[0] if len(args) == 1 and isinstance(args[0], list | tuple) else args
         number = next(filter(None, map(number_of, items)), None)
-        operands = [as_number(x, number) for x in items] if number else [None]
+        operands: list[Any] = [as_number(x, number) for x in items] if number else [None]
         if kwargs or None in operands:
             return builtin(*args, **kwargs)
         return functools.reduce(combine, operands).symbolic()

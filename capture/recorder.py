@@ -124,6 +124,7 @@ class Recorder:
                 "compile its body instead, or raise ws.Options(max_nodes=...).",
                 user_source(),
             )
+        source: Source | None
         running = internals.backward_sequence_number()
         if running is not None and running in self._forward_sources:
             source = origin.source = self._forward_sources[running]

@@ -42,7 +42,7 @@ class CapturedTensor(Tensor):
         return tensor
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         # In a scope the recorder's dispatch mode comes first, so this is reached only outside.
         raise outside_scope(next((x.made_at for x in args if isinstance(x, cls)), None))
 
@@ -54,7 +54,7 @@ class CapturedTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"CapturedTensor({self.capture_id}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def __format__(self, spec: str) -> str:

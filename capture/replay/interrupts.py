@@ -17,7 +17,7 @@ class Uninterrupted:
     def __enter__(self) -> None:
         self._pending: tuple[Any, ...] = ()
         on_main = threading.current_thread() is threading.main_thread()
-        self._handler = _signal.getsignal(_signal.SIGINT) if on_main else None
+        self._handler: Any = _signal.getsignal(_signal.SIGINT) if on_main else None
         if callable(self._handler):
             _signal.signal(_signal.SIGINT, self._hold)
 

@@ -65,5 +65,5 @@ class TensorRecipe:
             view = base.as_strided(shape, strides, offset)
         else:
             view = base.new_empty(0, dtype=self.dtype)
-            view.set_(base.untyped_storage(), offset, shape, strides)  # type: ignore[call-overload]
+            view.set_(base.untyped_storage(), offset, shape, strides)
         return view.conj() if self.conj else view

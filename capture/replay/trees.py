@@ -79,7 +79,7 @@ def split_object(value: Any) -> Branch:
         for name, item in zip(names, items, strict=False):
             object.__setattr__(fresh, name, item)
         if base is not None:
-            base.__init__(fresh, items[-1])  # type: ignore[misc]
+            base.__init__(fresh, items[-1])
         return fresh
 
     return Branch((cls, names), children, rebuild)

@@ -267,8 +267,8 @@ class ObjectWatcher:
             changes = [change for change in table.changes() if self.is_replayed(table, *change)]
             if changes and isinstance(table.container, list | collections.deque | set):
                 table.container.clear()
-                refill = getattr(table.container, "extend", None) or table.container.update
-                refill(table.before.values())
+                refill = "update" if isinstance(table.container, set) else "extend"
+                getattr(table.container, refill)(table.before.values())
             else:
                 for key, old, _ in changes:
                     table.slot(key).set(old)

@@ -30,13 +30,13 @@ class Box:
         self.x = x
 
 
-def test_nested_arguments_and_results_keep_their_structure(device):
+def test_nested_arguments_and_results_keep_their_structure(lowered_device):
     def f(pair, *rest, table, scale=2):
         total = pair.left + rest[0].x * scale + table["a"][1]
         ordered = collections.OrderedDict(b=total, a=None)
         return Pair([total, 3], ordered), Record(-total, table["name"]), total.max(0), Box(total)
 
-    compiled = ws.compile(f, device)
+    compiled = ws.compile(f, lowered_device)
     for _ in range(2):
         a, b, c = torch.randn(3, 4)
         args, table = (Pair(a, None), Record(b)), {"a": [1, c], "name": "n"}
@@ -101,12 +101,12 @@ def test_a_compiled_module_can_be_trained_inside_a_compiled_step():
     assert_same_story(story, "ndarray")
 
 
-def test_a_loss_that_was_differentiated_comes_back_detached(device):
-    loss = ws.compile(trainer().step, device)(*batch())
+def test_a_loss_that_was_differentiated_comes_back_detached(lowered_device):
+    loss = ws.compile(trainer().step, lowered_device)(*batch())
     assert type(loss) is torch.Tensor and not loss.requires_grad
 
 
-def test_in_place_ops_and_views(device):
+def test_in_place_ops_and_views(lowered_device):
     def f(x, y):
         x[1:, ::2].mul_(2)
         x.t()[0] = y[:3]
@@ -117,12 +117,12 @@ def test_in_place_ops_and_views(device):
         torch.add(y, 1, out=y)
         return z, z.unbind(1), x.unsqueeze(0).expand(2, 3, 4)
 
-    assert_matches_eager(f, torch.randn(3, 4), torch.randn(4), device=device)
+    assert_matches_eager(f, torch.randn(3, 4), torch.randn(4), device=lowered_device)
 
 
-def test_each_write_bumps_the_version_and_a_read_does_not(device):
+def test_each_write_bumps_the_version_and_a_read_does_not(lowered_device):
     written, read, large = torch.zeros(2), torch.ones(2), torch.zeros(4000)
-    f = ws.compile(lambda a, b: (a.add_(b), written.add_(read), large.add_(1)), device)
+    f = ws.compile(lambda a, b: (a.add_(b), written.add_(read), large.add_(1)), lowered_device)
     tensors = [torch.zeros(2), written, large, torch.ones(2), read]
     for _ in range(3):
         before = [x._version for x in tensors]
@@ -176,7 +176,7 @@ def test_a_tensor_of_constants_can_be_read():
     assert_matches_eager(f, torch.randn(6), device="ndarray")
 
 
-def test_saving_and_restoring_the_random_state_is_recorded(device):
+def test_saving_and_restoring_the_random_state_is_recorded(lowered_device):
     def f():
         state = torch.get_rng_state()
         first = torch.rand(8)
@@ -185,7 +185,7 @@ def test_saving_and_restoring_the_random_state_is_recorded(device):
             forked = torch.rand(8)
         return first, forked, torch.rand(8, generator=torch.default_generator), torch.rand(8)
 
-    first, forked, again, other = ws.compile(f, device)()
+    first, forked, again, other = ws.compile(f, lowered_device)()
     assert torch.equal(first, forked) and torch.equal(first, again)
     assert not torch.equal(first, other)
 
@@ -224,7 +224,7 @@ def test_a_numpy_array_is_read_afresh():
     assert_same_story(story, "ndarray")
 
 
-def test_a_rebound_buffer_and_closure_tensor_are_replayed(device):
+def test_a_rebound_buffer_and_closure_tensor_are_replayed(lowered_device):
     def story(wrap):
         module, total = nn.Module(), torch.zeros(2)
         module.register_buffer("mean", torch.zeros(2))
@@ -241,7 +241,7 @@ def test_a_rebound_buffer_and_closure_tensor_are_replayed(device):
             kept.append((module.mean, total))
             yield module, kept
 
-    assert_same_story(story, device, captures=1)
+    assert_same_story(story, lowered_device, captures=1)
 
 
 def test_two_tensors_can_swap_places():
@@ -259,7 +259,7 @@ def test_two_tensors_can_swap_places():
     assert_same_story(story, "ndarray", captures=1)
 
 
-def test_a_leaf_that_is_made_anew_by_each_step_has_its_own_gradient(device):
+def test_a_leaf_that_is_made_anew_by_each_step_has_its_own_gradient(lowered_device):
     def story(wrap):
         weight = torch.randn(3, requires_grad=True)
 
@@ -273,7 +273,7 @@ def test_a_leaf_that_is_made_anew_by_each_step_has_its_own_gradient(device):
             old = weight
             yield step(), weight, old.grad
 
-    assert_same_story(story, device, captures=1)
+    assert_same_story(story, lowered_device, captures=1)
 
 
 def test_state_may_be_kept_on_a_tensor():

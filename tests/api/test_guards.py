@@ -151,7 +151,7 @@ EDITS = {
 
 
 @pytest.mark.parametrize("as_graph", [False, True])
-def test_edits_between_calls_need_no_new_capture(device, as_graph):
+def test_edits_between_calls_need_no_new_capture(lowered_device, as_graph):
     def story(wrap):
         twin = net_trainer()
         x, y = batch()
@@ -161,7 +161,7 @@ def test_edits_between_calls_need_no_new_capture(device, as_graph):
             edit(twin.model, twin.optimizer)
             yield step(*batch()), twin.model, twin.optimizer
 
-    assert_same_story(story, device, captures=1, rtol=1e-4, atol=1e-4)
+    assert_same_story(story, lowered_device, captures=1, rtol=1e-4, atol=1e-4)
 
 
 def test_a_rebound_closure_or_global_tensor_is_seen(monkeypatch):
@@ -209,7 +209,7 @@ def test_a_rebound_model_and_optimizer_are_seen():
     assert_same_story(story, "ndarray", captures=4)
 
 
-def test_aliasing_between_arguments_is_checked(device):
+def test_aliasing_between_arguments_is_checked(lowered_device):
     def story(wrap):
         @wrap
         def f(a, b):
@@ -220,17 +220,17 @@ def test_aliasing_between_arguments_is_checked(device):
         for pair in (x[:3], y[:3]), (x[:3], x[1:]), (x[:3], x[:3]), (x, x), (x, y), (x[:3], y[:3]):
             yield f(*pair), x, y
 
-    assert_same_story(story, device)
+    assert_same_story(story, lowered_device)
 
 
-def test_an_argument_may_alias_the_state(device):
+def test_an_argument_may_alias_the_state(lowered_device):
     def story(wrap):
         total = torch.randn(3000)
         f = wrap(lambda x: (total.mul_(2), x + 1)[1])
         for x in torch.randn(3000), total, total[:], torch.randn(3000):
             yield f(x), total
 
-    assert_same_story(story, device)
+    assert_same_story(story, lowered_device)
 
 
 def test_modes_are_checked():

@@ -89,8 +89,8 @@ def test_stock_options(name, options):
 
 
 @pytest.mark.parametrize("name", ["NAdam", "Adafactor", "Rprop"])
-def test_optimizers_with_symbolic_arithmetic_on_every_back_end(device, name):
-    assert_same_story(training(STOCK[name]), device, captures=1)
+def test_optimizers_with_symbolic_arithmetic_on_xla_too(lowered_device, name):
+    assert_same_story(training(STOCK[name]), lowered_device, captures=1)
 
 
 @pytest.mark.parametrize("make", [optim.Adam, optim.AdamW])
@@ -282,7 +282,7 @@ def momentum_rebound(p, velocity, index):
 
 
 @pytest.mark.parametrize("update", [subtract, subtract_data, momentum_in_place, momentum_rebound])
-def test_a_hand_written_update(device, update):
+def test_a_hand_written_update(lowered_device, update):
     def story(wrap):
         model = tiny()
         velocity = [torch.zeros_like(p) for p in model.parameters()]
@@ -296,7 +296,7 @@ def test_a_hand_written_update(device, update):
         for _ in range(4):
             yield step(*batch()), model, velocity
 
-    assert_same_story(story, device, captures=1)
+    assert_same_story(story, lowered_device, captures=1)
 
 
 def test_an_optimizer_that_is_a_plain_class_keeps_counting():
@@ -411,7 +411,7 @@ def test_the_step_can_report_the_current_rate():
 
 
 @pytest.mark.parametrize("make", [optim.AdamW, ClassicAdam])
-def test_training_resumes_from_a_checkpoint_mid_run(device, make, tmp_path):
+def test_training_resumes_from_a_checkpoint_mid_run(lowered_device, make, tmp_path):
     def story(wrap):
         twin = trainer(make, tiny)
         step = wrap(twin.step)
@@ -425,4 +425,4 @@ def test_training_resumes_from_a_checkpoint_mid_run(device, make, tmp_path):
                 twin.optimizer.load_state_dict(moments)
             yield step(*batch()), twin.model, twin.optimizer
 
-    assert_same_story(story, device, captures=1)
+    assert_same_story(story, lowered_device, captures=1)

@@ -17,6 +17,11 @@ from wholestep import errors
 NAN = float("nan")
 
 
+def plain_sgd(parameters):
+    """Compiles fastest, for the tests that are not about an optimizer."""
+    return torch.optim.SGD(parameters, 0.1)
+
+
 def test_optimizer_scalars_are_not_frozen(device):
     def story(wrap):
         twin = trainer()
@@ -107,7 +112,7 @@ def test_a_size_is_not_frozen(device):
 
 def test_a_swapped_or_frozen_layer_is_seen(device):
     def story(wrap):
-        twin = trainer()
+        twin = trainer(plain_sgd)
         step = wrap(twin.step)
         yield step(*batch())
         twin.model[1] = nn.ReLU()
@@ -120,7 +125,7 @@ def test_a_swapped_or_frozen_layer_is_seen(device):
 
 def test_no_result_is_overwritten_by_a_later_call(device):
     def story(wrap):
-        twin = trainer()
+        twin = trainer(plain_sgd)
         weight = twin.model[0].weight
         step = wrap(lambda x, y: (twin.step(x, y), weight.detach().clone(), weight.grad))
         results, grads = [], []
@@ -266,8 +271,7 @@ def test_float32_products_are_float32(device):
     assert error.abs().max() < 1e-3  # TF32 is off by about 5e-2.
 
 
-@pytest.mark.parametrize("steps_before", [0, 1])
-def test_a_bad_index_raises_and_changes_nothing(device, steps_before):
+def test_a_bad_index_raises_and_changes_nothing(device):
     model = nn.Sequential(nn.Embedding(60, 40), nn.BatchNorm1d(40), nn.Dropout(), nn.Linear(40, 3))
     optimizer = torch.optim.Adam(model.parameters())
     twin = trainer()
@@ -281,23 +285,22 @@ def test_a_bad_index_raises_and_changes_nothing(device, steps_before):
         optimizer.step()
 
     good = torch.tensor([0, 1, 2])
-    for _ in range(steps_before):
+    for steps_before in range(2):
+        before, generator = state_of(twin), torch.get_rng_state()
+        version = model[0].weight._version
+        for arguments, line in [
+            ((good, good - 1), "cross_entropy"),
+            ((good, good + 1), "cross_entropy"),
+            ((good - 2, good), "model(tokens)"),
+            ((good + 58, good), "model(tokens)"),
+        ]:
+            with raises_at(IndexError, "", line):
+                step(*arguments)
+            assert_close(state_of(twin), before, rtol=0, atol=0)
+            assert torch.equal(torch.get_rng_state(), generator)
+            assert model[0].weight._version == version
         step(good, good)
-    before, generator = state_of(twin), torch.get_rng_state()
-    version = model[0].weight._version
-    for arguments, line in [
-        ((good, good - 1), "cross_entropy"),
-        ((good, good + 1), "cross_entropy"),
-        ((good - 2, good), "model(tokens)"),
-        ((good + 58, good), "model(tokens)"),
-    ]:
-        with raises_at(IndexError, "", line):
-            step(*arguments)
-        assert_close(state_of(twin), before, rtol=0, atol=0)
-        assert torch.equal(torch.get_rng_state(), generator)
-        assert model[0].weight._version == version
-    step(good, good)
-    assert optimizer.state[model[0].weight]["step"] == steps_before + 1
+        assert optimizer.state[model[0].weight]["step"] == steps_before + 1
 
 
 def test_ignored_labels_are_ignored(device):
@@ -359,7 +362,7 @@ def test_a_fully_masked_attention_row_gives_zeros(device, additive):
 
 def test_earlier_views_show_each_update(device):
     def story(wrap):
-        twin = trainer()
+        twin = trainer(plain_sgd)
         step = wrap(twin.step)
         first, second = twin.model[0], twin.model[2]
         views = [first.weight.detach(), first.bias.detach(), second.bias.detach().numpy()]
@@ -373,7 +376,7 @@ def test_earlier_views_show_each_update(device):
 
 
 def test_a_numpy_view_of_a_large_parameter_stays_live(device):
-    twin = trainer()
+    twin = trainer(plain_sgd)
     view, step = twin.model[0].weight.detach().numpy(), ws.compile(twin.step, device)
     for _ in range(3):
         before = view.copy()
@@ -382,7 +385,7 @@ def test_a_numpy_view_of_a_large_parameter_stays_live(device):
 
 
 def test_a_pending_eager_backward_notices_the_update(device):
-    twin = trainer()
+    twin = trainer(plain_sgd)
     step = ws.compile(twin.step, device)
     for _ in range(2):
         pending = twin.model(batch()[0]).sum()
@@ -422,7 +425,7 @@ def test_a_rebound_hidden_state_is_replayed(device):
             return h
 
     def story(wrap):
-        twin = trainer(make_model=lambda: Recurrent(40, 3))
+        twin = trainer(plain_sgd, lambda: Recurrent(40, 3))
         step, kept = wrap(twin.step), []
         for index in range(6):
             if index == 4:

@@ -20,17 +20,17 @@ from wholestep.compiled import MAX_CAPTURES_KEPT
 from wholestep.errors import WholestepWarning
 
 
-def test_inference_from_several_threads(device):
+def test_inference_from_several_threads(lowered_device):
     model = small_model()
-    compiled, inputs = ws.compile(model, device), [batch(2 + i % 2)[0] for i in range(24)]
+    compiled, inputs = ws.compile(model, lowered_device), [batch(2 + i % 2)[0] for i in range(24)]
     with ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(compiled, inputs)), list(map(model, inputs)))
     assert ws.explain(compiled).captures == 2
 
 
-def test_steps_from_several_threads_run_one_after_another(device):
+def test_steps_from_several_threads_run_one_after_another(lowered_device):
     eager, ours, (x, y) = trainer(), trainer(), batch()
-    step = ws.compile(ours.step, device)
+    step = ws.compile(ours.step, lowered_device)
     with ThreadPoolExecutor(4) as pool:
         losses = list(pool.map(lambda _: step(x, y), range(12)))
     assert_close(sorted(losses, reverse=True), [eager.step(x, y) for _ in range(12)])
@@ -63,9 +63,9 @@ def interrupted(call, after_lines):
 
 
 @pytest.mark.skipif(threading.current_thread() is not threading.main_thread(), reason="signals")
-def test_ctrl_c_leaves_the_state_wholly_before_or_after_the_step(device):
+def test_ctrl_c_leaves_the_state_wholly_before_or_after_the_step(lowered_device):
     eager, ours, (x, y) = trainer(), trainer(), batch()
-    step = ws.compile(ours.step, device)
+    step = ws.compile(ours.step, lowered_device)
     step(x, y), eager.step(x, y)
     lines, outcomes = 1, set()
     while interrupted(lambda: step(x, y), lines):
@@ -97,7 +97,7 @@ def reloaded(thing):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
-def test_a_copy_is_independent_of_the_trained_model(device, duplicate):
+def test_a_copy_is_independent_of_the_trained_model(lowered_device, duplicate):
     def story(wrap):
         twin = trainer()
         step, predict, (x, y) = wrap(twin.step), wrap(twin.model), batch()
@@ -106,10 +106,10 @@ def test_a_copy_is_independent_of_the_trained_model(device, duplicate):
         step(x, y)
         yield model.state_dict(), optimizer, compiled(x), predict(x)
 
-    assert_same_story(story, device)
+    assert_same_story(story, lowered_device)
 
 
-def test_converting_the_model_between_calls(device):
+def test_converting_the_model_between_calls(lowered_device):
     def story(wrap):
         twin = trainer(lambda p: torch.optim.SGD(p, 0.1))
         step, (x, y) = wrap(twin.step), batch()
@@ -117,7 +117,7 @@ def test_converting_the_model_between_calls(device):
             twin.model.to("cpu", dtype)
             yield step(x.to(dtype), y), twin.model
 
-    assert_same_story(story, device, captures=2, rtol=1e-5, atol=1e-6)
+    assert_same_story(story, lowered_device, captures=2, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -132,9 +132,9 @@ def test_data_loader_workers_beside_a_compiled_step():
     assert_same_story(story, "cpu", captures=1)
 
 
-def test_dropping_a_compiled_function_frees_it_and_leaves_the_model_usable(device):
+def test_dropping_a_compiled_function_frees_it_and_leaves_the_model_usable(lowered_device):
     eager, ours, (x, y) = trainer(), trainer(), batch()
-    step = ws.compile(ours.step, device)
+    step = ws.compile(ours.step, lowered_device)
     for _ in range(2):
         step(x, y), eager.step(x, y)
     held = [weakref.ref(thing) for thing in (step, step._replays[0], step._replays[0].captured)]
@@ -145,9 +145,9 @@ def test_dropping_a_compiled_function_frees_it_and_leaves_the_model_usable(devic
     assert_same_state(ours, eager)
 
 
-def test_nothing_keeps_a_dropped_model_or_an_old_argument_alive(device):
+def test_nothing_keeps_a_dropped_model_or_an_old_argument_alive(lowered_device):
     twin, (x, y) = trainer(), batch()
-    step = ws.compile(twin.step, device)
+    step = ws.compile(twin.step, lowered_device)
     step(x, y)
     argument, weight = weakref.ref(x), weakref.ref(twin.model[0].weight)
     del x

@@ -224,7 +224,7 @@ def clipped_or_refused(grad):
     return nn.utils.clip_grad_norm_([p], 1, error_if_nonfinite=True)
 
 
-def test_autocast_to_bfloat16(device):
+def test_autocast_to_bfloat16(lowered_device):
     def body(model, optimizer, x, y):
         with torch.autocast("cpu", torch.bfloat16):
             logits = model(x)
@@ -233,7 +233,7 @@ def test_autocast_to_bfloat16(device):
         return logits
 
     # One unit in the last of bfloat16's eight bits.
-    assert_same_story(with_step(body), device, captures=1, rtol=2**-7, atol=2**-8)
+    assert_same_story(with_step(body), lowered_device, captures=1, rtol=2**-7, atol=2**-8)
 
 
 @pytest.mark.parametrize(
@@ -249,7 +249,7 @@ def test_a_layer_with_state_of_its_own(make_layer):
     assert_same_story(story, "ndarray", captures=1)
 
 
-def test_accumulation_chosen_by_an_argument(device):
+def test_accumulation_chosen_by_an_argument(lowered_device):
     def story(wrap):
         twin = trainer()
 
@@ -263,10 +263,10 @@ def test_accumulation_chosen_by_an_argument(device):
         for index in range(9):
             yield step(*batch(), index % 3 == 2), twin.model, twin.optimizer
 
-    assert_same_story(story, device, captures=2)
+    assert_same_story(story, lowered_device, captures=2)
 
 
-def test_a_compiled_backward_pass_with_an_eager_optimizer(device):
+def test_a_compiled_backward_pass_with_an_eager_optimizer(lowered_device):
     def story(wrap):
         twin = trainer()
         backward = wrap(lambda x, y: F.cross_entropy(twin.model(x), y).backward())
@@ -277,10 +277,10 @@ def test_a_compiled_backward_pass_with_an_eager_optimizer(device):
             twin.optimizer.step()
             yield twin.model, twin.optimizer
 
-    assert_same_story(story, device, captures=1)
+    assert_same_story(story, lowered_device, captures=1)
 
 
-def test_an_eager_backward_pass_with_a_compiled_optimizer(device):
+def test_an_eager_backward_pass_with_a_compiled_optimizer(lowered_device):
     def story(wrap):
         twin = trainer()
         update = wrap(twin.optimizer.step)
@@ -290,7 +290,7 @@ def test_an_eager_backward_pass_with_a_compiled_optimizer(device):
             update()
             yield twin.model, twin.optimizer
 
-    assert_same_story(story, device, captures=1)
+    assert_same_story(story, lowered_device, captures=1)
 
 
 def average_in_place(average, model):
@@ -336,7 +336,7 @@ def test_a_moving_average_of_the_weights(make, update):
     assert_same_story(story, "ndarray", captures=1)
 
 
-def test_two_optimizers_in_one_step(device):
+def test_two_optimizers_in_one_step(lowered_device):
     def story(wrap):
         generator, critic = nn.Linear(4, 40), small_model()
         of_generator = optim.Adam(generator.parameters(), betas=(0.5, 0.9))
@@ -360,7 +360,7 @@ def test_two_optimizers_in_one_step(device):
             step(batch()[0], torch.randn(8, 4))
             yield generator, critic, of_generator, of_critic
 
-    assert_same_story(story, device, captures=1)
+    assert_same_story(story, lowered_device, captures=1)
 
 
 def test_hooks_run_on_every_call_until_they_are_removed():
@@ -419,7 +419,7 @@ def test_an_optimizer_fused_into_the_backward_pass():
     assert_same_story(story, "ndarray", captures=1)
 
 
-def test_training_alternates_with_inference_mode(device):
+def test_training_alternates_with_inference_mode(lowered_device):
     def story(wrap):
         twin = trainer()
         step, predict = wrap(twin.step), wrap(twin.model)
@@ -428,7 +428,7 @@ def test_training_alternates_with_inference_mode(device):
                 yield predict(batch()[0])
             yield step(*batch()), twin.model
 
-    assert_same_story(story, device, captures=2)
+    assert_same_story(story, lowered_device, captures=2)
 
 
 def test_a_hidden_state_is_carried_through_the_arguments():

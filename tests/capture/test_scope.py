@@ -150,22 +150,22 @@ def test_a_graph_prints_as_its_ir():
     assert "test_scope.py" in str(graph)
 
 
-def test_inputs_take_the_order_that_complete_gives_them(device):
+def test_inputs_take_the_order_that_complete_gives_them(lowered_device):
     example = torch.ones(3)
     with ws.CaptureDevice().capture_scope() as scope:
         a, b, unused = scope.input(example), scope.input(example), scope.input(example)
         scope.input(example)
         graph = scope.complete(inputs=[unused, b, a], outputs=[a - b, a, (a * b).sum().item()])
     p, q = torch.randn(3), torch.randn(3)
-    assert_close(ws.compile(graph, device)(example, p, q), (q - p, q, (p * q).sum().item()))
+    assert_close(ws.compile(graph, lowered_device)(example, p, q), (q - p, q, (p * q).sum().item()))
 
 
-def test_a_block_may_have_no_inputs_and_no_outputs(device):
+def test_a_block_may_have_no_inputs_and_no_outputs(lowered_device):
     count = torch.zeros(2)
     with ws.CaptureDevice().capture_scope() as scope:
         count += 1
         graph = scope.complete(inputs=[], outputs=[])
-    program = ws.compile(graph, device)
+    program = ws.compile(graph, lowered_device)
     assert program() == program() == ()
     assert count.tolist() == [2, 2]
 
