@@ -52,7 +52,7 @@ def _cond(
     if recorder.host.is_constant(chosen):
         return (true_fn if recorder.host.peek(chosen) else false_fn)(*operands)
     enclosure = Enclosure(recorder, "torch.cond")
-    operands = map_leaves(operands, enclosure.inner)
+    operands = map_leaves(operands, enclosure.stand_in)
     regions, returned, structures = [Region(), Region()], [], []
     for region, function in zip(regions, (true_fn, false_fn), strict=True):
         with region.recording(recorder):

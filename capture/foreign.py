@@ -185,11 +185,13 @@ def _new_tensors(call: Call, per_return: Sequence[Any], aliases: Sequence[Any]) 
     found, positions = {}, itertools.count()
     for described, alias in zip(per_return, aliases, strict=True):
         for item, position in zip(metas(described), positions, strict=False):
-            if item is not None and not isinstance(item, Meta):
+            if item is None:
+                continue
+            if not isinstance(item, Meta):
                 raise _refusal(call, f"it returns a Python {type(item).__name__}, not a tensor")
             if isinstance(alias, Tensor) and item.view.shape != alias.shape:
                 raise _refusal(call, "it resizes an argument")
-            if item is not None and alias is None:
+            if alias is None:
                 found[position] = item
     return found
 

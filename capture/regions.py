@@ -90,13 +90,13 @@ class Enclosure(TorchFunctionMode):
         if active.recorder is None:  # Our own code, looking at real tensors.
             return func(*args, **kwargs or {})
         return func(
-            *self.inner(args), **{name: self.inner(x) for name, x in (kwargs or {}).items()}
+            *self.stand_in(args), **{name: self.stand_in(x) for name, x in (kwargs or {}).items()}
         )
 
-    def inner(self, value: Any) -> Any:
+    def stand_in(self, value: Any) -> Any:
         """What stands for `value` within."""
         if type(value) in (list, tuple):
-            return type(value)(map(self.inner, value))
+            return type(value)(map(self.stand_in, value))
         if not isinstance(value, Tensor) or self._is_inner(value):
             return value
         cell = self._recorder.place(value).cell
