@@ -55,6 +55,8 @@ def cdist(out: TensorType, a: Value, b: Value, p: float, *_: Any) -> Value:
 def cdist_backward(
     out: TensorType, grad: Value, a: Value, b: Value, p: float, norms: Value
 ) -> Value:
+    if not grad.size:
+        return ops.full_like(out, 0)
     return ops.reduce_sum(_norms_backward(grad, _all_differences(a, b), norms, p), [-2])
 
 

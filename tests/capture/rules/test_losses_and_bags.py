@@ -90,6 +90,7 @@ def test_distances_between_equal_rows_have_no_gradient():
     x[1] = x[0]
     orders = (0, 0.5, 1, 1.5, 2, 3, math.inf)
     cases = [(partial(torch.cdist, p=p), x.expand(2, 4, 3), x[:2].clone()) for p in orders]
+    cases.append((partial(torch.cdist, p=3), x[None], x.expand(0, 4, 3)))
     assert_cases_match_eager(cases + [(partial(F.pdist, p=p), x) for p in orders], "ndarray")
 
 
