@@ -22,7 +22,7 @@ _A = -0.75
 class _Tap(NamedTuple):
     """One neighbour of each grid point along one axis."""
 
-    index: Value
+    place: Value
     inside: Value
     weight: Value
     slope: Value
@@ -94,7 +94,7 @@ def _corners(x: Value, grid: Value, *settings: Any) -> Iterator[tuple[_Tap, ...]
 
 
 def _address(corner: tuple[_Tap, ...]) -> tuple[list[Value], list[int]]:
-    indices = [ops.positions(corner[0].index.shape, 0), *(tap.index for tap in corner)]
+    indices = [ops.positions(corner[0].place.shape, 0), *(tap.place for tap in corner)]
     return indices, [0, *range(2, len(corner) + 2)]
 
 

@@ -140,12 +140,12 @@ def _fixed_point(taps: Taps, x: Value, axis: int) -> Value:
     """Eager resizes bytes with 16-bit weights, and rounds after each axis."""
     assert taps.weight is not None
     # Taps that were clamped to one element of the border are rounded together.
-    same = taps.index[:, :, None] == taps.index[:, None, :]
+    same = taps.source[:, :, None] == taps.source[:, None, :]
     is_first = same.argmax(2) == np.arange(same.shape[1])
     weight = np.where(is_first, (same * taps.weight[:, None, :]).sum(2), 0)
     bits = next((n for n in range(22) if weight.max() * 2 ** (n + 1) + 0.5 >= 2**15), 22)
     rounded = np.trunc(weight * 2**bits + np.copysign(0.5, weight))
-    total = Taps(taps.index, rounded).apply(ops.cast(x, INT32), axis) + (1 << bits >> 1)
+    total = Taps(taps.source, rounded).apply(ops.cast(x, INT32), axis) + (1 << bits >> 1)
     return ops.minimum(ops.maximum(ops.shift_right(total, bits), 0), 255)
 
 

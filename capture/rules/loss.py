@@ -7,9 +7,10 @@ from typing import Any
 from ...ir import ops
 from ...ir.types import INT64, UINT8, TensorType
 from ...ir.value import Value
+from .. import internals
 from .operands import Operand, as_value, checked_index, require_at_run_time, wide
 from .self_typed import self_typed
-from .table import aten, rule
+from .table import FAMILIES, aten, rule
 
 NONE, MEAN, SUM = range(3)
 """torch's codes for `reduction=`."""
@@ -165,3 +166,7 @@ def multilabel_margin_backward(
         ops.reduce_sum(active, [1]), -ops.reduce_sum(active, [2]), labels, 1, "add"
     )
     return ops.cast(ops.reshape(slopes * _row_grads(grad, slopes, reduction), x.shape), x.dtype)
+
+
+# `F.linear_cross_entropy` wraps plain torch ops in custom ops, which it registers on first use.
+FAMILIES["_linear_cross_entropy_batch_chunked"] = internals.custom_op_body

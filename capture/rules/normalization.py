@@ -132,13 +132,13 @@ def batch_norm(
 
 @rule(aten._native_batch_norm_legit.no_stats, layout=_saved_types)
 def batch_norm_without_statistics(out: list[TensorType], *arguments: Any) -> WithWrites:
-    with_statistics = (*arguments[:3], None, None, *arguments[3:])
+    with_statistics: tuple[Any, ...] = (*arguments[:3], None, None, *arguments[3:])
     return batch_norm(out, *with_statistics)
 
 
 @rule(aten._native_batch_norm_legit_no_training, layout=_saved_types)
 def batch_norm_no_update(out: list[TensorType], *arguments: Any) -> tuple[Value, ...]:
-    with_mode = (*arguments[:5], False, *arguments[5:])
+    with_mode: tuple[Any, ...] = (*arguments[:5], False, *arguments[5:])
     return batch_norm(out, *with_mode).result
 
 

@@ -16,17 +16,17 @@ _MAX_UNROLLED = 4
 
 
 class Taps(NamedTuple):
-    """Each field is [outputs, taps]. An index of -1 marks a tap that is not there."""
+    """Each field is [outputs, taps]. A source of -1 marks a tap that is not there."""
 
-    index: Array
+    source: Array
     weight: Array | None = None
 
     def transposed(self, inputs: int) -> Taps:
         """The adjoint map. As taps of its own it needs no scatter."""
-        rows, columns = np.nonzero(self.index >= 0)
-        order = np.argsort(self.index[rows, columns], kind="stable")
+        rows, columns = np.nonzero(self.source >= 0)
+        order = np.argsort(self.source[rows, columns], kind="stable")
         rows, columns = rows[order], columns[order]
-        sources = self.index[rows, columns]
+        sources = self.source[rows, columns]
         slots = np.arange(len(sources)) - np.searchsorted(sources, sources)
         index = np.full((inputs, slots.max(initial=0) + 1), -1)
         index[sources, slots] = rows
@@ -38,9 +38,9 @@ class Taps(NamedTuple):
 
     def apply(self, x: Value, axis: int) -> Value:
         """Axis `axis`, counted from the end and so negative, gets one element for each output."""
-        outputs, count = self.index.shape
+        outputs, count = self.source.shape
         before, after = x.shape[:axis], x.shape[x.ndim + axis + 1 :]
-        if count > _MAX_UNROLLED or np.array_equal(self.index.ravel(), np.arange(x.shape[axis])):
+        if count > _MAX_UNROLLED or np.array_equal(self.source.ravel(), np.arange(x.shape[axis])):
             total = self._terms(x, axis, slice(None))
             total = ops.reduce_sum(total, [axis]) if count > 1 else total
         else:
@@ -49,7 +49,7 @@ class Taps(NamedTuple):
         return ops.reshape(total, (*before, outputs, *after))
 
     def _terms(self, x: Value, axis: int, chosen: slice) -> Value:
-        index = self.index[:, chosen]
+        index = self.source[:, chosen]
         shape = (*index.shape, *[1] * (-axis - 1))
         terms = _take(x, np.maximum(index, 0).ravel(), axis)
         terms = ops.reshape(terms, (*x.shape[:axis], *index.shape, *x.shape[x.ndim + axis + 1 :]))

@@ -77,7 +77,7 @@ def encoder_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Tensor:
         mask, mask_type = padding, _KEY_PADDING
 
     def attend(x: Tensor) -> Tensor:
-        options = {"mask": mask, "need_weights": False, "mask_type": mask_type}
+        options: dict[str, Any] = {"mask": mask, "need_weights": False, "mask_type": mask_type}
         return multi_head_attention(x, x, x, width, heads, *projections, **options)[0]
 
     def feed_forward(x: Tensor) -> Tensor:

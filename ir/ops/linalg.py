@@ -92,7 +92,7 @@ def _lu(a: Array) -> tuple[Array, Array]:
         matrix = packed[at]
         for j in range(swaps.shape[-1]):
             column = matrix[j:, j]
-            swaps[at][j] = row = j + np.argmax(np.abs(column.real) + np.abs(column.imag))
+            swaps[at][j] = row = j + int(np.argmax(np.abs(column.real) + np.abs(column.imag)))
             matrix[[j, row]] = matrix[[row, j]]
             if column[0] != 0:
                 column[1:] /= column[0]
@@ -127,7 +127,7 @@ def _total(op: str, factor: Callable[..., Any]) -> Callable[..., Any]:
     """NumPy's own routine, which would raise for a matrix that is not finite."""
 
     def evaluate(a: Array, **attrs: Any) -> Any:
-        finite = np.isfinite(a).all((-2, -1))
+        finite = np.asarray(np.isfinite(a).all((-2, -1)))
         parts = factor(np.where(finite[..., None, None], a, 0), **attrs)
         types = OPS[op].infer(TensorType(a.dtype, a.shape), **attrs)
 

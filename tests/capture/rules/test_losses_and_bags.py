@@ -105,3 +105,9 @@ def test_rrelu_draws_a_slope_that_its_gradient_repeats(device):
     assert_close(y, x * slopes)
     assert (slopes[100:] == 1).all()
     assert 0.1 <= slopes[:100].min() < 0.13 < 0.27 < slopes[:100].max() <= 0.3
+
+
+def test_chunked_linear_cross_entropy():
+    loss = partial(F.linear_cross_entropy, options=torch.nn.LinearCrossEntropyOptions())
+    cases = [(loss, torch.randn(6, 3), torch.randn(4, 3), torch.randint(4, (6,)))]
+    assert_cases_match_eager(cases, "ndarray")
