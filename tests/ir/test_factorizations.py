@@ -1,6 +1,5 @@
 """Each factorization's NumPy definition and XLA lowering, against what defines it."""
 
-import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -11,12 +10,12 @@ from wholestep.ir.graph import Graph, Input, Role
 from wholestep.ir.interpreter import run_graph
 from wholestep.ir.types import BFLOAT16, FLOAT32
 from wholestep.runtime.xla.compiler import compile_graph
-from wholestep.runtime.xla.internals import host_device, put
+from wholestep.runtime.xla.internals import host_device, put, sharding_on
 
 
 def on_xla(graph, array):
-    sharding = jax.sharding.SingleDeviceSharding(host_device())
-    return [np.asarray(x) for x in compile_graph(graph, sharding)(put(array, sharding, True))]
+    argument = put(array, sharding_on(host_device()), copy=True)
+    return [np.asarray(x) for x in compile_graph(graph, host_device())(argument)]
 
 
 @pytest.fixture(params=[run_graph, on_xla])
