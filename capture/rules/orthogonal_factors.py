@@ -152,14 +152,17 @@ def matrix_exp(out: TensorType, a: Value) -> Value:
     return ops.matrix_exp(ops.cast(a, np.promote_types(widened(a.dtype), FLOAT64)))
 
 
-@rule(aten.linalg_matrix_sqrth)
 def matrix_sqrt(out: TensorType, a: Value) -> Value:
     values, vectors = _eigh(factorable(a), "linalg.matrix_sqrth")
     return ops.matmul(scaled_columns(vectors, ops.sqrt(ops.maximum(values, 0))), adjoint(vectors))
 
 
-@rule(aten.linalg_polar)
 def polar(out: list[TensorType], a: Value) -> tuple[Value, Value]:
     left, values, right = ops.svd(_finite(a, "linalg.polar"))
     stretch = ops.matmul(scaled_columns(adjoint(right), values), right)
     return ops.matmul(left, right), (stretch + adjoint(stretch)) / 2
+
+
+for _name, _build in (("linalg_matrix_sqrth", matrix_sqrt), ("linalg_polar", polar)):
+    if hasattr(aten, _name):  # Older releases of torch lack them.
+        rule(getattr(aten, _name))(_build)
