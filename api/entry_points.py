@@ -14,7 +14,7 @@ from .capture.replay.trees import map_leaves
 from .capture.spec import Spec
 from .compiled import CompiledFunction, CompiledGraph, call_lock
 from .compiled_module import compiled_module
-from .ir.errors import CaptureError
+from .ir.errors import CaptureError, WholestepError
 from .ir.options import Options
 from .runtime.devices import Device, requested_device
 
@@ -37,8 +37,8 @@ def compile(
         return CompiledGraph(target, chosen)
     _require_callable(target)
     if isinstance(target, nn.Module):
-        return compiled_module(target, chosen, options or Options())
-    return CompiledFunction(target, chosen, options or Options())
+        return compiled_module(target, chosen, _checked(options))
+    return CompiledFunction(target, chosen, _checked(options))
 
 
 def trace(
@@ -53,7 +53,13 @@ def trace(
         (args, kwargs or {}), lambda x: x.example() if isinstance(x, Spec) else x
     )
     with call_lock():
-        return capture_call(function, args, kwargs or {}, (options or Options()).max_nodes)
+        return capture_call(function, args, kwargs or {}, _checked(options).max_nodes)
+
+
+def _checked(options: Options | None) -> Options:
+    if options is not None and not isinstance(options, Options):
+        raise WholestepError(f"options is {options!r}. Write it as ws.Options(max_nodes=...).")
+    return options or Options()
 
 
 def _require_callable(target: object) -> None:

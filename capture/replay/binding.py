@@ -45,7 +45,7 @@ class Names:
         self._same_metadata = internals.metadata_check(self._listed)
         self._readers = [_reader(number) for number in captured.numbers]
         self._types = [float if number.dtype == FLOAT64 else int for number in captured.numbers]
-        self._checked_types = self._types
+        self._checked_types: Sequence[type] = self._types
 
     def hold(self) -> bool:
         return self._unchanged.holds() and self._same_metadata(*self._listed)

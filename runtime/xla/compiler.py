@@ -14,7 +14,7 @@ from .internals import sharding_on
 logger = logging.getLogger("wholestep")
 
 # Or else a float32 that is rounded to bfloat16 and widened again keeps its digits.
-_REQUIRED = {"xla_allow_excess_precision": False}
+_REQUIRED: dict[str, Any] = {"xla_allow_excess_precision": False}
 _TUNED: dict[str, Any] = {
     # Keeps barriers until buffers are assigned, which is where they prevent copies.
     "xla_disable_hlo_passes": "cse_barrier_expander",
