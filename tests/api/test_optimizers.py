@@ -110,6 +110,23 @@ def test_lbfgs_is_refused_by_name():
     assert not optimizer.state
 
 
+def test_lbfgs_takes_a_compiled_closure():
+    def story(wrap):
+        model, (x, y) = tiny(), batch()
+        optimizer = optim.LBFGS(model.parameters(), max_iter=3)
+
+        @wrap
+        def closure():
+            model.zero_grad()
+            loss = F.cross_entropy(model(x), y)
+            loss.backward()
+            return loss
+
+        yield optimizer.step(closure), model
+
+    assert_same_story(story, "ndarray", captures=1)
+
+
 SCHEDULERS = {
     "Lambda": lambda o: lr_scheduler.LambdaLR(o, lambda step: min(step / 2, 1)),
     "Multiplicative": lambda o: lr_scheduler.MultiplicativeLR(o, lambda _: 0.5),

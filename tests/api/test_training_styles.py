@@ -1,17 +1,21 @@
 """Training steps in the forms that people write."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
+import twins
 from torch import nn, optim
 from torch.optim import swa_utils
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
-from twins import assert_same_story
 
 import wholestep as ws
 from support import assert_matches_eager, batch, small_model, trainer
+
+# torch's own tolerances for float32. A loss from .item() would otherwise be held to float64's.
+assert_same_story = functools.partial(twins.assert_same_story, rtol=1.3e-6, atol=1e-5)
 
 
 def with_step(body, make_model=small_model, steps=3):
@@ -240,6 +244,7 @@ def test_autocast_to_bfloat16(lowered_device):
     "make_layer",
     [
         lambda: nn.BatchNorm1d(40, momentum=None),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(40, 40)),
         lambda: nn.utils.spectral_norm(nn.Linear(40, 40)),
         lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(40, 40)),
     ],
