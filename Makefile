@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format bench strain
+.PHONY: demo test lint format bench strain conformance fuzz test-long
 
 # Each stamp is remade when the dependencies change.
 .venv/.base: pyproject.toml

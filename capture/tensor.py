@@ -54,7 +54,7 @@ class CapturedTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"CapturedTensor({self.capture_id}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def __format__(self, spec: str) -> str:

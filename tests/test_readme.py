@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import torch.nn.functional as F
+
 from support import assert_close, assert_same_state, batch, trainer
 
 

@@ -54,7 +54,8 @@ def index_sources(check: Check) -> list[Value] | None:
     if check.passed.op != "in_range":
         return None
     low, high = check.passed.attrs["low"], check.passed.attrs["high"]
-    pending, sources = list(check.passed.operands), {}
+    pending = list(check.passed.operands)
+    sources: dict[Value, None] = {}
     for _ in range(_HOST_MAX_DEPTH):
         if not pending:
             return list(sources)

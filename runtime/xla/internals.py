@@ -48,5 +48,5 @@ def memory_holders(tensor: Tensor) -> tuple[int, int, int]:
     import torch
 
     storage = tensor.untyped_storage()
-    in_cpp = 1 if tensor.requires_grad else tensor._use_count()
+    in_cpp = 1 if tensor.requires_grad else tensor._use_count()  # type: ignore[attr-defined]
     return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage), in_cpp

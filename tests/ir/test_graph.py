@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from ir_support import graph_of
 
+from ir_support import graph_of
 from wholestep.errors import IndexOutOfRangeError, InvalidGraphError
 from wholestep.ir import ops
 from wholestep.ir.fingerprint import fingerprint

@@ -2,8 +2,8 @@ import random
 
 import numpy as np
 import pytest
-from ir_support import checked, graph_of, op_counts
 
+from ir_support import checked, graph_of, op_counts
 from wholestep.ir import ops
 from wholestep.ir.graph import Check, Graph, Input, Role
 from wholestep.ir.interpreter import run_graph
