@@ -61,7 +61,7 @@ class Call:
         if self.kwargs.get("generator") is not None:
             self.recorder.randomness.require_default(self.kwargs["generator"])
         if traits.mutates and (op in _CHECK_OVERLAP or torch.Tag.pointwise in op.tags):
-            self._refuse_partial_overlap(self.kwargs.get("out", self.args[0]))
+            self._refuse_partial_overlap()
         if (equivalent := table.equivalent_for(op)) is not None:
             result = self._as_other_ops(equivalent)
             if result is not NotImplemented:
@@ -114,10 +114,11 @@ class Call:
         flat = (y for x in given for y in (x if isinstance(x, list | tuple) else [x]))
         return [x for x in flat if isinstance(x, Tensor)]
 
-    def _refuse_partial_overlap(self, target: Tensor) -> None:
+    def _refuse_partial_overlap(self) -> None:
         """As eager does, for the ops whose result would depend on the order of their writes."""
-        written = self.recorder.place(target)
-        for other in self._tensors(leaving_out="out"):
+        target = next(x for x in self.signature.parameters if x.written)
+        written = self.recorder.place(self.kwargs[target.name] if target.is_out else self.args[0])
+        for other in self._tensors(leaving_out=target.name):
             read = self.recorder.place(other)
             comparable = read.cell is written.cell and read.dtype == written.dtype
             refused = read.view.span and read.view == written.view and self.op in _READ_OUT_OF_ORDER

@@ -60,6 +60,7 @@ def test_writes_that_overlap_wholly_or_not_at_all_are_accepted(device):
         x.mul_(x)
         x[0].add_(x[1])
         x[:, 0] = x[:, 1]
+        x[2] = x[2, 1]
         return torch.add(x, 1, out=x)
 
     assert_matches_eager(write, torch.randn(3, 3), device=device)
