@@ -33,7 +33,8 @@ LOWERINGS |= {
     "result": lambda whole, *, index: whole[index],
     "abs": lambda x: x if _is_unsigned(x) else lax.abs(x),
     "round": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
-    "erfinv": lax.erf_inv,
+    # XLA's float32 form loses digits near 1 and -1, which the gradient then magnifies.
+    "erfinv": lambda x: lax.erf_inv(x.astype(np.float64)).astype(x.dtype),
     "not": lax.bitwise_not,
     "and": lax.bitwise_and,
     "or": lax.bitwise_or,

@@ -115,3 +115,12 @@ def test_special_functions_reach_double_precision():
         x.numpy(), a.numpy(), reference, same.values(), lambda x: reference.airy(x)[0]
     )
     assert_close(compiled(x, a), list(map(torch.tensor, expected)), rtol=1e-9, atol=1e-13)
+
+
+def test_the_gradient_of_erfinv_near_its_poles(lowered_device):
+    def gradient(x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(x.erfinv().sum(), x)
+
+    x = 1 - torch.logspace(-4, -1, 30)
+    assert_matches_eager(gradient, x, device=lowered_device, rtol=1e-5, atol=0)
