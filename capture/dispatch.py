@@ -239,10 +239,12 @@ class Call:
         place, view = self.recorder.place(tensor), self.infer().view
         views = (reference() for reference in self.recorder.mode.views.get(place.cell, ()))
         # Autograd would rebuild such a view by repeating its ops on the changed base.
-        if view != place.view and any(x is not None and x._base is tensor for x in views):
+        has_views = any(x is not None and internals.base_of(x) is tensor for x in views)
+        is_view = tensor.requires_grad and internals.is_view(tensor)
+        if view != place.view and (has_views or is_view):
             raise CaptureError(
-                "the step changes the shape or strides of a tensor that requires grad and has "
-                "views. Use the form without the trailing underscore, and keep its result.",
+                "the step changes the shape or strides of a tensor that requires grad and is or "
+                "has a view. Use the form without the trailing underscore, and keep its result.",
                 user_source(),
             )
         self.recorder.reshape_in_place(tensor, view)

@@ -36,6 +36,7 @@ TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 bump_versions: Callable[[Sequence[Tensor]], None] = _C._increment_version
 storage_use_count: Callable[[int], int] = _C._storage_Use_Count
 tensor_use_count: Callable[[Tensor], int] = TensorBase._use_count
+base_of: Callable[[Tensor], Tensor | None] = TensorBase._base.__get__
 is_view: Callable[[Tensor], bool] = TensorBase._is_view
 any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 is_transformed: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..context import current
+from ..numbers import number_of
 from .table import aten, equivalent
 
 
@@ -33,7 +34,7 @@ def is_same_size(a: Tensor, b: Tensor) -> bool:
 
 
 def _size(bound: Any) -> Any:
-    return bound.node.concrete() if isinstance(bound, torch.SymInt | torch.SymFloat) else bound
+    return bound if (number := number_of(bound)) is None else number.concrete()
 
 
 @equivalent(aten.arange.start_step)

@@ -87,5 +87,5 @@ def test_reshaping_in_place_under_a_differentiable_view_is_refused():
         base.t_()
         (row**2).sum().backward()
 
-    with pytest.raises(ws.errors.CaptureError, match="has views"):
+    with pytest.raises(ws.errors.CaptureError, match="has a view"):
         ws.compile(step, device="ndarray")(torch.randn(3, 3, requires_grad=True))
