@@ -37,3 +37,14 @@ bench: .venv/.dev
 
 strain: .venv/.dev
 	$(BIN)/python benchmarks/strain.py
+
+conformance: .venv/.dev
+	$(BIN)/python tests/conformance/sweep.py --device cpu flex --inherit --samples 3 --write-docs $(ARGS)
+
+fuzz: .venv/.dev
+	$(BIN)/python tests/fuzz/run.py $(ARGS)
+
+# Real models on XLA, pretrained weights (downloaded), and a tensor of over 2**31 elements.
+test-long: .venv/.dev
+	WHOLESTEP_TEST_MODELS=cpu WHOLESTEP_TEST_PRETRAINED=1 $(BIN)/python -m pytest -q tests/models
+	WHOLESTEP_LARGE_TESTS=1 $(BIN)/python -m pytest -q tests/api/test_pitfalls.py -k 32_bits

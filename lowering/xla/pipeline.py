@@ -11,6 +11,7 @@ from ...ir.passes.rewrite import rewrite
 from . import composites, products
 from .counters import vectorize_counters
 from .function import is_lowered
+from .stencils import store_stencil_stages
 from .update_order import order_updates_last
 
 
@@ -21,5 +22,5 @@ def prepare(graph: Graph, device: str) -> Graph:
         if not is_lowered(node):
             raise unsupported(node, device)
     graph = merge_summed_products(merge_sibling_products(graph))
-    graph = rewrite(graph, products.rules)
+    graph = store_stencil_stages(rewrite(graph, products.rules))
     return vectorize_counters(order_updates_last(graph))
