@@ -24,7 +24,7 @@ _SLACK = 2 << 20
 _ALIGNMENT_ROOM = 1024
 _HEAP_REACH = 1 << 40
 # Few and ever rarer, since each leaves the old hole to the rest of the process.
-_MISSES_THAT_REBUILD = (3, 30, 300)
+_MISSES_THAT_REBUILD = (2, 5, 10, 30, 300)
 
 
 @functools.cache
