@@ -3,14 +3,33 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
+from ..ir.errors import DeviceError
 from ..ir.graph import Graph
-from ..ir.types import Shape
+from ..ir.source import Source
+from ..ir.types import Array, Shape
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+ArrayCall = Callable[[Sequence[Array], Sequence[float]], list[Array]]
+"""`BoundExecutable.run` on NumPy arrays."""
+
+
+class Launch(NamedTuple):
+    """One kernel of a call."""
+
+    name: str
+    ops: tuple[str, ...]
+    """The IR ops that it computes."""
+    sources: tuple[Source, ...]
+    """The user's lines that they came from, the costliest first."""
+    flops: int
+    bytes_moved: int
+    library: bool = False
+    """Whether it is a call of a vendor's library, and not generated code."""
 
 
 class BoundExecutable(ABC):
@@ -31,6 +50,11 @@ class BoundExecutable(ABC):
 class Executable(ABC):
     fallbacks: Sequence[str] = ()
     """The ops that run on PyTorch's kernels."""
+    launches: Sequence[Launch] = ()
+    """In the order in which they run. Empty if the back end does not tell."""
+    scratch_bytes: int | None = None
+    """The memory that a call takes for its temporaries."""
+    device_count: int = 1
 
     @abstractmethod
     def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
@@ -40,6 +64,22 @@ class Executable(ABC):
         this returns.
         """
 
+    def bind_arrays(self, state: Sequence[Array]) -> ArrayCall:
+        """`bind` without torch. The arrays are C-contiguous, and each call updates them in place."""
+        raise DeviceError("this device runs only on torch tensors. For NumPy arrays, use 'cpu'.")
+
+    def listing(self) -> str:
+        """The generated code, for people to read."""
+        return ""
+
+    def time_launches(self) -> list[float] | None:
+        """The seconds that each of `launches` takes, on data of its own."""
+        return None
+
+    def serialize(self) -> bytes | None:
+        """What `Backend.deserialize` takes, or None if this code cannot be stored."""
+        return None
+
 
 class Backend(ABC):
     tensor_devices: Sequence[str] = ("cpu",)
@@ -48,3 +88,11 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, graph: Graph) -> Executable:
         """`graph` has no checks: the runtime has turned them into ordinary values."""
+
+    def code_version(self) -> str | None:
+        """Stored code fits wherever this is equal. None if the back end stores no code."""
+        return None
+
+    def deserialize(self, graph: Graph, code: bytes) -> Executable:
+        """Gives what `compile(graph)` gave. `code` is trusted, and has this `code_version`."""
+        return self.compile(graph)

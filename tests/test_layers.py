@@ -10,11 +10,11 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ("ir", "capture", "lowering", "runtime")
-FRAMEWORKS = {"torch", "jax", "jaxlib", "triton"}
+FRAMEWORKS = {"torch", "jax", "jaxlib", "triton", "llvmlite"}
 ALLOWED = {
     "ir": {"ir"},
     "capture": {"capture", "ir", "torch"},
-    "lowering": {"lowering", "ir", "jax", "jaxlib", "triton"},
+    "lowering": {"lowering", "ir", "jax", "jaxlib", "triton", "llvmlite"},
     "runtime": {"runtime", "ir", "lowering", *FRAMEWORKS},
 }
 
