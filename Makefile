@@ -14,6 +14,10 @@ BIN := .venv/bin
 	$(BIN)/python -m pip install --no-compile --editable '.[dev]'
 	touch $@ .venv/.base
 
+.venv/.bench: .venv/.dev
+	$(BIN)/python -m pip install --no-compile --editable '.[dev,bench]'
+	touch $@
+
 demo: .venv/.base
 	$(BIN)/wholestep demo
 
@@ -32,7 +36,7 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-bench: .venv/.dev
+bench: .venv/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 strain: .venv/.dev
