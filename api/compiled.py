@@ -18,13 +18,14 @@ from .capture.frames import user_source
 from .capture.function import capture_call
 from .capture.replay.call import Replay
 from .capture.replay.captured import CapturedGraph
+from .capture.replay.origins import Leaf
 from .capture.replay.results import no_backward_error
 from .capture.replay.slots import MismatchError
 from .capture.replay.trees import Flattened
 from .ir.errors import CaptureError, DeviceError, GuardError, WholestepWarning
-from .ir.options import Options
 from .runtime.cache import Compiler
 from .runtime.devices import Device, host_device
+from .settings import Settings
 
 logger = logging.getLogger("wholestep")
 MAX_CAPTURES_KEPT = 32
@@ -68,18 +69,18 @@ def _device_for(captured: CapturedGraph, requested: Device | None) -> Device:
 class Compiled:
     """What a compiled function and a compiled graph have in common."""
 
-    def __init__(self, device: Device | None) -> None:
-        self._requested = device
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._compiler = Compiler()
         self._replays: list[Replay] = []
         """The most recently used first."""
         self._captures = 0
         self._causes: list[str] = []
-        self._device = device
+        self._device = settings.device
         self._fallbacks: dict[str, None] = {}
 
     def _add(self, captured: CapturedGraph, cause: str, any_strides: bool) -> Replay:
-        self._device = _device_for(captured, self._requested)
+        self._device = _device_for(captured, self._settings.device)
         executable = self._compiler.compile(captured.ir, self._device)
         replay = Replay(captured, executable, any_strides)
         self._fallbacks |= dict.fromkeys(executable.fallbacks)
@@ -90,12 +91,10 @@ class Compiled:
 
 
 class CompiledFunction(Compiled):
-    def __init__(
-        self, function: Callable[..., Any], device: Device | None, options: Options
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], settings: Settings) -> None:
         functools.update_wrapper(self, function, updated=())
-        super().__init__(device)
-        self._function, self._options = function, options
+        super().__init__(settings)
+        self._function = function
 
     def captured_function(self) -> Callable[..., Any]:
         return self._function
@@ -128,7 +127,7 @@ class CompiledFunction(Compiled):
                 WholestepWarning,
                 stacklevel=3,
             )
-        captured = capture_call(self._function, args, kwargs, self._options.max_nodes)
+        captured = capture_call(self._function, args, kwargs, self._settings.options.max_nodes)
         try:
             return self._add(captured, cause, any_strides=False)(Flattened(args, kwargs))
         except MismatchError as mismatch:
@@ -144,7 +143,7 @@ class CompiledFunction(Compiled):
     def __reduce__(self) -> Any:
         if isinstance(self._function, types.FunctionType) and _is_named(self):
             return self._function.__qualname__
-        return CompiledFunction, (self._function, self._requested, self._options)
+        return CompiledFunction, (self._function, self._settings)
 
     def __repr__(self) -> str:
         return f"<compiled {self._function!r}>"
@@ -161,10 +160,10 @@ def _is_named(compiled: CompiledFunction) -> bool:
 
 
 class CompiledGraph(Compiled):
-    def __init__(self, captured: CapturedGraph, device: Device | None) -> None:
+    def __init__(self, captured: CapturedGraph, settings: Settings) -> None:
         if active.recorder is not None:
             raise _inside_capture()
-        super().__init__(device)
+        super().__init__(settings)
         with _lock:
             self._replay = self._add(captured, "the given graph", any_strides=True)
         self._keywords = [name for name, _ in captured.assumptions.arguments[1]]
@@ -180,8 +179,8 @@ class CompiledGraph(Compiled):
                 return self._replay(call)
             except MismatchError as mismatch:
                 reason = str(mismatch)
-        if reason.startswith("requires_grad") and any(x.requires_grad for x in call.tensors):
-            raise no_backward_error(f"{reason}, and the graph has no backward pass for it.")
+        if name := _newly_differentiable(self._replay.captured, call):
+            raise no_backward_error(f"{name} requires grad, and the graph has no backward for it.")
         raise GuardError(
             f"this graph no longer fits: {reason}. Undo that change, capture the graph again, or "
             "give ws.compile a function, which it captures again by itself.",
@@ -190,6 +189,16 @@ class CompiledGraph(Compiled):
 
     def __repr__(self) -> str:
         return f"<compiled {self._replay.captured!r} on {self._device}>"
+
+
+def _newly_differentiable(captured: CapturedGraph, call: Flattened) -> str | None:
+    """The name of an argument that requires grad, and did not at capture."""
+    wanting = {position for position, tensor in enumerate(call.tensors) if tensor.requires_grad}
+    for entry in captured.tensors:
+        origin = entry.origin
+        if isinstance(origin, Leaf) and origin.index in wanting and not entry.traits.requires_grad:
+            return entry.name
+    return None
 
 
 def _inside_capture() -> CaptureError:

@@ -8,8 +8,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from .compiled import CompiledFunction
-from .ir.options import Options
-from .runtime.devices import Device
+from .settings import Settings
 
 
 class CompiledModule:
@@ -19,7 +18,7 @@ class CompiledModule:
     """
 
     _wholestep_call: ClassVar[CompiledFunction]
-    _wholestep_settings: ClassVar[tuple[nn.Module, Device | None, Options]]
+    _wholestep_settings: ClassVar[tuple[nn.Module, Settings]]
 
     def captured_function(self) -> nn.Module:
         return self._wholestep_settings[0]
@@ -28,17 +27,17 @@ class CompiledModule:
         return compiled_module, self._wholestep_settings
 
 
-def compiled_module(module: nn.Module, device: Device | None, options: Options) -> nn.Module:
+def compiled_module(module: nn.Module, settings: Settings) -> nn.Module:
     if isinstance(module, CompiledModule):
         module = module.captured_function()
-    call, forward = (CompiledFunction(x, device, options) for x in (module, module.forward))
+    call, forward = (CompiledFunction(x, settings) for x in (module, module.forward))
     original = type(module)
     members = {
         "__module__": original.__module__,
         "__call__": staticmethod(call),
         "forward": functools.wraps(original.forward)(lambda _, *a, **k: forward(*a, **k)),
         "_wholestep_call": staticmethod(call),
-        "_wholestep_settings": (module, device, options),
+        "_wholestep_settings": (module, settings),
     }
     compiled: nn.Module = object.__new__(
         type(original.__name__, (CompiledModule, original), members)

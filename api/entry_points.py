@@ -17,6 +17,7 @@ from .compiled_module import compiled_module
 from .ir.errors import CaptureError, WholestepError
 from .ir.options import Options
 from .runtime.devices import Device, requested_device
+from .settings import Settings
 
 
 def compile(
@@ -30,15 +31,19 @@ def compile(
     A function or a module is captured at its first call, and again whenever something that the
     graph assumed has changed. A graph is compiled now, and raises GuardError for such a change.
     """
-    chosen = requested_device(device)
+    settings = Settings(device=requested_device(device), options=_checked(options))
     if target is None:
-        return functools.partial(compile, device=chosen, options=options)
+        return functools.partial(_compile, settings=settings)
+    return _compile(target, settings)
+
+
+def _compile(target: Callable[..., Any] | CapturedGraph, settings: Settings) -> Any:
     if isinstance(target, CapturedGraph):
-        return CompiledGraph(target, chosen)
+        return CompiledGraph(target, settings)
     _require_callable(target)
     if isinstance(target, nn.Module):
-        return compiled_module(target, chosen, _checked(options))
-    return CompiledFunction(target, chosen, _checked(options))
+        return compiled_module(target, settings)
+    return CompiledFunction(target, settings)
 
 
 def trace(

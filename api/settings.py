@@ -1,0 +1,17 @@
+"""All that the user told `ws.compile`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .ir.options import Options
+from .runtime.devices import Device
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Checked by `ws.compile`, and pickled with its result."""
+
+    device: Device | None
+    """None leaves the choice to the tensors."""
+    options: Options
