@@ -19,6 +19,10 @@ class Report:
     """The ops that run on PyTorch's kernels."""
     device: str | None
     """None until the first call, if the tensors are to decide it."""
+    launches: int
+    """The kernels and library calls in one call. 0 if the back end does not tell."""
+    devices: int
+    """How many devices one call runs on."""
     ir: str
     """The graph that was used last."""
 
@@ -42,11 +46,15 @@ def explain(compiled: object) -> Report:
         raise WholestepError(
             f"ws.explain takes what ws.compile returned, and got {type(compiled).__name__}."
         )
+    executable = found._replays[0]._executable if found._replays else None
+    executable = getattr(executable, "inner", executable)
     return Report(
         found._captures,
         tuple(found._causes),
         found._compiler.compilations,
         list(found._fallbacks),
         None if found._device is None else found._device.name,
+        len(getattr(executable, "launches", ())),
+        getattr(executable, "device_count", 1),
         str(found._replays[0].captured) if found._replays else "",
     )

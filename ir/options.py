@@ -11,7 +11,14 @@ from .errors import WholestepError
 class Options:
     max_nodes: int = 200_000
     """How many PyTorch operations a capture may record before it is refused as a runaway loop."""
+    tune: bool = False
+    """Whether a back end may time several forms of a kernel, and keep the fastest."""
+    check_nan: bool = False
+    """Whether a call raises, naming the op, when an op first produces a NaN or an infinity."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.max_nodes, int) or self.max_nodes < 1:
             raise WholestepError(f"max_nodes is {self.max_nodes!r}. Give a positive integer.")
+        for name in ("tune", "check_nan"):
+            if not isinstance(flag := getattr(self, name), bool):
+                raise WholestepError(f"{name} is {flag!r}. Give True or False.")
