@@ -1,0 +1,54 @@
+"""The `wholestep` command.
+
+A command is one module: its docstring's first line is its help, and it has `add_arguments(parser)`
+and `run(arguments)`, which may return an exit status. It imports a framework only inside `run`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from .. import __version__
+from ..ir.errors import WholestepError
+
+COMMANDS = ("demo",)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="wholestep", description="Compiles whole PyTorch training steps."
+    )
+    parser.add_argument("--version", action="version", version=f"wholestep {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name in COMMANDS:
+        module = importlib.import_module(f".{name}", __name__)
+        about = module.__doc__ or ""
+        command = commands.add_parser(name, help=about.partition("\n")[0], description=about)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"wholestep: note: {message}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return arguments.run(arguments) or 0
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (WholestepError, OSError) as error:
+        print(f"wholestep: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

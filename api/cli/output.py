@@ -1,0 +1,59 @@
+"""Reports go to standard output, and progress to standard error."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def print_report(arguments: argparse.Namespace, data: Any, text: str) -> None:
+    print(json.dumps(data, indent=2) if arguments.json else text)
+
+
+def table(rows: Sequence[Sequence[object]], indent: str = "") -> str:
+    cells = [list(map(str, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join((indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells)
+
+
+def size_text(nbytes: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+@contextlib.contextmanager
+def stage(doing: str) -> Iterator[None]:
+    """Says what is being done, on a terminal with a running clock, and then how long it took."""
+    start, finished, live = time.perf_counter(), threading.Event(), sys.stderr.isatty()
+
+    def show(text: str, end: str) -> None:
+        print("\r" * live + text, end=end, file=sys.stderr, flush=True)
+
+    def tick() -> None:
+        while live and not finished.wait(1):
+            show(f"{doing} ... {time.perf_counter() - start:.0f} s", "")
+
+    show(f"{doing} ...", "" if live else "\n")
+    clock = threading.Thread(target=tick, daemon=True)
+    clock.start()
+    try:
+        # What the user's own code prints must not end up in a JSON report.
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        finished.set()
+        clock.join()
+        if live:
+            show(f"{doing} ... {time.perf_counter() - start:.1f} s", "\n")

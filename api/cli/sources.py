@@ -1,0 +1,195 @@
+"""What a command captures: `module:callable`, a torch.export file, or a Hugging Face model."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..ir.errors import WholestepError
+from ..ir.source import Source
+from ..ir.types import DTYPES, short_name
+
+_DTYPE_NAMES = {name: x.name for x in DTYPES.values() for name in (x.name, short_name(x))}
+_SPEC = re.compile(r"(?:(\w+)=)?(\w+)\[([\d,]*)\]")
+_TEXT_SHAPE = (2, 16)
+
+
+class Example(NamedTuple):
+    """A function or a module, and one call of it."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class InputSpec(NamedTuple):
+    keyword: str | None
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def _input_spec(text: str) -> InputSpec:
+    match = _SPEC.fullmatch(text.replace(" ", ""))
+    if match is None or match[2] not in _DTYPE_NAMES:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a tensor's type. Write it as f32[8,3,224,224] or input_ids=i64[1,128]"
+        )
+    shape = tuple(int(size) for size in match[3].split(",") if size)
+    return InputSpec(match[1], _DTYPE_NAMES[match[2]], shape)
+
+
+def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        help="module:callable, a torch.export .pt2 file, or a Hugging Face model's name or folder. "
+        "The callable takes no arguments and returns (model or step, args[, kwargs]); with "
+        "--input it may return only the model, or be the model. Its code is run",
+    )
+    parser.add_argument(
+        "--input",
+        type=_input_spec,
+        action="append",
+        default=[],
+        metavar="[NAME=]TYPE",
+        help="one argument, such as 'f32[8,3,224,224]', or 'input_ids=i64[1,128]' for a keyword",
+    )
+
+
+def load_source(arguments: argparse.Namespace) -> Example:
+    name, given = arguments.source, bool(arguments.input)
+    if importlib.util.find_spec("torch") is None:
+        raise WholestepError("capturing needs PyTorch. Install it with: pip install torch")
+    with failures_reported(f"{name} could not be loaded"):
+        if name.endswith(".pt2"):
+            example = _exported_program(name)
+        elif ":" in name and not os.path.exists(name):
+            example = _python_callable(name, given)
+        else:
+            example = _pretrained_model(name, given)
+    if not given:
+        return example
+    tensors = [(spec.keyword, _tensor(spec)) for spec in arguments.input]
+    args = tuple(tensor for keyword, tensor in tensors if keyword is None)
+    return Example(example.function, args, {key: x for key, x in tensors if key is not None})
+
+
+@contextlib.contextmanager
+def failures_reported(what: str) -> Iterator[None]:
+    """Turns whatever someone else's code raises into one message, with the user's last line."""
+    try:
+        yield
+    except WholestepError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [
+            x
+            for x in frames
+            if x.filename.startswith(os.getcwd())
+            and "site-packages" not in x.filename
+            and x.filename != __file__
+        ]
+        place = Source(own[-1].filename, own[-1].lineno or 0) if own else None
+        raise WholestepError(f"{what}. {type(error).__name__}: {error}", place) from error
+
+
+def _tensor(spec: InputSpec) -> Any:
+    """Ones are valid as indices and as masks."""
+    import torch
+
+    dtype = getattr(torch, spec.dtype)
+    is_real = dtype.is_floating_point or dtype.is_complex
+    return (torch.randn if is_real else torch.ones)(spec.shape, dtype=dtype)
+
+
+def _python_callable(name: str, has_inputs: bool) -> Example:
+    from torch import nn
+
+    where, _, attribute = name.rpartition(":")
+    path = Path(where)
+    folder, module = (path.parent, path.stem) if path.suffix == ".py" else (Path(), where)
+    sys.path.insert(0, str(folder.resolve()))  # As under `python script.py` and `python -m`.
+    found: Any = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+    if callable(found) and not isinstance(found, nn.Module) and _takes_no_arguments(found):
+        found = found()
+    if isinstance(found, tuple | list) and len(found) in (2, 3) and callable(found[0]):
+        function, args, kwargs = (*found, {})[:3]
+        if isinstance(kwargs, dict):
+            if len(found) == 2 and isinstance(args, dict):
+                return Example(function, (), args)
+            return Example(
+                function, tuple(args) if isinstance(args, tuple | list) else (args,), kwargs
+            )
+    if callable(found) and has_inputs:
+        return Example(found, (), {})
+    if callable(found):
+        raise WholestepError(
+            f"{name} comes with no example arguments. Describe each, as in --input 'f32[8,784]', "
+            "or name a function that returns (model, args)."
+        )
+    raise WholestepError(
+        f"{name} gave a {type(found).__name__}. It has to give (model or step, args), "
+        "(model or step, args, kwargs), or with --input the model alone."
+    )
+
+
+def _takes_no_arguments(function: Callable[..., Any]) -> bool:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return False
+    return all(x.default is not x.empty or x.kind is x.VAR_KEYWORD for x in parameters)
+
+
+def _exported_program(path: str) -> Example:
+    import torch
+
+    os.stat(path)
+    program = torch.export.load(path)
+    args, kwargs = program.example_inputs or ((), {})
+    return Example(program.module(), args, kwargs)
+
+
+def _pretrained_model(name: str, has_inputs: bool) -> Example:
+    if os.path.isfile(name):
+        raise WholestepError(
+            f"{name} is not a .pt2 file. For Python code, name a callable in it: {name}:build"
+        )
+    if importlib.util.find_spec("transformers") is None:
+        raise WholestepError(
+            f"{name} is taken for a Hugging Face model, which needs: pip install transformers"
+        )
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    # The checkpoint's own class has its head, which AutoModel would leave out.
+    architecture = (config.architectures or ["AutoModel"])[0]
+    model = getattr(transformers, architecture, transformers.AutoModel).from_pretrained(name).eval()
+    model.config.use_cache = False
+    if has_inputs:
+        return Example(model, (), {})
+    size = getattr(config, "image_size", 224)
+    if model.main_input_name == "pixel_values" and isinstance(size, int):
+        image = torch.randn(2, getattr(config, "num_channels", 3), size, size)
+        return Example(model, (), {"pixel_values": image})
+    if model.main_input_name != "input_ids":
+        raise WholestepError(
+            f"the inputs of {name} cannot be guessed. Describe each, as in "
+            f"--input '{model.main_input_name}=f32[1,16000]'."
+        )
+    names = ["input_ids", "attention_mask"]
+    names += ["token_type_ids"] * (getattr(config, "type_vocab_size", 0) > 1)
+    names += ["decoder_input_ids"] * bool(getattr(config, "is_encoder_decoder", False))
+    return Example(model, (), {x: torch.ones(_TEXT_SHAPE, dtype=torch.int64) for x in names})
