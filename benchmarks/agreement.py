@@ -28,9 +28,11 @@ class Reference:
     @staticmethod
     def of(build: Callable[[], Workload], eager: Workload) -> Reference:
         count = INFERENCE_CALLS if eager.optimizer is None else TRAINING_STEPS
-        batches = [eager.batch() for _ in range(count)]
+        batches = [eager.batch() for _ in range(eager.checked_calls or count)]
         wide = build()
         wide.model.double()
+        for cache in wide.caches:
+            cache.data = cache.double()
         widened = [[x.double() if x.is_floating_point() else x for x in batch] for batch in batches]
         return Reference(batches, results(wide.step, widened), results(eager.step, batches))
 

@@ -1,93 +1,93 @@
-"""wholestep beside eager PyTorch and torch.compile. docs/performance.md gives the method."""
+"""wholestep beside its peers. docs/performance.md gives the method.
+
+Each measurement is merged into the results file as soon as it is made, so parts and workloads can
+be run at different times. report.py turns that file into tables and a chart.
+"""
 
 from __future__ import annotations
 
 import argparse
 import json
-import os
 import subprocess
 import sys
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import report
+from other_workloads import ALL_WORKLOADS
+from sides import COMPILE, EAGER, ONNX, OURS, SIDES, TUNED
 from workloads import WORKLOADS
 
-TARGETS = {"train_mlp": 2, "train_pinn": 4, "train_gru": 4, "train_gpt2": 1, "train_llama": 1}
-Row = dict[str, dict[str, Any]]
+PARTS = {
+    "speed": "check each side's results, and time it",
+    "start": "time to the first result, and memory, of eager and wholestep",
+    "static": "our own work per call, and the FLOP floor",
+    "peer-start": "'start' for torch.compile, which empties and refills its caches",
+}
 
 
-def _measure(cache: str, *arguments: str) -> dict[str, Any]:
+def _sides_of(name: str, chosen: Sequence[str] | None) -> list[str]:
+    """By default, only the reference workloads meet the peers that are slow to compile."""
+    sides = chosen or (SIDES if name in WORKLOADS else (EAGER, OURS))
+    return [side for side in sides if side != ONNX or name.startswith("infer_")]
+
+
+def _jobs(part: str, name: str, sides: Sequence[str]) -> Iterator[tuple[list[str], list[str]]]:
+    """The arguments of measure.py, and the keys under which its figures are stored."""
+    if part == "speed":
+        yield ["speed", name, *sides], [name, "speed"]
+    elif part == "static":
+        yield ["static", name], [name]
+    else:
+        for side in (EAGER, OURS) if part == "start" else (COMPILE, TUNED):
+            if side in sides:
+                yield ["start", name, side], [name, "start", side]
+
+
+def _measure(arguments: Sequence[str]) -> dict[str, Any] | None:
     command = [sys.executable, str(Path(__file__).with_name("measure.py")), *arguments]
-    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if done.returncode == 0:
-        return json.loads(done.stdout.splitlines()[-1])
-    if "torch.compile" not in arguments or arguments[0] == "speed":
-        sys.exit(f"{' '.join(arguments)} failed:\n{done.stderr}")
-    print(f"torch.compile failed: {done.stderr.strip().splitlines()[-1:]}", file=sys.stderr)
-    return {"problem": "fails"}
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    outcome = done.stdout.splitlines()[-1] if done.returncode == 0 else f"failed:\n{done.stderr}"
+    print(*arguments, outcome, file=sys.stderr, flush=True)
+    return json.loads(outcome) if done.returncode == 0 else None
 
 
-def _row(name: str, sides: Sequence[str]) -> Row:
-    # Empty for the time to the first result, and warm for the run that follows it.
-    with tempfile.TemporaryDirectory() as cache:
-        row = {side: _measure(cache, "start_up", name, side) for side in ("eager", *sides)}
-        working = [side for side in sides if "problem" not in row[side]]
-        for side, figures in _measure(cache, "speed", name, *working).items():
-            row[side] |= figures
-    return row
-
-
-def _table(rows: dict[str, Row], columns: Sequence[tuple[str, str, str, str]]) -> str:
-    """Each column is a heading, a side, one of its figures and a format."""
-
-    def cell(figures: dict[str, Any], key: str, form: str) -> str:
-        return form.format(figures[key]) if key in figures else figures.get("problem", "")
-
-    columns = [column for column in columns if column[1] in next(iter(rows.values()))]
-    lines = [["workload", *(column[0] for column in columns)], ["---", *["---:"] * len(columns)]]
-    for name, row in rows.items():
-        lines.append([name, *(cell(row[side], key, form) for _, side, key, form in columns)])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _report(rows: dict[str, Row]) -> str:
-    sides = ("eager", "wholestep", "torch.compile")
-    speed = [
-        ("eager ms", "eager", "ms", "{:.2f}"),
-        ("wholestep ms", "wholestep", "ms", "{:.2f}"),
-        *((f"{side} over eager", side, "speed_up", "{:.2f}x") for side in sides[1:]),
-    ]
-    start_up = [
-        *((f"{side} first result", side, "first_s", "{:.1f} s") for side in sides[1:]),
-        *((f"{side} peak MB", side, "peak_mb", "{:.0f}") for side in sides),
-    ]
-    errors = [
-        *((f"{side} error", side, "error", "{:.1e}") for side in sides),
-        ("bound", "wholestep", "bound", "{:.1e}"),
-    ]
-    return "\n\n".join(_table(rows, columns) for columns in (speed, start_up, errors))
+def merge(path: Path, keys: Sequence[str], figures: dict[str, Any], whole: bool) -> None:
+    """If `whole`, older figures under the keys go: they cannot be compared with the new ones."""
+    everything = place = json.loads(path.read_text()) if path.exists() else {}
+    for key in keys:
+        place = place.setdefault(key, {})
+    if whole:
+        place.clear()
+    place.update(figures)
+    path.write_text(json.dumps(everything, indent=1, sort_keys=True) + "\n")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
-    parser.add_argument("--no-torch-compile", action="store_true", help="it takes most of the time")
+    parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(ALL_WORKLOADS)}")
+    parser.add_argument(
+        "--parts",
+        nargs="+",
+        choices=PARTS,
+        default=["speed", "start", "static"],
+        help="; ".join(f"{part}: {text}" for part, text in PARTS.items()) + " (not by default)",
+    )
+    parser.add_argument("--sides", nargs="+", choices=SIDES, help="default: all that apply")
+    parser.add_argument("--results", type=Path, default=report.RESULTS)
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
-        parser.error(f"no such workload: {unknown[0]}. Choose from {', '.join(WORKLOADS)}.")
-    sides = ["wholestep"] if arguments.no_torch_compile else ["wholestep", "torch.compile"]
-    rows = {}
-    for name in arguments.workloads or WORKLOADS:
-        rows[name] = _row(name, sides)
-        print(name, json.dumps(rows[name]), file=sys.stderr, flush=True)
-    print(_report(rows), end="\n\n")
-    for name in (name for name in TARGETS if name in rows):
-        met = rows[name]["wholestep"].get("speed_up", 0) >= TARGETS[name]
-        print(f"{name}: the target of {TARGETS[name]}x eager is {'met' if met else 'NOT met'}")
-    return any("problem" in row["wholestep"] for row in rows.values())
+    if unknown := [name for name in arguments.workloads if name not in ALL_WORKLOADS]:
+        parser.error(f"no such workload: {unknown[0]}. Choose from {', '.join(ALL_WORKLOADS)}.")
+    failed = False
+    for part in arguments.parts:
+        for name in arguments.workloads or ALL_WORKLOADS:
+            for command, keys in _jobs(part, name, _sides_of(name, arguments.sides)):
+                figures = _measure(command)
+                failed |= figures is None or "problem" in figures.get("sides", {}).get(OURS, {})
+                merge(arguments.results, keys, figures or {}, whole=part != "static")
+    print("\n\n".join(report.sections(report.load(arguments.results)).values()))
+    return failed
 
 
 if __name__ == "__main__":
