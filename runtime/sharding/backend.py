@@ -1,0 +1,25 @@
+"""The back end behind `shard=`."""
+
+from __future__ import annotations
+
+from ...ir.graph import Graph
+from ...lowering.xla.partitioned import prepare_for_partitioner
+from ..backend import Backend, Executable
+from ..flex import with_fallbacks
+from .cluster import Cluster
+from .executable import ShardedExecutable
+
+
+class ShardedBackend(Backend):
+    def __init__(self, name: str, cluster: Cluster, split_state: bool) -> None:
+        self._name, self._cluster, self._split_state = name, cluster, split_state
+
+    def compile(self, graph: Graph) -> Executable:
+        is_flex = self._name == "flex"
+        executable = with_fallbacks(graph, self._compile) if is_flex else self._compile(graph)
+        executable.device_count = self._cluster.size
+        return executable
+
+    def _compile(self, graph: Graph) -> Executable:
+        prepared = prepare_for_partitioner(graph, self._name)
+        return ShardedExecutable(graph, prepared, self._cluster, self._split_state)

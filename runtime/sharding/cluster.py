@@ -1,0 +1,47 @@
+"""All devices of one platform, in all processes."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ..devices import not_enabled
+from .launch import join_processes
+from .peers import Peers
+
+_AXIS = "devices"
+
+
+class Cluster:
+    def __init__(self, devices: list[Any]) -> None:
+        ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
+        self.size, self.platform = len(ordered), ordered[0].platform
+        self._mesh = Mesh(np.array(ordered), (_AXIS,))
+        self.replicated = self.split_along(None)
+        is_alone = ordered[0].process_index == ordered[-1].process_index
+        self.peers = None if is_alone else Peers(ordered)
+
+    def split_along(self, axis: int | None) -> NamedSharding:
+        names = () if axis is None else (*[None] * axis, _AXIS)
+        return NamedSharding(self._mesh, PartitionSpec(*names))
+
+
+@functools.cache
+def cluster_for(name: str) -> Cluster:
+    join_processes()
+    platforms = {"cpu": "cpu", "flex": "cpu", "xla": None}
+    platform = platforms.get(name, name.removeprefix("xla:"))
+    try:
+        devices = jax.devices(platform)
+    except RuntimeError as error:
+        raise not_enabled(name, f"JAX could not start its devices: {error}") from error
+    return _cluster_of(tuple(devices))
+
+
+@functools.cache
+def _cluster_of(devices: tuple[Any, ...]) -> Cluster:
+    return Cluster(list(devices))
