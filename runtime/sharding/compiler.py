@@ -24,7 +24,7 @@ def inputs_read(graph: Graph) -> list[Value]:
 
 
 def compile_sharded(graph: Graph, layouts: Mapping[Value, Layout], cluster: Cluster) -> Any:
-    """A function from `inputs_read` to the updates, in their inputs' memory, and then the outputs."""
+    """From `inputs_read` to the updates, in their inputs' memory, and then the outputs."""
     function, count = jax_function(graph), len(graph.outputs)
     inputs = inputs_read(graph)
     shardings = {value: cluster.split_along(layout.axis) for value, layout in layouts.items()}
