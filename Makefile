@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format bench strain conformance fuzz test-long
+.PHONY: demo test lint format bench bench-docs strain conformance fuzz test-long
 
 # Each stamp is remade when the dependencies change.
 .venv/.base: pyproject.toml
@@ -36,8 +36,12 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
+# ARGS="--help" lists the parts. bench-docs puts the results into docs/performance.md.
 bench: .venv/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-docs: .venv/.bench
+	$(BIN)/python benchmarks/report.py --write-docs
 
 strain: .venv/.dev
 	$(BIN)/python benchmarks/strain.py
