@@ -8,11 +8,14 @@ import numpy as np
 from torch import Tensor
 
 from ...ir import ops
+from ...ir.errors import PythonWriteError
 from ...ir.types import COMPLEX128, FLOAT64, INT64, TensorType, is_complex, is_integer
 from ...ir.value import Value
 from ..context import current, suspended
 from ..dtypes import to_array
+from ..frames import user_source
 from ..geometry import Geometry
+from ..memory import Cell, Place
 from ..tensor import CapturedTensor
 from .operands import Operand, as_value
 from .table import aten, equivalent, rule
@@ -87,10 +90,37 @@ def literal(tensor: Tensor) -> Tensor:
     if isinstance(tensor, CapturedTensor):
         return tensor
     with suspended():
-        if not tensor.untyped_storage().resizable():
-            array = tensor.numpy()
-            # An array from before the step is state, like a tensor from before it.
-            if any(np.may_share_memory(array, other) for other in recorder.objects.arrays):
-                return tensor
-        value = ops.constant(to_array(tensor))
-    return recorder.new_tensor(value, Geometry.contiguous(value.shape), tensor.device)
+        is_borrowed = not tensor.untyped_storage().resizable()
+        # An array from before the step is state, like a tensor from before it.
+        if is_borrowed and any(
+            np.may_share_memory(tensor.numpy(), x) for x in recorder.objects.arrays
+        ):
+            return tensor
+        value, view = ops.constant(to_array(tensor)), Geometry.contiguous(tuple(tensor.shape))
+    if is_borrowed:
+        return CapturedTensor.at(
+            Place(_Borrowed(tensor, value), view, value.dtype, tensor.device), recorder
+        )
+    return recorder.new_tensor(value, view, tensor.device)
+
+
+class _Borrowed(Cell):
+    """The memory of a NumPy array that the step made or was given. Only NumPy can write it."""
+
+    def __init__(self, tensor: Tensor, value: Value) -> None:
+        super().__init__(value)
+        self._tensor, self._bytes = tensor, b""
+
+    def read(self, *where: Any) -> Value:
+        with suspended():
+            array = to_array(self._tensor)
+        if (now := array.tobytes()) != self._bytes:
+            self.contents, self._bytes = ops.constant(array), now
+        return super().read(*where)
+
+    def write(self, *_: Any) -> None:
+        raise PythonWriteError(
+            "the step writes to a tensor that shares its memory with a NumPy array, and the array "
+            "would not change. Pass torch.from_numpy(array) to the step, or write to a .clone().",
+            user_source(),
+        )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..internals import Op
 from ..schemas import signature
-from .table import FAMILIES, aten
+from .table import FAMILIES, aten, equivalent
 
 _PREFIX = "_foreach_"
 _PLAIN: dict[str, Callable[..., Any]] = {
@@ -53,3 +53,21 @@ def _per_tensor(op: Op) -> Callable[..., Any] | None:
 
 
 FAMILIES[_PREFIX] = _per_tensor
+
+
+@equivalent(aten._amp_foreach_non_finite_check_and_unscale_.default)
+def unscale(grads: list[Tensor], overflowed: Tensor, factor: Tensor) -> None:
+    for grad in grads:
+        overflowed.masked_fill_(~grad.isfinite().all(), 1)
+        grad.mul_(factor.reshape(()))
+
+
+@equivalent(aten._amp_update_scale_.default)
+def update_scale(
+    scale: Tensor, streak: Tensor, overflowed: Tensor, growth: float, backoff: float, interval: int
+) -> Tensor:
+    failed, is_due = overflowed.reshape(()) != 0, streak + 1 == interval
+    grown, shrunk = ((scale.double() * factor).float() for factor in (growth, backoff))
+    kept = torch.where(is_due & grown.isfinite(), grown, scale)
+    streak.copy_(torch.where(failed | is_due, 0, streak + 1))
+    return scale.copy_(torch.where(failed, shrunk, kept))

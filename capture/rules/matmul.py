@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...ir import ops
-from ...ir.types import TensorType
+from ...ir.types import BOOL, TensorType
 from ...ir.value import Value
 from ..numbers import Number
 from .operands import Operand, as_value
@@ -20,11 +20,15 @@ def _require_one_type(*operands: Value) -> None:
         raise RuntimeError(
             f"a matrix product needs one dtype, but got {' and '.join(sorted(types))}"
         )
+    if types == {"bool"} and all(operand.size for operand in operands):
+        raise NotImplementedError("a matrix product is not implemented for 'Bool'")
 
 
 @rule(aten.mm.default, aten.bmm.default)
 def matmul(out: TensorType, a: Value, b: Value) -> Value:
     _require_one_type(a, b)
+    if a.dtype == BOOL and not (a.size and b.size):  # Eager has no kernel, and here needs none.
+        return ops.full_like(out, False)
     return ops.matmul(a, b)
 
 
@@ -46,7 +50,9 @@ def _added_to(multiply: Callable[[TensorType, Value, Value], Value]) -> Callable
         _require_one_type(x, a)
         product = multiply(out, a, b)
         product = product * as_value(alpha, product.dtype)
-        # A beta of 0 ignores `x`, even where that is NaN.
+        # A factor of 0 ignores its term, even where that is NaN.
+        if not isinstance(alpha, Number) and alpha == 0:
+            product = ops.full_like(product, 0)
         if not isinstance(beta, Number) and beta == 0:
             return product
         return product + ops.cast(x, product.dtype) * as_value(beta, product.dtype)

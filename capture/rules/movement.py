@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -37,6 +38,18 @@ def constant_pad(out: TensorType, x: Value, amounts: list[int], fill: Operand) -
 @rule(aten.flip)
 def flip(out: TensorType, x: Value, dims: list[int]) -> Value:
     return ops.reverse(x, dims if x.ndim else ())
+
+
+@equivalent(aten.roll.default)
+def roll(x: Tensor, shifts: list[int], dims: Sequence[int] = ()) -> Any:
+    """Two slices, as in eager. The decomposition gathers, and lays its result out otherwise."""
+    if not x.numel() or not x.ndim or not dims or len(shifts) != len(dims):
+        return NotImplemented
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = x.shape[dim]
+        start = -shift % size
+        x = aten.cat([x.narrow(dim, start, size - start), x.narrow(dim, 0, start)], dim)
+    return x
 
 
 @rule(aten.repeat)
@@ -104,3 +117,19 @@ def as_strided_scatter(
     memory.as_strided(*whole).copy_(base)
     memory.as_strided(*part).copy_(source)
     return memory.as_strided(*whole)
+
+
+def _copied_into_list(view: Any) -> Any:
+    def copy(*args: Any, out: list[Tensor], **kwargs: Any) -> None:
+        parts = view(*args, **kwargs)
+        if len(parts) != len(out) or any(x.dtype != parts[0].dtype for x in out):
+            raise RuntimeError(f"expected out= to be {len(parts)} tensors of the input's dtype")
+        for target, part in zip(out, parts, strict=True):
+            (target if target.shape == part.shape else target.resize_(part.shape)).copy_(part)
+
+    return copy
+
+
+equivalent(aten.unbind_copy.int_out)(_copied_into_list(aten.unbind.int))
+equivalent(aten.split_copy.Tensor_out)(_copied_into_list(aten.split.Tensor))
+equivalent(aten.split_with_sizes_copy.out)(_copied_into_list(aten.split_with_sizes.default))

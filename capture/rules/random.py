@@ -253,3 +253,32 @@ def poisson(out: TensorType, given: Value) -> Value:
     height = _open_unit(tries) * (1.1239 + 1.1328 / (b - 3.4)) / (a / (edge * edge) + b)
     large = _first_accepted(k, (k >= 0) & (ops.log(height) <= log_chance(k)))
     return ops.select(given < 10, small, large)
+
+
+@rule(aten.binomial.default)
+def binomial(out: TensorType, count: Value, chance: Value) -> Value:
+    n, given = (
+        ops.unsqueeze(ops.broadcast(ops.cast(x, FLOAT64), out.shape), -1) for x in (count, chance)
+    )
+    p = ops.maximum(ops.minimum(given, 1 - given), 0)
+
+    def log_chance(k: Value) -> Value:
+        ways = ops.lgamma(n + 1) - ops.lgamma(k + 1) - ops.lgamma(n - k + 1)
+        return ways + k * ops.log(p) + (n - k) * ops.log1p(-p)
+
+    # Below a mean of 10, the distribution function is inverted.
+    k = ops.cast(ops.iota(48), FLOAT64)
+    below = ops.scan("sum", ops.exp(log_chance(ops.minimum(k, n))), -1)
+    small = ops.reduce_sum(ops.cast((below < _open_unit(n)) & (k < n), FLOAT64), [-1], keep=True)
+    # From there on, Hoermann's transformed rejection accepts 70% or more.
+    tries, deviation = TensorType(FLOAT64, (*out.shape, 28)), ops.sqrt(n * p * (1 - p))
+    b = 1.15 + 2.53 * deviation
+    a, u = 0.0248 * b + 0.01 * p - 0.0873, _open_unit(tries) - 0.5
+    edge = 0.5 - ops.absolute(u)
+    k = ops.floor((2 * a / edge + b) * u + n * p + 0.5)
+    height = _open_unit(tries) * (2.83 + 5.1 / b) * deviation / (a / (edge * edge) + b)
+    fits = ops.log(height) <= log_chance(k) - log_chance(ops.floor((n + 1) * p))
+    large = ops.unsqueeze(_first_accepted(k, (k >= 0) & (k <= n) & fits), -1)
+    rarer = ops.select((p > 0) & (n > 0), ops.select(n * p < 10, small, large), 0)
+    drawn = ops.select(given > 0.5, ops.maximum(n, 0) - rarer, rarer)
+    return ops.reshape(ops.select(ops.is_nan(given), math.nan, drawn), out.shape)

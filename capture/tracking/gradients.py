@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +48,8 @@ class Gradients:
         self.leaves: dict[int, Tensor] = {}
         """Real leaves that a backward pass reached. Their hooks are part of the graph."""
         self.differentiated: set[Any] = set()
+        self.requirements: list[Callable[[], None]] = []
+        """Each raises if autograd has missed something that gradients depend on."""
         self._arguments: dict[int, External] = {}
 
     def add_argument(self, stand_in: CapturedTensor, external: External) -> None:
@@ -104,6 +106,7 @@ class Gradients:
     @contextlib.contextmanager
     def backward(self, roots: Sequence[Any], accumulates: bool) -> Iterator[None]:
         self._recorder.require_open()
+        self._require_complete_history()
         leaves = self._walk([root for root in roots if isinstance(root, Tensor)])
         records = filter(None, map(self._record, leaves if accumulates else []))
         waiting = []
@@ -125,6 +128,10 @@ class Gradients:
             elif grad is record.carried:  # No gradient came this way after all.
                 set_grad(record.tensor, None)
                 record.carried = None
+
+    def _require_complete_history(self) -> None:
+        for require in self.requirements:
+            require()
 
     def _carry(self, record: GradRecord) -> None:
         home = record.owner.home
@@ -169,6 +176,7 @@ class Gradients:
 
     def awaits_backward(self, tensor: Tensor) -> bool:
         """Whether the caller may still want to differentiate this result."""
+        self._require_complete_history()
         pending, seen = [tensor.grad_fn], set()
         while pending and self.differentiated:
             node = pending.pop()

@@ -94,6 +94,8 @@ class ObjectWatcher:
         self.names_in_code: set[str] = set()
         self.generators: list[tuple[Any, str]] = []
         self.arrays: list[np.ndarray] = []
+        self.also_read: list[Slot] = []
+        """What stock code has read from its own objects, to be guarded."""
         self._own_packages: set[str] = set()
         self._watches_function = False
         self._named_by_module: set[int] = set()

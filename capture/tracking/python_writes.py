@@ -126,6 +126,8 @@ class PythonWrites:
     def guard(self, unchanged: Unchanged, used: Iterable[Any]) -> None:
         """Guards every reference on a path to the `used` objects, and what modules were asked."""
         watcher = self._watcher
+        for slot in watcher.also_read:
+            unchanged.add(slot)
         relevant = self._leading_to([*used, *(use.module for use in watcher.modules.values())])
         for table in watcher.tables:
             in_used_module = table.module is not None and id(table.module) in watcher.modules
