@@ -1,0 +1,111 @@
+"""Turns a body into a kernel that names no buffer, and so can be shared."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from ...ir.types import DType
+from .axes import split_axis
+from .bodies import Body
+from .expr import INNER, Access, Expr, Rewriter, make, picked, walk
+from .index import Axis, Index, of, strides_of, weighted_sum
+from .kernels import Factor, Kernel, Library, Loops, Parameter, Product, Store, View
+from .pieces import ROWS
+from .reading import Buffer
+
+
+class Closed(NamedTuple):
+    kernel: Kernel
+    arguments: list[tuple[Buffer, int]]
+    """For each parameter, a buffer and the element that it points to."""
+    bytes_moved: int
+
+
+def close(body: Body, shared: dict[Hashable, Kernel]) -> Closed:
+    main = body.main
+    # Old and new state are one parameter. Each points to the first element that is used, so that
+    # the steps of a recurrence, which differ only in that, share their kernel.
+    numbers: dict[Buffer, int] = {}
+    owners: dict[Buffer, int] = {}
+    for buffer in body.buffers:
+        numbers[buffer] = owners.setdefault(buffer.replaces or buffer, len(owners))
+    lowest = [buffer.size for buffer in owners]
+    for access in (*body.loads, *body.writes, *main.operands, *main.results):
+        number = numbers[access.buffer]
+        lowest[number] = max(0, min(lowest[number], access.offset.low))
+    written = {numbers[buffer] for buffer in body.written}
+    parameters = tuple(Parameter(x.dtype, number in written) for x, number in owners.items())
+
+    def located(buffer: Buffer, offset: Index) -> tuple[int, Index]:
+        return numbers[buffer], offset + -lowest[numbers[buffer]]
+
+    def load(dtype: DType, at: Access) -> Expr:
+        return make("load", dtype, attr=Access(*located(at.buffer, at.offset), at.guards))
+
+    renamed = Rewriter({}, load)
+    stores = tuple(
+        Store(*located(x.buffer, renamed.index(x.offset)), renamed.expr(x.value), x.combine)
+        for x in body.writes
+    )
+    factors = [
+        Factor(*located(x.buffer, x.offset), x.strides) for x in (*main.operands, *main.results)
+    ]
+    arguments = list(zip(owners, lowest, strict=True))
+    if main.results:
+        node = main.nodes[0]
+        types = [*(x.type for x in node.operands), *(node.parts or [node.type])]
+        views = tuple(
+            View(x.buffer, type.shape, x.strides, x.offset.constant)
+            for x, type in zip(factors, types, strict=True)
+        )
+        count = len(node.operands)
+        library = Library(parameters, node, views[:count], views[count:])
+        return Closed(library, arguments, _bytes_moved(body))
+    rows, length, _ = body.group.domain
+    key = parameters, rows, length, stores, main.product, tuple(factors)
+    if key not in shared:
+        if main.product is None:
+            shared[key] = _loops(parameters, Axis(ROWS, rows), Axis(INNER, length), stores)
+        else:
+            *sizes, depth = main.product
+            batch, height, width = map(Axis, "bmn", sizes)
+            element = weighted_sum(map(of, (batch, height, width)), strides_of(tuple(sizes)))
+            epilogue = _moved(stores, {Axis(ROWS, rows): element})
+            left, right = factors
+            shared[key] = Product(parameters, batch, height, width, depth, left, right, epilogue)
+    return Closed(shared[key], arguments, _bytes_moved(body))
+
+
+def _moved(stores: Sequence[Store], axes: Mapping[Axis, Index]) -> tuple[Store, ...]:
+    moved = Rewriter(axes)
+    return tuple(
+        x._replace(offset=moved.index(x.offset), value=moved.expr(x.value)) for x in stores
+    )
+
+
+def expressions(stores: Sequence[Store]) -> list[Expr]:
+    """All that the stores need, arguments first."""
+    return walk([*(x.value for x in stores), *picked(x.offset for x in stores)])
+
+
+def _loops(
+    parameters: tuple[Parameter, ...], rows: Axis, terms: Axis, stores: Sequence[Store]
+) -> Loops:
+    indices = [*(x.offset for x in stores), *(i for x in expressions(stores) for i in x.indices())]
+    (outer, row), (inner, term) = split_axis(rows, indices), split_axis(terms, indices)
+    return Loops(parameters, outer, inner, _moved(stores, {rows: row, terms: term}))
+
+
+def _bytes_moved(body: Body) -> int:
+    """Each element that is read or written counts once."""
+    read: dict[Buffer, int] = {}
+    for buffer, offset, _ in body.loads:
+        read[buffer] = read.get(buffer, 0) + math.prod(axis.size for axis in offset.axes())
+    for operand, value in zip(body.main.operands, body.main.nodes[0].operands, strict=False):
+        read[operand.buffer] = read.get(operand.buffer, 0) + value.size
+    total = sum(min(count, buffer.size) * buffer.dtype.itemsize for buffer, count in read.items())
+    for buffer, offset, _, _ in body.writes:
+        total += min(math.prod(x.size for x in offset.axes()), buffer.size) * buffer.dtype.itemsize
+    return total + sum(result.buffer.nbytes for result in body.main.results)

@@ -1,0 +1,192 @@
+"""Scalar expressions: what a kernel computes for one element. Equal ones are one object.
+
+| op | args | attr |
+| --- | --- | --- |
+| an elementwise IR op | its operands | None; a cast's type is `dtype` |
+| `literal` | | the value's bytes; see `number` |
+| `index` | | an `Index`, as an int64 |
+| `within` | | a `Bound`, as a bool |
+| `load` | | an `Access` |
+| `reduce` | the term, for each position on the inner axes | sum, prod, max or min |
+| `product` | | None. The finished element of the kernel's matrix product. |
+
+The `args` of `index`, `within` and `load` are the values of the `Pick`s in their indices.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...ir.types import BOOL, INT64, DType, extremes
+from .index import Axis, Index, Pick, of
+
+INNER = "j"
+"""The names of the axes that `reduce` runs over start with this."""
+
+
+class Bound(NamedTuple):
+    """`0 <= position < size`."""
+
+    position: Index
+    size: int
+
+    def decided(self) -> bool | None:
+        if self.position.high < 0 or self.position.low >= self.size:
+            return False
+        return True if self.position.low >= 0 and self.position.high < self.size else None
+
+
+class Access(NamedTuple):
+    buffer: Any
+    """In a finished kernel, the number of one of its parameters."""
+    offset: Index
+    """In elements."""
+    guards: tuple[Bound, ...] = ()
+    """Unless all hold, memory must not be touched, and the value does not matter."""
+
+
+class Expr:
+    __slots__ = ("__weakref__", "args", "attr", "axes", "dtype", "op", "serial")
+    op: str
+    dtype: DType
+    args: tuple[Expr, ...]
+    attr: Any
+    axes: frozenset[Axis]
+    """Those that the value varies along."""
+    serial: int
+    """Greater than that of each argument."""
+
+    @property
+    def number(self) -> Any:
+        """A literal's value, as a NumPy scalar."""
+        return np.frombuffer(self.attr, self.dtype)[0]
+
+    def indices(self) -> tuple[Index, ...]:
+        return _indices(self.op, self.attr)
+
+
+def _indices(op: str, attr: Any) -> tuple[Index, ...]:
+    if op == "load":
+        return (attr.offset, *[guard.position for guard in attr.guards])
+    return (attr,) if op == "index" else (attr.position,) if op == "within" else ()
+
+
+_interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+
+
+def make(op: str, dtype: DType, args: tuple[Expr, ...] = (), attr: Any = None) -> Expr:
+    if op == "select" and args[0].op == "literal":
+        return args[1] if args[0].number else args[2]
+    key = op, dtype, args, attr
+    if (found := _interned.get(key)) is not None:
+        return found
+    new = Expr()
+    new.op, new.dtype, new.attr, new.serial = op, dtype, attr, next(_serials)
+    if indices := _indices(op, attr):
+        new.args = picked(indices)
+        new.axes = frozenset().union(*[index.axes() for index in indices])
+    else:
+        new.args, new.axes = args, frozenset().union(*[arg.axes for arg in args])
+        if op == "reduce":
+            new.axes = frozenset(axis for axis in new.axes if not axis.name.startswith(INNER))
+    _interned[key] = new
+    return new
+
+
+def picked(indices: Iterable[Index]) -> tuple[Expr, ...]:
+    return tuple([x.value for index in indices for x in index.atoms() if isinstance(x, Pick)])
+
+
+def literal(number: Any, dtype: DType) -> Expr:
+    return make("literal", dtype, attr=np.array(number, dtype).tobytes())
+
+
+def neutral(kind: str, dtype: DType) -> Expr:
+    """What a reduction of no elements gives."""
+    if kind in ("sum", "prod"):
+        return literal(kind == "prod", dtype)
+    return literal(extremes(dtype)[kind == "min"], dtype)
+
+
+def within(bound: Bound) -> Expr:
+    decided = bound.decided()
+    return make("within", BOOL, attr=bound) if decided is None else literal(decided, BOOL)
+
+
+def index_value(index: Index) -> Expr:
+    return make("index", INT64, attr=index) if index.terms else literal(index.constant, INT64)
+
+
+def pick(value: Expr, size: int) -> Index:
+    if value.op == "literal":
+        return Index(min(max(int(value.number), 0), size - 1))
+    if value.op == "index" and Bound(value.attr, size).decided():
+        return value.attr
+    return of(Pick(value, size))
+
+
+def walk(roots: Iterable[Expr]) -> list[Expr]:
+    """`roots` and all under them, arguments first, in an order that only their structure decides."""
+    done: dict[Expr, None] = {}
+    stack = list(roots)[::-1]
+    while stack:
+        top = stack[-1]
+        if top in done:
+            stack.pop()
+        elif waiting := [arg for arg in top.args if arg not in done]:
+            stack += reversed(waiting)
+        else:
+            done[stack.pop()] = None
+    return list(done)
+
+
+class Rewriter:
+    """Rebuilds expressions with other axes, and with something else for each load."""
+
+    def __init__(
+        self,
+        axes: Mapping[Axis, Index],
+        load: Callable[[DType, Access], Expr] = lambda dtype, at: make("load", dtype, attr=at),
+    ) -> None:
+        self._axes, self._load = axes, load
+        self._exprs: dict[Expr, Expr] = {}
+        self._indices: dict[Index, Index] = {}
+
+    def index(self, index: Index) -> Index:
+        if index not in self._indices:
+            self._indices[index] = index.replace(self._atom)
+        return self._indices[index]
+
+    def _atom(self, atom: Axis | Pick) -> Index:
+        if isinstance(atom, Pick):
+            return pick(self.expr(atom.value), atom.size)
+        return self._axes.get(atom) or of(atom)
+
+    def expr(self, root: Expr) -> Expr:
+        done, stack = self._exprs, [root]
+        while stack:
+            top = stack[-1]
+            if top in done:
+                stack.pop()
+            elif waiting := [arg for arg in top.args if arg not in done]:
+                stack += reversed(waiting)
+            else:
+                done[top] = self._rebuilt(top, [done[arg] for arg in top.args])
+        return done[root]
+
+    def _rebuilt(self, old: Expr, args: Sequence[Expr]) -> Expr:
+        if old.op == "load":
+            buffer, offset, guards = old.attr
+            guards = tuple(Bound(self.index(position), size) for position, size in guards)
+            return self._load(old.dtype, Access(buffer, self.index(offset), guards))
+        if old.op == "index":
+            return index_value(self.index(old.attr))
+        if old.op == "within":
+            return within(Bound(self.index(old.attr.position), old.attr.size))
+        return make(old.op, old.dtype, tuple(args), old.attr) if args else old

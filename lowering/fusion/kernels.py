@@ -1,0 +1,144 @@
+"""The kernel IR: plain data that a code generator turns into loops.
+
+A kernel names memory only by its parameters' numbers, so the layers of a model share kernels, and
+equal kernels compare equal.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple, TypeAlias
+
+from ...ir.source import Source
+from ...ir.types import Array, DType, Shape
+from ...ir.value import Value
+from .expr import Expr
+from .index import Axis, Index
+
+
+class Parameter(NamedTuple):
+    """A pointer. Two may point into one buffer; then an element is read before it is written."""
+
+    dtype: DType
+    written: bool
+
+
+class Store(NamedTuple):
+    buffer: int
+    offset: Index
+    value: Expr
+    combine: str | None = None
+    """For a scatter, whose offsets may collide: set, add, mul, min or max."""
+
+
+class Loops(NamedTuple):
+    """Runs `stores` at each position on the outer axes. All loads of a row precede its stores.
+
+    A store whose offset has inner axes runs at each position on those too. Reductions run over all
+    inner axes, and may use each other's results.
+    """
+
+    parameters: tuple[Parameter, ...]
+    outer: tuple[Axis, ...]
+    inner: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+
+
+class Factor(NamedTuple):
+    """An operand of a product. Its element is at `offset` plus `strides` times the depth axes."""
+
+    buffer: int
+    offset: Index
+    """A sum of terms in the batch axis alone and in the rows, or the columns, alone."""
+    strides: Shape
+
+
+class Product(NamedTuple):
+    """A batch of matrix products. `stores` are its epilogue, where `product` is the sum."""
+
+    parameters: tuple[Parameter, ...]
+    batch: Axis
+    rows: Axis
+    columns: Axis
+    depth: Shape
+    """The sizes of the axes that are summed over."""
+    left: Factor
+    right: Factor
+    stores: tuple[Store, ...]
+
+
+class View(NamedTuple):
+    buffer: int
+    shape: Shape
+    strides: Shape
+    offset: int
+
+
+class Library(NamedTuple):
+    """An op that the back end has claimed. The results are dense, and overlap no operand."""
+
+    parameters: tuple[Parameter, ...]
+    node: Value
+    operands: tuple[View, ...]
+    results: tuple[View, ...]
+
+
+Kernel: TypeAlias = Loops | Product | Library
+
+
+class Space(StrEnum):
+    ARGUMENT = "argument"
+    STATE = "state"
+    NUMBER = "number"
+    OUTPUT = "output"
+    CONSTANT = "constant"
+    SCRATCH = "scratch"
+
+
+class Place(NamedTuple):
+    """Arguments, state and outputs are contiguous. There is one scratch block, number 0."""
+
+    space: Space
+    number: int
+    offset: int = 0
+    """In bytes."""
+
+
+class Step(NamedTuple):
+    kernel: Kernel
+    places: tuple[Place, ...]
+    """One for each parameter."""
+    after: tuple[int, ...]
+    """The earlier steps that it has to follow, leaving aside the reuse of scratch memory."""
+    ops: tuple[str, ...]
+    sources: tuple[Source, ...]
+    flops: int
+    bytes_moved: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: Sequence[Step]
+    constants: Sequence[Array]
+    scratch_bytes: int
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a back end tells the planner."""
+
+    is_library: Callable[[Value], bool]
+    """Must hold for each op that is not elementwise, a view, a reduce, dot, gather or scatter."""
+    chunk: Callable[[int, int, bool], int]
+    """How many terms one partial sum takes, given the rows, the terms of each, and whether those
+    are neighbours in memory. Less than all terms splits the reduction into two kernels."""
+    inline_scalars: bool = False
+    """Whether each kernel computes the 0-d values that it needs, which saves launches."""
+    result_order: Callable[[Value, int], Shape | None] = lambda node, index: None
+    """The order in memory of a library result's axes, the outermost first, if it is not theirs."""
+    batch: Callable[[Kernel], object] | None = None
+    """Steps whose kernels give equal keys, other than None, are placed side by side where their
+    dependencies allow, and share no scratch memory there, so that one launch can run them all."""
+    alignment: int = 64

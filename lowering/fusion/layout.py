@@ -1,0 +1,57 @@
+"""The order in which each value's axes lie in memory: that of what it is computed from.
+
+So images stay channels-last from one convolution to the next, and transposes cost nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ...ir.registry import OPS
+from ...ir.types import Shape
+from ...ir.value import Value
+from .index import strides_of
+
+_FOLLOWING = ("slice", "pad", "reverse", "concat", "update_slice")
+Orders = Mapping[Value, Shape | None]
+"""Axes, the outermost first. None for a value that has no preference, as a broadcast has not."""
+
+
+def preferred_order(node: Value, orders: Orders) -> Shape | None:
+    own = tuple(range(node.ndim))
+    if node.op in _FOLLOWING or OPS[node.op].elementwise:
+        found = [orders[x] for x in node.operands if x.ndim == node.ndim and orders[x] is not None]
+        return next((order for order in found if order != own), own) if found else None
+    if node.op == "iota":
+        return None
+    if node.op not in ("transpose", "reshape", "reduce", "broadcast"):
+        return own
+    (x,) = node.operands
+    order = orders[x]
+    if order is None:
+        return None
+    if node.op == "broadcast":
+        return order if x.ndim and x.shape[order[-1]] > 1 and _long_axes(x) > 2 else None
+    if node.op == "transpose":
+        return tuple(node.attrs["order"].index(axis) for axis in order)
+    if node.op == "reduce":
+        kept = [axis for axis in range(x.ndim) if axis not in node.attrs["axes"]]
+        return tuple(kept.index(axis) for axis in order if axis in kept)
+    return _reshaped(x.shape, order, node.shape)
+
+
+def _long_axes(x: Value) -> int:
+    return sum(size > 1 for size in x.shape)
+
+
+def _reshaped(old: Shape, order: Shape, new: Shape) -> Shape:
+    """Sorts the new axes by how far one step along each moves in the old memory."""
+    spans = list(zip(old, strides_of(old), strides_of(old, order), strict=True))
+
+    def distance(step: int) -> float:
+        moved = (step / unit * far for size, unit, far in spans if unit <= step < unit * size)
+        return next(moved, 0)
+
+    steps = strides_of(new)
+    long = iter(sorted((a for a, n in enumerate(new) if n > 1), key=lambda a: -distance(steps[a])))
+    return tuple(next(long) if size > 1 else axis for axis, size in enumerate(new))

@@ -1,0 +1,97 @@
+"""A graph to a plan: kernels in order, and where their buffers lie."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+
+from ...ir.graph import Graph
+from .bodies import Body, build_bodies
+from .closing import Closed, close
+from .grouping import Group, group_pieces
+from .kernels import Kernel, Plan, Step, Target
+from .memory import plan_memory
+from .pieces import Builder
+
+
+def plan(graph: Graph, target: Target) -> Plan:
+    """The graph has no composites but those that the target claims; see `rules` for the rest."""
+    builder = Builder(graph, target)
+    bodies = build_bodies(group_pieces(builder.build()))
+    shared: dict[Hashable, Kernel] = {}
+    closed = [close(body, shared) for body in bodies]
+    after = _dependencies(bodies)
+    order, times = list(range(len(bodies))), list(range(len(bodies)))
+    if target.batch is not None:
+        order, times = _batched([x.kernel for x in closed], after, target.batch)
+    scratch_bytes = plan_memory([bodies[i] for i in order], times, target.alignment)
+    position = {old: new for new, old in enumerate(order)}
+    steps = [_step(bodies[i], closed[i], sorted(position[x] for x in after[i])) for i in order]
+    return Plan(steps, builder.reader.constants, scratch_bytes)
+
+
+def _dependencies(bodies: Sequence[Body]) -> list[set[int]]:
+    numbers: dict[Group, int] = {body.group: number for number, body in enumerate(bodies)}
+    return [{numbers[x] for x in body.group.before if x in numbers} for body in bodies]
+
+
+def _batched(
+    kernels: Sequence[Kernel], after: Sequence[set[int]], key_of: Callable[[Kernel], object]
+) -> tuple[list[int], list[int]]:
+    """Each step, when its turn comes, takes along all steps of its kind that are ready."""
+    keys = [key_of(kernel) for kernel in kernels]
+    waiting = [len(earlier) for earlier in after]
+    followers: list[list[int]] = [[] for _ in kernels]
+    for number, earlier in enumerate(after):
+        for other in earlier:
+            followers[other].append(number)
+    queue: list[tuple[bool, int]] = []
+    ready: defaultdict[object, list[int]] = defaultdict(list)
+
+    def release(number: int) -> None:
+        # Those that can be batched wait for as long as anything else can run.
+        heapq.heappush(queue, (keys[number] is not None, number))
+        ready[keys[number]].append(number)
+
+    for number in (number for number, count in enumerate(waiting) if not count):
+        release(number)
+    times: dict[int, int] = {}
+    while queue:
+        _, number = heapq.heappop(queue)
+        if number not in times:
+            batch = [number] if keys[number] is None else sorted(ready.pop(keys[number]))
+            times |= dict.fromkeys(batch, len(times))
+            for follower in (x for member in batch for x in followers[member]):
+                waiting[follower] -= 1
+                if not waiting[follower]:
+                    release(follower)
+    return list(times), list(times.values())
+
+
+def _step(body: Body, closed: Closed, after: list[int]) -> Step:
+    places = []
+    for buffer, element in closed.arguments:
+        assert buffer.place is not None
+        offset = buffer.place.offset + element * buffer.dtype.itemsize
+        places.append(buffer.place._replace(offset=offset))
+    pieces = [body.main, *(piece for _, piece, _ in body.group.pieces)]
+    nodes = [node for piece in pieces for node in piece.nodes]
+    rows, length, _ = body.group.domain
+    flops = sum(
+        rows * length if x.op == "reduce" else math.prod(axis.size for axis in x.axes)
+        for x in body.exprs
+        if x.args and x.op != "load"
+    )
+    if body.main.product is not None:
+        flops += 2 * rows * math.prod(body.main.product[3])
+    return Step(
+        closed.kernel,
+        tuple(places),
+        tuple(after),
+        tuple(dict.fromkeys(node.op for node in nodes)),
+        tuple(dict.fromkeys(node.source for node in nodes if node.source)),
+        flops,
+        closed.bytes_moved,
+    )

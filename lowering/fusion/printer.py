@@ -1,0 +1,51 @@
+"""Kernels as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ...ir.types import short_name
+from .closing import expressions
+from .expr import Expr
+from .index import Axis
+from .kernels import Kernel, Library, Product
+
+
+def format_kernel(kernel: Kernel) -> str:
+    parameters = ", ".join(f"p{n}: {short_name(x.dtype)}" for n, x in enumerate(kernel.parameters))
+    if isinstance(kernel, Library):
+        return f"({parameters}): {kernel.node.op}"
+    if isinstance(kernel, Product):
+        lines = [f"({parameters}) for {_axes((kernel.batch, kernel.rows, kernel.columns))}:"]
+        sides = (f"p{x.buffer}[{x.offset} + {x.strides} k]" for x in (kernel.left, kernel.right))
+        lines.append(f"  product = sum({' * '.join(sides)} for k < {kernel.depth})")
+    else:
+        lines = [f"({parameters}) for {_axes(kernel.outer + kernel.inner) or 'once'}:"]
+    names: dict[Expr, str] = {}
+    exprs = expressions(kernel.stores)
+    for x in exprs:
+        if x.op in ("literal", "product"):
+            names[x] = str(x.number) if x.op == "literal" else x.op
+        else:
+            names[x] = f"v{len(lines)}"
+            lines.append(f"  {names[x]} = {_formula(x, names)}")
+    for buffer, offset, value, combine in kernel.stores:
+        lines.append(f"  p{buffer}[{offset}] {f'{combine}=' if combine else '='} {names[value]}")
+    text = "\n".join(lines)
+    for x in sorted(exprs, key=lambda x: -x.serial) if "pick" in text else ():
+        text = text.replace(f"pick{x.serial}", f"clamp({names[x]})")
+    return text
+
+
+def _axes(axes: Iterable[Axis]) -> str:
+    return ", ".join(f"{axis.name} < {axis.size}" for axis in axes if axis.size > 1)
+
+
+def _formula(x: Expr, names: dict[Expr, str]) -> str:
+    if x.op == "load":
+        guards = " and ".join(f"0 <= {at} < {size}" for at, size in x.attr.guards)
+        return f"p{x.attr.buffer}[{x.attr.offset}]{f' if {guards}' if guards else ''}"
+    if x.op in ("index", "within"):
+        return str(x.attr) if x.op == "index" else f"0 <= {x.attr.position} < {x.attr.size}"
+    name = short_name(x.dtype) if x.op == "cast" else x.attr if x.op == "reduce" else x.op
+    return f"{name}({', '.join(names[arg] for arg in x.args)})"
