@@ -68,6 +68,10 @@ class Executable(ABC):
         """`bind` without torch. The arrays are C-contiguous, and each call updates them in place."""
         raise DeviceError("this device runs only on torch tensors. For NumPy arrays, use 'cpu'.")
 
+    def move_arrays(self, state: list[Array]) -> None:
+        """May replace entries by copies in memory on which `bind_arrays` gives faster calls."""
+        return
+
     def listing(self) -> str:
         """The generated code, for people to read."""
         return ""

@@ -28,19 +28,24 @@ _warned: set[str] = set()
 
 class FlexBackend(XlaBackend):
     def compile(self, graph: Graph) -> Executable:
-        foreign = list(ops.foreign_nodes(graph.nodes))
-        if not foreign:
-            return super().compile(graph)
-        for node in foreign:
-            _warn_once(node.attrs["target"], node.source)
-        executable = _Partitioned(graph, super().compile)
-        executable.fallbacks = list(dict.fromkeys(node.attrs["target"] for node in foreign))
-        return executable
+        return with_fallbacks(graph, super().compile)
+
+
+def with_fallbacks(graph: Graph, compile: Callable[[Graph], Executable]) -> Executable:
+    """`compile` gets all of the graph but its foreign ops."""
+    foreign = list(ops.foreign_nodes(graph.nodes))
+    if not foreign:
+        return compile(graph)
+    for node in foreign:
+        _warn_once(node.attrs["target"], node.source)
+    executable = _Partitioned(graph, compile)
+    executable.fallbacks = list(dict.fromkeys(node.attrs["target"] for node in foreign))
+    return executable
 
 
 def _warn_once(target: str, source: Source | None) -> None:
     if target not in _warned:
-        file, line, _ = source or Source("<unknown>", 0)
+        file, line, *_ = source or Source("<unknown>", 0)
         warnings.warn_explicit(
             f"{target} has no XLA lowering, so it runs on PyTorch's kernel, and nothing is fused "
             "across it. ws.explain lists all such ops, and device='cpu' makes them errors.",

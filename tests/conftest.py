@@ -1,7 +1,12 @@
+import os
+
 import pytest
 import torch
 
 import wholestep as ws
+
+# No test, and no process that one starts, uses the user's cache. Those of the cache turn it on.
+os.environ["WHOLESTEP_CACHE_MB"] = "0"
 
 BACKENDS = [name for name in ("ndarray", "cpu", "tch", "flex") if name in map(str, ws.devices())]
 

@@ -3,10 +3,10 @@
 import ast
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
+from setuptools.dist import Distribution
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ("ir", "capture", "lowering", "runtime")
@@ -42,13 +42,16 @@ def test_a_layer_imports_only_what_the_architecture_allows(layer):
     assert {pair for pair in found if pair[1] in watched - ALLOWED[layer]} == set()
 
 
-def test_every_source_folder_is_packaged():
-    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+def test_every_source_folder_is_packaged(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    distribution = Distribution()
+    distribution.parse_config_files()
+    distribution.set_defaults()
     folders = {p.parent for layer in ("api", *LAYERS) for p in (ROOT / layer).rglob("*.py")}
     names = {
         ".".join(["wholestep", *p.relative_to(ROOT).parts]).replace(".api", "") for p in folders
     }
-    assert names == set(settings["tool"]["setuptools"]["packages"])
+    assert names == set(distribution.packages)
 
 
 def test_frameworks_load_on_demand_and_keep_their_settings():
