@@ -22,9 +22,11 @@ from .capture.replay.origins import Leaf
 from .capture.replay.results import no_backward_error
 from .capture.replay.slots import MismatchError
 from .capture.replay.trees import Flattened
+from .global_batch import call_on_global_batch
 from .ir.errors import CaptureError, DeviceError, GuardError, WholestepWarning
 from .runtime.cache import Compiler
 from .runtime.devices import Device, host_device
+from .runtime.sharding.device import ShardedDevice
 from .settings import Settings
 
 logger = logging.getLogger("wholestep")
@@ -48,13 +50,15 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
-def _device_for(captured: CapturedGraph, requested: Device | None) -> Device:
+def _device_for(captured: CapturedGraph, settings: Settings) -> Device:
     places = captured.tensor_devices
     gpus = sorted(place.index or 0 for place in places if place.type == "cuda")
-    device = requested
+    device = settings.device
     if device is None and gpus:
         device = Device(f"{'rocm' if torch.version.hip else 'cuda'}{f':{gpus[0]}' * (gpus[0] > 0)}")
     device = device or host_device()
+    if settings.shard is not None:
+        device = ShardedDevice(device, settings.shard)
     reachable = device.backend.tensor_devices
     for place in places:
         if place.type not in reachable:
@@ -80,7 +84,7 @@ class Compiled:
         self._fallbacks: dict[str, None] = {}
 
     def _add(self, captured: CapturedGraph, cause: str, any_strides: bool) -> Replay:
-        self._device = _device_for(captured, self._settings.device)
+        self._device = _device_for(captured, self._settings)
         executable = self._compiler.compile(captured.ir, self._device)
         replay = Replay(captured, executable, any_strides)
         self._fallbacks |= dict.fromkeys(executable.fallbacks)
@@ -102,6 +106,12 @@ class CompiledFunction(Compiled):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active.recorder is not None:  # It becomes part of the enclosing graph.
             return self._function(*args, **kwargs)
+        if self._settings.shard is None:
+            return self._call(args, kwargs)
+        with _lock:
+            return call_on_global_batch(self._call, self._settings, args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = Flattened(args, kwargs)
         with _lock:
             causes = []
@@ -125,7 +135,7 @@ class CompiledFunction(Compiled):
                 f"{cause}. Pad inputs to a few shapes, and pass changing numbers as tensors. "
                 "ws.explain lists every cause.",
                 WholestepWarning,
-                stacklevel=3,
+                stacklevel=4 if self._settings.shard is None else 5,
             )
         captured = capture_call(self._function, args, kwargs, self._settings.options.max_nodes)
         try:
@@ -171,6 +181,12 @@ class CompiledGraph(Compiled):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active.recorder is not None:
             raise _inside_capture()
+        if self._settings.shard is None:
+            return self._call(args, kwargs)
+        with _lock:
+            return call_on_global_batch(self._call, self._settings, args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs and kwargs.keys() == set(self._keywords):
             kwargs = {name: kwargs[name] for name in self._keywords}
         call = Flattened(args, kwargs)

@@ -17,6 +17,7 @@ from .compiled_module import compiled_module
 from .ir.errors import CaptureError, WholestepError
 from .ir.options import Options
 from .runtime.devices import Device, requested_device
+from .runtime.sharding.device import checked_strategy
 from .settings import Settings
 
 
@@ -24,14 +25,18 @@ def compile(
     target: Callable[..., Any] | CapturedGraph | None = None,
     device: str | Device | None = None,
     *,
+    shard: str | None = None,
     options: Options | None = None,
 ) -> Any:
     """Compiles a function, an `nn.Module` or a captured graph. Also works as a decorator.
 
     A function or a module is captured at its first call, and again whenever something that the
     graph assumed has changed. A graph is compiled now, and raises GuardError for such a change.
+    `shard="data"` splits the batch over all devices, and `shard="fsdp"` the state too.
     """
-    settings = Settings(device=requested_device(device), options=_checked(options))
+    chosen = requested_device(device)
+    shard = checked_strategy(shard, chosen)
+    settings = Settings(device=chosen, options=_checked(options), shard=shard)
     if target is None:
         return functools.partial(_compile, settings=settings)
     return _compile(target, settings)

@@ -15,3 +15,4 @@ class Settings:
     device: Device | None
     """None leaves the choice to the tensors."""
     options: Options
+    shard: str | None = None
