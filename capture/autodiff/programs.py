@@ -1,0 +1,97 @@
+"""The backward pass of one capture, compiled for each set of results that is used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from ...ir import ops
+from ...ir.graph import Graph
+from ...ir.passes import simplify
+from ...ir.types import Shape
+from ...ir.value import ancestors
+from ..replay.executable import Executable
+from .captured import BackwardPass
+
+_PROGRAMS_KEPT = 32
+
+
+class BackwardPrograms:
+    """Not thread-safe: the caller holds a lock."""
+
+    def __init__(
+        self,
+        backward: BackwardPass,
+        saved_orders: Sequence[Shape | None],
+        compile: Callable[[Graph], Executable],
+    ) -> None:
+        self.backward, self._compile = backward, compile
+        roots = [root.order for root in backward.roots]
+        self._orders = [*roots, *saved_orders]
+        self.compiled: dict[int, BackwardProgram] = {}
+        """By the roots that have a gradient, the most recently compiled last."""
+
+    def for_roots(self, present: int) -> BackwardProgram:
+        program = self.compiled.get(present)
+        if program is None:
+            if len(self.compiled) == _PROGRAMS_KEPT:
+                del self.compiled[next(iter(self.compiled))]
+            program = self.compiled[present] = self._specialized(present)
+        return program
+
+    def _specialized(self, present: int) -> BackwardProgram:
+        """Closed gates cut off the work that only the unused results need."""
+        backward, whole = self.backward, self.backward.ir
+        count = len(backward.roots)
+        tangents, gates = whole.inputs[:count], whole.inputs[count : count + len(backward.gates)]
+        fixed = {
+            x.value: ops.full_like(x.value, 0) for i, x in enumerate(tangents) if ~present >> i & 1
+        }
+        for entry, roots in zip(gates, backward.gates, strict=True):
+            fixed[entry.value] = ops.constant(bool(roots & present))
+        reached = [i for i, target in enumerate(backward.targets) if target.reach & present]
+        inputs = [entry for entry in whole.inputs if entry.value not in fixed]
+        outputs = [whole.outputs[index] for index in reached]
+        graph = simplify(replace(whole, inputs=inputs, outputs=outputs), fixed)
+
+        used = set(ancestors(graph.roots))
+        offered = [*tangents, *whole.inputs[count + len(gates) :]]
+        positions = [i for i, entry in enumerate(offered) if entry.value in used]
+        graph = replace(graph, inputs=[offered[position] for position in positions])
+        return BackwardProgram(
+            graph,
+            self._compile(graph),
+            [(position, self._orders[position]) for position in positions],
+            [(index, backward.targets[index].order) for index in reached],
+        )
+
+
+class BackwardProgram:
+    def __init__(
+        self,
+        graph: Graph,
+        executable: Executable,
+        arguments: Sequence[tuple[int, Shape | None]],
+        results: Sequence[tuple[int, Shape | None]],
+    ) -> None:
+        self.graph, self.executable = graph, executable
+        self._bound = executable.bind([], [])
+        self._arguments, self._results = arguments, results
+
+    def run(
+        self,
+        tangents: Sequence[Tensor | None],
+        saved: Sequence[Tensor],
+        gradients: list[Tensor | None],
+    ) -> None:
+        """Fills in those of `gradients` that are reached."""
+        offered: list[Any] = [*tangents, *saved]
+        arguments = [
+            offered[position] if order is None else offered[position].permute(order)
+            for position, order in self._arguments
+        ]
+        for (index, order), x in zip(self._results, self._bound.run(arguments, []), strict=True):
+            gradients[index] = x if order is None else x.permute(order)

@@ -1,0 +1,64 @@
+"""A recorded backward pass computes gradients and does nothing else."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from ...ir.errors import CaptureError, PythonWriteError
+from ...ir.value import Value
+from ..context import active
+from ..frames import user_source
+from ..memory import Cell
+from ..recorder import Recorder
+
+
+@contextlib.contextmanager
+def recording_backward(recorder: Recorder) -> Iterator[None]:
+    """Resumes a suspended capture. Whatever raises, the forward pass is left as it was."""
+    externals = recorder.externals.all
+    written, check_count = [x.written for x in externals], len(recorder.checks)
+    python, grads = _python_writes(recorder), _gradient_records(recorder)
+    journal: dict[Cell, Value] = {}
+    try:
+        active.recorder, recorder.journal = recorder, journal
+        try:
+            with recorder.mode:
+                yield
+        finally:
+            active.recorder = recorder.journal = None
+        if grads != _gradient_records(recorder) or any(cell.external for cell in journal):
+            raise CaptureError(
+                "a hook or a custom function writes to a tensor from outside the compiled call, "
+                "or to a .grad, during the backward pass. Move it out of the compiled code, or "
+                "compile the whole step with its backward() inside.",
+                user_source(),
+            )
+        for place, (label, value) in _python_writes(recorder).items():
+            if place not in python or python[place][1] is not value:
+                raise PythonWriteError(
+                    f"a hook or a custom function changes {label} during the backward pass, which "
+                    "is compiled and runs no Python. Put the hook on a parameter, an argument or "
+                    "a result, or keep that layer out of the compiled code.",
+                    user_source(),
+                )
+    except Exception:
+        del recorder.checks[check_count:], externals[len(written) :]
+        for external, was_written in zip(externals, written, strict=True):
+            external.written = was_written
+        for cell, contents in journal.items():
+            cell.contents = contents
+        raise
+
+
+def _python_writes(recorder: Recorder) -> dict[tuple[int, Any], tuple[str, Any]]:
+    return {
+        (id(table), key): (table.slot(key).label, new)
+        for table in recorder.objects.tables
+        for key, _, new in table.changes()
+    }
+
+
+def _gradient_records(recorder: Recorder) -> set[int]:
+    return {key for key, record in recorder.gradients.records.items() if record.settled}

@@ -1,0 +1,139 @@
+"""Chooses which values of a forward pass are kept for its backward pass, by a minimum cut.
+
+Each forward value that the backward pass needs is either kept, at the price of its bytes, or
+computed again from its operands, at the price of that work. The backward pass then needs those
+operands in turn. The cheapest choice is a minimum cut between the forward and the backward pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Hashable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+import networkx as nx
+
+from .. import ops
+from ..graph import Graph, Input, Role
+from ..registry import OPS
+from ..value import Value, ancestors
+from .pipeline import simplify
+from .substitute import substitute
+
+# Prices are integers, since rounding can make a maximum flow miss its cut.
+_PER_BYTE = 16
+# Keeping a view takes a copy, which keeping its base does not.
+_PER_BYTE_OF_VIEW = 17
+# Per element. So keeping a float32 tensor is worth 32 simple passes over it, or 8 of exp.
+_SIMPLE, _COSTLY = 2, 8
+
+_VIEWS = ("reshape", "transpose", "broadcast", "slice", "reverse")
+_FREE = (*_VIEWS, "constant", "iota")
+_MOVES = ("concat", "pad", "update_slice", "gather")
+_SIMPLE_OPS = (
+    *("neg", "abs", "floor", "ceil", "round", "not", "real", "imag", "complex", "cast", "bitcast"),
+    *("add", "sub", "mul", "maximum", "minimum", "and", "or", "xor", "shift_left", "shift_right"),
+    *("eq", "ne", "lt", "le", "select"),
+)
+_FORWARD, _BACKWARD = "forward", "backward"
+T = TypeVar("T")
+
+
+class Passes(NamedTuple):
+    forward: Graph
+    """Its last outputs are the kept values."""
+    backward: Graph
+    """Its last inputs stand for `reread`, and then for the kept values."""
+    reread: list[Value]
+    """The inputs of the forward pass that the backward pass reads where they lie."""
+    kept: list[Value]
+
+
+def checkpoint(
+    forward: Graph, backward: Graph, shared: int, rereadable: Container[Value], recompute: bool
+) -> Passes:
+    """The last `shared` outputs of `forward` are the last inputs of `backward`. Chooses them anew.
+
+    `rereadable` has the inputs of `forward` that will still be there, and so cost nothing. Without
+    `recompute`, only views and constants are made again.
+    """
+    results, reads = _last(forward.outputs, shared)
+    own, placeholders = _last(backward.inputs, shared)
+    stored = _cut(reads, rereadable, recompute)
+    stand_ins = {value: ops.placeholder(value.dtype, value.shape) for value in stored}
+    inputs = [Input(x, Role.ARGUMENT, f"kept{i}") for i, x in enumerate(stand_ins.values())]
+    links = {entry.value: value for entry, value in zip(placeholders, reads, strict=True)}
+    # This builds each recomputed value just before its first use, so that few are alive at once.
+    backward = simplify(substitute(replace(backward, inputs=[*own, *inputs]), links | stand_ins))
+
+    used = set(ancestors(backward.roots))
+    entries = {x: entry for x, entry in zip(stored, inputs, strict=True) if entry.value in used}
+    reread = [value for value in entries if value in rereadable]
+    kept = [value for value in entries if value not in rereadable]
+    return Passes(
+        replace(forward, outputs=[*results, *kept]),
+        replace(backward, inputs=[*own, *(entries[value] for value in (*reread, *kept))]),
+        reread,
+        kept,
+    )
+
+
+def _last(items: Sequence[T], count: int) -> tuple[Sequence[T], Sequence[T]]:
+    return items[: len(items) - count], items[len(items) - count :]
+
+
+def _price_of_recomputing(value: Value, recompute: bool) -> int | None:
+    """None for what is never repeated: products, reductions, random draws, foreign kernels."""
+    if value.op in _FREE:
+        return 0
+    if recompute and (value.op in _SIMPLE_OPS or value.op in _MOVES):
+        return _SIMPLE * value.size
+    return _COSTLY * value.size if recompute and OPS[value.op].elementwise else None
+
+
+def _cut(reads: Sequence[Value], rereadable: Container[Value], recompute: bool) -> list[Value]:
+    """The values from which `reads` are made again most cheaply, in program order."""
+    prices: dict[Value, int | None] = {}
+    neighbours: nx.Graph[Value] = nx.Graph()
+    stored, pending = [], list(reads)
+    while pending:
+        value = pending.pop()
+        if value in prices:
+            continue
+        prices[value] = _price_of_recomputing(value, recompute)
+        if value in rereadable:
+            stored.append(value)
+            continue
+        neighbours.add_node(value)
+        if prices[value] is not None:
+            pending += value.operands
+            neighbours.add_edges_from((value, x) for x in value.operands if x not in rereadable)
+    # Products and reductions break the graph into small parts, so the whole is about linear.
+    needed = set(reads)
+    for part in nx.connected_components(neighbours):
+        stored += _cut_part(part, prices, needed)
+    return sorted(stored, key=lambda value: value.serial)
+
+
+def _cut_part(part: set[Value], prices: dict[Value, int | None], needed: set[Value]) -> list[Value]:
+    """A value is two vertices: `(value, "made")` and `value`, which stands for having it.
+
+    It is kept if it is made on the forward side and had on the backward side. An edge with no
+    capacity cannot be cut.
+    """
+    if all(prices[value] is None for value in part):
+        return list(part)
+    network: nx.DiGraph[Hashable] = nx.DiGraph()
+    for value in part:
+        made, price = (value, "made"), prices[value]
+        per_byte = _PER_BYTE_OF_VIEW if value.op in _VIEWS else _PER_BYTE
+        network.add_edge(made, value, capacity=per_byte * value.type.nbytes + 1)
+        if price is None:
+            network.add_edge(_FORWARD, made)
+        else:
+            network.add_edge(_FORWARD, made, capacity=price)
+            network.add_edges_from((x, made) for x in value.operands if x in part)
+        if value in needed:
+            network.add_edge(value, _BACKWARD)
+    _, (before, after) = nx.minimum_cut(network, _FORWARD, _BACKWARD)
+    return [value for value in part if (value, "made") in before and value in after]
