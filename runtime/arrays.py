@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+ALIGNMENT = 64
+
 
 @functools.cache
 def torch_dtype(dtype: DType) -> torch.dtype:
@@ -44,6 +46,24 @@ def as_array(tensor: Tensor) -> Array:
     strides = [stride * dtype.itemsize for stride in tensor.stride()]
     span = dtype.itemsize + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
     return np.ndarray(shape, dtype, memory_at(tensor.data_ptr(), span, tensor), strides=strides)
+
+
+def aligned_empty(type: TensorType) -> Array:
+    """XLA borrows only aligned memory, and silently copies any other."""
+    raw = np.empty(type.nbytes + ALIGNMENT, np.uint8)
+    return np.ndarray(type.shape, type.dtype, raw, offset=-raw.ctypes.data % ALIGNMENT)
+
+
+def bytes_of(array: Array) -> memoryview:
+    """The memory of a C-contiguous array, of any element type."""
+    return array.reshape(-1).view(np.uint8).data
+
+
+def array_at(address: int, type: TensorType, owner: object) -> Array:
+    """A contiguous array over raw memory, which keeps `owner` alive."""
+    if not type.size:
+        return np.empty(type.shape, type.dtype)
+    return np.ndarray(type.shape, type.dtype, memory_at(address, type.nbytes, owner))
 
 
 def state_array(tensor: Tensor, order: Shape | None) -> Array:

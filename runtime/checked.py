@@ -2,118 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..ir.graph import Check, Graph, Role
-from ..ir.interpreter import Interpreter
-from ..ir.passes.checks import ALL_PASSED, gate_on_checks, index_sources, split_checks
+from ..ir.graph import Graph
+from ..ir.passes.checks import ALL_PASSED, gate_on_checks, split_checks
 from ..ir.types import Array, Shape
-from ..ir.value import Value, ancestors
-from .arrays import as_array
-from .backend import BoundExecutable, Executable
+from .backend import ArrayCall, BoundExecutable, Executable, Launch
+from .host_checks import HostChecks
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from torch import Tensor
 
-_MAX_LISTED = 512
-_Range = tuple[int, int, int]
-"""An argument's position, and the bounds of its elements."""
+_Run = Callable[[Sequence[Any], Sequence[float]], list[Any]]
 
 
 class CheckedExecutable(Executable):
     def __init__(self, graph: Graph, compile: Callable[[Graph], Executable]) -> None:
-        self.host_checks, rest = split_checks(graph)
+        on_host, rest = split_checks(graph)
+        self._host_checks = HostChecks(on_host, graph) if on_host else None
         self.gated_checks = rest.checks
-        self.inner = compile(gate_on_checks(rest) if rest.checks else rest)
-        self.fallbacks = self.inner.fallbacks
-        passed = [check.passed for check in self.host_checks]
-        needed = set(ancestors(passed))
-        self.host_inputs = [
-            (role, position, value)
-            for role in Role
-            for position, value in enumerate(graph.inputs_of(role))
-            if value in needed
-        ]
-        self.evaluate = Interpreter([value for _, _, value in self.host_inputs], passed)
-        self.ranges = _argument_ranges(self.host_checks, graph.inputs_of(Role.ARGUMENT))
+        self.inner = inner = compile(gate_on_checks(rest) if rest.checks else rest)
+        self.fallbacks, self.device_count = inner.fallbacks, inner.device_count
+        self.scratch_bytes = inner.scratch_bytes
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
         inner = self.inner.bind(state, orders)
-        if not self.host_checks and not self.gated_checks:
+        if self._host_checks is None and not self.gated_checks:
             return inner
-        return _Checked(self, inner, state, orders)
+        return _Checked(self._checked(inner.run, state, orders), inner)
 
+    def bind_arrays(self, state: Sequence[Array]) -> ArrayCall:
+        return self._checked(self.inner.bind_arrays(state), state, [None] * len(state))
 
-def _argument_ranges(checks: Sequence[Check], arguments: list[Value]) -> list[_Range] | None:
-    """Ranges for short vectors of labels that, if they hold, spare starting NumPy at all."""
-    ranges = []
-    for check in checks:
-        sources = index_sources(check)
-        if sources is None:
-            return None
-        for source in sources:
-            if source not in arguments or source.ndim != 1 or not 0 < source.size <= _MAX_LISTED:
-                return None
-            bounds = check.passed.attrs
-            ranges.append((arguments.index(source), bounds["low"], bounds["high"]))
-    return ranges
+    def _checked(self, run: _Run, state: Sequence[Any], orders: Sequence[Shape | None]) -> _Run:
+        host_checks, gated_checks = self._host_checks, self.gated_checks
 
+        def checked(arguments: Sequence[Any], numbers: Sequence[float]) -> list[Any]:
+            if host_checks is not None:
+                host_checks.require(arguments, numbers, state, orders)
+            outputs = run(arguments, numbers)
+            if gated_checks and (failed := outputs.pop().item()) != ALL_PASSED:
+                raise gated_checks[failed].error()
+            return outputs
 
-def _within(ranges: list[_Range] | None, arguments: Sequence[Tensor]) -> bool:
-    for position, low, high in ranges or ():
-        labels = arguments[position].tolist()
-        if min(labels) < low or max(labels) >= high:
-            return False
-    return ranges is not None
+        return checked
+
+    def move_arrays(self, state: list[Array]) -> None:
+        self.inner.move_arrays(state)
+
+    @property
+    def launches(self) -> Sequence[Launch]:  # type: ignore[override]
+        return self.inner.launches
+
+    def listing(self) -> str:
+        return self.inner.listing()
+
+    def time_launches(self) -> list[float] | None:
+        return self.inner.time_launches()
+
+    def serialize(self) -> bytes | None:
+        return self.inner.serialize()
 
 
 class _Checked(BoundExecutable):
-    def __init__(
-        self,
-        executable: CheckedExecutable,
-        inner: BoundExecutable,
-        state: Sequence[Tensor],
-        orders: Sequence[Shape | None],
-    ) -> None:
-        self._executable, self._inner = executable, inner
-        self._state, self._orders = state, orders
+    def __init__(self, run: _Run, inner: BoundExecutable) -> None:
+        self._run, self._inner = run, inner
+
+    def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+        return self._run(arguments, numbers)
 
     def wants_rebinding(self) -> bool:
         return self._inner.wants_rebinding()
-
-    def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
-        executable = self._executable
-        if executable.host_checks and not _within(executable.ranges, arguments):
-            self._check_on_host(arguments, numbers)
-        outputs = self._inner.run(arguments, numbers)
-        if executable.gated_checks and (failed := int(outputs.pop())) != ALL_PASSED:
-            raise executable.gated_checks[failed].error()
-        return outputs
-
-    def _check_on_host(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> None:
-        executable = self._executable
-        arrays: list[Any] = []
-        for role, position, value in executable.host_inputs:
-            if role is Role.NUMBER:
-                arrays.append(value.dtype.type(numbers[position]))
-            elif role is Role.ARGUMENT:
-                arrays.append(_on_host(arguments[position], None))
-            else:
-                arrays.append(_on_host(self._state[position], self._orders[position]))
-        for check, passed in zip(executable.host_checks, executable.evaluate(arrays), strict=True):
-            if passed:
-                continue
-            if check.passed.op != "in_range":
-                raise check.error()
-            inputs = [value for _, _, value in executable.host_inputs]
-            (index,) = Interpreter(inputs, check.passed.operands)(arrays)
-            too_low = index.min() < check.passed.attrs["low"]
-            raise check.error(f", but got {index.min() if too_low else index.max()}")
-
-
-def _on_host(tensor: Tensor, order: Shape | None) -> Array:
-    array = as_array(tensor if tensor.is_cpu else tensor.cpu())
-    return array if order is None else array.transpose(order)

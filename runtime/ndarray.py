@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..ir.graph import Graph, Role
 from ..ir.interpreter import Interpreter
-from ..ir.types import Shape
+from ..ir.types import Array, Shape
 from .arrays import as_array, new_tensor, state_array
-from .backend import Backend, BoundExecutable, Executable
+from .backend import ArrayCall, Backend, BoundExecutable, Executable
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,23 +33,33 @@ class _Interpreted(Executable):
     def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
         return _Bound(self, list(map(state_array, state, orders)))
 
+    def bind_arrays(self, state: Sequence[Array]) -> ArrayCall:
+        return functools.partial(
+            _Bound(self, list(state)).call, functools.partial(np.array, order="C")
+        )
+
+    def listing(self) -> str:
+        return str(self.graph)
+
 
 class _Bound(BoundExecutable):
-    def __init__(self, executable: _Interpreted, state: list[Any]) -> None:
+    def __init__(self, executable: _Interpreted, state: list[Array]) -> None:
         graph = executable.graph
-        self._evaluate, self._state, self._output_count = (
-            executable.evaluate,
-            state,
-            len(graph.outputs),
-        )
+        self._evaluate, self._state = executable.evaluate, state
+        self._output_count = len(graph.outputs)
         self._number_types = [value.dtype.type for value in graph.inputs_of(Role.NUMBER)]
         arrays = dict(zip(graph.inputs_of(Role.STATE), state, strict=True))
         self._updated = [arrays[value] for value in graph.updates]
 
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+        return self.call(new_tensor, list(map(as_array, arguments)), numbers)
+
+    def call(
+        self, copy: Callable[[Array], Any], arguments: Sequence[Array], numbers: Sequence[float]
+    ) -> list[Any]:
         scalars = [make(x) for make, x in zip(self._number_types, numbers, strict=True)]
-        results = self._evaluate([*map(as_array, arguments), *self._state, *scalars])
-        outputs = [new_tensor(array) for array in results[: self._output_count]]
+        results = self._evaluate([*arguments, *self._state, *scalars])
+        outputs = list(map(copy, results[: self._output_count]))
         # A result may be a view of state, so all are copied before any is stored.
         updates = [np.array(array) for array in results[self._output_count :]]
         for target, update in zip(self._updated, updates, strict=True):

@@ -12,6 +12,7 @@ from ..backend import Backend, Executable
 from ..devices import not_enabled
 from .accelerator import AcceleratorExecutable
 from .host import HostExecutable
+from .version import host_code_version
 
 
 class XlaBackend(Backend):
@@ -25,6 +26,12 @@ class XlaBackend(Backend):
         if self._accelerator is None:
             return HostExecutable(graph)
         return AcceleratorExecutable(graph, self._accelerator)
+
+    def code_version(self) -> str | None:
+        return host_code_version() if self._accelerator is None else None
+
+    def deserialize(self, graph: Graph, code: bytes) -> Executable:
+        return HostExecutable.deserialize(graph, code)
 
 
 def create(name: str) -> Backend:

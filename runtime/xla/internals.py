@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 from jaxlib import xla_client
 
-from ...ir.types import Array
+from ...ir.types import Array, TensorType
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,6 +38,53 @@ def put(array: Array, sharding: Any, copy: bool) -> Any:
     return xla_client.batched_device_put(
         kind, sharding, [array], devices, True, copy, enable_x64=True
     )
+
+
+def serialized(compiled: Any) -> bytes:
+    """XLA's own form. JAX's `serialize_executable` wraps that in a pickle, which we never read."""
+    executable = compiled.runtime_executable()
+    return executable.client.serialize_executable(executable)
+
+
+def deserialized(
+    code: bytes, inputs: Sequence[TensorType], results: Sequence[TensorType], device: Any
+) -> Any:
+    """A `jax.stages.Compiled`, which is called twice as fast as the bare executable."""
+    from jax._src import stages
+    from jax._src.interpreters import pxla
+
+    if b"lapack" in code:
+        from jaxlib import lapack
+
+        lapack._lapack.initialize()  # Lowering does this. Without it, the call crashes.
+    devices, sharding = xla_client.DeviceList((device,)), sharding_on(device)
+    given, returned = (
+        [jax.core.ShapedArray(x.shape, x.dtype) for x in types] for types in (inputs, results)
+    )
+    executable = pxla.UnloadedMeshExecutable(
+        xla_executable=device.client.deserialize_executable(code, executable_devices=devices),
+        device_list=devices,
+        backend=device.client,
+        input_avals=given,
+        input_shardings=[sharding] * len(given),
+        output_avals=returned,
+        output_shardings=[sharding] * len(returned),
+        committed=True,
+        name="stored",
+        unordered_effects=[],
+        ordered_effects=[],
+        keepalive=[],
+        host_callbacks=[],
+        kept_var_idx=set(range(len(given))),
+        mut=None,
+        xla_in_layouts=[None] * len(given),
+        dispatch_in_layouts=[None] * len(given),
+        xla_out_layouts=[None] * len(returned),
+        all_args_info=None,
+        pgle_profiler=None,
+    )
+    described: Any = tuple(stages.ArgInfo(x, donated=False) for x in given), {}
+    return stages.Compiled(executable.load(), [], described, jax.tree.structure([0] * len(results)))
 
 
 def memory_holders(tensor: Tensor) -> tuple[int, int, int]:

@@ -11,7 +11,7 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from ...ir.types import Array, Shape, TensorType
-from ..arrays import state_array, tensor_at
+from ..arrays import array_at, state_array, tensor_at
 from . import internals
 
 if TYPE_CHECKING:
@@ -30,6 +30,9 @@ class Resident:
 
     def tensor(self) -> Tensor:
         return tensor_at(self.address, self.type, owner=self)
+
+    def contents(self) -> Array:
+        return array_at(self.address, self.type, owner=self)
 
 
 # Each lives as long as the storage that views it, whichever programs come and go.
@@ -60,16 +63,21 @@ def is_unaliased(tensor: Tensor) -> bool:
     return internals.memory_holders(tensor) == _sole_holders()
 
 
-def resident_of(tensor: Tensor, order: Shape | None, sharding: Any) -> Resident | None:
-    """The buffer that `tensor` lies in, moving it there if that is safe."""
-    contents = state_array(tensor, order)
-    resident = _adopted.get(tensor.data_ptr())
-    if resident is not None:
-        fits = resident.type == (contents.dtype, contents.shape) and contents.flags.c_contiguous
-        return resident if fits else None
-    if not (can_ever_move(tensor, order) and is_unaliased(tensor)):
-        return None
+def resident_under(contents: Array) -> Resident | None:
+    """The buffer that `contents` is the whole of, if it is one."""
+    resident = _adopted.get(contents.ctypes.data)
+    fits = resident is not None and resident.type == (contents.dtype, contents.shape)
+    return resident if fits and contents.flags.c_contiguous else None
+
+
+def adopted(contents: Array, sharding: Any) -> Resident:
+    """A copy, which `resident_under` will know."""
     resident = Resident(contents, sharding)
     _adopted[resident.address] = resident
-    tensor.data = resident.tensor().as_strided(tensor.shape, tensor.stride())
     return resident
+
+
+def move_if_safe(tensor: Tensor, order: Shape | None, sharding: Any) -> None:
+    if tensor.data_ptr() not in _adopted and can_ever_move(tensor, order) and is_unaliased(tensor):
+        resident = adopted(state_array(tensor, order), sharding)
+        tensor.data = resident.tensor().as_strided(tensor.shape, tensor.stride())
