@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 import numpy.random
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer, swa_utils
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..ir.errors import CaptureError, PythonWriteError
@@ -306,41 +306,8 @@ def _numbers() -> None:
         return tensor.requires_grad_() if options.get("requires_grad") else tensor
 
 
-def _without_recorder(handler: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda _, *args, **kwargs: handler(*args, **kwargs)
-
-
 def _stock() -> None:
-    for owner, name, equivalent in (
-        (internals.BatchNorm, "forward", stock.batch_norm),
-        (nn.functional, "one_hot", stock.one_hot),
-        (torch.linalg, "matrix_rank", stock.matrix_rank),
-    ):
-        _patch(owner, name)(_without_recorder(equivalent))
-    _patch(LRScheduler, "get_last_lr")(lambda _, __, scheduler: stock.last_rates(scheduler))
-    _patch(swa_utils.AveragedModel, "update_parameters")(
-        lambda _, __, *args, **kwargs: stock.update_average(*args, **kwargs)
-    )
-
-    for owner, name, message in (
-        (nn.functional, "gaussian_nll_loss", "var has negative entry/entries"),
-        (torch, "istft", "istft: the window overlap-add is 0 somewhere"),
-        (nn.utils.clip_grad, internals.TOTAL_NORM, "the total norm of the gradients is non-finite"),
-    ):
-        _patch(owner, name)(stock.checking(message))
-
-    @_patch(torch, internals.IS_ALL_TRUE)
-    def is_all_true(recorder: Recorder, original: Any, valid: Tensor) -> Any:
-        caller = sys._getframe(2).f_globals.get("__name__", "")
-        is_validation = caller.startswith("torch.distributions.")
-        return stock.validate(valid) if is_validation else original(valid)
-
-    @_patch(torch.compiler, "is_compiling")
-    def is_compiling(recorder: Recorder, original: Any) -> bool:
-        # Libraries take it to mean "do not branch on data". To torch it means "Dynamo is here".
-        caller = sys._getframe(2).f_globals.get("__name__", "")
-        return original() if caller.partition(".")[0] == "torch" else True
-
+    stock.install(_patch)
     owner, name = internals.higher_order_entry()
     if hasattr(owner, name):
         _patch(owner, name)(control_flow.record_higher_order)

@@ -48,6 +48,19 @@ set_conj: Callable[[Tensor, bool], None] = _C._set_conj
 set_neg: Callable[[Tensor, bool], None] = _C._set_neg
 
 
+SPARE_KEY = "TESTING_ONLY_GenericMode"
+"""A dispatch key above autograd, autocast and `torch.func`, for which torch has no kernels."""
+_SPARE_KEY = _C._dispatch_key_parse(SPARE_KEY)
+
+
+def including_spare_key() -> contextlib.AbstractContextManager[Any]:
+    return _C._IncludeDispatchKeyGuard(_SPARE_KEY)
+
+
+def without_spare_key(keys: Any) -> Any:
+    return keys.remove(_SPARE_KEY)
+
+
 class DispatchMode(_TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -16,7 +16,7 @@ from ..ir.errors import CaptureError, NodeLimitError, ScopeActiveError, ScopeCom
 from ..ir.graph import Check
 from ..ir.source import Source, origin
 from ..ir.value import Value
-from . import interception, internals
+from . import interception, internals, overrides
 from .context import active, outside_scope, suspended
 from .dispatch import RecordingMode
 from .dtypes import to_array
@@ -81,6 +81,7 @@ class Recorder:
             # One thread, since a GPU's backward pass would otherwise run on another.
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             undo.enter_context(self.mode)
+            undo.enter_context(overrides.enabled())
             active.recorder = self
             undo.callback(setattr, active, "recorder", None)
             undo.callback(setattr, origin, "source", None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -10,13 +11,71 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import swa_utils
+from torch.optim.lr_scheduler import LRScheduler
 
-from . import internals
-from .context import current
-from .rules.operands import require_at_run_time
+from . import composites, internals, selections, windows  # noqa: F401  # They register overrides.
+from .tracking import loss_scaling
 
 if TYPE_CHECKING:
     from .recorder import Recorder
+
+_RAISE_IF_TRUE = {
+    ("torch.nn.functional", "gaussian_nll_loss"): "var has negative entry/entries",
+    ("torch.nn.utils.clip_grad", internals.TOTAL_NORM): (
+        "the total norm of the gradients is non-finite"
+    ),
+}
+"""Functions whose every branch on data has the form `if bad: raise`."""
+
+
+def install(patch: Callable[..., Any]) -> None:
+    """`patch(owner, name)` decorates a `handler(recorder, original, ...)`."""
+    patch(internals.BatchNorm, "forward")(lambda _, *args, **kwargs: batch_norm(*args, **kwargs))
+    patch(LRScheduler, "get_last_lr")(lambda _, __, scheduler: last_rates(scheduler))
+    patch(swa_utils.AveragedModel, "update_parameters")(
+        lambda _, __, *args, **kwargs: update_average(*args, **kwargs)
+    )
+    loss_scaling.install(patch)
+
+    @patch(Tensor, "__bool__")
+    def truth(recorder: Recorder, original: Any, bad: Tensor) -> bool:
+        # By the caller, since the function may have been imported by name before any patch.
+        message = _RAISE_IF_TRUE.get(_caller())
+        if message is None or internals.is_transformed(bad):
+            return original(bad)
+        composites.require(~bad, message)
+        return False
+
+    @patch(torch, internals.IS_ALL_TRUE)
+    def is_all_true(recorder: Recorder, original: Any, valid: Tensor) -> Any:
+        is_validation = _caller()[0].startswith("torch.distributions.")
+        return validate(valid) if is_validation else original(valid)
+
+    @patch(torch.compiler, "is_compiling")
+    def is_compiling(recorder: Recorder, original: Any) -> bool:
+        # Libraries take it to mean "do not branch on data". To torch it means "Dynamo is here".
+        return original() if _caller()[0].partition(".")[0] == "torch" else True
+
+    for owner in (torch, Tensor):
+        patch(owner, "equal")(lambda _, __, *args, **kwargs: equal(*args, **kwargs))
+        patch(owner, "allclose")(lambda _, __, *args, **kwargs: allclose(*args, **kwargs))
+
+
+def _caller() -> tuple[str, str]:
+    """The module and the name of the function that has called a patched one."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", ""), frame.f_code.co_name
+
+
+def equal(input: Tensor, other: Tensor) -> Any:
+    """A symbolic bool, like `.item()`. The original can only return a plain one."""
+    return input.shape == other.shape and (input == other).all().item()
+
+
+def allclose(*args: Any, **kwargs: Any) -> Any:
+    return torch.isclose(*args, **kwargs).all().item()
 
 
 def batch_norm(original: Callable[..., Tensor], module: Any, input: Tensor) -> Tensor:
@@ -58,37 +117,8 @@ def update_average(average: swa_utils.AveragedModel, model: nn.Module) -> None:
 def validate(valid: Tensor) -> bool:
     """A distribution's look at its arguments becomes a check on every call."""
     message = "a distribution was given a parameter or a sample outside its constraint"
-    require_at_run_time(current().read(valid), message)
+    composites.require(valid, message)
     return True
-
-
-def one_hot(original: Callable[..., Tensor], tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """Under a dispatch mode, the original skips its range check and gives a row of zeros."""
-    if num_classes >= 0:
-        in_range = current().read((tensor >= 0) & (tensor < num_classes))
-        require_at_run_time(in_range, "one_hot's class values must be from 0 to num_classes - 1")
-    return original(tensor, num_classes)
-
-
-def matrix_rank(
-    original: Callable[..., Tensor], *args: Any, out: Tensor | None = None, **kwargs: Any
-) -> Tensor:
-    """Under a dispatch mode and with `hermitian=True`, the original leaves `out` unwritten."""
-    rank = original(*args, **kwargs)
-    return rank if out is None else out.resize_(rank.shape).copy_(rank)
-
-
-def checking(message: str) -> Callable[..., Any]:
-    """For a function whose every branch on data has the form `if bad: raise`."""
-
-    def call(recorder: Recorder, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        outer, recorder.raises_if_true = recorder.raises_if_true, message
-        try:
-            return original(*args, **kwargs)
-        finally:
-            recorder.raises_if_true = outer
-
-    return call
 
 
 def last_rates(scheduler: Any) -> list[Any]:
