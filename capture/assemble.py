@@ -16,6 +16,7 @@ from ..ir.graph import Graph, Input, Role
 from ..ir.passes import simplify
 from ..ir.value import Value, ancestors
 from . import internals
+from .autodiff.recording import BackwardRecording
 from .context import suspended
 from .dtypes import torch_dtype
 from .externals import External
@@ -60,11 +61,13 @@ class Boundary:
     """For a block: the ids of its inputs and outputs."""
     undeclared: dict[External, int] = field(default_factory=dict)
     """For a block: the inputs that it made and did not declare, with their capture ids."""
+    backward: BackwardRecording | None = None
 
 
 def assemble(recorder: Recorder, boundary: Boundary, result: Any) -> CapturedGraph:
     with suspended():
-        return _Assembly(recorder, boundary).build(result)
+        captured = _Assembly(recorder, boundary).build(result)
+    return captured if boundary.backward is None else boundary.backward.attach(captured)
 
 
 class _Assembly:
@@ -91,11 +94,14 @@ class _Assembly:
         self._gradient_writes()
         builders += [outputs.builder(value) for _, value in self.writes[len(builders) - 1 :]]
         recipes = outputs.recipes()
+        if (backward := self.boundary.backward) is not None:
+            backward.record(outputs.tensors, recipes)
 
         undeclared = self.boundary.undeclared
         externals = [x for x in recorder.externals.all if x.placeholder not in self.absent]
         externals = [external for external in externals if external not in undeclared]
         updates, write_backs = self._write_backs(externals)
+        outputs.values += backward.reads if backward else []
         if undeclared:
             self._require_unused(undeclared, recipes)
         recorder.close()

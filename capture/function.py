@@ -10,7 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..ir.errors import PythonWriteError
+from . import internals
 from .assemble import Boundary, assemble
+from .autodiff.recording import BackwardRecording
 from .context import suspended
 from .frames import user_source
 from .recorder import Recorder
@@ -21,13 +23,22 @@ from .replay.trees import Flattened, map_leaves, split
 
 
 def capture_call(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], max_nodes: int
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    max_nodes: int,
+    differentiable: bool = False,
 ) -> CapturedGraph:
+    """If `differentiable`, and a result needs a gradient, the graph comes with a backward pass."""
     call = Flattened(args, kwargs)
     recorder = Recorder(max_nodes)
     try:
         recorder.start()
-        return _record(recorder, function, call, args, kwargs)
+        backward = BackwardRecording(recorder) if differentiable else None
+        with internals.without_saved_tensor_hooks():
+            return _record(
+                recorder, function, Boundary(call, {}, {}, backward=backward), args, kwargs
+            )
     except RuntimeError as error:
         recorder.explain(error)
         raise
@@ -38,14 +49,14 @@ def capture_call(
 def _record(
     recorder: Recorder,
     function: Callable[..., Any],
-    call: Flattened,
+    boundary: Boundary,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> CapturedGraph:
+    call = boundary.call
     recorder.objects.watch_function(function)
     for argument in call.objects:
         recorder.objects.watch(argument, type(argument).__name__, is_argument=True)
-    boundary = Boundary(call, {}, {})
     given: dict[int, Tensor] = {}
 
     def stand_in(value: Any, name: str) -> Any:
@@ -60,6 +71,8 @@ def _record(
             else:
                 leaf = Leaf(position)
                 external, given[id(value)] = recorder.argument(value, leaf)
+                if boundary.backward is not None:
+                    given[id(value)] = boundary.backward.argument(external, given[id(value)])
                 boundary.names[external] = name
                 boundary.stand_ins[id(given[id(value)])] = leaf
         return given[id(value)]

@@ -44,6 +44,8 @@ is_view: Callable[[Tensor], bool] = TensorBase._is_view
 any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 is_transformed: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 """Whether it is the wrapper of a `torch.func` transform."""
+has_storage: Callable[[Tensor], bool] = _C._has_storage
+is_zero_tensor: Callable[[Tensor], bool] = TensorBase._is_zerotensor
 set_conj: Callable[[Tensor, bool], None] = _C._set_conj
 set_neg: Callable[[Tensor, bool], None] = _C._set_neg
 
@@ -131,6 +133,40 @@ def backward_sequence_number() -> int | None:
     """The number of the autograd node that is running, in a backward pass."""
     node = _C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def differentiate(
+    roots: Sequence[Tensor], tangents: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> None:
+    """Runs autograd's engine up to `inputs`, past our own patch of it. Changes no `.grad`."""
+    run = getattr(torch.autograd.graph, RUN_BACKWARD)
+    run(tuple(roots), tuple(tangents), True, False, tuple(inputs), True, accumulate_grad=False)
+
+
+def gradient_hooks(tensor: Tensor) -> dict[int, Any] | None:
+    return tensor._backward_hooks
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return any(getattr(tensor, name) for name in TENSOR_HOOKS)
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Those of a caller, as `checkpoint` sets, are for real tensors only."""
+    autograd, popped = _C._autograd, []
+    try:
+        while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
+            autograd._pop_saved_tensors_default_hooks()
+            popped.append(hooks)
+        yield
+    finally:
+        for hooks in reversed(popped):
+            autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def accumulated_leaf(node: Any) -> Tensor | None:

@@ -36,6 +36,10 @@ class Outputs:
         self._tensors: dict[int, tuple[int, Tensor]] = {}
         self._open: set[int] = set()
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for _, tensor in self._tensors.values()]
+
     def add(self, value: Value) -> int:
         self.values.append(value)
         return len(self.values) - 1
@@ -71,7 +75,7 @@ class Outputs:
 
     def recipes(self) -> list[TensorRecipe]:
         """One for each tensor that a builder has asked for. Call it once, after all of those."""
-        tensors = [tensor for _, tensor in self._tensors.values()]
+        tensors = self.tensors
         sharing = collections.Counter(self._recorder.place(tensor).cell for tensor in tensors)
         wholes: dict[Cell, int] = {}
         return [self._recipe(tensor, sharing, wholes) for tensor in tensors]
