@@ -8,6 +8,7 @@ import site
 import sys
 import sysconfig
 import traceback
+from collections.abc import Mapping
 from enum import IntEnum
 from types import FrameType
 
@@ -15,6 +16,7 @@ import torch
 
 from .. import ir
 from ..ir.source import Source
+from . import internals
 
 
 class Owner(IntEnum):
@@ -33,6 +35,7 @@ _api_file = sys.modules[__name__.partition(".")[0]].__file__ or __file__
 _FRAMEWORK = _folders(*map(os.path.dirname, (_api_file, __file__, ir.__file__, torch.__file__)))
 _PACKAGES = _folders(*site.getsitepackages(), site.getusersitepackages())
 _STANDARD = (*_folders(sysconfig.get_path("stdlib")), "<frozen ")
+_MODULE_CALL = torch.nn.Module.__call__.__code__
 
 
 @functools.cache
@@ -57,6 +60,48 @@ def user_source(at_least: Owner = Owner.USER, stop: FrameType | None = None) -> 
             fallback = Source(file, frame.f_lineno)
         frame = frame.f_back
     return fallback
+
+
+class OpSources:
+    """Tells where each op comes from, when asked from within its dispatch."""
+
+    def __init__(self, labels: Mapping[int, str]) -> None:
+        """`labels` names modules by their id."""
+        self._labels = labels
+        self._gradients: dict[int, Source] = {}
+
+    def current(self) -> Source | None:
+        """An op of the backward pass has the source of its forward op."""
+        running = internals.backward_sequence_number()
+        source = None if running is None else self._gradients.get(running)
+        source = source or _running_op(self._labels)
+        made = internals.forward_sequence_number()
+        if source is not None and made >= 0 and made not in self._gradients:
+            self._gradients[made] = source._replace(backward=True)
+        return source
+
+
+def _running_op(labels: Mapping[int, str]) -> Source | None:
+    frame: FrameType | None = sys._getframe(1)
+    line = dispatch = module = None
+    while frame is not None and (line is None or module is None):
+        code = frame.f_code
+        if code is _MODULE_CALL:
+            module = module or labels.get(id(frame.f_locals["self"]))
+        elif line is None and owner_of(code.co_filename) is not Owner.FRAMEWORK:
+            line = frame
+        elif line is None and code.co_name == "__torch_dispatch__":
+            dispatch = frame  # The outermost is the user's op, and the others its decomposition.
+        frame = frame.f_back
+    if line is None:
+        return None
+    op = dispatch.f_locals[dispatch.f_code.co_varnames[1]] if dispatch else None
+    return Source(line.f_code.co_filename, line.f_lineno, False, module or "", _name_of(op))
+
+
+@functools.cache
+def _name_of(op: object) -> str:
+    return str(getattr(op, "overloadpacket", op or ""))
 
 
 def raised_at(error: BaseException) -> Source | None:

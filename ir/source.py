@@ -15,9 +15,18 @@ class Source(NamedTuple):
     line: int
     backward: bool = False
     """True for the gradient of the op that this line ran."""
+    module: str = ""
+    """The innermost module that was running, by the name through which the step reaches it."""
+    op: str = ""
+    """The PyTorch op, such as `aten.addmm`. For a gradient, the forward op."""
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}{' (backward)' if self.backward else ''}"
+
+    def describe_op(self, unnamed: str) -> str:
+        """Such as "the gradient of aten.addmm in model.fc"."""
+        op = f"{'the gradient of ' if self.backward else ''}{self.op or unnamed}"
+        return f"{op} in {self.module}" if self.module else op
 
     def quote(self) -> str:
         """The place and its line of code, for the end of an error message."""

@@ -6,6 +6,8 @@ before the program starts, or it selects between the old and the new state insid
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Hashable
 from dataclasses import replace
 
 from .. import ops
@@ -42,11 +44,28 @@ def split_checks(graph: Graph) -> tuple[list[Check], Graph]:
 def gate_on_checks(graph: Graph) -> Graph:
     """Adds a last output, the index of the first failed check, and keeps the state if one fails."""
     status = ops.constant(ALL_PASSED, INT32)
-    for index, check in reversed(list(enumerate(graph.checks))):
-        status = ops.select(check.passed, status, index)
+    numbered = list(enumerate(graph.checks))
+    runs = [list(run) for _, run in itertools.groupby(numbered, lambda x: _failure_code(*x))]
+    for run in reversed(runs):
+        (index, check), count = run[0], len(run)
+        if count == 1:
+            status = ops.select(check.passed, status, index)
+        else:
+            code, first = check.passed.operands
+            failed = (first <= code) & (code < first + count)
+            status = ops.select(failed, code - first + index, status)
     passed = ops.eq(status, ALL_PASSED)
     updates = {state: ops.select(passed, new, state) for state, new in graph.updates.items()}
     return Graph(graph.inputs, [*graph.outputs, status], updates)
+
+
+def _failure_code(index: int, check: Check) -> Hashable:
+    """Equal for the checks `code != n`, `code != n + 1` and so on, which one range test covers."""
+    if check.passed.op == "ne":
+        code, number = check.passed.operands
+        if code.dtype == INT32 and number.op == "constant":
+            return code, int(number.attrs["data"]) - index
+    return index
 
 
 def index_sources(check: Check) -> list[Value] | None:

@@ -2,17 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping
 
 from ..graph import Graph
 from ..value import Value
 from . import algebra, constants, views
 from .dead_code import drop_dead_code
 from .rewrite import Rules, rewrite
+from .watch import after_pass
 
 CLEAN_UP = Rules(views.rules, algebra.rules, constants.rules)
 
 
+class _Thread(threading.local):
+    simplifies = True
+
+
+_thread = _Thread()
+
+
 def simplify(graph: Graph, fixed: Mapping[Value, Value] | None = None) -> Graph:
     """View and algebraic clean-up, constant folding, common subexpressions and dead code."""
-    return drop_dead_code(rewrite(graph, CLEAN_UP, fixed))
+    rules = CLEAN_UP if _thread.simplifies else Rules()
+    return after_pass("simplify", drop_dead_code(rewrite(graph, rules, fixed)))
+
+
+@contextlib.contextmanager
+def as_recorded() -> Iterator[None]:
+    """Meanwhile `simplify` applies no rule on this thread, so that one can be blamed or cleared."""
+    outer, _thread.simplifies = _thread.simplifies, False
+    try:
+        yield
+    finally:
+        _thread.simplifies = outer
