@@ -15,6 +15,7 @@ from ...ir.value import Value
 from . import composites
 from .counters import vectorize_counters
 from .function import is_lowered
+from .placement import keep_batch_split
 from .stencils import store_stencil_stages
 from .update_order import order_updates_last
 
@@ -24,9 +25,10 @@ def _is_claimed(node: Value) -> bool:
     return (is_convolution and types.is_float(node.dtype)) or composites.is_claimed(node)
 
 
-def prepare_for_partitioner(graph: Graph, device: str) -> Graph:
+def prepare_for_partitioner(graph: Graph, device: str, count: int) -> Graph:
     graph = expand_composites(graph, _is_claimed)
     for node in (*ops.foreign_nodes(graph.nodes), *graph.nodes):
         if not is_lowered(node):
             raise unsupported(node, device)
-    return vectorize_counters(order_updates_last(store_stencil_stages(graph)))
+    graph = vectorize_counters(order_updates_last(store_stencil_stages(graph)))
+    return keep_batch_split(graph, count)

@@ -21,5 +21,5 @@ class ShardedBackend(Backend):
         return executable
 
     def _compile(self, graph: Graph) -> Executable:
-        prepared = prepare_for_partitioner(graph, self._name)
+        prepared = prepare_for_partitioner(graph, self._name, self._cluster.size)
         return ShardedExecutable(graph, prepared, self._cluster, self._split_state)

@@ -7,27 +7,25 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
+from ...lowering.xla.placement import MESH_AXIS, partition_spec
 from ..devices import not_enabled
 from .launch import join_processes
 from .peers import Peers
-
-_AXIS = "devices"
 
 
 class Cluster:
     def __init__(self, devices: list[Any]) -> None:
         ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
         self.size, self.platform = len(ordered), ordered[0].platform
-        self._mesh = Mesh(np.array(ordered), (_AXIS,))
+        self.mesh = Mesh(np.array(ordered), (MESH_AXIS,))
         self.replicated = self.split_along(None)
         is_alone = ordered[0].process_index == ordered[-1].process_index
         self.peers = None if is_alone else Peers(ordered)
 
     def split_along(self, axis: int | None) -> NamedSharding:
-        names = () if axis is None else (*[None] * axis, _AXIS)
-        return NamedSharding(self._mesh, PartitionSpec(*names))
+        return NamedSharding(self.mesh, partition_spec(axis))
 
 
 @functools.cache

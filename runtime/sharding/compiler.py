@@ -50,7 +50,7 @@ def compile_sharded(graph: Graph, layouts: Mapping[Value, Layout], cluster: Clus
     # Within one process, the host collects an output from wherever XLA likes to leave it.
     returned = None if cluster.peers is None else cluster.replicated
     types = [jax.ShapeDtypeStruct(layouts[x].stored, x.dtype) for x in inputs]
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), jax.set_mesh(cluster.mesh):
         lowered = jax.jit(
             updates_first,
             in_shardings=[shardings[value] for value in inputs],
