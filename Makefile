@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format bench bench-docs strain conformance fuzz test-long
+.PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding strain conformance fuzz test-long
 
 # Each stamp is remade when the dependencies change.
 .venv/.base: pyproject.toml
@@ -43,6 +43,12 @@ bench: .venv/.bench
 bench-docs: .venv/.bench
 	$(BIN)/python benchmarks/report.py --write-docs
 
+bench-autograd: .venv/.dev
+	$(BIN)/python benchmarks/autograd.py $(ARGS)
+
+bench-sharding: .venv/.dev
+	$(BIN)/python benchmarks/sharding.py $(ARGS)
+
 strain: .venv/.dev
 	$(BIN)/python benchmarks/strain.py
 
@@ -52,7 +58,9 @@ conformance: .venv/.dev
 fuzz: .venv/.dev
 	$(BIN)/python tests/fuzz/run.py $(ARGS)
 
-# Real models on XLA, pretrained weights (downloaded), and a tensor of over 2**31 elements.
+# Real models on XLA, pretrained weights (downloaded), a tensor of over 2**31 elements, and jobs
+# of several processes that lose one.
 test-long: .venv/.dev
 	WHOLESTEP_TEST_MODELS=cpu WHOLESTEP_TEST_PRETRAINED=1 $(BIN)/python -m pytest -q tests/models
 	WHOLESTEP_LARGE_TESTS=1 $(BIN)/python -m pytest -q tests/api/test_pitfalls.py -k 32_bits
+	WHOLESTEP_TEST_SHARDING=1 $(BIN)/python -m pytest -q -s tests/runtime/sharding

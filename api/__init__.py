@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import errors
+from .autodiff_device import Autodiff
 from .ir.options import Options
 from .runtime.devices import Device, default_device, devices
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Autodiff",
     "CaptureDevice",
     "CapturedGraph",
     "Device",

@@ -89,6 +89,10 @@ class UnsupportedOpError(WholestepError):
     """The back end has no lowering for an op."""
 
 
+class ArtifactError(WholestepError):
+    """A program cannot be saved, or a file cannot be read."""
+
+
 class InvalidGraphError(WholestepError):
     """A graph breaks the IR's rules. From a captured program, this is a bug in wholestep."""
 

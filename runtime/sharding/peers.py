@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import os
 import struct
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -81,6 +82,8 @@ class Peers:
         if os.getpid() == self._process and jax.distributed.is_initialized():
             with contextlib.suppress(DeviceError):
                 self.exchange(_LEAVING, b"")
+        if self._lost is not None and sys.stdout is not None:
+            sys.stdout.flush()  # JAX's shutdown aborts the process if a peer does not come to it.
 
 
 def _rounded_up(size: int) -> int:
