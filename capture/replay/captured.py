@@ -84,7 +84,7 @@ class CapturedGraph:
     effects: Sequence[Effect]
     build: Callable[[Sequence[Tensor], Sequence[Tensor]], list[Any]]
     """From the built tensors and the outputs to the step's result and each effect's value."""
-    modules: Sequence[tuple[str, torch.nn.Module]] = ()
+    modules: Sequence[tuple[str, torch.nn.Module]] = field(default=(), kw_only=True)
     """The outermost ones whose tensors it reaches, with the names that the step has for them."""
 
     @property
