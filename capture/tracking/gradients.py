@@ -104,10 +104,14 @@ class Gradients:
                 record.zeroed = True
 
     @contextlib.contextmanager
-    def backward(self, roots: Sequence[Any], accumulates: bool) -> Iterator[None]:
+    def backward(
+        self, roots: Sequence[Any], accumulates: bool, keeps_graph: bool = False
+    ) -> Iterator[None]:
         self._recorder.require_open()
         self._require_complete_history()
-        leaves = self._walk([root for root in roots if isinstance(root, Tensor)])
+        # After autograd.grad(create_graph=True), the caller may differentiate all of it again.
+        is_final = accumulates or not keeps_graph
+        leaves = self._walk([root for root in roots if isinstance(root, Tensor)], is_final)
         records = filter(None, map(self._record, leaves if accumulates else []))
         waiting = []
         for record in records:
@@ -142,7 +146,7 @@ class Gradients:
             self._recorder.write(record.carried, ops.constant(0, home.dtype))
         set_grad(record.tensor, record.carried)
 
-    def _walk(self, roots: Sequence[Tensor]) -> list[Tensor]:
+    def _walk(self, roots: Sequence[Tensor], is_final: bool) -> list[Tensor]:
         """The leaves under `roots`. Refuses to run into an autograd graph from outside."""
         outside = {
             external.real.grad_fn
@@ -159,7 +163,8 @@ class Gradients:
             if (leaf := internals.accumulated_leaf(node)) is not None:
                 leaves.append(leaf)
                 continue
-            self.differentiated.add(node)
+            if is_final:
+                self.differentiated.add(node)
             for child, _ in node.next_functions:
                 if child is not None and child not in seen:
                     seen.add(child)

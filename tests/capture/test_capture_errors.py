@@ -279,8 +279,8 @@ def test_a_graph_without_backward_refuses_an_input_that_requires_grad():
         program(torch.ones(3, requires_grad=True))
 
 
-def test_backward_through_a_compiled_forward_pass_is_refused():
-    result = ws.compile(nn.Linear(3, 1), "ndarray")(REAL)
+def test_backward_through_a_traced_forward_pass_is_refused():
+    result = ws.compile(ws.trace(nn.Linear(3, 1), REAL), "ndarray")(REAL)
     with raises_at(errors.DeviceError, NO_BACKWARD, "backward()"):
         result.sum().backward()
 
