@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ...ir import ops
 from ...ir.types import TensorType
-from ...ir.value import Value
+from ...ir.value import Value, apply
+from ..context import current
 from .table import aten, rule
 
 
 def _scale(query: Value, scale: float | None) -> float:
     return query.shape[-1] ** -0.5 if scale is None else scale
+
+
+def _with_dropout(op: str, operands: list[Value], **attrs: Any) -> tuple[Value, ...]:
+    """Only `capture/fused_attention.py` asks for it, and gives both directions one stream."""
+    bits = current().randomness.bits(())
+    return ops.results(apply(op, *bits.operands, *operands, stream=bits.attrs["stream"], **attrs))
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu)
@@ -23,8 +32,12 @@ def attention(
     mask: Value | None,
     scale: float | None,
 ) -> tuple[Value, ...]:
-    bias = [] if mask is None else [mask]
-    return ops.attention(query, key, value, *bias, causal=causal, scale=_scale(query, scale))
+    operands, scale = [query, key, value, *([] if mask is None else [mask])], _scale(query, scale)
+    if dropout:
+        return _with_dropout(
+            "dropout_attention", operands, causal=causal, scale=scale, rate=dropout
+        )
+    return ops.attention(*operands, causal=causal, scale=scale)
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward)
@@ -42,4 +55,8 @@ def attention_backward(
     scale: float | None,
 ) -> tuple[Value, ...]:
     operands = [grad, output, log_total, query, key, value, *([] if mask is None else [mask])]
-    return ops.attention_grad(*operands, causal=causal, scale=_scale(query, scale))
+    scale = _scale(query, scale)
+    if dropout:
+        op = "dropout_attention_grad"
+        return _with_dropout(op, operands, causal=causal, scale=scale, rate=dropout)
+    return ops.attention_grad(*operands, causal=causal, scale=scale)

@@ -3,19 +3,27 @@
 Queries are [batch, heads, length, width]. Keys and values may have fewer heads, each shared by a
 group of neighbouring query heads. An optional `bias` is added to the scores. A row whose scores
 are all -inf gives zeros.
+
+The forms with dropout take a seed as their first operand. They drop the probabilities that
+`native_dropout` would, given that seed and stream.
 """
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
-from ..registry import define, require
-from ..types import TensorType, widened
+from ..registry import OPS, OpDef, define, require
+from ..types import FLOAT32, TensorType, widened
 from ..value import Value, apply, results
 from .contraction import matmul
 from .elementwise import cast, eq, exp, log, select
 from .movement import positions, reshape
+from .random import random_bits, unit_interval
 from .reduction import reduce, reduce_sum
+
+_Dropout = tuple[Value, int, float]
+"""The seed, the stream and the rate."""
 
 
 def _infer_attention(
@@ -54,11 +62,26 @@ def _probabilities(
     return weights * (1 / total), reshape(peak + log(total), shape[:3])
 
 
+def _dropped(x: Value, dropout: _Dropout | None) -> Value:
+    if dropout is None:
+        return x
+    seed, stream, rate = dropout
+    kept = unit_interval(random_bits(seed, stream, x.shape), FLOAT32) >= rate
+    return x * (cast(kept, x.dtype) * (1 / (1 - rate) if rate < 1 else 0))
+
+
 def _attention(
-    query: Value, key: Value, value: Value, *bias: Value, causal: bool, scale: float
+    query: Value,
+    key: Value,
+    value: Value,
+    *bias: Value,
+    causal: bool,
+    scale: float,
+    dropout: _Dropout | None = None,
 ) -> tuple[Value, Value]:
     probabilities, log_total = _probabilities(query, key, bias, causal, scale)
-    output = matmul(_grouped(cast(probabilities, value.dtype), key), value)
+    probabilities = _dropped(_grouped(probabilities, key), dropout)
+    output = matmul(cast(probabilities, value.dtype), value)
     return cast(reshape(output, (*query.shape[:3], value.shape[3])), query.dtype), log_total
 
 
@@ -72,13 +95,15 @@ def _attention_grad(
     *bias: Value,
     causal: bool,
     scale: float,
+    dropout: _Dropout | None = None,
 ) -> tuple[Value, ...]:
     # Written as in the forward pass, so that the two merge and nothing is computed twice.
     probabilities = _grouped(_probabilities(query, key, bias, causal, scale)[0], key)
     wide, grad = probabilities.dtype, _grouped(grad, key)
-    value_grad = matmul(cast(probabilities, grad.dtype), grad, transpose_a=True)
+    value_grad = matmul(cast(_dropped(probabilities, dropout), grad.dtype), grad, transpose_a=True)
     expected = reduce_sum(cast(grad, wide) * cast(_grouped(output, key), wide), [3], keep=True)
-    score_grad = probabilities * (matmul(grad, value, transpose_b=True) - expected) * scale
+    weight_grad = _dropped(matmul(grad, value, transpose_b=True), dropout)
+    score_grad = probabilities * (weight_grad - expected) * scale
     score_grad = cast(score_grad, query.dtype)
     query_grad = reshape(matmul(score_grad, key), query.shape)
     key_grad = matmul(score_grad, _grouped(query, key), transpose_a=True)
@@ -87,6 +112,18 @@ def _attention_grad(
 
 define("attention", _infer_attention, expand=_attention)
 define("attention_grad", lambda *operands, **_: list(operands[3:6]), expand=_attention_grad)
+
+
+def _define_with_dropout(name: str, plain: OpDef) -> None:
+    def expand(seed: Value, *operands: Value, stream: int, rate: float, **attrs: Any) -> Any:
+        assert plain.expand is not None
+        return plain.expand(*operands, dropout=(seed, stream, rate), **attrs)
+
+    define(name, lambda seed, *operands, **_: plain.infer(*operands), expand=expand)
+
+
+_define_with_dropout("dropout_attention", OPS["attention"])
+_define_with_dropout("dropout_attention_grad", OPS["attention_grad"])
 
 
 def attention(*operands: Value, causal: bool, scale: float) -> tuple[Value, ...]:

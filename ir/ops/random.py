@@ -14,8 +14,8 @@ from .elementwise import bitcast, cast, shift_right
 from .movement import reshape
 
 # SplitMix64 (Steele, Lea and Flood, 2014), with Stafford's "Mix13" constants.
-_GAMMA = 0x9E3779B97F4A7C15
-_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+GAMMA = 0x9E3779B97F4A7C15
+ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 
 def _infer_random_bits(seed: TensorType, *, stream: int, shape: Shape) -> TensorType:
@@ -24,14 +24,14 @@ def _infer_random_bits(seed: TensorType, *, stream: int, shape: Shape) -> Tensor
 
 
 def _mix(bits: Value) -> Value:
-    for shift, multiplier in _ROUNDS:
+    for shift, multiplier in ROUNDS:
         bits = (bits ^ shift_right(bits, shift)) * multiplier
     return bits ^ shift_right(bits, 31)
 
 
 def _random_bits(seed: Value, *, stream: int, shape: Shape) -> Value:
-    key = _mix(bitcast(seed, UINT64) + (stream + 1) * _GAMMA % 2**64)
-    return reshape(_mix(key + bitcast(iota(math.prod(shape)), UINT64) * _GAMMA), shape)
+    key = _mix(bitcast(seed, UINT64) + (stream + 1) * GAMMA % 2**64)
+    return reshape(_mix(key + bitcast(iota(math.prod(shape)), UINT64) * GAMMA), shape)
 
 
 define("random_bits", _infer_random_bits, expand=_random_bits)
