@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -79,3 +80,10 @@ def trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: list[int]) -> Tensor:
         for missing in axes[:4]
     )
     return torch.einsum(a, left, b, middle, c, right, kept).contiguous()
+
+
+@equivalent(aten.addbmm_.default)
+def add_products_in_place(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Unlike other in-place ops, it grows `x` to the result's shape."""
+    result = aten.addbmm.default(x, *args, **kwargs)
+    return (x if x.shape == result.shape else x.resize_(result.shape)).copy_(result)

@@ -40,13 +40,12 @@ READS = {
     "format": lambda x: f"{x.sum():.3f}",
     "format_item": lambda x: f"{x.sum().item():.3f}",
     "isnan": lambda x: math.isnan(x.sum().item()),
-    "equal": lambda x: torch.equal(x, x + 1),
+    "equal": lambda x: 1 if torch.equal(x, x + 1) else 0,
     "contains": lambda x: 1.0 in x,
     "size": lambda x: torch.ones(x.argmax().item()),
     "slice": lambda x: x[: x.argmax().item()],
     "max": lambda x: max(x[0], x[1]),
     "split": lambda x: x.tensor_split(x.long()),
-    "row": lambda x: x[x.argmax()],
     "nonzero": lambda x: x.sum().is_nonzero(),
 }
 

@@ -33,6 +33,10 @@ def draws(x):
         "multinomial without": (without_replacement * torch.tensor([36, 6, 1])).sum(1),
         **{f"poisson {rate}": torch.poisson(x + rate) for rate in (0.0, 0.7, 9.9, 10.0, 400.0)},
         **{f"gamma {shape}": torch._standard_gamma(x + shape) for shape in (0.2, 1.0, 30.0)},
+        **{
+            f"binomial {n} {p}": torch.binomial(x + n, x + p)
+            for n, p in ((0, 0.5), (5, 1.0), (3, 0.6), (1000, 0.0099), (20, 0.5), (9000, 0.8))
+        },
         "dirichlet": torch._sample_dirichlet(x[:, None] + torch.tensor([0.5, 2.0, 4.0]))[:, 0],
     }
 
