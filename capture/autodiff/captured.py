@@ -72,6 +72,6 @@ class BackwardPass:
         return len(self.ir.inputs) - len(self.roots) - len(self.gates)
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, kw_only=True)
 class DifferentiableGraph(CapturedGraph):
     backward: BackwardPass
