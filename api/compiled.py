@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from .capture.autodiff.captured import DifferentiableGraph
 from .capture.context import active
 from .capture.frames import user_source
 from .capture.function import capture_call
@@ -22,8 +23,11 @@ from .capture.replay.origins import Leaf
 from .capture.replay.results import no_backward_error
 from .capture.replay.slots import MismatchError
 from .capture.replay.trees import Flattened
+from .differentiable import with_backward
 from .global_batch import call_on_global_batch
 from .ir.errors import CaptureError, DeviceError, GuardError, WholestepWarning
+from .ir.graph import Graph
+from .runtime.backend import Executable
 from .runtime.cache import Compiler
 from .runtime.devices import Device, host_device
 from .runtime.sharding.device import ShardedDevice
@@ -70,6 +74,14 @@ def _device_for(captured: CapturedGraph, settings: Settings) -> Device:
     return device
 
 
+def _compile(
+    compiler: Compiler, device: Device, fallbacks: dict[str, None], graph: Graph
+) -> Executable:
+    executable = compiler.compile(graph, device)
+    fallbacks.update(dict.fromkeys(executable.fallbacks))
+    return executable
+
+
 class Compiled:
     """What a compiled function and a compiled graph have in common."""
 
@@ -85,9 +97,11 @@ class Compiled:
 
     def _add(self, captured: CapturedGraph, cause: str, any_strides: bool) -> Replay:
         self._device = _device_for(captured, self._settings)
-        executable = self._compiler.compile(captured.ir, self._device)
-        replay = Replay(captured, executable, any_strides)
-        self._fallbacks |= dict.fromkeys(executable.fallbacks)
+        # It holds no reference to `self`, since a backward pass may be compiled long after.
+        compile = functools.partial(_compile, self._compiler, self._device, self._fallbacks)
+        if isinstance(captured, DifferentiableGraph):
+            captured = with_backward(captured, self._settings.autodiff, compile, call_lock)
+        replay = Replay(captured, compile(captured.ir), any_strides)
         self._replays = [replay, *self._replays[: MAX_CAPTURES_KEPT - 1]]
         self._captures += 1
         self._causes = [*self._causes[1 - _CAUSES_KEPT :], cause]
@@ -137,7 +151,8 @@ class CompiledFunction(Compiled):
                 WholestepWarning,
                 stacklevel=4 if self._settings.shard is None else 5,
             )
-        captured = capture_call(self._function, args, kwargs, self._settings.options.max_nodes)
+        max_nodes = self._settings.options.max_nodes
+        captured = capture_call(self._function, args, kwargs, max_nodes, differentiable=True)
         try:
             return self._add(captured, cause, any_strides=False)(Flattened(args, kwargs))
         except MismatchError as mismatch:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from .autodiff_device import Autodiff
 from .capture.function import capture_call
 from .capture.replay.captured import CapturedGraph
 from .capture.replay.trees import map_leaves
@@ -23,7 +24,7 @@ from .settings import Settings
 
 def compile(
     target: Callable[..., Any] | CapturedGraph | None = None,
-    device: str | Device | None = None,
+    device: str | Device | Autodiff | None = None,
     *,
     shard: str | None = None,
     options: Options | None = None,
@@ -34,9 +35,10 @@ def compile(
     graph assumed has changed. A graph is compiled now, and raises GuardError for such a change.
     `shard="data"` splits the batch over all devices, and `shard="fsdp"` the state too.
     """
-    chosen = requested_device(device)
+    autodiff = device if isinstance(device, Autodiff) else None
+    chosen = requested_device(device if autodiff is None else autodiff.device)
     shard = checked_strategy(shard, chosen)
-    settings = Settings(device=chosen, options=_checked(options), shard=shard)
+    settings = Settings(device=chosen, options=_checked(options), shard=shard, autodiff=autodiff)
     if target is None:
         return functools.partial(_compile, settings=settings)
     return _compile(target, settings)

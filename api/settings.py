@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .autodiff_device import Autodiff
 from .ir.options import Options
 from .runtime.devices import Device
 
@@ -16,3 +17,5 @@ class Settings:
     """None leaves the choice to the tensors."""
     options: Options
     shard: str | None = None
+    autodiff: Autodiff | None = None
+    """Set if it was asked for by name. `device` is then the one that it wraps."""
