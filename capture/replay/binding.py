@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import is_
 from typing import Any
 
@@ -58,7 +58,7 @@ class Names:
             ]
         except (LookupError, TypeError):
             raise MismatchError("an optimizer's hyperparameters changed their form") from None
-        types = list(map(type, values))
+        types = [*map(type, values)]
         if types == self._checked_types:
             return values
         for value, wanted, (_, key, _) in zip(values, self._types, self._readers, strict=True):
@@ -86,6 +86,10 @@ class Memory:
     ) -> None:
         inputs = captured.tensors
         indices = sorted(state)
+        self._gradients = [state[i] for i in indices if is_buffered_gradient(inputs[i])]
+        for index in indices:
+            if is_buffered_gradient(inputs[index]):
+                inputs[index].traits.require(state[index], inputs[index].name)
         self.overlaps = overlaps(self._located(captured, state), SpanIndex())
         expected = captured.assumptions.overlaps
         if self.overlaps != {x for x in expected if x[0] in state and x[1] in state}:
@@ -103,9 +107,10 @@ class Memory:
         written = sorted(located.span for located in everything if located.written)
         self._written_starts = [span.start for span in written]
         self._written_reach = list(itertools.accumulate((span.end for span in written), max))
-        self.gradients = [state[i] for i in indices if is_buffered_gradient(inputs[i])]
-        self._state = list(state.values())
-        self._addresses = list(map(_data_ptr, self._state))
+        self._named = [state[i] for i in indices if not is_buffered_gradient(inputs[i])]
+        self._addresses = [*map(_data_ptr, self._named)]
+        self._gradient_addresses = [*map(_data_ptr, self._gradients)]
+        self._same_gradient_metadata = internals.metadata_check(self._gradients)
         self.written = [
             state[index]
             for index in used
@@ -121,15 +126,26 @@ class Memory:
             if not inputs[index].fresh
         ]
 
-    def is_written(self, tensor: Tensor) -> bool:
-        """Whether `tensor` reaches into state that the graph writes. May err toward yes."""
-        start, end = span_of(tensor)
-        earlier = bisect.bisect_left(self._written_starts, end)
-        return earlier > 0 and self._written_reach[earlier - 1] > start
+    def reaches_written(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether any of them reaches into state that the graph writes. May err toward yes."""
+        for tensor in tensors:
+            start = tensor.data_ptr()
+            end = start + tensor.nbytes if tensor.is_contiguous() else span_of(tensor).end
+            earlier = bisect.bisect_left(self._written_starts, end)
+            if earlier and self._written_reach[earlier - 1] > start:
+                return True
+        return False
 
-    def holds(self, gradients: Sequence[Tensor]) -> bool:
-        return (
-            all(map(is_, gradients, self.gradients))
-            and list(map(_data_ptr, self._state)) == self._addresses
-            and not self.executable.wants_rebinding()
-        )
+    def holds(self, gradients: list[Tensor]) -> bool:
+        """`GradientMemory` gives the same list again only while nothing in it has changed."""
+        if gradients is not self._gradients:
+            if not (
+                all(map(is_, gradients, self._gradients))
+                and [*map(_data_ptr, gradients)] == self._gradient_addresses
+                and self._same_gradient_metadata(*gradients)
+            ):
+                return False
+            self._gradients = gradients
+        return [
+            *map(_data_ptr, self._named)
+        ] == self._addresses and not self.executable.wants_rebinding()

@@ -28,7 +28,8 @@ class Conditions:
         if values == self._last_passed:
             return
         arrays = [
-            np.full(x.shape, value, x.dtype) for x, value in zip(self._inputs, values, strict=True)
+            np.full(x.shape, value, x.dtype) if x.shape else x.dtype.type(value)
+            for x, value in zip(self._inputs, values, strict=True)
         ]
         for check, passed in zip(self._graph.checks, self._evaluate(arrays), strict=True):
             if not passed:

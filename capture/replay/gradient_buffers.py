@@ -18,9 +18,7 @@ from torch import Tensor
 
 from .. import internals
 
-_alias, _address, _grad, _memory, _storage = map(
-    attrgetter, ("alias", "address", "owner.grad", "memory", "storage")
-)
+_alias, _grad, _data_ptr = attrgetter("alias"), attrgetter("grad"), internals.TensorBase.data_ptr
 
 
 class GradientBuffer:
@@ -34,17 +32,25 @@ class GradientBuffer:
             self.memory = torch.empty_like(self.owner, requires_grad=False)
         self.alias: Tensor | None = None
 
-    def is_attached(self) -> bool:
-        alias = self.alias
-        return self.owner.grad is alias is not None and alias.data_ptr() == self.address
+    def is_intact(self) -> bool:
+        """Whether the alias still shows the memory: the user can reshape it or set its `.data`."""
+        alias, memory = self.alias, self.memory
+        return (
+            alias is not None
+            and alias.data_ptr() == memory.data_ptr() == self.address
+            and (alias.shape, alias.stride(), alias.dtype, alias.requires_grad)
+            == (memory.shape, memory.stride(), memory.dtype, False)
+        )
 
     def reclaim(self, zeroed: bool) -> Tensor:
         """Memory that the call may overwrite."""
-        if self.alias is not None and not _unshared([self], self.owner.grad is self.alias):
+        if self.alias is not None and not (
+            self.is_intact()
+            and _holders([self], [self.storage]) == _sole_holders(self.owner.grad is self.alias)
+        ):
             self._allocate()
         if zeroed:
-            with torch.inference_mode(False):
-                self.memory.zero_()
+            self.memory.zero_()
         return self.memory
 
     def renew_if_unfit(self) -> None:
@@ -62,12 +68,13 @@ class GradientBuffer:
         self.owner.grad = self.alias
 
 
-def _holders(buffers: Sequence[GradientBuffer]) -> int:
+def _holders(buffers: Sequence[GradientBuffer], storages: Sequence[int]) -> int:
     """The references to the aliases, from Python and from C++, and to their storages."""
+    aliases = [*map(_alias, buffers)]
     return (
-        sum(map(sys.getrefcount, map(_alias, buffers)))
-        + sum(map(internals.tensor_use_count, map(_alias, buffers)))
-        + sum(map(internals.storage_use_count, map(_storage, buffers)))
+        sum(map(sys.getrefcount, aliases))
+        + sum(map(internals.tensor_use_count, aliases))
+        + sum(map(internals.storage_use_count, storages))
     )
 
 
@@ -78,14 +85,7 @@ def _sole_holders(attached: bool) -> int:
     buffer.attach()
     if not attached:
         buffer.owner.grad = None
-    return _holders([buffer])
-
-
-def _unshared(buffers: Sequence[GradientBuffer], attached: bool) -> bool:
-    addresses = map(internals.TensorBase.data_ptr, map(_alias, buffers))
-    if list(addresses) != list(map(_address, buffers)):
-        return False  # The user has assigned to `.grad.data`.
-    return _holders(buffers) == len(buffers) * _sole_holders(attached)
+    return _holders([buffer], [buffer.storage])
 
 
 _buffers: weakref.WeakValueDictionary[int, GradientBuffer] = weakref.WeakValueDictionary()
@@ -100,31 +100,62 @@ def _buffer_for(owner: Tensor) -> GradientBuffer:
     return buffer
 
 
+class _Intact:
+    """Buffers that were found intact, laid out so that checking them again runs in C."""
+
+    def __init__(self, buffers: Sequence[GradientBuffer], fresh: Sequence[bool]) -> None:
+        self.memory = [buffer.memory for buffer in buffers]
+        self.added_to = [x for x, is_fresh in zip(self.memory, fresh, strict=True) if not is_fresh]
+        self.storages = [buffer.storage for buffer in buffers]
+        self._buffers, self._addresses = buffers, [buffer.address for buffer in buffers]
+        self._same_metadata = internals.metadata_check(self.memory)
+
+    def holds(self) -> bool:
+        aliases = [*map(_alias, self._buffers)]
+        return self._same_metadata(*aliases) and [*map(_data_ptr, aliases)] == self._addresses
+
+
 class GradientMemory:
     """The gradients of one graph. A `fresh` one is overwritten, and any other is added to."""
 
     def __init__(self, owners: Sequence[Tensor], fresh: Sequence[bool]) -> None:
-        self._buffers, self._fresh = list(map(_buffer_for, owners)), fresh
-        self._all_fresh = all(fresh)
+        self._owners, self._buffers, self._fresh = owners, [*map(_buffer_for, owners)], fresh
+        self._any_fresh = any(fresh)
+        self._intact: _Intact | None = None
 
-    def gather(self) -> tuple[list[Tensor], list[GradientBuffer]]:
+    def gather(self) -> tuple[list[Tensor], Sequence[GradientBuffer]]:
         """Each gradient's memory, and the buffers to attach if the call succeeds."""
+        buffers, intact = self._buffers, self._intact
+        if intact is None or not intact.holds():
+            intact = self._intact = None
+            if all(buffer.is_intact() for buffer in buffers):
+                intact = self._intact = _Intact(buffers, self._fresh)
+        if intact is not None:
+            # The usual cases: as the last call left them, or after a zero_grad outside the step.
+            if all(map(is_, map(_grad, self._owners), map(_alias, buffers))):
+                if not self._any_fresh or self._are_unshared(intact, True):
+                    return intact.memory, ()
+            elif all(map(is_, map(_grad, self._owners), repeat(None))):  # noqa: SIM102
+                if self._are_unshared(intact, False):
+                    if intact.added_to:
+                        internals.zero_all(intact.added_to)
+                    return intact.memory, buffers
+        return self._gather_each()
+
+    def _are_unshared(self, intact: _Intact, attached: bool) -> bool:
         buffers = self._buffers
-        if self._all_fresh and self._as_last_call_left_them():
-            return list(map(_memory, buffers)), []
+        return _holders(buffers, intact.storages) == len(buffers) * _sole_holders(attached)
+
+    def _gather_each(self) -> tuple[list[Tensor], list[GradientBuffer]]:
         tensors, to_attach = [], []
-        for buffer, fresh in zip(buffers, self._fresh, strict=True):
+        for buffer, fresh in zip(self._buffers, self._fresh, strict=True):
             if fresh or buffer.owner.grad is None:
                 tensors.append(buffer.reclaim(zeroed=not fresh))
                 to_attach.append(buffer)
+            elif buffer.owner.grad is buffer.alias and buffer.is_intact():
+                tensors.append(buffer.memory)
             else:
-                tensors.append(buffer.memory if buffer.is_attached() else buffer.owner.grad)
+                tensors.append(buffer.owner.grad)
+        if not all(map(is_, tensors, self._intact.memory if self._intact else ())):
+            self._intact = None  # It would keep memory alive that only the user still wants.
         return tensors, to_attach
-
-    def _as_last_call_left_them(self) -> bool:
-        buffers = self._buffers
-        return (
-            not any(map(is_, map(_alias, buffers), repeat(None)))
-            and all(map(is_, map(_grad, buffers), map(_alias, buffers)))
-            and _unshared(buffers, attached=True)
-        )

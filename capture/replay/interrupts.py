@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` adds microseconds of enum lookups.
-import threading
 from typing import Any
 
 from ..frames import Owner, owner_of
@@ -16,10 +15,12 @@ class Uninterrupted:
 
     def __enter__(self) -> None:
         self._pending: tuple[Any, ...] = ()
-        on_main = threading.current_thread() is threading.main_thread()
-        self._handler: Any = _signal.getsignal(_signal.SIGINT) if on_main else None
+        self._handler: Any = _signal.getsignal(_signal.SIGINT)
         if callable(self._handler):
-            _signal.signal(_signal.SIGINT, self._hold)
+            try:
+                _signal.signal(_signal.SIGINT, self._hold)
+            except ValueError:  # Not the main thread.
+                self._handler = None
 
     def _hold(self, *arguments: Any) -> None:
         self._pending = arguments

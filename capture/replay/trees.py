@@ -20,12 +20,13 @@ from .. import internals
 from ..context import outside_scope
 from ..frames import user_source
 from ..tensor import CapturedTensor
-from .slots import MISSING
+from .slots import MISSING, MismatchError
 
 _BY_VALUE = (
     *(type(None), int, str, bytes, range, slice, frozenset, enum.Enum, pathlib.PurePath),
     *(torch.dtype, torch.device, torch.Size, torch.memory_format, types.MethodType),
 )
+_KINDS = {"tensor": "a tensor", "array": "a NumPy array", "container": "a container"}
 _RECORDS = (types.SimpleNamespace, collections.UserDict)
 
 
@@ -112,7 +113,7 @@ class Flattened:
         self._positions: dict[int, int] = {}
         describe = self.describe
         self.structure = (
-            [describe(x) for x in args],
+            [*map(describe, args)],
             [(name, describe(x)) for name, x in kwargs.items()] if kwargs else [],
         )
 
@@ -126,6 +127,7 @@ class Flattened:
                 type(value) is not Tensor
                 or value.layout is not _STRIDED
                 or value.is_conj()
+                or value.is_neg()
                 or value.__dict__
             ):
                 require_plain(value)
@@ -144,7 +146,7 @@ class Flattened:
             return "value", set, frozenset(value)
         if (branch := split(value)) is not None:
             self.containers.append(value)
-            return "container", branch.kind, [self.describe(x) for x in branch.children]
+            return "container", branch.kind, [*map(self.describe, branch.children)]
         self.objects.append(value)
         return "value", type(value), _Identity(value)
 
@@ -233,8 +235,15 @@ def difference(label: str, old: tuple[Any, ...], new: tuple[Any, ...]) -> str | 
             return f"the type, keys or length of {label} changed"
         pairs = enumerate(zip(old[2], new[2], strict=True))
         return next(filter(None, (difference(f"{label}[{i}]", *pair) for i, pair in pairs)))
-    a, b = (repr(x[2]) if x[0] == "value" else f"a {x[0]}" for x in (old, new))
+    a, b = (repr(x[2]) if x[0] == "value" else _KINDS[x[0]] for x in (old, new))
     return f"{label} changed" if old[0] == new[0] == "array" else f"{label} changed from {a} to {b}"
+
+
+class ArgumentMismatchError(MismatchError):
+    """Takes the old and the new structure. Worded only if asked, as most lead to another graph."""
+
+    def __str__(self) -> str:
+        return argument_difference(*self.args)
 
 
 def argument_difference(old: Any, new: Any) -> str:
