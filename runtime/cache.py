@@ -12,6 +12,7 @@ from .backend import Backend, Executable
 from .checked import CheckedExecutable
 from .devices import Device
 from .disk_cache import DiskCache
+from .progress import progress
 from .versions import code_key, code_version
 
 logger = logging.getLogger("wholestep")
@@ -36,7 +37,8 @@ class Compiler:
             digest = fingerprint(unchecked)
             executable = self._executables.get((device, digest))
             if executable is None:
-                executable = self._build(unchecked, digest, device.backend)
+                with progress(f"compiling {len(unchecked.nodes):,} nodes for '{device}'"):
+                    executable = self._build(unchecked, digest, device.backend)
                 self._executables[device, digest] = executable
             return executable
 

@@ -22,7 +22,8 @@ class CheckedExecutable(Executable):
         on_host, rest = split_checks(graph)
         self._host_checks = HostChecks(on_host, graph) if on_host else None
         self.gated_checks = rest.checks
-        self.inner = inner = compile(gate_on_checks(rest) if rest.checks else rest)
+        self.graph = gate_on_checks(rest) if rest.checks else rest
+        self.inner = inner = compile(self.graph)
         self.fallbacks, self.device_count = inner.fallbacks, inner.device_count
         self.scratch_bytes = inner.scratch_bytes
 

@@ -9,12 +9,10 @@ import numpy as np
 
 from ..ir.graph import Check, Graph, Role
 from ..ir.interpreter import Interpreter
-from ..ir.passes.checks import index_sources
 from ..ir.types import Array, Shape
 from ..ir.value import Value, ancestors
 from .arrays import as_array
-
-_MAX_LISTED = 512
+from .index_ranges import sufficient_bounds
 
 
 class HostChecks:
@@ -30,7 +28,12 @@ class HostChecks:
         ]
         self._values = [value for _, _, value in self._inputs]
         self._evaluate = Interpreter(self._values, passed)
-        self._ranges = _sufficient_ranges(checks, graph.inputs_of(Role.ARGUMENT))
+        places = {value: (role, position) for role, position, value in self._inputs}
+        bounds = sufficient_bounds(checks)
+        self._bounds = None
+        """They only ever spare the interpreter, which alone decides that a check has failed."""
+        if bounds is not None and all(places[x.value][0] is not Role.NUMBER for x in bounds):
+            self._bounds = [(x.hold, *places[x.value]) for x in bounds]
 
     def require(
         self,
@@ -40,10 +43,9 @@ class HostChecks:
         orders: Sequence[Shape | None],
     ) -> None:
         """Raises for the first check that fails. Takes tensors or arrays."""
-        if self._ranges is not None:
-            for position, low, high in self._ranges:
-                labels = arguments[position].tolist()
-                if min(labels) < low or max(labels) >= high:
+        if self._bounds is not None:
+            for hold, role, position in self._bounds:
+                if not hold((state if role is Role.STATE else arguments)[position]):
                     break
             else:
                 return
@@ -65,26 +67,6 @@ class HostChecks:
             return ""
         (index,) = Interpreter(self._values, failed.operands)(arrays)
         return f", but got {index.min() if index.min() < failed.attrs['low'] else index.max()}"
-
-
-def _sufficient_ranges(
-    checks: Sequence[Check], arguments: list[Value]
-) -> list[tuple[int, int, int]] | None:
-    """Positions and bounds of short label vectors that, if they hold, imply every check.
-
-    They only ever spare the interpreter, which alone decides that a check has failed.
-    """
-    ranges = {}
-    for check in checks:
-        sources = index_sources(check)
-        if sources is None:
-            return None
-        for source in sources:
-            if source not in arguments or source.ndim != 1 or not 0 < source.size <= _MAX_LISTED:
-                return None
-            bounds = check.passed.attrs
-            ranges[arguments.index(source), bounds["low"], bounds["high"]] = None
-    return list(ranges)
 
 
 def _on_host(given: Any) -> Array:

@@ -45,10 +45,14 @@ def compile_graph(graph: Graph, device: Any, donate: bool = True) -> Any:
         lowered = jax.jit(
             updates_first, donate_argnums=donated, keep_unused=True, out_shardings=sharding
         ).lower(*types)
-        if device.platform == "cpu":
-            try:
-                return lowered.compile(_REQUIRED | _TUNED)
-            except jax.errors.JaxRuntimeError as error:
-                # They are XLA's own, and come and go between its releases.
-                logger.info("compiling without tuned options, which XLA refused: %s", error)
-        return lowered.compile(_REQUIRED)
+        return compile_lowered(lowered, device.platform)
+
+
+def compile_lowered(lowered: Any, platform: str) -> Any:
+    if platform == "cpu":
+        try:
+            return lowered.compile(_REQUIRED | _TUNED)
+        except jax.errors.JaxRuntimeError as error:
+            # They are XLA's own, and come and go between its releases.
+            logger.info("compiling without tuned options, which XLA refused: %s", error)
+    return lowered.compile(_REQUIRED)
