@@ -17,12 +17,21 @@ if TYPE_CHECKING:
 _Run = Callable[[Sequence[Any], Sequence[float]], list[Any]]
 
 
+def without_checks(graph: Graph) -> Graph:
+    """What a back end is given for `graph`."""
+    return _gated(split_checks(graph)[1])
+
+
+def _gated(graph: Graph) -> Graph:
+    return gate_on_checks(graph) if graph.checks else graph
+
+
 class CheckedExecutable(Executable):
     def __init__(self, graph: Graph, compile: Callable[[Graph], Executable]) -> None:
         on_host, rest = split_checks(graph)
         self._host_checks = HostChecks(on_host, graph) if on_host else None
         self.gated_checks = rest.checks
-        self.graph = gate_on_checks(rest) if rest.checks else rest
+        self.graph = _gated(rest)
         self.inner = inner = compile(self.graph)
         self.fallbacks, self.device_count = inner.fallbacks, inner.device_count
         self.scratch_bytes = inner.scratch_bytes

@@ -6,10 +6,10 @@ import argparse
 import contextlib
 import json
 import sys
-import threading
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+from ..runtime.progress import progress
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
@@ -35,25 +35,8 @@ def size_text(nbytes: float) -> str:
 
 @contextlib.contextmanager
 def stage(doing: str) -> Iterator[None]:
-    """Says what is being done, on a terminal with a running clock, and then how long it took."""
-    start, finished, live = time.perf_counter(), threading.Event(), sys.stderr.isatty()
-
-    def show(text: str, end: str) -> None:
-        print("\r" * live + text, end=end, file=sys.stderr, flush=True)
-
-    def tick() -> None:
-        while live and not finished.wait(1):
-            show(f"{doing} ... {time.perf_counter() - start:.0f} s", "")
-
-    show(f"{doing} ...", "" if live else "\n")
-    clock = threading.Thread(target=tick, daemon=True)
-    clock.start()
-    try:
-        # What the user's own code prints must not end up in a JSON report.
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        finished.set()
-        clock.join()
-        if live:
-            show(f"{doing} ... {time.perf_counter() - start:.1f} s", "\n")
+    """Says what is being done. On a terminal, long work also gets a running clock."""
+    print(f"{doing} ...", file=sys.stderr, flush=True)
+    # What the user's own code prints must not end up in a JSON report.
+    with progress(doing), contextlib.redirect_stdout(sys.stderr):
+        yield

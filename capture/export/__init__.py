@@ -1,0 +1,1 @@
+"""Cuts a captured graph loose from the Python objects that it reached, so that it can be saved."""

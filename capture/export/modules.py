@@ -1,0 +1,45 @@
+"""Which modules a step belongs to, and so which keys its saved `state_dict()` has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def outermost_modules(
+    seen: Mapping[int, Any], labels: Mapping[int, str], used: Iterable[Any]
+) -> list[tuple[str, nn.Module]]:
+    """Those among the objects that a capture has seen that hold one of the `used` tensors."""
+    modules = [x for x in seen.values() if isinstance(x, nn.Module) and "_modules" in vars(x)]
+    inner, ids = {id(child) for x in modules for child in x.children()}, set(map(id, used))
+    return [
+        (labels[id(x)], x) for x in modules if id(x) not in inner and not ids.isdisjoint(_ids(x))
+    ]
+
+
+def _ids(module: nn.Module) -> set[int]:
+    # Not by `parameters()`, which a subclass may have given another meaning.
+    tables = (vars(x)[name] for x in nn.Module.modules(module) for name in _TENSOR_TABLES)
+    return {id(tensor) for table in tables for tensor in table.values() if tensor is not None}
+
+
+_TENSOR_TABLES = ("_parameters", "_buffers")
+
+
+def checkpoint(modules: Sequence[tuple[str, nn.Module]]) -> dict[str, Tensor]:
+    """The model's `state_dict()`. With several models, each key starts with its model's name."""
+    kept: list[tuple[str, nn.Module]] = []
+    # A loss that has only class weights is no model, and nor is a regrouping of another's layers.
+    trainable = [(name, x) for name, x in modules if any(True for _ in nn.Module.parameters(x))]
+    for name, module in sorted(trainable or modules, key=lambda pair: -len(_ids(pair[1]))):
+        if not any(_ids(module) <= _ids(other) for _, other in kept):
+            taken = sum(other.partition("#")[0] == name for other, _ in kept)
+            kept.append((f"{name}#{taken + 1}" if taken else name, module))
+    return {
+        f"{name}.{key}" if len(kept) > 1 else key: tensor
+        for name, module in kept
+        for key, tensor in module.state_dict(keep_vars=True).items()
+        if isinstance(tensor, Tensor)
+    }
