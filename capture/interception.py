@@ -264,6 +264,11 @@ def _randomness() -> None:
     _replace(torch.random, "default_generator", randomness.DefaultGenerator())
     for module in (torch.cuda, torch.cuda.random):
         _patch(module, "manual_seed", "manual_seed_all", "seed", "seed_all")(seed)
+        # Checkpointing saves the generator of each device. In a graph, all draws share one seed.
+        _patch(module, "get_rng_state")(lambda recorder, *_, **__: recorder.randomness.get_state())
+        _patch(module, "set_rng_state")(
+            lambda recorder, _, new_state, device=None: recorder.randomness.set_state(new_state)
+        )
 
     @_patch(numpy.random, "default_rng")
     def new_generator(_: Recorder, original: Any, seed: Any = None) -> Any:

@@ -46,6 +46,7 @@ is_transformed: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_te
 """Whether it is the wrapper of a `torch.func` transform."""
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 is_zero_tensor: Callable[[Tensor], bool] = TensorBase._is_zerotensor
+any_transform_active: Callable[[], bool] = _C._are_functorch_transforms_active
 set_conj: Callable[[Tensor, bool], None] = _C._set_conj
 set_neg: Callable[[Tensor, bool], None] = _C._set_neg
 
