@@ -51,4 +51,5 @@ def with_backward(
         recipes=recipes,
         build=lambda built, outputs: build(link.attach(built, outputs), outputs),
         backward=programs.backward,
+        programs=programs,
     )

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...ir.errors import DeviceError
 from ...ir.graph import Graph
 from ...ir.types import Shape
 from ..frames import user_source
 from ..replay.captured import CapturedGraph
+
+if TYPE_CHECKING:
+    from .programs import BackwardPrograms
 
 
 def no_gradient_error(problem: str) -> DeviceError:
@@ -75,3 +78,5 @@ class BackwardPass:
 @dataclass(eq=False, repr=False, kw_only=True)
 class DifferentiableGraph(CapturedGraph):
     backward: BackwardPass
+    programs: BackwardPrograms | None = None
+    """Set once the graph has a device."""
