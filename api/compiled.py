@@ -27,9 +27,12 @@ from .differentiable import with_backward
 from .global_batch import call_on_global_batch
 from .ir.errors import CaptureError, DeviceError, GuardError, WholestepWarning
 from .ir.graph import Graph
+from .ir.options import Options
+from .ir.passes.check_finite import check_finite
 from .runtime.backend import Executable
 from .runtime.cache import Compiler
 from .runtime.devices import Device, host_device
+from .runtime.progress import progress
 from .runtime.sharding.device import ShardedDevice
 from .settings import Settings
 
@@ -75,9 +78,9 @@ def _device_for(captured: CapturedGraph, settings: Settings) -> Device:
 
 
 def _compile(
-    compiler: Compiler, device: Device, fallbacks: dict[str, None], graph: Graph
+    compiler: Compiler, device: Device, options: Options, fallbacks: dict[str, None], graph: Graph
 ) -> Executable:
-    executable = compiler.compile(graph, device)
+    executable = compiler.compile(check_finite(graph) if options.check_nan else graph, device)
     fallbacks.update(dict.fromkeys(executable.fallbacks))
     return executable
 
@@ -98,7 +101,9 @@ class Compiled:
     def _add(self, captured: CapturedGraph, cause: str, any_strides: bool) -> Replay:
         self._device = _device_for(captured, self._settings)
         # It holds no reference to `self`, since a backward pass may be compiled long after.
-        compile = functools.partial(_compile, self._compiler, self._device, self._fallbacks)
+        compile = functools.partial(
+            _compile, self._compiler, self._device, self._settings.options, self._fallbacks
+        )
         if isinstance(captured, DifferentiableGraph):
             captured = with_backward(captured, self._settings.autodiff, compile, call_lock)
         replay = Replay(captured, compile(captured.ir), any_strides)
@@ -152,7 +157,8 @@ class CompiledFunction(Compiled):
                 stacklevel=4 if self._settings.shard is None else 5,
             )
         max_nodes = self._settings.options.max_nodes
-        captured = capture_call(self._function, args, kwargs, max_nodes, differentiable=True)
+        with progress(f"capturing {name}"):
+            captured = capture_call(self._function, args, kwargs, max_nodes, differentiable=True)
         try:
             return self._add(captured, cause, any_strides=False)(Flattened(args, kwargs))
         except MismatchError as mismatch:
