@@ -17,9 +17,8 @@ from .origins import Origin
 
 def no_backward_error(problem: str) -> DeviceError:
     return DeviceError(
-        f"an enabled float tensor must use an autodiff primitive: {problem} Gradients do not "
-        "cross the boundary of a compiled call. Compile the whole step, with its backward() "
-        "inside, or detach the tensor.",
+        f"an enabled float tensor must use an autodiff primitive: {problem} Give ws.compile a "
+        "function or a module and call backward() outside it, or detach the tensor.",
         user_source(),
     )
 
@@ -28,7 +27,7 @@ class NoCompiledBackward(torch.autograd.Function):
     """Keeps a result in autograd's sight: a detached one would silently get no gradient."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, boxed: list[Tensor]) -> Tensor:
+    def forward(ctx: Any, boxed: list[Tensor], *inputs: Tensor) -> Tensor:
         return boxed[0].detach()
 
     @staticmethod
@@ -45,6 +44,8 @@ class TensorRecipe:
     dtype: torch.dtype | None = None
     conj: bool = False
     autograd: Literal["none", "leaf", "refuses", "base's"] = "none"
+    wanting: Sequence[Origin] = ()
+    """If it refuses: the inputs that require grad. `autograd.grad` only runs what leads to them."""
 
     def build(self, outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> Tensor:
         tensor = outputs[self.base] if isinstance(self.base, int) else self.base.fetch(leaves)
@@ -53,8 +54,11 @@ class TensorRecipe:
         if self.autograd == "leaf":
             return tensor.requires_grad_()
         if self.autograd == "refuses":
+            inputs = [origin.fetch(leaves) for origin in self.wanting]
             with torch.enable_grad():
-                return NoCompiledBackward.apply(torch.empty(0, requires_grad=True), [tensor])
+                return NoCompiledBackward.apply(
+                    [tensor], torch.empty(0, requires_grad=True), *inputs
+                )
         return tensor
 
     def _view_of(self, base: Tensor) -> Tensor:
