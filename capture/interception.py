@@ -179,7 +179,8 @@ def _tensors() -> None:
     def run_backward(
         recorder: Recorder, original: Any, roots: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        with recorder.gradients.backward(roots, kwargs.get("accumulate_grad", False)):
+        _, keeps_graph, *_ = args
+        with recorder.gradients.backward(roots, kwargs.get("accumulate_grad", False), keeps_graph):
             return original(roots, *args, **kwargs)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload as Op
 from torch._ops import OpOverloadPacket as OpPacket
+from torch.autograd import forward_ad as _forward_ad
 from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.utils import _pytree
@@ -134,6 +135,11 @@ def backward_sequence_number() -> int | None:
     """The number of the autograd node that is running, in a backward pass."""
     node = _C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def is_transforming() -> bool:
+    """Whether this code runs under a `torch.func` transform, or in forward-mode autograd."""
+    return _forward_ad._current_level >= 0 or _C._are_functorch_transforms_active()
 
 
 def sequence_number(node: Any) -> int:
