@@ -14,14 +14,14 @@ from torch import Tensor
 from ..ir import ops
 from ..ir.errors import CaptureError, NodeLimitError, ScopeActiveError, ScopeCompletedError
 from ..ir.graph import Check
-from ..ir.source import Source, origin
+from ..ir.source import origin
 from ..ir.value import Value
 from . import interception, internals, overrides
 from .context import active, outside_scope, suspended
 from .dispatch import RecordingMode
 from .dtypes import to_array
 from .externals import External, Externals, show_write
-from .frames import Owner, raised_at, user_source
+from .frames import OpSources, raised_at, user_source
 from .geometry import Geometry
 from .host import HostValues, no_value
 from .memory import Cell, Place
@@ -61,7 +61,7 @@ class Recorder:
         self.raises_if_true: str | None = None
         self.completed = False
         self._max_nodes, self._op_count = max_nodes, 0
-        self._forward_sources: dict[int, Source] = {}
+        self._sources = OpSources(self.objects.labels)
         self._undo, self._interrupts = contextlib.ExitStack(), InterruptedBetweenOps()
 
     def start(self) -> None:
@@ -125,14 +125,7 @@ class Recorder:
                 "compile its body instead, or raise ws.Options(max_nodes=...).",
                 user_source(),
             )
-        source: Source | None
-        running = internals.backward_sequence_number()
-        if running is not None and running in self._forward_sources:
-            source = origin.source = self._forward_sources[running]
-        else:
-            source = origin.source = user_source(Owner.LIBRARY)
-        if source is not None and (made := internals.forward_sequence_number()) >= 0:
-            self._forward_sources.setdefault(made, source._replace(backward=True))
+        origin.source = self._sources.current()
 
     def place(self, tensor: Tensor) -> Place:
         if not isinstance(tensor, CapturedTensor):

@@ -35,7 +35,7 @@ def format_graph(graph: Graph) -> str:
             names[node] = f"%{count}"
             count += 1
             line = f"  {names[node]}: {_format_type(node)} = {_format_call(node, operands)}"
-            if node.source not in (None, last_source):
+            if node.source is not None and str(node.source) != str(last_source):
                 line = f"{line:<{_COMMENT_COLUMN}}  # {node.source}"
             lines.append(line)
             last_source = node.source
