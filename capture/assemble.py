@@ -19,6 +19,7 @@ from . import internals
 from .autodiff.recording import BackwardRecording
 from .context import suspended
 from .dtypes import torch_dtype
+from .export.modules import outermost_modules
 from .externals import External
 from .frames import user_source
 from .geometry import Geometry
@@ -123,6 +124,7 @@ class _Assembly:
             write_backs,
             [effect for effect, _ in self.writes],
             lambda built, computed: [builder(built, computed) for builder in builders],
+            modules=outermost_modules(recorder.objects.seen, recorder.objects.labels, used),
         )
 
     def _require_unused(self, undeclared: dict[External, int], recipes: list[TensorRecipe]) -> None:
