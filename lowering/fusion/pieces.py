@@ -143,11 +143,21 @@ class Builder:
             self._library(node)
         elif node.op in ("scatter", "update_slice"):
             self._overwrite(node)
+        elif node.op == "stored" and (found := self._dense(node.operands[0])) is not None:
+            self._held[node] = found
         else:
             held = self._allocate(node)
             special = {"dot": self._product, "reduce": self._reduce, "concat": self._concat}
             special.get(node.op, self._pointwise)(node, held)
             self._held[node] = held
+
+    def _dense(self, value: Value) -> Held | None:
+        """The buffer that already holds `value` with its axes in their own order, if any."""
+        domain, at = _whole(value.shape, None)
+        read = self.reader.read(value, at)
+        if read.op == "load" and read.attr[1:] == (_row(domain), ()):
+            return Held(read.attr.buffer, strides_of(value.shape))
+        return None
 
     def _pointwise(self, node: Value, held: Held) -> None:
         domain, at = _whole(node.shape, self._orders[node])
@@ -199,7 +209,7 @@ class Builder:
         self._add(Piece(domain, [write], [], overwrites=True), node)
 
     def _can_overwrite(self, base: Value, held: Held, node: Value) -> bool:
-        if self._uses[base] > 1:
+        if self._uses[base] > 1 or base.op == "stored":
             return False
         if base.op == "input":
             new = self._graph.updates.get(base)
@@ -216,7 +226,8 @@ class Builder:
         long = [axis for axis in order if x.shape[axis] > 1]
         length = x.size // node.size
         is_contiguous = not long or long[-1] in axes
-        chunk = min(self._target.chunk(node.size, length, is_contiguous), length)
+        wanted = min(self._target.chunk(node.size, length, is_contiguous), length)
+        chunk = _even_chunk([x.shape[axis] for axis in order if axis in axes], wanted)
         parts = -(-length // chunk)
         domain = Domain(node.size * parts, chunk)
         part, row = _part_and_row(_row(domain), parts, node.size, is_contiguous)
@@ -320,6 +331,17 @@ def _whole(shape: Shape, order: Shape | None) -> tuple[Domain, Position]:
 
 def _order_of(strides: Shape) -> Shape:
     return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+
+
+def _even_chunk(sizes: Sequence[int], wanted: int) -> int:
+    """Whole inner axes and an even part of the next, if that comes near, so no index divides."""
+    chunk = 1
+    for size in reversed(sizes):
+        part = next(n for n in range(min(size, wanted // chunk), 0, -1) if size % n == 0)
+        chunk *= part
+        if part < size:
+            break
+    return chunk if 3 * chunk > wanted else wanted
 
 
 def _part_and_row(flat: Index, parts: int, rows: int, is_contiguous: bool) -> Position:

@@ -1,0 +1,1 @@
+"""Generates vector code for the host's processor, as LLVM IR, from a plan of fused kernels."""

@@ -1,0 +1,287 @@
+"""Writes LLVM IR as text, which is several times faster than building llvmlite's objects."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TypeAlias
+
+FLOATS = ("float", "double")
+_MANGLED = {"float": "f32", "double": "f64", "half": "f16", "ptr": "p0"}
+
+
+def type_name(base: str, lanes: int) -> str:
+    return base if lanes == 1 else f"<{lanes} x {base}>"
+
+
+class Register:
+    """A scalar or a vector. Operators take numbers, spread scalars, and treat integers as signed."""
+
+    __slots__ = ("base", "function", "lanes", "name")
+
+    def __init__(self, function: Function, name: str, base: str, lanes: int = 1) -> None:
+        self.function, self.name, self.base, self.lanes = function, name, base, lanes
+
+    @property
+    def type(self) -> str:
+        return type_name(self.base, self.lanes)
+
+    @property
+    def mangled(self) -> str:
+        return f"v{self.lanes}" * (self.lanes > 1) + _MANGLED.get(self.base, self.base)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def like(self, number: float) -> Register:
+        return self.function.constant(number, self.base, self.lanes)
+
+    def spread(self, lanes: int) -> Register:
+        if self.lanes == lanes:
+            return self
+        if not self.name.startswith("%"):
+            return Register(self.function, f"splat ({self})", self.base, lanes)
+        vector, emit = type_name(self.base, lanes), self.function.emit
+        first = emit(f"insertelement {vector} poison, {self}, i32 0", self.base, lanes)
+        mask = f"<{lanes} x i32> zeroinitializer"
+        return emit(f"shufflevector {first}, {vector} poison, {mask}", self.base, lanes)
+
+    def alike(self, *others: Operand) -> list[Register]:
+        found = [self, *(x if isinstance(x, Register) else self.like(x) for x in others)]
+        lanes = max(x.lanes for x in found)
+        return [x.spread(lanes) for x in found]
+
+    def apply(self, instruction: str, other: Operand, base: str | None = None) -> Register:
+        a, b = self.alike(other)
+        return self.function.emit(f"{instruction} {a}, {b.name}", base or a.base, a.lanes)
+
+    def _arithmetic(self, name: str, other: Operand) -> Register:
+        return self.apply(f"f{name}" if self.base in FLOATS else name, other)
+
+    def __add__(self, other: Operand) -> Register:
+        return self if other == 0 and self.base == "i64" else self._arithmetic("add", other)
+
+    def __sub__(self, other: Operand) -> Register:
+        return self._arithmetic("sub", other)
+
+    def __mul__(self, other: Operand) -> Register:
+        return self if other == 1 else self._arithmetic("mul", other)
+
+    def __truediv__(self, other: Operand) -> Register:
+        return self.apply("fdiv", other)
+
+    def __floordiv__(self, other: int) -> Register:
+        """Of what is not negative, as is `%`."""
+        return self if other == 1 else self.apply("udiv", other)
+
+    def __mod__(self, other: int) -> Register:
+        return self.apply("urem", other)
+
+    def __and__(self, other: Operand) -> Register:
+        return self.apply("and", other)
+
+    def __or__(self, other: Operand) -> Register:
+        return self.apply("or", other)
+
+    def __xor__(self, other: Operand) -> Register:
+        return self.apply("xor", other)
+
+    def __neg__(self) -> Register:
+        if self.base in FLOATS:
+            return self.function.emit(f"fneg {self}", self.base, self.lanes)
+        return self.like(0) - self
+
+    def compare(self, predicate: str, other: Operand) -> Register:
+        return self.apply(f"{'fcmp' if self.base in FLOATS else 'icmp'} {predicate}", other, "i1")
+
+    def __lt__(self, other: Operand) -> Register:
+        return self.compare("olt" if self.base in FLOATS else "slt", other)
+
+    def __gt__(self, other: Operand) -> Register:
+        return self.compare("ogt" if self.base in FLOATS else "sgt", other)
+
+    def choose(self, if_true: Operand, if_false: Operand) -> Register:
+        typed = if_true if isinstance(if_true, Register) else if_false
+        assert isinstance(typed, Register)
+        _, a, b = typed.spread(max(self.lanes, typed.lanes)).alike(if_true, if_false)
+        return self.function.emit(f"select {self}, {a}, {b}", a.base, a.lanes)
+
+    def convert(self, instruction: str, base: str) -> Register:
+        text = f"{instruction} {self} to {type_name(base, self.lanes)}"
+        return self.function.emit(text, base, self.lanes)
+
+    def intrinsic(self, name: str, *others: Operand) -> Register:
+        operands = self.alike(*others)
+        first = operands[0]
+        return self.function.call(f"llvm.{name}.{first.mangled}", operands, first.base, first.lanes)
+
+    def lane(self, number: int) -> Register:
+        if self.lanes == 1:
+            return self
+        return self.function.emit(f"extractelement {self}, i32 {number}", self.base)
+
+    def shuffle(self, other: Register, picks: Sequence[int]) -> Register:
+        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+        return self.function.emit(f"shufflevector {self}, {other}, {mask}", self.base, len(picks))
+
+    def at(self, offset: Register | int, base: str) -> Register:
+        """This pointer, moved by `offset` elements."""
+        if offset == 0:
+            return self
+        index = offset if isinstance(offset, Register) else self.function.constant(offset)
+        return self.function.emit(f"getelementptr {base}, {self}, {index}", "ptr", index.lanes)
+
+    def load(self, base: str, lanes: int = 1) -> Register:
+        return self.function.emit(f"load {type_name(base, lanes)}, {self}, align 1", base, lanes)
+
+    def store(self, value: Register) -> None:
+        self.function.lines.append(f"store {value}, {self}, align 1")
+
+
+Operand: TypeAlias = Register | float
+
+
+class Loop:
+    counter: Register
+    carried: list[Register]
+    """Read these in the body and set them anew. After the loop they are its results."""
+
+
+class Function:
+    def __init__(self, module: Module, name: str, parameters: Sequence[str]) -> None:
+        self.module, self.name = module, name
+        self.parameters = [Register(self, f"%p{n}", base) for n, base in enumerate(parameters)]
+        self.lines: list[str] = []
+        self._entry: list[str] = []
+        self._block = "entry"
+
+    def emit(self, text: str, base: str, lanes: int = 1) -> Register:
+        name = f"%v{len(self.lines)}"
+        self.lines.append(f"{name} = {text}")
+        return Register(self, name, base, lanes)
+
+    def constant(self, number: float, base: str = "i64", lanes: int = 1) -> Register:
+        if base == "float":
+            number = struct.unpack("f", struct.pack("f", number))[0]
+        if base in FLOATS:
+            text = f"0x{struct.pack('>d', number).hex()}"
+        elif base == "i1":
+            text = "true" if number else "false"
+        else:
+            half = 1 << (int(base[1:]) - 1)
+            text = str((int(number) + half) % (2 * half) - half)
+        return Register(self, text, base).spread(lanes)
+
+    def register(self, value: Register | int) -> Register:
+        return value if isinstance(value, Register) else self.constant(value)
+
+    def counting(self, lanes: int) -> Register:
+        """0, 1, 2 and so on."""
+        return Register(self, f"<{', '.join(f'i64 {n}' for n in range(lanes))}>", "i64", lanes)
+
+    def join(self, scalars: Sequence[Register]) -> Register:
+        if len(scalars) == 1:
+            return scalars[0]
+        vector = Register(self, "poison", scalars[0].base, len(scalars))
+        for number, x in enumerate(scalars):
+            vector = self.emit(f"insertelement {vector}, {x}, i32 {number}", x.base, vector.lanes)
+        return vector
+
+    def allocate(self, base: str, count: int) -> Register:
+        name = f"%a{len(self._entry)}"
+        self._entry.append(f"{name} = alloca [{count} x {base}], align 64")
+        return Register(self, name, "ptr")
+
+    def call(
+        self, name: str, arguments: Sequence[Register], base: str = "void", lanes: int = 1
+    ) -> Register:
+        """`name` is a function of this module, a register that holds one, or an outside one."""
+        result = type_name(base, lanes)
+        if not name.startswith("%"):
+            self.module.declare(name, result, [x.type for x in arguments])
+            name = f"@{name}"
+        text = f"call {result} {name}({', '.join(map(str, arguments))})"
+        if base != "void":
+            return self.emit(text, base, lanes)
+        self.lines.append(text)
+        return Register(self, "", base)
+
+    def _start_block(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self._block = label
+
+    @contextlib.contextmanager
+    def when(self, condition: Register) -> Iterator[None]:
+        label = f"b{len(self.lines)}"
+        self.lines.append(f"br {condition}, label %{label}, label %{label}.end")
+        self._start_block(label)
+        yield
+        self.lines.append(f"br label %{label}.end")
+        self._start_block(f"{label}.end")
+
+    @contextlib.contextmanager
+    def loop(
+        self,
+        start: Register | int,
+        stop: Register | int | Callable[[], Register],
+        step: int = 1,
+        carried: Sequence[Register] = (),
+    ) -> Iterator[Loop]:
+        """The body runs at least once. A callable `stop` gives the condition for going on."""
+        loop = Loop()
+        loop.counter, loop.carried = self.register(start), list(carried)
+        if isinstance(start, int) and isinstance(stop, int) and start + step >= stop:
+            yield loop
+            return
+        label, before, initial = f"b{len(self.lines)}", self._block, [loop.counter, *carried]
+        self.lines.append(f"br label %{label}")
+        self._start_block(label)
+        first = len(self.lines)
+        counter, *loop.carried = [
+            self.emit(f"phi {x.type} [{x.name}, %{before}]", x.base, x.lanes) for x in initial
+        ]
+        loop.counter = counter
+        yield loop
+        following = counter.apply("add nsw", step)
+        again = stop() if callable(stop) else following < stop
+        for line, value in enumerate([following, *loop.carried], first):
+            self.lines[line] += f", [{value.name}, %{self._block}]"
+        self.lines.append(f"br {again}, label %{label}, label %{label}.end")
+        self._start_block(f"{label}.end")
+
+    def __str__(self) -> str:
+        head = f"define void @{self.name}({', '.join(map(str, self.parameters))}) #0 {{\nentry:"
+        return "\n".join([head, *self._entry, *self.lines, "ret void\n}"])
+
+
+class Module:
+    def __init__(self, vector_bytes: int) -> None:
+        self._functions: dict[str, Function] = {}
+        self._shared: dict[Hashable, str] = {}
+        self._declarations: dict[str, str] = {}
+        self._vector_bits = vector_bytes * 8
+
+    def function(self, name: str, parameters: Sequence[str]) -> Function:
+        self._functions[name] = function = Function(self, name, parameters)
+        return function
+
+    def shared(
+        self, key: Hashable, parameters: Sequence[str], write: Callable[[Function], None]
+    ) -> str:
+        """The name of a helper that is written once for each key."""
+        if key not in self._shared:
+            self._shared[key] = name = f"{type(key).__name__.lower()}{len(self._shared)}"
+            write(self.function(name, parameters))
+        return self._shared[key]
+
+    def declare(self, name: str, result: str, parameters: Sequence[str]) -> None:
+        if name not in self._functions and name not in self._declarations:
+            self._declarations[name] = f"declare {result} @{name}({', '.join(parameters)})"
+
+    def __str__(self) -> str:
+        widths = (f'"{x}-vector-width"="{self._vector_bits}"' for x in ("prefer", "min-legal"))
+        attributes = f"attributes #0 = {{ nounwind {' '.join(widths)} }}"
+        return "\n".join(
+            [*self._declarations.values(), *map(str, self._functions.values()), attributes]
+        )

@@ -1,0 +1,75 @@
+"""The passes that make a graph ready for the CPU's generator, and which graphs it covers."""
+
+from __future__ import annotations
+
+from ...ir import ops
+from ...ir.graph import Graph
+from ...ir.passes import after_pass, expand_composites
+from ...ir.passes.merge_products import merge_sibling_products, merge_summed_products
+from ...ir.passes.rewrite import Rules, rewrite
+from ...ir.types import FLOAT16, is_complex, widened
+from ...ir.value import Value
+from ..fusion import rules as fusion_rules
+from ..fusion.expr import neutral
+from ..fusion.kernels import Plan, Target
+from ..fusion.planner import plan
+from ..fusion.storage import VIEWS
+from . import convolution
+from .elementwise import SUPPORTED
+from .machine import Machine
+
+_COVERED = {*SUPPORTED, *VIEWS, "constant", "iota", "concat", "pad", "update_slice", "stored"}
+_COVERED |= {"reduce", "dot", "gather", "scatter"}
+_LONG_ROW, _ROW_CHUNK = 32768, 8192
+_LONG_COLUMN, _COLUMN_CHUNK = 256, 128
+rules = Rules(fusion_rules.rules)
+
+
+@rules("dot")
+def _multiply_widely(node: Value) -> Value | None:
+    a, b = (ops.cast(x, node.dtype) for x in node.operands)
+    return None if a is node.operands[0] else ops.dot(a, b, **node.attrs)
+
+
+@rules("scan")
+def _scan_by_doubling(node: Value) -> Value:
+    (x,), kind, axis = node.operands, node.attrs["kind"], node.attrs["axis"]
+    x, distance = ops.cast(x, widened(x.dtype)), 1
+    combine = {"sum": ops.add, "prod": ops.mul, "max": ops.maximum, "min": ops.minimum}[kind]
+    while distance < x.shape[axis]:
+        shift = [(distance, -distance, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)]
+        x = combine(x, ops.pad(x, shift, neutral(kind, x.dtype).number))
+        distance *= 2
+    return ops.cast(x, node.dtype)
+
+
+def prepare(graph: Graph) -> Graph:
+    if any(node.op.startswith("conv") for node in graph.nodes):
+        graph = after_pass("convolutions as products", rewrite(graph, convolution.rules))
+    graph = after_pass("expand composites", expand_composites(graph, own=rules))
+    return after_pass("merge products", merge_summed_products(merge_sibling_products(graph)))
+
+
+def uncovered(graph: Graph, machine: Machine) -> list[Value]:
+    """The nodes of a prepared graph that there is no kernel for."""
+    return [
+        node
+        for node in (*graph.nodes, *(root for root in graph.roots if root.op == "input"))
+        if (node.op not in _COVERED and node.op != "input")
+        or any(
+            is_complex(x.dtype) or (x.dtype == FLOAT16 and not machine.has_half)
+            for x in (node, *node.operands)
+        )
+        or (node.op == "nextafter" and node.dtype.itemsize == 2)
+    ]
+
+
+def _chunk(rows: int, length: int, is_contiguous: bool) -> int:
+    """Partial sums give every thread work, keep columns in cache, and round less."""
+    if is_contiguous:
+        return length if length <= _LONG_ROW else _ROW_CHUNK
+    return length if length <= _LONG_COLUMN else max(_COLUMN_CHUNK, int(length**0.5))
+
+
+def plan_for_cpu(graph: Graph) -> Plan:
+    return plan(graph, Target(lambda _: False, _chunk))

@@ -1,0 +1,1 @@
+"""The `cpu` back end: our own kernels, compiled by LLVM and run on the caller's memory."""

@@ -1,0 +1,136 @@
+"""Runs generated code on tensors or arrays where they lie. State is never moved or copied."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...ir.graph import Graph, Role
+from ...ir.types import Array, Shape
+from ...lowering.cpu.scheduler import Call
+from ...lowering.fusion.kernels import Plan
+from ..arrays import as_array, state_array, state_tensor, torch_dtype
+from ..backend import ArrayCall, BoundExecutable, Executable, Launch
+from .code import Code, plan_of
+from .llvm import host_machine
+from .loaded import Frame, Loaded
+from .team import team
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+GENERATED = b"wholestep kernels\n"
+"""Opens stored code, and tells it from that of XLA."""
+_TIMED_CALLS = 5
+
+
+def _threads() -> int:
+    torch = sys.modules.get("torch")
+    return host_machine().threads if torch is None else torch.get_num_threads()
+
+
+class CpuExecutable(Executable):
+    def __init__(self, graph: Graph, code: Code) -> None:
+        self.graph, self.loaded = graph, Loaded(graph, code)
+        self.scratch_bytes = code.scratch_bytes
+
+    def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
+        return _Bound(self, state, orders)
+
+    def bind_arrays(self, state: Sequence[Array]) -> ArrayCall:
+        return functools.partial(
+            self._call, Frame(self.loaded, [x.ctypes.data for x in state]), list(state)
+        )
+
+    def _call(
+        self, frame: Frame, kept_alive: object, arguments: Sequence[Array], numbers: Sequence[float]
+    ) -> list[Array]:
+        dense = [np.ascontiguousarray(array) for array in arguments]
+        outputs = [np.empty(x.shape, x.dtype) for x in self.graph.outputs]
+        with team.lock:
+            for start, arrays in ((frame.arguments, dense), (frame.outputs, outputs)):
+                frame.words[start : start + len(arrays)] = [x.ctypes.data for x in arrays]
+            frame.call(numbers, _threads())
+        return outputs
+
+    def serialize(self) -> bytes:
+        return GENERATED + self.loaded.code.to_bytes()
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        """Made again only for a report, so that stored code needs none."""
+        return plan_of(self.graph)
+
+    @property
+    def launches(self) -> Sequence[Launch]:  # type: ignore[override]
+        return [
+            Launch(name, step.ops, step.sources, step.flops, step.bytes_moved)
+            for step, (name, _, _) in zip(self._plan.steps, self.loaded.code.steps, strict=False)
+        ]
+
+    def listing(self) -> str:
+        from ...lowering.fusion.printer import format_kernel
+
+        named = {
+            x.name: step.kernel for x, step in zip(self.launches, self._plan.steps, strict=True)
+        }
+        return "\n\n".join(name + format_kernel(kernel) for name, kernel in named.items())
+
+    def time_launches(self) -> list[float]:
+        arguments, state, numbers = (
+            [np.ones(x.shape, x.dtype) for x in self.graph.inputs_of(role)] for role in Role
+        )
+        frame = Frame(self.loaded, [x.ctypes.data for x in state])
+        ends, runs = np.zeros((len(self.loaded.code.steps) + 1, 2), np.int64), []
+        frame.words[Call.TIMES] = ends.ctypes.data
+        for _ in range(_TIMED_CALLS):
+            self._call(frame, state, arguments, [x.item() for x in numbers])
+            runs.append(np.diff(ends @ (10**9, 1)))
+        return (np.median(runs, 0) / 1e9).tolist()
+
+
+class _Bound(BoundExecutable):
+    def __init__(
+        self, executable: CpuExecutable, state: Sequence[Tensor], orders: Sequence[Shape | None]
+    ) -> None:
+        import torch
+
+        graph, addresses = executable.graph, []
+        self._staged: list[tuple[Tensor, Shape | None, Tensor, bool]] = []
+        """State with gaps or repeats, a dense twin of each, and whether it is written."""
+        for value, tensor, order in zip(graph.inputs_of(Role.STATE), state, orders, strict=True):
+            if not (tensor if order is None else state_tensor(tensor, order)).is_contiguous():
+                twin = torch.empty(value.shape, dtype=tensor.dtype, device="cpu")
+                self._staged.append((tensor, order, twin, value in graph.updates))
+                tensor = twin
+            addresses.append(tensor.data_ptr())
+        self._frame = Frame(executable.loaded, addresses)
+        self._outputs = [
+            functools.partial(
+                torch.empty, x.shape, dtype=torch_dtype(x.dtype), device=torch.device("cpu")
+            )
+            for x in graph.outputs
+        ]
+        self._threads = torch.get_num_threads
+
+    def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+        frame = self._frame
+        dense = [x if x.is_contiguous() else x.detach().contiguous() for x in arguments]
+        outputs = [allocate() for allocate in self._outputs]
+        with team.lock:
+            words = frame.words
+            for word, tensor in enumerate(dense, frame.arguments):
+                words[word] = tensor.data_ptr()
+            for word, tensor in enumerate(outputs, frame.outputs):
+                words[word] = tensor.data_ptr()
+            for tensor, order, twin, _ in self._staged:
+                np.copyto(as_array(twin), state_array(tensor, order))
+            frame.call(numbers, self._threads())
+            for tensor, order, twin, is_written in self._staged:
+                if is_written:
+                    np.copyto(state_array(tensor, order), as_array(twin))
+        return outputs
