@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import os
 import threading
 import types
 import warnings
@@ -32,6 +31,7 @@ from .ir.passes.check_finite import check_finite
 from .runtime.backend import Executable
 from .runtime.cache import Compiler
 from .runtime.devices import Device, host_device
+from .runtime.lock import call_lock as _lock
 from .runtime.progress import progress
 from .runtime.sharding.device import ShardedDevice
 from .settings import Settings
@@ -41,20 +41,9 @@ MAX_CAPTURES_KEPT = 32
 CAPTURES_BEFORE_WARNING = 12
 _CAUSES_KEPT = 100
 
-# One for the process: programs share state, which one may move while another is reading it.
-_lock = threading.RLock()
-
 
 def call_lock() -> threading.RLock:
     return _lock
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
 
 
 def _device_for(captured: CapturedGraph, settings: Settings) -> Device:
