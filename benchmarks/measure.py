@@ -187,7 +187,7 @@ def speed(name: str, *sides: str) -> Figures:
 
 
 def own_work(name: str) -> Figures:
-    """The microseconds of a call on a device that computes nothing, less that device's own."""
+    """The microseconds of a call on a device that computes nothing."""
     import wholestep as ws
     from idle_device import IdleDevice
 
@@ -195,11 +195,10 @@ def own_work(name: str) -> Figures:
     step, batch = ws.compile(workload.step, device=device), workload.batch()
     for _ in range(3):
         step(*batch)
-    executable = device.backend.executable
-    whole = statistics.median(_turn(step, [batch]) for _ in range(3))
-    idle = _turn(executable.run, [((), ())])
+    turns = [_turn(step, [batch]) * 1e6 for _ in range(ROUNDS)]
     assert ws.explain(step).captures == 1
-    return {"us": (whole - idle) * 1e6, "state_tensors": executable.state_count}
+    figures = {"us": statistics.median(turns), "best_us": min(turns), "worst_us": max(turns)}
+    return figures | {"state_tensors": device.backend.state_count}
 
 
 def floor(name: str) -> Figures:

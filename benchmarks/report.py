@@ -138,6 +138,7 @@ def _own_work(results: Results) -> str:
     columns = {
         "state tensors": lambda row: str(row["own_work"]["state_tensors"]),
         "µs per call": lambda row: f"{row['own_work']['us']:.0f}",
+        "best to worst turn": lambda r: "{best_us:.0f} to {worst_us:.0f}".format(**r["own_work"]),
         "target": lambda row: str(_allowed_us(row)),
     }
     return _table(results, columns)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,17 +27,25 @@ class Bounds(NamedTuple):
     high: int
     exempt: int | None = None
 
-    def hold(self, given: Any) -> bool:
-        """For a tensor or an array."""
-        _, low, high, exempt = self
-        size = math.prod(given.shape)
-        if size <= _MAX_LISTED:
-            if size == 1:
-                found = given.item()
-                return low <= found < high or found == exempt
-            distinct = set((given if given.ndim == 1 else given.flatten()).tolist())
+    @property
+    def hold(self) -> Callable[[Any], bool]:
+        """The quickest test for a tensor or an array of this size."""
+        value, low, high, exempt = self
+        if value.size == 1:
+            return lambda given: low <= (found := given.item()) < high or found == exempt
+        if value.size > _MAX_LISTED:
+            return self._hold_for_many
+        is_flat = value.ndim == 1
+
+        def hold_for_few(given: Any) -> bool:
+            distinct = {*(given if is_flat else given.flatten()).tolist()}
             distinct.discard(exempt)
             return not distinct or (low <= min(distinct) and max(distinct) < high)
+
+        return hold_for_few
+
+    def _hold_for_many(self, given: Any) -> bool:
+        _, low, high, exempt = self
         if not isinstance(given, np.ndarray):
             given = as_array(given if given.is_cpu else given.cpu())
         if np.maximum.reduce(given, None) < high and low <= np.minimum.reduce(given, None):

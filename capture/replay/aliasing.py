@@ -20,11 +20,14 @@ class Span(NamedTuple):
     end: int
 
 
+def extent_of(tensor: Tensor) -> int:
+    """The bytes from its first to its last."""
+    return tensor.nbytes if tensor.is_contiguous() else Geometry.of(tensor).span * tensor.itemsize
+
+
 def span_of(tensor: Tensor) -> Span:
     start = tensor.data_ptr()
-    if tensor.is_contiguous():
-        return Span(start, start + tensor.nbytes)
-    return Span(start, start + Geometry.of(tensor).span * tensor.itemsize)
+    return Span(start, start + extent_of(tensor))
 
 
 class SpanIndex(Generic[T]):

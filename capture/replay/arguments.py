@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .aliasing import Located, overlaps, span_of
+from .aliasing import Located, extent_of, overlaps, span_of
 from .binding import Memory
 from .captured import CapturedGraph
 from .origins import Fixed, GradOf, Leaf
 from .slots import MismatchError
+from .trees import Flattened
 
 
 class Gathered(NamedTuple):
@@ -40,11 +41,20 @@ class Arguments:
         self._positions = [position for position, entry in plain if entry.in_graph]
         self._orders = [entry.order for _, entry in plain if entry.in_graph]
         self._permutes = any(order is not None for order in self._orders)
+        self._strides: Any = None
+        self._extents: list[int] = []
+        """Of the leaves when they last had `_strides`. Their shapes never differ."""
 
-    def plain(self, leaves: Sequence[Tensor], memory: Memory) -> list[Tensor] | None:
+    def plain(self, call: Flattened, memory: Memory) -> list[Tensor] | None:
         """The arguments, if they are only data: read, and apart from all that is written."""
-        if not self._are_plain or (self._writes and memory.reaches_written(leaves)):
+        if not self._are_plain:
             return None
+        leaves = call.tensors
+        if self._writes:
+            if call.strides != self._strides:
+                self._extents, self._strides = [*map(extent_of, leaves)], call.strides
+            if memory.reaches_written(leaves, self._extents):
+                return None
         arguments = [*map(leaves.__getitem__, self._positions)]
         return [*map(_permuted, arguments, self._orders)] if self._permutes else arguments
 
@@ -73,7 +83,8 @@ class Arguments:
         return Gathered(arguments, tensors, new_grads)
 
     def _shared_memory(self, tensors: dict[int, Tensor], memory: Memory) -> set[int]:
-        if self._reads_only_unshared and not memory.reaches_written(tensors.values()):
+        given = tensors.values()
+        if self._reads_only_unshared and not memory.reaches_written(given, map(extent_of, given)):
             return set()
         located = [Located(i, span_of(tensors[i]), entry.written) for i, entry in self._entries]
         found = overlaps(located, memory.spans)

@@ -126,12 +126,10 @@ class Memory:
             if not inputs[index].fresh
         ]
 
-    def reaches_written(self, tensors: Iterable[Tensor]) -> bool:
-        """Whether any of them reaches into state that the graph writes. May err toward yes."""
-        for tensor in tensors:
-            start = tensor.data_ptr()
-            end = start + tensor.nbytes if tensor.is_contiguous() else span_of(tensor).end
-            earlier = bisect.bisect_left(self._written_starts, end)
+    def reaches_written(self, tensors: Iterable[Tensor], extents: Iterable[int]) -> bool:
+        """Whether any reaches into state that the graph writes. May err toward yes."""
+        for start, extent in zip(map(_data_ptr, tensors), extents):  # noqa: B905
+            earlier = bisect.bisect_left(self._written_starts, start + extent)
             if earlier and self._written_reach[earlier - 1] > start:
                 return True
         return False

@@ -51,6 +51,7 @@ class Replay:
         self._seed_index = next(seeds, None)
         with torch.inference_mode(False):
             self._seed = torch.empty((), dtype=torch.int64, device="cpu")
+        self._fitting_structure = assumed.arguments
         self._names: Names | None = None
         self._memory: Memory | None = None
         self._gradients: GradientMemory | None = None
@@ -74,8 +75,10 @@ class Replay:
 
     def _check_assumptions(self, call: Flattened) -> Flattened:
         assumed = self._assumptions
-        if call.structure != assumed.arguments:
-            raise ArgumentMismatchError(assumed.arguments, call.structure)
+        if call.structure is not self._fitting_structure:
+            if call.structure != assumed.arguments:
+                raise ArgumentMismatchError(assumed.arguments, call.structure)
+            self._fitting_structure = call.structure
         if (modes := ambient_modes()) != assumed.modes:
             raise MismatchError(mode_difference(assumed.modes, modes))
         if not assumed.objects.holds():
@@ -128,7 +131,7 @@ class Replay:
             memory = self._memory = None
             found = dict(zip(self._gradient_inputs, gradients, strict=True))
             memory = self._memory = Memory(captured, self._executable, names.tensors | found)
-        arguments, gathered = self._arguments.plain(leaves, memory), None
+        arguments, gathered = self._arguments.plain(call, memory), None
         if arguments is None:
             gathered = self._arguments.gather(leaves, memory)
             arguments = gathered.arguments

@@ -18,13 +18,17 @@ class Conditions:
         self._graph, self._origins = assumptions.conditions, assumptions.condition_inputs
         self._inputs = [entry.value for entry in self._graph.inputs]
         self._evaluate = Interpreter(self._inputs, self._graph.roots)
+        self._reads_only_numbers = all(isinstance(origin, int) for origin in self._origins)
         self._last_passed: list[Any] | None = None
 
     def require(self, numbers: Sequence[float], leaves: Sequence[Tensor]) -> None:
-        values = [
-            numbers[origin] if isinstance(origin, int) else origin.fetch(leaves).item()
-            for origin in self._origins
-        ]
+        if self._reads_only_numbers:
+            values = [*map(numbers.__getitem__, self._origins)]  # type: ignore[arg-type]
+        else:
+            values = [
+                numbers[origin] if isinstance(origin, int) else origin.fetch(leaves).item()
+                for origin in self._origins
+            ]
         if values == self._last_passed:
             return
         arrays = [

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Sequence
 from itertools import repeat
 from operator import attrgetter, is_
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,7 +47,8 @@ class GradientBuffer:
         """Memory that the call may overwrite."""
         if self.alias is not None and not (
             self.is_intact()
-            and _holders([self], [self.storage]) == _sole_holders(self.owner.grad is self.alias)
+            and _holders([self.alias], [self.storage])
+            == _sole_holders(self.owner.grad is self.alias)
         ):
             self._allocate()
         if zeroed:
@@ -68,9 +70,8 @@ class GradientBuffer:
         self.owner.grad = self.alias
 
 
-def _holders(buffers: Sequence[GradientBuffer], storages: Sequence[int]) -> int:
+def _holders(aliases: list[Any], storages: Sequence[int]) -> int:
     """The references to the aliases, from Python and from C++, and to their storages."""
-    aliases = [*map(_alias, buffers)]
     return (
         sum(map(sys.getrefcount, aliases))
         + sum(map(internals.tensor_use_count, aliases))
@@ -85,7 +86,7 @@ def _sole_holders(attached: bool) -> int:
     buffer.attach()
     if not attached:
         buffer.owner.grad = None
-    return _holders([buffer], [buffer.storage])
+    return _holders([buffer.alias], [buffer.storage])
 
 
 _buffers: weakref.WeakValueDictionary[int, GradientBuffer] = weakref.WeakValueDictionary()
@@ -107,12 +108,8 @@ class _Intact:
         self.memory = [buffer.memory for buffer in buffers]
         self.added_to = [x for x, is_fresh in zip(self.memory, fresh, strict=True) if not is_fresh]
         self.storages = [buffer.storage for buffer in buffers]
-        self._buffers, self._addresses = buffers, [buffer.address for buffer in buffers]
-        self._same_metadata = internals.metadata_check(self.memory)
-
-    def holds(self) -> bool:
-        aliases = [*map(_alias, self._buffers)]
-        return self._same_metadata(*aliases) and [*map(_data_ptr, aliases)] == self._addresses
+        self.addresses = [buffer.address for buffer in buffers]
+        self.same_metadata = internals.metadata_check(self.memory)
 
 
 class GradientMemory:
@@ -122,29 +119,36 @@ class GradientMemory:
         self._owners, self._buffers, self._fresh = owners, [*map(_buffer_for, owners)], fresh
         self._any_fresh = any(fresh)
         self._intact: _Intact | None = None
+        self._sole_holders = [len(owners) * _sole_holders(attached) for attached in (False, True)]
 
     def gather(self) -> tuple[list[Tensor], Sequence[GradientBuffer]]:
         """Each gradient's memory, and the buffers to attach if the call succeeds."""
-        buffers, intact = self._buffers, self._intact
-        if intact is None or not intact.holds():
-            intact = self._intact = None
-            if all(buffer.is_intact() for buffer in buffers):
-                intact = self._intact = _Intact(buffers, self._fresh)
-        if intact is not None:
-            # The usual cases: as the last call left them, or after a zero_grad outside the step.
-            if all(map(is_, map(_grad, self._owners), map(_alias, buffers))):
-                if not self._any_fresh or self._are_unshared(intact, True):
-                    return intact.memory, ()
-            elif all(map(is_, map(_grad, self._owners), repeat(None))):  # noqa: SIM102
-                if self._are_unshared(intact, False):
-                    if intact.added_to:
-                        internals.zero_all(intact.added_to)
-                    return intact.memory, buffers
-        return self._gather_each()
+        return self._gather_all() or self._gather_each()
 
-    def _are_unshared(self, intact: _Intact, attached: bool) -> bool:
-        buffers = self._buffers
-        return _holders(buffers, intact.storages) == len(buffers) * _sole_holders(attached)
+    def _gather_all(self) -> tuple[list[Tensor], Sequence[GradientBuffer]] | None:
+        """The usual cases: all as the last call left them, or after a zero_grad outside it."""
+        buffers, intact = self._buffers, self._intact
+        aliases = [*map(_alias, buffers)]
+        if not (
+            intact is not None
+            and intact.same_metadata(*aliases)
+            and [*map(_data_ptr, aliases)] == intact.addresses
+        ):
+            self._intact = None
+            if not all(buffer.is_intact() for buffer in buffers):
+                return None
+            intact = self._intact = _Intact(buffers, self._fresh)
+        if all(map(is_, map(_grad, self._owners), aliases)):
+            if not self._any_fresh or _holders(aliases, intact.storages) == self._sole_holders[1]:
+                return intact.memory, ()
+        elif (
+            all(map(is_, map(_grad, self._owners), repeat(None)))
+            and _holders(aliases, intact.storages) == self._sole_holders[0]
+        ):
+            if intact.added_to:
+                internals.zero_all(intact.added_to)
+            return intact.memory, buffers
+        return None
 
     def _gather_each(self) -> tuple[list[Tensor], list[GradientBuffer]]:
         tensors, to_attach = [], []

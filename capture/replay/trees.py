@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import copy
 import dataclasses
 import enum
 import pathlib
@@ -110,12 +109,21 @@ class Flattened:
         self.containers: list[Any] = []
         self.objects: list[Any] = []
         """The arguments that are compared by identity."""
-        self._positions: dict[int, int] = {}
+        self._positions: Any = {}
+        """By a tensor's id. None until it is needed, after `of_tensors`."""
         describe = self.describe
         self.structure = (
             [*map(describe, args)],
             [(name, describe(x)) for name, x in kwargs.items()] if kwargs else [],
         )
+
+    @staticmethod
+    def of_tensors(tensors: list[Tensor], structure: Any, strides: list[Any]) -> Flattened:
+        """For arguments that are just these distinct tensors. Only a fork can be added to."""
+        call = _new(Flattened)
+        call.tensors, call.structure, call.strides = tensors, structure, strides
+        call.containers, call.objects, call._positions = [], [], None
+        return call
 
     def describe(self, value: Any) -> tuple[Any, ...]:
         if isinstance(value, Tensor):
@@ -151,13 +159,16 @@ class Flattened:
         return "value", type(value), _Identity(value)
 
     def position(self, tensor: Tensor) -> int:
-        return self._positions[id(tensor)]
+        return (self._positions or self._listed_positions())[id(tensor)]
+
+    def _listed_positions(self) -> dict[int, int]:
+        return {id(tensor): position for position, tensor in enumerate(self.tensors)}
 
     def fork(self) -> Flattened:
         """A copy to which more can be added."""
-        other = copy.copy(self)
-        for name in ("tensors", "strides", "containers", "objects", "_positions"):
-            setattr(other, name, copy.copy(getattr(self, name)))
+        other = Flattened.of_tensors([*self.tensors], self.structure, [*self.strides])
+        other.containers, other.objects = [*self.containers], [*self.objects]
+        other._positions = self._listed_positions()
         return other
 
 
@@ -165,7 +176,7 @@ class _Spelled(str):
     __repr__ = str.__str__
 
 
-_STRIDED = torch.strided
+_STRIDED, _new = torch.strided, object.__new__
 
 
 def require_plain(tensor: Tensor) -> None:
