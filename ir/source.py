@@ -23,6 +23,11 @@ class Source(NamedTuple):
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}{' (backward)' if self.backward else ''}"
 
+    @property
+    def code(self) -> str:
+        """Empty if the file cannot be read."""
+        return linecache.getline(self.file, self.line).strip()
+
     def describe_op(self, unnamed: str) -> str:
         """Such as "the gradient of aten.addmm in model.fc"."""
         op = f"{'the gradient of ' if self.backward else ''}{self.op or unnamed}"
@@ -31,8 +36,7 @@ class Source(NamedTuple):
     def quote(self) -> str:
         """The place and its line of code, for the end of an error message."""
         place = f"  {'in the gradient of' if self.backward else 'at'} {self.file}:{self.line}"
-        code = linecache.getline(self.file, self.line).strip()
-        return f"{place}\n    {code}" if code else place
+        return f"{place}\n    {self.code}" if self.code else place
 
 
 class _Origin(threading.local):

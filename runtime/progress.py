@@ -18,6 +18,8 @@ from ..ir.passes.watch import watching
 logger = logging.getLogger("wholestep")
 QUIET_SECONDS = 2.0
 _REDRAW_SECONDS = 0.25
+# Whoever comes first, and so the outermost of nested activities, has the terminal's last line.
+_one_line = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -25,7 +27,8 @@ def progress(activity: str) -> Iterator[None]:
     """Around work that may be long. `activity` reads like "compiling step for cpu"."""
     started = time.perf_counter()
     with contextlib.ExitStack() as stack:
-        if _wants_status_line():
+        if _wants_status_line() and _one_line.acquire(blocking=False):
+            stack.callback(_one_line.release)
             line = _StatusLine(activity, sys.stderr)
             stack.callback(line.erase)
             stack.enter_context(watching(line.note_pass))

@@ -1,0 +1,54 @@
+"""One compiled graph, and what can be found out about it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..ir import cost
+from ..ir.graph import Graph
+from ..ir.passes.watch import stages_of
+from ..runtime.backend import Executable
+from ..runtime.devices import Device
+from ..runtime.lock import call_lock
+from .timing import Timing, measure
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    graph: Graph
+    """As the back end was given it."""
+    executable: Executable
+    device: Device
+
+    @property
+    def flops(self) -> int:
+        """Of the graph as written, so that it is the same on every device."""
+        return sum(map(cost.flops, self.graph.nodes))
+
+    @property
+    def bytes_moved(self) -> int:
+        if launches := self.executable.launches:
+            return sum(launch.bytes_moved for launch in launches)
+        return sum(map(cost.bytes_moved, self.graph.nodes))
+
+    @property
+    def temporary_bytes(self) -> int:
+        known = self.executable.scratch_bytes
+        return cost.peak_temporary_bytes(self.graph) if known is None else known
+
+    @property
+    def peak_bytes(self) -> int:
+        held = [*(entry.value for entry in self.graph.inputs), *self.graph.outputs]
+        return self.temporary_bytes + sum(value.type.nbytes for value in held)
+
+    @cached_property
+    def timing(self) -> Timing:
+        with call_lock:
+            return measure(self.graph, self.executable)
+
+    @cached_property
+    def stages(self) -> list[tuple[str, Graph]]:
+        """Compiles again, so that no ordinary compilation has to keep them."""
+        with call_lock:
+            return [("capture", self.graph), *stages_of(self.device.backend.compile, self.graph)]

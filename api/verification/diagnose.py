@@ -1,0 +1,180 @@
+"""Given a step that went wrong, finds the cause: fixed Python state, a pass, or one op."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..capture.eager.modes import EachOp, HostCopies, blur, computed_by
+from ..capture.eager.snapshot import Snapshot
+from ..capture.internals import Op
+from ..capture.replay.trees import Flattened
+from ..compiled import CompiledFunction
+from ..ir.errors import CaptureError, UnsupportedOpError
+from ..ir.fingerprint import attr_key
+from ..ir.graph import Graph, Role
+from ..ir.passes.pipeline import as_recorded
+from ..ir.source import Source
+from ..ir.types import Shape
+from ..ir.value import Value
+from ..runtime.arrays import number_tensor, state_tensor
+from ..runtime.backend import Backend, BoundExecutable, Executable
+from ..runtime.devices import Device
+from . import reproducer
+from .compare import BLUR_SHARES, Values, mismatches
+from .shrink import Case, Shrinker, reference_for
+from .trial import Outcome, Trial, run_alone
+
+
+class Diagnosis(NamedTuple):
+    cause: str
+    source: Source | None = None
+    reproducer: Path | None = None
+
+
+class Failure(NamedTuple):
+    trial: Trial
+    before: Snapshot
+    step: int
+    expected: Outcome
+    device: Device
+    graph: Graph
+    """The capture that ran."""
+
+
+def diagnose(failure: Failure) -> Diagnosis:
+    return (
+        _fixed_python_state(failure)
+        or _faulty_back_end(failure)
+        or _faulty_capture_rule(failure)
+        or Diagnosis(
+            "no single op or pass differs. Either the step is not repeatable (it reads a clock, a "
+            "file or another thread), or it has an effect on Python objects that capture missed."
+        )
+    )
+
+
+def _fixed_python_state(failure: Failure) -> Diagnosis | None:
+    """Then a new capture, which runs the Python again, gets this step right."""
+    trial, before, step, expected, _, old = failure
+    fresh = CompiledFunction(trial.function, trial.settings)
+    if trial.mismatches(before, step, expected, trial.compiled(fresh, before, step)):
+        return None
+    known = set(map(_with_constants, old.nodes))
+    changed = (x for x in fresh._replays[0].captured.ir.nodes if _with_constants(x) not in known)
+    return Diagnosis(
+        "Python state was fixed at capture, and has changed since: a new capture agrees with "
+        "eager. Pass that state as an argument, keep it in a tensor, or move it out of the step.",
+        next((x.source for x in changed if x.op not in ("constant", "broadcast")), None),
+    )
+
+
+def _with_constants(node: Value) -> Hashable:
+    operands = (x.operands[0] if x.op == "broadcast" else x for x in node.operands)
+    constants = tuple(attr_key(x) for x in operands if x.op == "constant")
+    return node.source, node.op, node.type, attr_key(node), constants
+
+
+def _faulty_back_end(failure: Failure) -> Diagnosis | None:
+    trial, device = failure.trial, failure.device
+    probe = _Probe(device)
+    with as_recorded():
+        compiled = CompiledFunction(trial.function, replace(trial.settings, device=probe))
+        trial.compiled(compiled, failure.before, failure.step)
+    for case, place in probe.cases:
+        if (fault := Shrinker(device, place).fault_in(case)) is None:
+            continue
+        node, source = fault.node, None if fault.node is None else fault.node.source
+        what = "the whole graph with its updates" if node is None else f"the IR op {node.op}"
+        if source is not None and source.op:
+            what += f", from {source.describe_op('')}"
+        if fault.failing_pass is None:
+            cause = f"the '{device}' device gives wrong results for {what} ({fault.mismatch})."
+        else:
+            cause = f"the pass '{fault.failing_pass}' changes {what} ({fault.mismatch})."
+        return Diagnosis(cause, source, reproducer.for_graph(fault.case, device, place, cause))
+    return None
+
+
+class _Probe(Device, Backend):
+    """Stands in for a device, and keeps each graph that it runs together with its inputs."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device.name)
+        self.cases: list[tuple[Case, torch.device]] = []
+        self.backend, self.real = self, device.backend
+        self.tensor_devices = self.real.tensor_devices
+
+    def compile(self, graph: Graph) -> Executable:
+        return _Recorded(graph, self)
+
+
+class _Recorded(Executable, BoundExecutable):
+    def __init__(self, graph: Graph, probe: _Probe) -> None:
+        self._graph, self._probe = graph, probe
+        self._executable = probe.real.compile(graph)
+
+    def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
+        self._bound, self._state = self._executable.bind(state, orders), (state, orders)
+        return self
+
+    def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+        graph = self._graph
+        types = (value.dtype for value in graph.inputs_of(Role.NUMBER))
+        tensors = [
+            *arguments,
+            *map(state_tensor, *self._state),
+            *map(number_tensor, numbers, types),
+        ]
+        given = dict(zip((x for role in Role for x in graph.inputs_of(role)), tensors, strict=True))
+        copies = [
+            given[x.value].detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for x in graph.inputs
+        ]
+        place = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
+        self._probe.cases.append((Case(graph, copies), place))
+        return self._bound.run(arguments, numbers)
+
+
+def _faulty_capture_rule(failure: Failure) -> Diagnosis | None:
+    """Captures each op of an eager run alone, and gives it the operands that eager did."""
+    reference, found = reference_for(failure.device), []
+
+    def inspect(op: Op, args: Any, kwargs: dict[str, Any], source: Source | None) -> None:
+        if found:
+            return
+        captured = functools.partial(run_alone, device=reference)
+        # Some ops are only captured in context, as is `.item()`.
+        with contextlib.suppress(CaptureError, UnsupportedOpError), as_recorded():
+            actual = _run_op(captured, op, args, kwargs)
+            eager = functools.partial(_run_op, lambda f, *x: f(*x), op, args, kwargs)
+            reruns = [functools.partial(eager, share) for share in BLUR_SHARES]
+            for mismatch in mismatches(eager(), actual, reruns)[:1]:
+                where = f", in {source.describe_op('')}" if source and source.backward else ""
+                cause = f"{op} is captured wrongly{where} ({mismatch})."
+                copies = HostCopies(args, kwargs)
+                script = reproducer.for_op(op, copies.args, copies.kwargs, reference, cause)
+                found.append(Diagnosis(cause, source, script))
+
+    failure.before.restore()
+    mode = functools.partial(EachOp, run_alone, failure.before.labels, inspect)
+    failure.trial.under(mode, failure.before, failure.step)
+    return next(iter(found), None)
+
+
+def _run_op(
+    run: Callable[..., Any], op: Op, args: Any, kwargs: dict[str, Any], share: float | None = None
+) -> Values:
+    copies = HostCopies(args, kwargs)
+    for tensor in () if share is None else Flattened(copies.args, copies.kwargs).tensors:
+        blur(tensor, share or 0)
+    result = run(lambda args, kwargs: op(*args, **kwargs), copies.args, copies.kwargs)
+    tensors = computed_by(op, copies.args, copies.kwargs, result)
+    return {f"result {index}": tensor for index, tensor in enumerate(tensors)}

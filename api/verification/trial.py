@@ -1,0 +1,171 @@
+"""One step, run in any of several ways from a saved state."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..capture.eager.modes import GraphDraws, OtherRounding, blur
+from ..capture.eager.snapshot import Snapshot
+from ..capture.function import capture_call
+from ..capture.replay.origins import Fixed, Seed
+from ..capture.replay.trees import split
+from ..compiled import CompiledFunction
+from ..ir.options import Options
+from ..runtime.devices import Device
+from ..settings import Settings
+from .compare import BLUR_SHARES, Mismatch, Values, mismatches
+
+
+class Outcome(NamedTuple):
+    after: Snapshot
+    values: Values
+    """The results, and then the state."""
+
+
+class Trial:
+    """A function and its arguments. Making one changes nothing."""
+
+    def __init__(
+        self, compiled: CompiledFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.function, self.settings = compiled.captured_function(), compiled._settings
+        self._args, self._kwargs = args, kwargs
+        self._roots = {f"argument {key!r}": x for key, x in (*enumerate(args), *kwargs.items())}
+        start = self.snapshot()
+        try:
+            captured = capture_call(self.function, args, kwargs, self.settings.options.max_nodes)
+        finally:
+            start.restore()
+        self._draws = any(isinstance(number, Seed) for number in captured.numbers)
+        # Capture also finds what no reference of the user's leads to, as in a library's globals.
+        reached = {x.name: x.origin.tensor for x in captured.tensors if isinstance(x.origin, Fixed)}
+        optimizers = [guard.optimizer for guard in captured.assumptions.optimizers]
+        reached |= {f"optimizer {index}": x for index, x in enumerate(optimizers)}
+        self._roots |= {name: x for name, x in reached.items() if id(x) not in start.labels}
+        self._differentiable: list[str] | None = None
+        """From the first call, which is compiled: there a used-up loss comes back detached."""
+        self.start = self.snapshot(start)
+
+    def snapshot(self, earlier: Snapshot | None = None) -> Snapshot:
+        return Snapshot(self.function, self._roots, earlier)
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        before: Snapshot,
+        step: int,
+        context: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
+    ) -> Outcome:
+        """Runs `function` on the live objects, which `before` describes."""
+        torch.default_generator.manual_seed(step)
+        with context():
+            results = dict(_result_leaves("result", function(*self._args, **self._kwargs)))
+            if self._differentiable is None:
+                self._differentiable = [name for name, x in results.items() if _needs_grad(x)]
+            results |= self._gradients([results.get(name) for name in self._differentiable])
+        # A result may be a view of the state.
+        results |= {k: x.detach().clone() for k, x in results.items() if isinstance(x, Tensor)}
+        after = self.snapshot(before)
+        return Outcome(after, results | after.contents())
+
+    def _gradients(self, results: list[Any]) -> dict[str, Tensor | None]:
+        """For a forward pass: what a later `backward()` would get from it."""
+        results = list(filter(_needs_grad, results))
+        names = {id(x): name for name, x in reversed(self.start.values.items())}
+        inputs = [x for x in self.start.tensors() if x.requires_grad and id(x) in names]
+        if not results or not inputs:
+            return {}
+        # Not ones: the gradient of a normalized sum is zero, whether it is computed well or not.
+        weights = [torch.arange(x.numel()).cos().view(x.shape).to(x) for x in results]
+        found = torch.autograd.grad(results, inputs, weights, retain_graph=True, allow_unused=True)
+        return {f"the gradient of {names[id(x)]}": y for x, y in zip(inputs, found, strict=True)}
+
+    def compiled(self, compiled: Callable[..., Any], before: Snapshot, step: int) -> Outcome:
+        before.restore()
+        return self.call(compiled, before, step)
+
+    def eager(self, before: Snapshot, step: int) -> Outcome:
+        before.restore()
+        # With no mode if it can be helped, since PyTorch takes other paths under one.
+        mode = functools.partial(GraphDraws, run_alone) if self._draws else contextlib.nullcontext
+        return self.under(mode, before, step)
+
+    def under(self, mode: Callable[[], Any], before: Snapshot, step: int) -> Outcome:
+        @contextlib.contextmanager
+        def eagerly() -> Iterator[None]:
+            with _nothing_compiled(), mode():
+                yield
+
+        return self.call(self.function, before, step, eagerly)
+
+    def mismatches(
+        self, before: Snapshot, step: int, expected: Outcome, actual: Outcome
+    ) -> list[Mismatch]:
+        def rerun(share: float) -> Values:
+            before.restore()
+            for tensor in before.tensors():
+                blur(tensor, share)
+            return self.under(lambda: OtherRounding(run_alone, share), before, step).values
+
+        reruns = [functools.partial(rerun, share) for share in BLUR_SHARES]
+        # A gradient is made anew, and is no change from the last one.
+        updated = {name: x for name, x in before.contents().items() if not name.endswith(".grad")}
+        return mismatches(expected.values, actual.values, reruns, updated)
+
+
+def _result_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Tensor):
+        yield name, value
+    elif (branch := split(value)) is not None:
+        keys = list(value) if isinstance(value, dict) else []
+        for index, child in enumerate(branch.children):
+            key = keys[index] if len(keys) == len(branch.children) else index
+            yield from _result_leaves(f"{name}[{key!r}]", child)
+    elif type(value).__eq__ is not object.__eq__ or not hasattr(value, "__dict__"):
+        yield name, value
+    else:  # Two runs make two objects, which would never be equal.
+        attributes = vars(value).items()
+        yield from _result_leaves(name, {key: x for key, x in attributes if _is_data(x)})
+
+
+def _needs_grad(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _is_data(value: Any) -> bool:
+    return isinstance(value, Tensor | int | float | str)
+
+
+_call_compiled = CompiledFunction.__call__
+
+
+def run_alone(function: Callable[..., Any], *args: Any, device: Device | None = None) -> Any:
+    """Captures and calls `function`, even from within an eager run."""
+    settings = Settings(device=device or Device("tch"), options=Options())
+    with torch.no_grad():
+        return _call_compiled(CompiledFunction(function, settings), *args)
+
+
+@contextlib.contextmanager
+def _nothing_compiled() -> Iterator[None]:
+    """A compiled function or module inside the step runs its original, on this thread."""
+    thread = threading.get_ident()
+
+    def call(compiled: CompiledFunction, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            return compiled.captured_function()(*args, **kwargs)
+        return _call_compiled(compiled, *args, **kwargs)
+
+    CompiledFunction.__call__ = call  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        CompiledFunction.__call__ = _call_compiled  # type: ignore[method-assign]
