@@ -13,7 +13,6 @@ from torch import Tensor
 from ..ir import ops
 from ..ir.errors import CaptureError, UndeclaredInputError
 from ..ir.graph import Graph, Input, Role
-from ..ir.passes import simplify
 from ..ir.value import Value, ancestors
 from . import internals
 from .autodiff.recording import BackwardRecording
@@ -253,7 +252,7 @@ class _Assembly:
             Graph(inputs, self.outputs.values, updates, recorder.checks),
             Graph(inputs, [], {}, recorder.host.conditions),
         ):
-            graph = simplify(whole, self.absent)
+            graph = recorder.simplified(whole, self.absent)
             # A write of the old contents is dropped here, but still counts as a write to Python.
             needed = {*ancestors(graph.roots), *whole.updates}
             kept = [entry for entry in inputs if entry.value in needed]
@@ -281,6 +280,8 @@ class _Assembly:
         traits = TensorTraits(home.view.shape, torch_dtype(home.dtype), home.device)
         if isinstance(origin, Fixed | Leaf) and external.real is not None:
             traits = TensorTraits.of(external.real)
+            if external.view.shape != traits.shape or external.view.is_symbolic():
+                traits = traits._replace(shape=external.view.shape, strides=external.view.strides)
         fresh = external in self.fresh
         return TensorInput(
             origin,

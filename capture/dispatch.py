@@ -11,15 +11,18 @@ from torch import Tensor
 
 from ..ir import ops
 from ..ir.errors import CaptureError, DataDependentShapeError, UnsupportedOpError
+from ..ir.sizes import example_of
 from . import internals, meta, schemas
 from .dtypes import ir_dtype
+from .dynamic.numbers import size_of
+from .dynamic.views import same
 from .foreign import record_foreign
 from .frames import user_source
 from .geometry import Geometry
 from .internals import Op
 from .memory import Cell, Place
 from .meta import Argument, Meta
-from .numbers import SYMBOLIC, number_of
+from .numbers import SYMBOLIC, for_shape
 from .rules import table
 from .schemas import signature
 from .tensor import CapturedTensor
@@ -139,6 +142,8 @@ class Call:
             return Meta(view, value.dtype, value.is_conj(), value.is_neg())
         if isinstance(value, list | tuple):
             return tuple(map(self._freeze, value))
+        if (size := size_of(value)) is not None:
+            return Argument(type(example_of(size)), size)
         if isinstance(value, SYMBOLIC):
             value = True if value.node.is_bool() else 1 if value.node.is_int() else 1.0
         elif isinstance(value, torch.device):
@@ -152,8 +157,9 @@ class Call:
         if any(x.name == "device" for x in self.signature.parameters[len(self.args) :]):
             kwargs["device"] = Argument(torch.device, _META)
         args = self._freeze(self.args)
+        infer = meta.infer if self.recorder.named is None else self.recorder.named.infer
         try:
-            return meta.infer(self.op, args, tuple(kwargs.items()), torch.get_default_dtype())
+            return infer(self.op, args, tuple(kwargs.items()), torch.get_default_dtype())
         except (NotImplementedError, RuntimeError) as error:
             if torch.Tag.dynamic_output_shape in self.op.tags:
                 raise data_dependent_shape(str(self.op)) from error
@@ -182,8 +188,12 @@ class Call:
     def _by_rule(self, rule: table.Rule) -> Any:
         described = self.infer()
         bound = self.signature.bind(self.args, self.kwargs)
-        names = (parameter.name for parameter in self.signature.parameters)
-        passed = [x for name, x in zip(names, bound, strict=True) if name not in _PLACEMENT]
+        pairs = zip(self.signature.parameters, bound, strict=True)
+        passed = [
+            x if parameter.takes_symbolic or self.recorder.named is None else _as_sizes(x)
+            for parameter, x in pairs
+            if parameter.name not in _PLACEMENT
+        ]
         result = rule.build(meta.result_types(described), *map(self.for_rule, passed))
         if result is NotImplemented:
             return result
@@ -196,7 +206,10 @@ class Call:
             return bound[0]
         if rule.layout is not None:
             described = rule.layout(described, *bound)
-        return self.wrap(result, described, self.device())
+        wrapped = self.wrap(result, described, self.device())
+        if self.op is aten.clone.default and self.recorder.named is not None:
+            self.recorder.named.note_copy(self.recorder.place(bound[0]), wrapped.place)
+        return wrapped
 
     def wrap(self, result: Any, described: Any, device: torch.device) -> Any:
         if isinstance(described, list):
@@ -272,8 +285,10 @@ class Call:
                     f"result type {value.dtype} can't be cast to the desired output type "
                     f"{target.dtype}"
                 )
-            if target.shape != value.shape:
-                self.recorder.reshape_in_place(target, Geometry.contiguous(tuple(value.shape)))
+            shape = self.recorder.place(value).view.shape
+            held = self.recorder.place(target).view.shape
+            if held != shape and (len(held) != len(shape) or not all(map(same, held, shape))):
+                self.recorder.reshape_in_place(target, Geometry.contiguous(shape))
             self.recorder.write(target, self.recorder.read(value))
         return targets if len(outs) > 1 else targets[0]
 
@@ -289,7 +304,14 @@ def _settled(value: Any, parameter: schemas.Parameter) -> Any:
         return value
     if isinstance(value, list):
         return [_settled(item, parameter) for item in value]
-    return value if (number := number_of(value)) is None else number.concrete()
+    return for_shape(value)
+
+
+def _as_sizes(value: Any) -> Any:
+    """A rule gets a named size as it gets any other: as what goes into a shape."""
+    if isinstance(value, list):
+        return list(map(_as_sizes, value))
+    return value if (size := size_of(value)) is None else size
 
 
 def data_dependent_shape(what: str) -> DataDependentShapeError:

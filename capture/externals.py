@@ -44,9 +44,10 @@ class External:
         self.place = self.home
 
     @staticmethod
-    def of(tensor: Tensor, origin: Origin) -> External:
+    def of(tensor: Tensor, origin: Origin, view: Geometry | None = None) -> External:
         require_plain(tensor)
-        external = External(origin, Geometry.of(tensor), ir_dtype(tensor.dtype), tensor.device)
+        view = view or Geometry.of(tensor)
+        external = External(origin, view, ir_dtype(tensor.dtype), tensor.device)
         external.real, external.span = tensor, span_of(tensor)
         external.had_history = tensor.grad_fn is not None
         return external

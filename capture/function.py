@@ -14,6 +14,7 @@ from . import internals
 from .assemble import Boundary, assemble
 from .autodiff.recording import BackwardRecording
 from .context import suspended
+from .dynamic.sizes import NamedSizes
 from .frames import user_source
 from .recorder import Recorder
 from .replay.captured import CapturedGraph
@@ -28,10 +29,11 @@ def capture_call(
     kwargs: dict[str, Any],
     max_nodes: int,
     differentiable: bool = False,
+    named: NamedSizes | None = None,
 ) -> CapturedGraph:
     """If `differentiable`, and a result needs a gradient, the graph comes with a backward pass."""
     call = Flattened(args, kwargs)
-    recorder = Recorder(max_nodes)
+    recorder = Recorder(max_nodes, named)
     try:
         recorder.start()
         backward = BackwardRecording(recorder) if differentiable else None
@@ -79,10 +81,10 @@ def _record(
 
     containers: list[Any] = []
     with suspended():
-        named = [*zip(_parameter_names(function, len(args)), args, strict=True), *kwargs.items()]
+        labelled = [*zip(parameter_names(function, len(args)), args, strict=True), *kwargs.items()]
         values = [
             map_leaves(value, lambda leaf, name=name: stand_in(leaf, name), containers)  # type: ignore[misc]
-            for name, value in named
+            for name, value in labelled
         ]
         before = list(map(_entries, containers))
     result = function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
@@ -117,11 +119,14 @@ def _new_contents(container: Any, is_shared: bool) -> dict[Any, Any]:
     return dict(table)
 
 
-def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
+def parameter_names(function: Callable[..., Any], count: int | None = None) -> list[str]:
+    """Those of the first `count` positional arguments, or else all that it has."""
     try:
         target = function.forward if isinstance(function, nn.Module) else function
         parameters = list(inspect.signature(target).parameters.values())
     except (TypeError, ValueError):  # A builtin.
         parameters = []
+    if count is None:
+        return [x.name for x in parameters]
     names = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
     return [names[index] if index < len(names) else f"arg{index}" for index in range(count)]

@@ -1,171 +1,18 @@
-"""Views as pure ops.
-
-A tensor is a size, strides and an offset into some memory. These three are all that reading and
-writing need, so no view op has a rule of its own, and `as_strided` is no special case.
-"""
+"""Where a view lies within a real tensor. `ir/strided.py` reads and writes through views."""
 
 from __future__ import annotations
 
-import math
-from typing import NamedTuple
+from ..ir.strided import Geometry, in_memory_order, read, write
 
-from torch import Tensor
-
-from ..ir import ops
-from ..ir.types import INT64, Shape
-from ..ir.value import Value
-
-
-class Geometry(NamedTuple):
-    shape: Shape
-    strides: Shape
-    offset: int = 0
-
-    @staticmethod
-    def of(tensor: Tensor) -> Geometry:
-        return Geometry(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
-
-    @staticmethod
-    def contiguous(shape: Shape, order: Shape | None = None) -> Geometry:
-        """Without gaps, and with the axes in `order` from outermost to innermost."""
-        strides, step = [0] * len(shape), 1
-        for axis in reversed(order or range(len(shape))):
-            strides[axis], step = step, step * max(shape[axis], 1)
-        return Geometry(shape, tuple(strides))
-
-    @property
-    def span(self) -> int:
-        """How many elements of memory lie between the first and the last, both included."""
-        if 0 in self.shape:
-            return 0
-        return 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
-
-    def moving_axes(self) -> list[int]:
-        """The axes along which the address changes, outermost first."""
-        axes = [axis for axis, n in enumerate(self.shape) if n > 1 and self.strides[axis]]
-        return sorted(axes, key=lambda axis: -self.strides[axis])
-
-    def repeats_elements(self) -> bool:
-        steps = zip(self.shape, self.strides, strict=True)
-        return 0 not in self.shape and any(n > 1 and not stride for n, stride in steps)
-
-    def interleaves(self) -> bool:
-        """Whether one axis reaches into the next step of another, as `unfold`'s windows do."""
-        reach = 1
-        for axis in reversed(self.moving_axes()):
-            if self.strides[axis] < reach:
-                return True
-            reach += (self.shape[axis] - 1) * self.strides[axis]
-        return False
-
-    def is_dense(self) -> bool:
-        exact = self.span == math.prod(self.shape)
-        return exact and not self.repeats_elements() and not self.interleaves()
-
-    def partly_overlaps(self, other: Geometry) -> bool:
-        """PyTorch's own test, which only judges tensors without gaps."""
-        if not (self.span and other.span and self.is_dense() and other.is_dense()):
-            return False
-        if (self.offset, self.span) == (other.offset, other.span):
-            return self.shape == other.shape and self.moving_axes() != other.moving_axes()
-        return self.offset < other.offset + other.span and other.offset < self.offset + self.span
-
-    def memory_order(self) -> Shape | None:
-        """The permutation that makes a dense tensor contiguous, or None if it needs none."""
-        moving = self.moving_axes()
-        if moving == sorted(moving) or 0 in self.shape or not self.is_dense():
-            return None
-        return (*(axis for axis in range(len(self.shape)) if axis not in moving), *moving)
-
-
-def in_memory_order(value: Value, view: Geometry) -> Value:
-    """The distinct elements of a tensor with this geometry, with its moving axes sorted."""
-    if 0 in view.shape:
-        return value
-    moving = view.moving_axes()
-    kept = sorted(moving)
-    if view.repeats_elements():
-        region = ((0, n if axis in moving else 1, 1) for axis, n in enumerate(view.shape))
-        value = ops.slice_region(value, region)
-    if moving == kept:
-        return value
-    squeezed = ops.reshape(value, (view.shape[axis] for axis in kept))
-    return ops.transpose(squeezed, map(kept.index, moving))
-
-
-def _in_view_order(elements: Value, view: Geometry) -> Value:
-    """The inverse of `in_memory_order`."""
-    moving = view.moving_axes()
-    if moving != sorted(moving):
-        elements = ops.reshape(elements, (view.shape[axis] for axis in moving))
-        elements = ops.transpose(elements, ops.inverse_order(moving))
-    distinct = (n if axis in moving else 1 for axis, n in enumerate(view.shape))
-    return ops.broadcast(ops.reshape(elements, distinct), view.shape)
-
-
-def _as_slice(view: Geometry, size: int) -> tuple[Shape, ops.Region] | None:
-    """A shape for memory of `size` elements in which the view is a strided slice, if any."""
-    grid, region = [], []
-    offset, reach = view.offset, view.span
-    for axis in view.moving_axes():
-        count, stride = view.shape[axis], view.strides[axis]
-        row = math.gcd(size, stride)
-        reach -= (count - 1) * stride
-        if offset % row + reach > row:
-            return None
-        grid.append(size // row)
-        region.append((offset // row, count, stride // row))
-        size, offset = row, offset % row
-    if size > 1:
-        grid.append(size)
-        region.append((offset, 1, 1))
-    return tuple(grid), tuple(region)
-
-
-def _addresses(view: Geometry) -> Value:
-    moving = view.moving_axes()
-    addresses = ops.constant(view.offset, INT64)
-    for position, axis in enumerate(moving):
-        steps = ops.iota(view.shape[axis]) * view.strides[axis]
-        addresses = addresses + ops.along(steps, position, len(moving))
-    return addresses
-
-
-def read(memory: Value, view: Geometry) -> Value:
-    """The tensor that `view` picks from `memory`, whose elements count in row-major order."""
-    if 0 in view.shape:
-        return ops.full(view.shape, 0, memory.dtype)
-    found = _as_slice(view, memory.size)
-    if found is None:
-        flat = ops.reshape(memory, (memory.size,))
-        return _in_view_order(ops.gather(flat, [_addresses(view)], [0]), view)
-    grid, region = found
-    if region != ops.whole_region(grid):
-        memory = ops.slice_region(ops.reshape(memory, grid), region)
-    return _in_view_order(memory, view)
-
-
-def write(memory: Value, view: Geometry, value: Value) -> Value:
-    """`memory` after storing `value` through `view`."""
-    if 0 in view.shape:
-        return memory
-    elements = in_memory_order(value, view)
-    found = _as_slice(view, memory.size)
-    if found is None:
-        addresses = _addresses(view)
-        flat = ops.reshape(memory, (memory.size,))
-        return ops.scatter(flat, ops.reshape(elements, addresses.shape), [addresses], [0])
-    grid, region = found
-    if region == ops.whole_region(grid):
-        return elements
-    elements = ops.reshape(elements, (count for _, count, _ in region))
-    return ops.update_slice(ops.reshape(memory, grid), elements, region)
+__all__ = ["Geometry", "in_memory_order", "packed", "read", "write"]
 
 
 def packed(view: Geometry, whole: Geometry) -> Geometry | None:
     """`view` within a gapless copy of `whole`, or None if it leaves the elements of `whole`."""
     if 0 in view.shape:
         return view
+    if view.is_symbolic(*whole.shape) and whole.is_dense():
+        return view._replace(offset=view.offset - whole.offset)  # Binding checks its reach.
     # Runs of memory, outermost first. Axes that continue one another form a single run.
     runs: list[tuple[int, int]] = []
     for axis in whole.moving_axes():

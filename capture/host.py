@@ -12,9 +12,10 @@ from ..ir import ops
 from ..ir.errors import UninitializedValueError
 from ..ir.graph import Check
 from ..ir.interpreter import kernel_for
+from ..ir.sizes.expressions import Formula, as_size, assuming, dims_in, example_of, substitute
 from ..ir.source import Source
 from ..ir.types import Array
-from ..ir.value import Value
+from ..ir.value import Value, apply
 from .frames import user_source
 
 
@@ -36,6 +37,8 @@ class HostValues:
         self.conditions: list[Check] = []
         self._arrays: dict[Value, Array | None] = {}
         self._varying: set[Value] = set()
+        self._sized: dict[Value, set[Formula]] = {}
+        """The named dimensions that a value depends on."""
 
     def offer(self, placeholder: Value, current: Array) -> None:
         """Says that the host can read this input before each call, and what it holds now."""
@@ -56,20 +59,36 @@ class HostValues:
             elif waiting := [x for x in node.operands if x not in arrays]:
                 stack += waiting
             else:
+                static = node if assuming.facts is None else self._at_example(node)
                 with np.errstate(all="ignore"):
-                    arrays[node] = kernel_for(node)(*(arrays[x] for x in node.operands))
+                    arrays[node] = kernel_for(static)(*(arrays[x] for x in node.operands))
                 if not self._varying.isdisjoint(node.operands):
                     self._varying.add(node)
         return arrays[value]
 
+    def _at_example(self, node: Value) -> Value:
+        attrs = substitute(tuple(node.attrs.values()), example_of)
+        found = {dim for x in node.attrs.values() for dim in dims_in(x)}
+        found.update(*(self._sized.get(x, ()) for x in node.operands))
+        if not found:
+            return node
+        self._sized[node] = found
+        if node.op == "result":
+            return node
+        operands = [ops.placeholder(*substitute(x.type, example_of)) for x in node.operands]
+        return apply(node.op, *operands, **dict(zip(node.attrs, attrs, strict=True)))
+
     def is_constant(self, value: Value) -> bool:
-        return self.peek(value) is not None and value not in self._varying
+        is_known = self.peek(value) is not None
+        return is_known and value not in self._varying and value not in self._sized
 
     def decide(self, value: Value, capture_id: int) -> Array:
         """Like `peek`, for when Python is about to depend on the answer."""
         array = self.peek(value)
         if array is None:
             raise no_value(capture_id)
+        for dim in sorted(self._sized.get(value, ()), key=str):
+            as_size(dim).fixed()
         if value in self._varying:
             same = ops.reduce("min", ops.eq(value, ops.constant(array, value.dtype)))
             message = "a hyperparameter or step counter now takes another branch"

@@ -23,11 +23,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..ir.errors import CaptureError, PythonWriteError
+from ..ir.sizes.expressions import assuming
 from . import control_flow, internals, number_functions, stock
 from .context import active, suspended
+from .dynamic import numbers as size_numbers
 from .frames import user_source
 from .host import no_value
 from .internals import TensorBase
+from .numbers import SYMBOLIC
 from .replay.interrupts import Uninterrupted
 from .replay.trees import Flattened
 from .tracking import idioms, randomness
@@ -39,7 +42,7 @@ _ABSENT = object()
 _lock = threading.Lock()
 _captures = 0
 _undo = contextlib.ExitStack()
-_shadowed: set[int] = set()
+_shadowed: set[tuple[int, bool]] = set()
 
 
 @contextlib.contextmanager
@@ -61,7 +64,7 @@ def installed() -> Iterator[None]:
 
 
 def record_functions_in(namespace: dict[str, Any]) -> None:
-    """Patches, for one module, `max`, `min`, `next` and what it has imported from `math`."""
+    """Patches, for one module, `max`, `min`, `len`, `next` and what it has imported from `math`."""
 
     def restore(name: str, ours: Any, old: Any) -> None:
         if namespace.get(name) is ours:
@@ -69,12 +72,15 @@ def record_functions_in(namespace: dict[str, Any]) -> None:
             if old is _ABSENT:
                 del namespace[name]
 
-    if id(namespace) not in _shadowed:
+    is_dynamic = assuming.facts is not None
+    if (id(namespace), is_dynamic) not in _shadowed:
         with Uninterrupted(), _lock:
-            _shadowed.add(id(namespace))
+            _shadowed.add((id(namespace), is_dynamic))
             replacements = number_functions.replacements(namespace)
             if "next" not in namespace:
                 replacements["next"] = _gated(next, _next_item)
+            if is_dynamic and "len" not in namespace:
+                replacements["len"] = size_numbers.length
             for name, ours in replacements.items():
                 _undo.callback(restore, name, ours, namespace.get(name, _ABSENT))
                 namespace[name] = ours
@@ -296,6 +302,8 @@ def _randomness() -> None:
 def _numbers() -> None:
     for name, function in number_functions.MATH.items():
         _replace(math, name, function)
+    for cls in SYMBOLIC:
+        _replace(cls, "__init__", size_numbers.adopting(cls.__init__))
 
     @_patch(torch, "tensor", "as_tensor")
     def from_data(recorder: Recorder, original: Any, data: Any, *args: Any, **kwargs: Any) -> Any:

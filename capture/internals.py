@@ -94,6 +94,11 @@ def decomposition(op: Op) -> Callable[..., Any] | None:
     return decomposition_table.get(op)
 
 
+def python_meta_kernels() -> contextlib.AbstractContextManager[None]:
+    """Prefers PyTorch's kernels that are written in Python, which take symbolic sizes."""
+    return _C._EnablePythonDispatcher()
+
+
 def wrapper_tensor(cls: type, shape: Sequence[int], **options: Any) -> Any:
     """A tensor of class `cls` that has metadata and no memory."""
     return Tensor._make_wrapper_subclass(cls, shape, **options)
@@ -233,3 +238,31 @@ def outside_dispatch() -> Iterator[None]:
     """Runs real ops from within capture, unseen by it and by autocast."""
     with without_dispatch_modes(), _C._DisableAutocast():
         yield
+
+
+def reasons_about_sizes(module_name: str) -> bool:
+    """Whether the module is one of torch's that ask whether a comparison holds for all sizes."""
+    return module_name.startswith(("torch._", "torch.fx."))
+
+
+class _SizeOracle:
+    """What `torch.fx.experimental.symbolic_shapes` asks of a ShapeEnv."""
+
+    @staticmethod
+    def evaluate_sym_node(
+        node: Any, size_oblivious: bool = False, fallback_value: Any = None
+    ) -> Any:
+        return node.concrete() if fallback_value is None else node.either_way(fallback_value)
+
+    @staticmethod
+    def _maybe_evaluate_static(node: Any) -> bool | None:
+        return node.facts.known(node.expression)
+
+
+def size_node_attribute(node: Any, name: str) -> Any:
+    """The attributes of torch's own SymNode that its Python code reads."""
+    found = {"shape_env": _SizeOracle, "expr": node, "_hint": None, "hint": None, "constant": None}
+    found["free_symbols"] = set()  # It has no unbacked ones, which is what kernels ask.
+    if name not in found:
+        raise AttributeError(f"a named size has no attribute {name!r}")
+    return found[name]

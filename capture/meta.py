@@ -32,11 +32,11 @@ class Argument(NamedTuple):
     value: Hashable
 
 
-def _thaw(frozen: Any) -> Any:
+def thaw(frozen: Any) -> Any:
     if isinstance(frozen, Argument):
         return frozen.value
     if not isinstance(frozen, Meta):
-        return [_thaw(item) for item in frozen]
+        return [thaw(item) for item in frozen]
     # Ample storage, since how far a view may reach is for the real memory to say.
     storage = torch.empty(2**40, dtype=frozen.dtype, device="meta")
     tensor = storage.as_strided(*frozen.view)
@@ -46,10 +46,10 @@ def _thaw(frozen: Any) -> Any:
     return tensor
 
 
-def _describe(result: Any) -> Any:
+def describe(result: Any) -> Any:
     if isinstance(result, Tensor):
         return Meta(Geometry.of(result), result.dtype, result.is_conj(), result.is_neg())
-    return [_describe(item) for item in result] if isinstance(result, tuple | list) else result
+    return [describe(item) for item in result] if isinstance(result, tuple | list) else result
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -58,7 +58,7 @@ def infer(
 ) -> Any:
     """A Meta for each returned tensor. `default_dtype` is only there for the cache's key."""
     with suspended():
-        return _describe(op(*map(_thaw, args), **{name: _thaw(x) for name, x in kwargs}))
+        return describe(op(*map(thaw, args), **{name: thaw(x) for name, x in kwargs}))
 
 
 def result_types(described: Any) -> Any:

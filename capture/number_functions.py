@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..ir import ops
 from ..ir.value import Value
-from .numbers import as_number, greater, lesser, number_of
+from .numbers import as_number, number_of
 
 _BUILDERS: dict[str, dict[int, Callable[..., Value]]] = {
     **{
@@ -38,12 +38,12 @@ def _recorded(name: str) -> Callable[..., Any]:
         if number is None or len(args) not in builders:
             return original(*args)
         first, *others = (as_number(x, number) or number.wrap(float(x)) for x in args)
-        return first.combine(builders[len(args)], *others, to_float=True).symbolic()
+        return first.function(name, builders[len(args)], *others).symbolic()
 
     return recorded
 
 
-def _extreme(builtin: Callable[..., Any], combine: Callable[..., Any]) -> Callable[..., Any]:
+def _extreme(builtin: Callable[..., Any], method: str) -> Callable[..., Any]:
     @functools.wraps(builtin)
     def extreme(*args: Any, **kwargs: Any) -> Any:
         items = args[0] if len(args) == 1 and isinstance(args[0], list | tuple) else args
@@ -51,13 +51,13 @@ def _extreme(builtin: Callable[..., Any], combine: Callable[..., Any]) -> Callab
         operands: list[Any] = [as_number(x, number) for x in items] if number else [None]
         if kwargs or None in operands:
             return builtin(*args, **kwargs)
-        return functools.reduce(combine, operands).symbolic()
+        return functools.reduce(lambda a, b: getattr(a, method)(b), operands).symbolic()
 
     return extreme
 
 
 MATH = {name: _recorded(name) for name in _BUILDERS}
-BUILTINS = {"max": _extreme(builtins.max, greater), "min": _extreme(builtins.min, lesser)}
+BUILTINS = {"max": _extreme(builtins.max, "sym_max"), "min": _extreme(builtins.min, "sym_min")}
 
 
 def replacements(namespace: dict[str, Any]) -> dict[str, Callable[..., Any]]:

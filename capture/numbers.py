@@ -5,6 +5,7 @@ They subclass torch's symbolic types because only those pass through its C++ as 
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import operator
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from .recorder import Recorder
 
 SYMBOLIC = (torch.SymFloat, torch.SymInt, torch.SymBool)
+set_class = vars(object)["__class__"].__set__
 
 
 class Number:
@@ -68,6 +70,17 @@ class Number:
             return False
         return self.recorder.host.decide(self.value, self.capture_id).item()
 
+    def for_comparison(self) -> Any:
+        """What Python gets from `<` and its like."""
+        return self.concrete() if self.has_hint() else self.symbolic()
+
+    def fits_in_shape(self) -> bool:
+        return False
+
+    def function(self, name: str, build: Callable[..., Value], *others: Number) -> Number:
+        """`math`'s function of this name."""
+        return self.combine(build, *others, to_float=True)
+
     def combine(
         self, build: Callable[..., Value], *others: Number, to_float: bool = False
     ) -> Number:
@@ -107,6 +120,12 @@ class Number:
 
     def neg(self) -> Number:
         return self.combine(ops.neg)
+
+    def abs(self) -> Number:
+        return self.combine(ops.absolute)
+
+    def truth(self) -> Number:
+        return self.combine(lambda x: ops.ne(x, 0))
 
     def sym_float(self) -> Number:
         return self.combine(lambda x: x, to_float=True)
@@ -154,15 +173,17 @@ _COMPARISONS = {
     }.items()
 }
 # Python's max and min keep the first argument unless the second beats it, which matters for NaN.
-greater = _node_method(lambda a, b: ops.select(b > a, b, a))
-lesser = _node_method(lambda a, b: ops.select(b < a, b, a))
-for _name, _method in {
-    **_ARITHMETIC,
-    **_COMPARISONS,
-    "sym_max": greater,
-    "sym_min": lesser,
-}.items():
-    setattr(Number, _name, _method)
+_EXTREMES = {
+    "sym_max": _node_method(lambda a, b: ops.select(b > a, b, a)),
+    "sym_min": _node_method(lambda a, b: ops.select(b < a, b, a)),
+}
+_ROUNDINGS = {"floor": ops.floor, "ceil": ops.ceil, "trunc": ops.trunc, "round": ops.round_even}
+
+
+def _whole(rounding: Callable[[Value], Value]) -> Callable[..., Number]:
+    return lambda self: self.combine(
+        lambda x: ops.cast(rounding(x), INT64) if x.dtype == FLOAT64 else x
+    )
 
 
 def _power(base: Number, exponent: Number) -> Number:
@@ -189,6 +210,21 @@ def _bitwise(op: str) -> Callable[..., Number]:
     return method
 
 
+for _name, _method in {
+    **_ARITHMETIC,
+    **_COMPARISONS,
+    **_EXTREMES,
+    **{name: _whole(rounding) for name, rounding in _ROUNDINGS.items()},
+    **{f"bitwise_{op}": _bitwise(op) for op in ("and", "or", "xor")},
+    "pow": _power,
+}.items():
+    setattr(Number, _name, _method)
+
+
+def _named(name: str) -> Callable[..., Number]:
+    return lambda number, *others: getattr(number, name)(*others)
+
+
 def as_number(operand: object, like: Number) -> Number | None:
     if isinstance(operand, SYMBOLIC):
         return operand.node if isinstance(operand.node, Number) else None
@@ -198,12 +234,12 @@ def as_number(operand: object, like: Number) -> Number | None:
 
 
 def _operator(method: Callable[..., Number], reflected: bool = False) -> Callable[..., Any]:
-    def recorded(self: _Symbolic, operand: object) -> Any:
+    def recorded(self: Arithmetic, operand: object) -> Any:
         other = as_number(operand, self.node)
         if other is None:
             return NotImplemented
         result = method(other, self.node) if reflected else method(self.node, other)
-        return result.concrete() if result.is_bool() and result.has_hint() else result.symbolic()
+        return result.for_comparison() if result.is_bool() else result.symbolic()
 
     return recorded
 
@@ -225,7 +261,7 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
 }
 
 
-class _Symbolic:
+class Arithmetic:
     """Python's arithmetic, recorded."""
 
     node: Any
@@ -241,48 +277,43 @@ class _Symbolic:
         concrete = (x.node.concrete() if number_of(x) else x for x in operands)
         return getattr(ufunc, method)(*concrete, **options)
 
-    def _apply(self, build: Callable[[Value], Value]) -> Any:
-        return self.node.combine(build).symbolic()
-
-    def _whole(self, rounding: Callable[[Value], Value]) -> Any:
-        return self._apply(lambda x: ops.cast(rounding(x), INT64) if x.dtype == FLOAT64 else x)
-
     def __divmod__(self: Any, other: object) -> Any:
         return self // other, self % other
 
     def __neg__(self) -> Any:
-        return self._apply(ops.neg)
+        return self.node.neg().symbolic()
 
     def __pos__(self) -> Any:
         return self
 
     def __abs__(self) -> Any:
-        return self._apply(ops.absolute)
+        return self.node.abs().symbolic()
 
     def __floor__(self) -> Any:
-        return self._whole(ops.floor)
+        return self.node.floor().symbolic()
 
     def __ceil__(self) -> Any:
-        return self._whole(ops.ceil)
+        return self.node.ceil().symbolic()
 
     def __trunc__(self) -> Any:
-        return self._whole(ops.trunc)
+        return self.node.trunc().symbolic()
 
     def __round__(self, ndigits: Any = None) -> Any:
         if ndigits is None:
-            return self._whole(ops.round_even)
+            return self.node.round().symbolic()
         if not self.node.is_float():
             return self if ndigits >= 0 else round(self / 10**-ndigits) * 10**-ndigits
-        return self._apply(lambda x: ops.round_even(x * 10.0**ndigits) / 10.0**ndigits)
+        scale = 10.0**ndigits
+        return self.node.combine(lambda x: ops.round_even(x * scale) / scale).symbolic()
 
     def __bool__(self) -> bool:
-        return self.node.combine(lambda x: ops.ne(x, 0)).concrete()
+        return self.node.truth().concrete()
 
     def __float__(self) -> float:
         return float(self.node.concrete())
 
     def __int__(self) -> int:
-        return int(self.node.concrete())
+        return int(self.node.trunc().concrete())
 
     def __hash__(self) -> int:
         return hash(self.node.concrete())
@@ -300,22 +331,15 @@ class _Symbolic:
         return self
 
 
-for _name, _method in {**_ARITHMETIC, "pow": _power}.items():
-    setattr(_Symbolic, f"__{_name}__", _operator(_method))
-    setattr(_Symbolic, f"__r{_name}__", _operator(_method, reflected=True))
-for _name, _method in _COMPARISONS.items():
-    setattr(_Symbolic, f"__{_name}__", _operator(_method))
-
-for _name, _method in {
-    "and": _bitwise("and"),
-    "or": _bitwise("or"),
-    "xor": _bitwise("xor"),
-}.items():
-    setattr(_Symbolic, f"__{_name}__", _operator(_method))
-    setattr(_Symbolic, f"__r{_name}__", _operator(_method, reflected=True))
+for _name in (*_ARITHMETIC, "pow", "bitwise_and", "bitwise_or", "bitwise_xor"):
+    _magic = _name.removeprefix("bitwise_")
+    setattr(Arithmetic, f"__{_magic}__", _operator(_named(_name)))
+    setattr(Arithmetic, f"__r{_magic}__", _operator(_named(_name), reflected=True))
+for _name in (*_COMPARISONS, *_EXTREMES):
+    setattr(Arithmetic, f"__{_name}__", _operator(_named(_name)))
 
 _CLASSES: dict[DType, type] = {
-    dtype: type(f"Captured{name}", (_Symbolic, base), {})
+    dtype: type(f"Captured{name}", (Arithmetic, base), {})
     for dtype, name, base in (
         (FLOAT64, "Float", torch.SymFloat),
         (INT64, "Int", torch.SymInt),
@@ -328,16 +352,21 @@ def _refuse_op(cls: type, *_: Any, **__: Any) -> Any:
     raise outside_scope()
 
 
-_EXPIRED = {
-    cls: type(cls.__name__, (cls,), {"__torch_function__": classmethod(_refuse_op)})
-    for cls in _CLASSES.values()
-}
+@functools.cache
+def _expired(cls: type) -> type:
+    return type(cls.__name__, (cls,), {"__torch_function__": classmethod(_refuse_op)})
 
 
 def expire(symbolic: Any) -> None:
     """Outside a capture, torch's kernels would take the number for NaN without a word."""
-    symbolic.__class__ = _EXPIRED[type(symbolic)]
+    set_class(symbolic, _expired(type(symbolic)))
 
 
 def number_of(value: object) -> Number | None:
     return value.node if isinstance(value, SYMBOLIC) and isinstance(value.node, Number) else None
+
+
+def for_shape(value: Any) -> Any:
+    """A size or an axis. Of the symbolic numbers, only a named size can stay one."""
+    number = number_of(value)
+    return value if number is None or number.fits_in_shape() else number.concrete()

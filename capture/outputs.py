@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..ir.errors import CaptureError
@@ -53,6 +54,9 @@ class Outputs:
         if number_of(value) is not None:
             position = self.add(self._recorder.own_number(value).value)
             return lambda tensors, outputs: outputs[position].item()
+        if isinstance(value, torch.Size) and any(map(number_of, value)):
+            sizes = self.builder(tuple(value))
+            return lambda tensors, outputs: torch.Size(sizes(tensors, outputs))
         objects = self._recorder.objects
         branch = None if id(value) in objects.seen else split(value)
         if branch is None and any(True for _ in objects.captured_within(value)):

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,13 +14,16 @@ from torch import Tensor
 
 from ..ir import ops
 from ..ir.errors import CaptureError, NodeLimitError, ScopeActiveError, ScopeCompletedError
-from ..ir.graph import Check
+from ..ir.graph import Check, Graph
+from ..ir.passes import simplify
+from ..ir.passes.rewrite import Rules, rewrite
 from ..ir.source import origin
 from ..ir.value import Value
 from . import interception, internals, overrides
 from .context import active, outside_scope, suspended
 from .dispatch import RecordingMode
 from .dtypes import to_array
+from .dynamic.sizes import NamedSizes
 from .externals import External, Externals, show_write
 from .frames import OpSources, raised_at, user_source
 from .geometry import Geometry
@@ -38,7 +42,8 @@ from .tracking.randomness import Randomness
 
 
 class Recorder:
-    def __init__(self, max_nodes: int) -> None:
+    def __init__(self, max_nodes: int, named: NamedSizes | None = None) -> None:
+        self.named = named
         self.ids = itertools.count()
         self.mode = RecordingMode(self)
         self.modes = ambient_modes()
@@ -82,6 +87,8 @@ class Recorder:
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             undo.enter_context(self.mode)
             undo.enter_context(overrides.enabled())
+            if self.named is not None:
+                undo.enter_context(self.named.active(self))
             active.recorder = self
             undo.callback(setattr, active, "recorder", None)
             undo.callback(setattr, origin, "source", None)
@@ -127,6 +134,13 @@ class Recorder:
             )
         origin.source = self._sources.current()
 
+    def for_torch(self, view: Geometry) -> Geometry:
+        return view if self.named is None else self.named.for_torch(view)
+
+    def simplified(self, graph: Graph, fixed: Mapping[Value, Value] | None = None) -> Graph:
+        """Most rewrites compare sizes, so with named ones they wait for binding."""
+        return simplify(graph, fixed) if self.named is None else rewrite(graph, Rules(), fixed)
+
     def place(self, tensor: Tensor) -> Place:
         if not isinstance(tensor, CapturedTensor):
             return self.external(tensor).place
@@ -170,6 +184,8 @@ class Recorder:
         if self.journal is not None:
             for cell in (place.cell, *(other.cell for other in sharing)):
                 self.journal.setdefault(cell, cell.contents)
+        if self.named is not None:
+            self.named.note_write(place.cell)
         place.cell.write(place.view, value)
         for other in sharing:
             assert external is not None
@@ -183,7 +199,7 @@ class Recorder:
         return CapturedTensor.at(self.externals.add(external).home, self)
 
     def argument(self, example: Tensor, leaf: Leaf) -> tuple[External, CapturedTensor]:
-        external = External.of(example, leaf)
+        external = External.of(example, leaf, self.named and self.named.view_of(example, leaf))
         with torch.inference_mode(example.is_inference()):
             stand_in = self.stand_in(external)
             stand_in.requires_grad = example.requires_grad
@@ -208,7 +224,7 @@ class Recorder:
         if external is None and (missing := view.offset + view.span - memory.size) > 0:
             place.cell.contents = ops.pad(ops.reshape(memory, (memory.size,)), [(0, missing, 0)])
         tensor.place = place._replace(view=view)
-        internals.set_geometry(tensor, *view)
+        internals.set_geometry(tensor, *self.for_torch(view))
 
     def assign_data(self, tensor: Tensor, data: Tensor) -> None:
         old, new = self.place(tensor), self.place(data)

@@ -13,10 +13,9 @@ from torch.overrides import TorchFunctionMode
 from ..ir import ops
 from ..ir.errors import CaptureError, PythonWriteError
 from ..ir.graph import Check, Graph, Input, Role
-from ..ir.passes import simplify
 from ..ir.value import Value
 from . import internals
-from .context import active
+from .context import active, current
 from .frames import user_source
 from .memory import Cell
 from .tensor import CapturedTensor
@@ -68,7 +67,7 @@ def as_graphs(
         inputs = [Input(x, Role.ARGUMENT, f"in{i}") for i, x in enumerate(copies.values())]
         for node in nodes:
             copies[node] = node.with_operands(tuple(copies[x] for x in node.operands))
-        graphs.append(simplify(Graph(inputs, [copies[x] for x in region.outputs])))
+        graphs.append(current().simplified(Graph(inputs, [copies[x] for x in region.outputs])))
     return list(read), graphs
 
 

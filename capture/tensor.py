@@ -29,11 +29,12 @@ class CapturedTensor(Tensor):
 
     @staticmethod
     def at(place: Place, recorder: Recorder) -> CapturedTensor:
+        shape, strides, offset = recorder.for_torch(place.view)
         tensor = internals.wrapper_tensor(
             CapturedTensor,
-            place.view.shape,
-            strides=place.view.strides,
-            storage_offset=place.view.offset,
+            shape,
+            strides=strides,
+            storage_offset=offset,
             dtype=torch_dtype(place.dtype),
             device=place.device,
         )
@@ -55,7 +56,9 @@ class CapturedTensor(Tensor):
         return self.detach().clone().requires_grad_(self.requires_grad)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"CapturedTensor({self.capture_id}, shape={tuple(self.shape)}, dtype={self.dtype})"
+        return (
+            f"CapturedTensor({self.capture_id}, shape={self.place.view.shape}, dtype={self.dtype})"
+        )
 
     def __format__(self, spec: str) -> str:
         return self._unreadable() if spec else repr(self)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +11,7 @@ import numpy as np
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = np.ndarray[Any, DType]
 Shape: TypeAlias = tuple[int, ...]
-"""Sizes. Until `passes.bind_dims` has run, one may be a `NamedDim` standing in for an int."""
+"""Sizes. Until `passes.bind_dims` has run, one may be a `sizes.Size` standing in for an int."""
 
 BOOL: DType = np.dtype(np.bool_)
 UINT8: DType = np.dtype(np.uint8)
@@ -74,31 +72,6 @@ def short_name(dtype: DType) -> str:
     if dtype == BOOL:
         return "bool"
     return "bf16" if dtype == BFLOAT16 else f"{dtype.kind}{dtype.itemsize * 8}"
-
-
-@dataclass(frozen=True)
-class NamedDim:
-    """A size known only by name, or a product of such sizes, as a reshape makes."""
-
-    names: tuple[str, ...]
-    factor: int = 1
-
-    def __mul__(self, other: NamedDim | int) -> NamedDim:
-        if isinstance(other, int):
-            return NamedDim(self.names, self.factor * other)
-        return NamedDim(tuple(sorted(self.names + other.names)), self.factor * other.factor)
-
-    __rmul__ = __mul__
-
-    def bind(self, sizes: Mapping[str, int]) -> int:
-        return self.factor * math.prod(sizes[name] for name in self.names)
-
-    def __repr__(self) -> str:
-        return "*".join(self.names if self.factor == 1 else (str(self.factor), *self.names))
-
-
-def named_dim(name: str) -> int:
-    return cast(int, NamedDim((name,)))
 
 
 class TensorType(NamedTuple):

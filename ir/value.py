@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .errors import InvalidGraphError
-from .registry import OPS
+from .registry import OPS, define
+from .sizes.expressions import Symbolic, assuming
 from .source import Source, origin
 from .types import Array, DType, Shape, TensorType, is_integer
 
@@ -119,10 +120,21 @@ class Value:
 Operand: TypeAlias = Value | Scalar
 
 
+def _infer(op: str, types: list[TensorType], attrs: dict[str, Any]) -> Any:
+    try:
+        return OPS[op].infer(*types, **attrs)
+    except InvalidGraphError:
+        if assuming.facts is None:
+            raise
+    # Two named sizes may be equal although they are spelled differently.
+    with assuming.facts.deciding_equality():
+        return OPS[op].infer(*types, **attrs)
+
+
 def apply(op: str, /, *operands: Value, **attrs: Any) -> Value:
     """Builds one op, checking its operands."""
     try:
-        inferred = OPS[op].infer(*[operand.type for operand in operands], **attrs)
+        inferred = _infer(op, [operand.type for operand in operands], attrs)
     except InvalidGraphError as error:
         types = ", ".join(str(operand.type) for operand in operands)
         raise InvalidGraphError(f"{op}({types}) {attrs or ''}: {error}", origin.source) from None
@@ -141,6 +153,8 @@ def results(value: Value) -> tuple[Value, ...]:
 
 def constant(data: Scalar | Array | Sequence[Any], dtype: DType | None = None) -> Value:
     """Out-of-range integers wrap and out-of-range floats become infinite, as in a cast."""
+    if isinstance(data, Symbolic):
+        return apply("size", number=data, dtype=dtype or np.dtype(type(data.example)))
     array = np.array(data)
     if dtype is not None and array.dtype != dtype:
         if array.dtype == object and not is_integer(dtype):
@@ -149,6 +163,14 @@ def constant(data: Scalar | Array | Sequence[Any], dtype: DType | None = None) -
             array = array.astype(dtype)
     array.flags.writeable = False
     return apply("constant", data=array)
+
+
+# A number that is computed from named dimensions. Binding them makes it a constant.
+define(
+    "size",
+    lambda *, number, dtype: TensorType(dtype, ()),
+    expand=lambda *, number, dtype: constant(number, dtype),
+)
 
 
 def broadcast(value: Value, shape: Iterable[int]) -> Value:

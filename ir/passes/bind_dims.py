@@ -2,23 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from .. import ops
+from .. import strided as strided
 from ..errors import InvalidGraphError
 from ..graph import Graph
+from ..registry import OPS
+from ..sizes import Symbolic
 from ..source import built_at, origin
-from ..types import NamedDim
 from ..value import Value, apply, results
+from .pipeline import simplify
+
+_ONLY_WITH_NAMES = ("size", "strided_read", "strided_write")
+# At some sizes these do nothing, which their builders notice.
+_BUILDERS: dict[str, Callable[..., Value]] = {
+    "broadcast": ops.broadcast,
+    "slice": lambda x, region: ops.slice_region(x, region),
+    "update_slice": ops.update_slice,
+    "reverse": ops.reverse,
+    "pad": lambda x, fill, padding: ops.pad(x, padding, fill),
+}
 
 
 def bind_dims(graph: Graph, sizes: Mapping[str, int]) -> Graph:
+    """A simplified graph with the same inputs and outputs."""
+    return simplify(with_sizes(graph, sizes))
+
+
+def with_sizes(graph: Graph, sizes: Mapping[str, int]) -> Graph:
+    """Infers each node's type anew, and so raises if the graph is not valid at these sizes."""
+
     def bound(attr: Any) -> Any:
-        if isinstance(attr, NamedDim):
-            if missing := set(attr.names) - set(sizes):
+        if isinstance(attr, Symbolic):
+            if missing := attr.names - sizes.keys():
                 raise InvalidGraphError(f"no size was given for the dimension '{min(missing)}'")
-            return attr.bind(sizes)
+            return attr.evaluate(sizes)
         if isinstance(attr, tuple):
             return getattr(attr, "_make", tuple)(map(bound, attr))
         return bind_dims(attr, sizes) if isinstance(attr, Graph) else attr
@@ -28,14 +49,23 @@ def bind_dims(graph: Graph, sizes: Mapping[str, int]) -> Graph:
         for node in [*(entry.value for entry in graph.inputs), *graph.nodes]:
             origin.source = node.source
             operands = [new[operand] for operand in node.operands]
-            if node.op == "result":
-                new[node] = results(operands[0])[node.attrs["index"]]
-            else:
+            try:
                 attrs = {name: bound(attr) for name, attr in node.attrs.items()}
-                new[node] = apply(node.op, *operands, **attrs)
+            except (ArithmeticError, ValueError) as error:
+                raise InvalidGraphError(f"{error}, with {dict(sizes)}", node.source) from None
+            new[node] = _rebuilt(node.op, operands, attrs)
     mapped = graph.map_roots(new.__getitem__)
     return replace(
         mapped,
         inputs=[replace(entry, value=new[entry.value]) for entry in graph.inputs],
         updates={new[state]: value for state, value in mapped.updates.items()},
     )
+
+
+def _rebuilt(op: str, operands: list[Value], attrs: dict[str, Any]) -> Value:
+    if op == "result":
+        return results(operands[0])[attrs["index"]]
+    node = apply(op, *operands, **attrs)
+    if op in _ONLY_WITH_NAMES:
+        return OPS[op].expand(*operands, **attrs)  # type: ignore[misc]
+    return _BUILDERS[op](*operands, **attrs) if op in _BUILDERS else node

@@ -8,8 +8,9 @@ from wholestep.ir.fingerprint import fingerprint
 from wholestep.ir.graph import Check, Graph, Input, Role
 from wholestep.ir.interpreter import run_graph
 from wholestep.ir.passes import bind_dims, simplify
+from wholestep.ir.sizes import named_dim
 from wholestep.ir.source import Source, built_at
-from wholestep.ir.types import FLOAT32, FLOAT64, INT64, TensorType, named_dim
+from wholestep.ir.types import FLOAT32, FLOAT64, INT64, TensorType
 from wholestep.ir.value import Value, apply
 from wholestep.ir.verifier import verify
 

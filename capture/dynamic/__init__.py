@@ -1,0 +1,1 @@
+"""Capture with named dimensions. See docs/dynamic_shapes.md."""

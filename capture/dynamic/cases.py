@@ -1,0 +1,135 @@
+"""Records a function for all sizes of its named dimensions, in as few recordings as it can."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from ...ir.dimensions import Constraint, Dimensions, NamedAxis
+from ...ir.errors import CaptureError, GuardError, WholestepWarning
+from ...ir.passes.bind_dims import with_sizes
+from ...ir.sizes import named_dim
+from ...ir.sizes.expressions import compute
+from ...ir.strided import Geometry
+from ..frames import raised_at, user_source
+from ..function import capture_call
+from ..replay.trees import Flattened
+from .declaration import Declaration, named_axes
+from .graph import Case, DynamicGraph
+from .sizes import NamedSizes
+
+logger = logging.getLogger("wholestep")
+MAX_CASES = 16
+
+
+def capture_dynamic(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    max_nodes: int,
+    dynamic: Declaration,
+    strict: bool = True,
+    differentiable: bool = False,
+) -> DynamicGraph:
+    call = Flattened(args, kwargs)
+    axes = named_axes(dynamic, function, args, kwargs, call, strict)
+    try:
+        example = Dimensions(axes, {}).sizes([x.shape for x in call.tensors])
+    except GuardError as error:
+        raise CaptureError(str(error), user_source()) from None
+    search = _Search(
+        lambda named: capture_call(function, args, kwargs, max_nodes, differentiable, named),
+        axes,
+        call,
+    )
+    cases = search.cases(example)
+    _warn_if_fixed(cases, example)
+    return DynamicGraph(cases, example)
+
+
+class _Search:
+    def __init__(
+        self, record: Callable[[NamedSizes], Any], axes: list[NamedAxis], call: Flattened
+    ) -> None:
+        self._record, self._axes, self._call = record, axes, call
+        self._cases: list[Case] = []
+
+    def cases(self, example: dict[str, int]) -> list[Case]:
+        # Code treats a size of 1 specially, so that is no example of the others.
+        if 1 in example.values():
+            self._try({name: max(size, 2) for name, size in example.items()})
+        if not self._serves(example):
+            self._cases.append(self._for_example(example))
+        for case in self._cases:  # It grows.
+            for name in example:
+                one, two = ({**case.dimensions.example, name: size} for size in (1, 2))
+                is_about_one = not case.dimensions.broken(two) and not self._serves(one)
+                if is_about_one and len(self._cases) < MAX_CASES:
+                    self._try(one)
+        return self._cases
+
+    def _serves(self, sizes: Mapping[str, int]) -> bool:
+        return any(not case.dimensions.broken(sizes) for case in self._cases)
+
+    def _try(self, sizes: dict[str, int]) -> None:
+        """These sizes are our own idea, and the function may well refuse them."""
+        try:
+            self._cases.append(self._case(sizes))
+        except Exception as error:
+            logger.info("no capture for %s: %s", sizes, error)
+
+    def _for_example(self, sizes: dict[str, int]) -> Case:
+        """Where code cannot take a named size, the dimension is fixed and all else goes on."""
+        try:
+            return self._case(sizes)
+        except Exception as error:
+            if all(size == 1 for size in sizes.values()):
+                raise
+            logger.info("a named size could not be carried", exc_info=True)
+            cause, source = str(error).partition("\n")[0], raised_at(error)
+        static = self._case(sizes, sizes, cause, source)  # What this raises, eager raises too.
+        for name in sizes if len(sizes) > 1 else ():
+            try:
+                return self._case(sizes, [name], cause, source)
+            except Exception as error:
+                logger.info("fixing '%s' is not enough: %s", name, error)
+        return static
+
+    def _case(
+        self,
+        sizes: dict[str, int],
+        fixed: Collection[str] = (),
+        cause: str = "",
+        source: Any = None,
+    ) -> Case:
+        given = {name: ("", None) for name, size in sizes.items() if size == 1}
+        given = dict.fromkeys(fixed, (f"a named size raised: {cause}", source)) | given
+        named = NamedSizes(self._axes, sizes, given)
+        captured = self._record(named)
+        writes = any(x.written and x.per_call for x in captured.tensors)
+        captured.assumptions.views_arguments |= writes or named.layout_matters
+        if captured.assumptions.views_arguments and not all(
+            Geometry.of(self._call.tensors[position]).is_dense() for position in named.views
+        ):
+            raise CaptureError("the step writes to or returns a view of an argument that has gaps")
+        constraints = [
+            Constraint(compute("eq", named_dim(name, sizes[name]), sizes[name]), where, why)
+            for name, (why, where) in given.items()
+        ]
+        constraints += map(Constraint._make, ((*x, "") for x in named.facts.constraints.items()))
+        with_sizes(captured.ir, sizes)
+        return Case(captured, Dimensions(self._axes, sizes, constraints), named.views)
+
+
+def _warn_if_fixed(cases: list[Case], example: dict[str, int]) -> None:
+    for name, size in example.items():
+        others = {1, 2, size - 1, size + 1, size + 2, size * 2, size * 3} - {0, size}
+        broken = [case.dimensions.broken({**example, name: n}) for case in cases for n in others]
+        if all(broken) and all(x.condition.names == {name} for x, *_ in broken):
+            warnings.warn(
+                f"the dimension '{name}' can only be {size}: capture assumed {broken[-1][0]}.",
+                WholestepWarning,
+                stacklevel=4,
+            )

@@ -1,0 +1,322 @@
+"""Builds expressions in normal form. Each identity here holds for all dimensions of 1 or more."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .expressions import (
+    OPERATIONS,
+    Formula,
+    Monomial,
+    Size,
+    Symbolic,
+    Terms,
+    as_size,
+    decide,
+    formula,
+    identity,
+    polynomial,
+    terms_of,
+)
+
+Bounds = tuple[float, float]
+_MAX_REMEMBERED = 1 << 14
+_MAX_EXPANDED_POWER = 8
+_MAX_PERIOD = 256
+# Each entry keeps its arguments alive, since its key holds their ids.
+_remembered: dict[Any, tuple[Any, Any]] = {}
+
+
+def compute(op: str, *args: Any) -> Any:
+    """`OPERATIONS[op]` on numbers that may be symbolic. A comparison is not decided."""
+    key = (op, *map(identity, args))
+    if (found := _remembered.get(key)) is not None:
+        return found[0]
+    if not any(isinstance(x, Symbolic) for x in args):
+        return OPERATIONS[op](*args)
+    if all(isinstance(x, Size | int) for x in args) and op in _ON_INTEGERS:
+        if op == "pow":  # It may state a constraint, so it is not remembered.
+            return _power(*args)
+        result = _ON_INTEGERS[op](*args)
+    else:
+        result = _LOGIC[op](*args) if op in _LOGIC else _opaque(op, *args)
+    if len(_remembered) > _MAX_REMEMBERED:
+        _remembered.clear()
+    _remembered[key] = result, args
+    return result
+
+
+def _opaque(op: str, *args: Any) -> Any:
+    if op in ("min", "max") and not all(isinstance(x, Size | int) for x in args):
+        args = tuple(compute("float", x) for x in args)  # One type, whichever wins.
+    if op in ("floor", "ceil", "trunc", "round") and (whole := _whole(args[0])) is not None:
+        return whole
+    new = formula(op, *args)
+    return as_size(new) if type(new.example) is int else new
+
+
+def _whole(x: Any) -> Any:
+    """The integer that a float such as `n * 2.0` equals, as when an image is scaled up."""
+    if isinstance(x, Size | int):
+        return x
+    if isinstance(x, float):
+        return int(x) if x.is_integer() and abs(x) <= 1 << 20 else None
+    if x.op not in ("float", "mul") or any(part is None for part in map(_whole, x.args)):
+        return None
+    return math.prod(map(_whole, x.args))
+
+
+def _add(a: Size | int, b: Size | int, sign: int = 1) -> Size | int:
+    terms = dict(terms_of(a))
+    for atoms, n in terms_of(b).items():
+        terms[atoms] = terms.get(atoms, 0) + sign * n
+    return polynomial(terms)
+
+
+def _multiply(a: Size | int, b: Size | int) -> Size | int:
+    terms: Terms = collections.defaultdict(int)
+    for left, m in terms_of(a).items():
+        for right, n in terms_of(b).items():
+            terms[tuple(sorted(left + right, key=str))] += m * n
+    return polynomial(terms)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if not decide(compute("le", 0, exponent)):
+        return compute("pow", compute("float", base), exponent)
+    if isinstance(exponent, int) and exponent <= _MAX_EXPANDED_POWER:
+        return math.prod([base] * exponent)
+    return _opaque("pow", base, exponent)
+
+
+def _without(atoms: Monomial, removed: Monomial) -> Monomial | None:
+    rest = list(atoms)
+    for atom in removed:
+        if atom not in rest:
+            return None
+        rest.remove(atom)
+    return tuple(rest)
+
+
+def _exact_quotient(a: Size | int, b: Size | int) -> Size | int | None:
+    quotient: Size | int = 0
+    leading, factor = next(iter(terms_of(b).items()))
+    while isinstance(a, Size) or a:
+        atoms, n = next(iter(terms_of(a).items()))
+        if (rest := _without(atoms, leading)) is None or n % factor:
+            return None
+        part = polynomial({rest: n // factor})
+        quotient, a = _add(quotient, part), _add(a, _multiply(part, b), -1)
+    return quotient
+
+
+def _floor_divide(a: Any, b: Any) -> Any:
+    if (exact := _exact_quotient(a, b)) is not None:
+        return exact
+    if isinstance(b, int) and b < 0:
+        return -a // -b
+    a, b = _cancelled(a, b)
+    if isinstance(b, Size) or isinstance(a, int):
+        return _opaque("floordiv", a, b) if isinstance(b, Size) else a // b
+    whole = polynomial({atoms: n // b for atoms, n in a.terms.items()})
+    rest = polynomial({atoms: n % b for atoms, n in a.terms.items()})
+    if isinstance(rest, int):
+        return whole
+    atom, offset = _shifted_atom(rest)
+    if atom is not None and atom.op == "floordiv" and isinstance(atom.args[1], int):
+        inner, divisor = atom.args  # One strided convolution after another.
+        return whole + (inner + offset * divisor) // (divisor * b)
+    return whole + _opaque("floordiv", rest, b)
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    if _exact_quotient(a, b) is not None:
+        return 0
+    if isinstance(b, int) and b > 0:
+        a = polynomial({atoms: n % b for atoms, n in a.terms.items()})
+    if not isinstance(a, Size) and not isinstance(b, Size):
+        return a % b
+    top, bottom = _cancelled(a, b)
+    common = _exact_quotient(b, bottom)
+    return common * (_opaque("mod", top, bottom) if common == 1 else top % bottom)  # type: ignore[operator]
+
+
+def _cancelled(*values: Size | int) -> list[Any]:
+    """All divided by their greatest common factor that is one positive term."""
+    terms = [item for x in values for item in terms_of(x).items() if item[1]]
+    common: Monomial = ()
+    for atom in terms[0][0]:
+        shared = all(_without(atoms, (*common, atom)) is not None for atoms, _ in terms)
+        if shared and _atom_bounds(atom, {})[0] >= 1:
+            common += (atom,)
+    factor = polynomial({common: math.gcd(*(n for _, n in terms))})
+    return [_exact_quotient(x, factor) for x in values]
+
+
+def _shifted_atom(x: Size) -> tuple[Formula | None, int]:
+    """The parts of `atom + offset`."""
+    (atoms, n), *others = (item for item in x.terms.items() if item[0])
+    return (atoms[0] if n == len(atoms) == 1 and not others else None), x.terms.get((), 0)
+
+
+def _atom_bounds(atom: Formula, known: Mapping[Formula, Bounds]) -> Bounds:
+    low, high = (1 if atom.op == "dim" else -math.inf), math.inf
+    if atom.op in ("floordiv", "mod", "min", "max"):
+        (a_low, a_high), (b_low, b_high) = (bounds(x, known) for x in atom.args)
+        if atom.op in ("min", "max"):
+            low, high = OPERATIONS[atom.op](a_low, b_low), OPERATIONS[atom.op](a_high, b_high)
+        elif b_low >= 1 and atom.op == "mod":
+            low, high = 0, b_high - 1
+        elif b_low >= 1 and a_low >= 0:
+            low = 0 if b_high == math.inf else a_low // b_high
+            high = a_high if a_high == math.inf else a_high // b_low
+    stated = known.get(atom, (low, high))
+    return max(low, stated[0]), min(high, stated[1])
+
+
+def _period(x: Size | int) -> int | None:
+    """For sums of quotients of one dimension: a step of it over which `x` always grows alike."""
+    periods = []
+    for atoms in filter(None, terms_of(x)):
+        atom = atoms[0]
+        divides = atom.op in ("floordiv", "mod") and all(
+            isinstance(y, Size | int) for y in atom.args
+        )
+        if len(atoms) == 1 and atom.op == "dim":
+            continue
+        if len(atoms) > 1 or not divides or not isinstance(atom.args[1], int):
+            return None
+        if (inner := _period(atom.args[0])) is None:
+            return None
+        periods.append(inner * abs(atom.args[1]))
+    return math.lcm(*periods)
+
+
+def bounds(x: Size | int, known: Mapping[Formula, Bounds]) -> Bounds:
+    """The least and the greatest value that `x` can have, or something wider."""
+    low, high = _bounds_by_terms(x, known)
+    if isinstance(x, Size) and len(x.names) == 1 and 1 < (period := _period(x) or 0) <= _MAX_PERIOD:
+        values = [x.evaluate(dict.fromkeys(x.names, n)) for n in range(1, period + 2)]
+        low = max(low, min(values)) if values[-1] >= values[0] else low
+        high = min(high, max(values)) if values[-1] <= values[0] else high
+    return low, high
+
+
+def _bounds_by_terms(x: Size | int, known: Mapping[Formula, Bounds]) -> Bounds:
+    """Each atom is written as its least value plus an excess, which shows `b*s - b >= 0`."""
+    if isinstance(x, int):
+        return x, x
+    ranges = {atom: _atom_bounds(atom, known) for atoms in x.terms for atom in atoms}
+    if any(low == -math.inf for low, _ in ranges.values()):
+        return -math.inf, math.inf
+    shifted = sum(
+        math.prod((as_size(atom) + int(ranges[atom][0]) for atom in atoms), start=n)
+        for atoms, n in x.terms.items()
+    )
+    low = high = terms_of(shifted).get((), 0)
+    for atoms, n in terms_of(shifted).items():
+        excesses = [ranges[atom][1] - ranges[atom][0] for atom in atoms]
+        if atoms and all(excesses):
+            low, high = (
+                low + min(n * math.prod(excesses), 0),
+                high + max(n * math.prod(excesses), 0),
+            )  # type: ignore[assignment]
+    return low, high
+
+
+def _sides(difference: Size) -> tuple[Any, Any]:
+    positive = polynomial({atoms: n for atoms, n in difference.terms.items() if n > 0})
+    return positive, _add(positive, difference, -1)
+
+
+def _at_most(a: Any, b: Any) -> Formula | bool:
+    room = b - a
+    low, high = bounds(room, {})
+    if low >= 0 or high < 0:
+        return low >= 0
+    factor = math.gcd(*(n for atoms, n in room.terms.items() if atoms))
+    (room,) = _cancelled(polynomial({atoms: n // factor for atoms, n in room.terms.items()}))
+    if isinstance(room, int):
+        return room >= 0
+    for sign in (1, -1):
+        atom, offset = _shifted_atom(sign * room)
+        if atom is not None and atom.op == "floordiv" and isinstance(atom.args[1], int):
+            inner, divisor = atom.args
+            if sign == 1:
+                return _at_most(-offset * divisor, inner)
+            return _at_most(inner, (1 - offset) * divisor - 1)
+    return formula("le", *reversed(_sides(room)))
+
+
+def _equal(a: Any, b: Any) -> Formula | bool:
+    difference = a - b
+    low, high = bounds(difference, {})
+    if low > 0 or high < 0 or isinstance(difference, int):
+        return low == high == 0
+    (difference,) = _cancelled(difference)
+    if isinstance(difference, int):
+        return difference == 0
+    if difference.terms.get((), 0) % math.gcd(*(n for x, n in difference.terms.items() if x)):
+        return False
+    is_negative = next(iter(difference.terms.values())) < 0
+    return formula("eq", *_sides(-difference if is_negative else difference))
+
+
+def _extreme(op: str) -> Callable[[Any, Any], Any]:
+    def choose(a: Any, b: Any) -> Any:
+        for small, large in ((a, b), (b, a)):
+            if _at_most(small, large) is True:
+                return small if op == "min" else large
+        return _opaque(op, *sorted((a, b), key=str, reverse=True))
+
+    return choose
+
+
+def negation(condition: Any) -> Any:
+    if not isinstance(condition, Formula):
+        return not condition
+    op, args = condition.op, condition.args
+    if op in ("eq", "ne"):
+        return formula("ne" if op == "eq" else "eq", *args)
+    if op == "le" and all(isinstance(x, Size | int) for x in args):
+        return _at_most(args[1] + 1, args[0])
+    if op in ("and", "or"):
+        return formula("or" if op == "and" else "and", *map(negation, args))
+    return args[0] if op == "not" else formula("not", condition)
+
+
+def _connective(op: str) -> Callable[[Any, Any], Any]:
+    def connect(a: Any, b: Any) -> Any:
+        for plain, other in ((a, b), (b, a)):
+            if not isinstance(plain, Symbolic):
+                return other if bool(plain) == (op == "and") else bool(plain)
+        return a if a is b else formula(op, a, b)
+
+    return connect
+
+
+_LOGIC: dict[str, Callable[..., Any]] = {
+    "not": negation,
+    "and": _connective("and"),
+    "or": _connective("or"),
+}
+_ON_INTEGERS: dict[str, Callable[..., Any]] = {
+    "add": _add,
+    "sub": lambda a, b: _add(a, b, -1),
+    "neg": lambda a: _add(0, a, -1),
+    "mul": _multiply,
+    "floordiv": _floor_divide,
+    "mod": _remainder,
+    "pow": _power,
+    "abs": lambda a: _extreme("max")(a, -a),
+    "min": _extreme("min"),
+    "max": _extreme("max"),
+    "le": _at_most,
+    "lt": lambda a, b: _at_most(a + 1, b),
+    "eq": _equal,
+    "ne": lambda a, b: negation(_equal(a, b)),
+    **dict.fromkeys(("floor", "ceil", "trunc", "round"), lambda a: a),
+}
