@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import threading
 import types
 import warnings
 from collections.abc import Callable
@@ -40,10 +39,6 @@ logger = logging.getLogger("wholestep")
 MAX_CAPTURES_KEPT = 32
 CAPTURES_BEFORE_WARNING = 12
 _CAUSES_KEPT = 100
-
-
-def call_lock() -> threading.RLock:
-    return _lock
 
 
 def _device_for(captured: CapturedGraph, settings: Settings) -> Device:
@@ -94,7 +89,7 @@ class Compiled:
             _compile, self._compiler, self._device, self._settings.options, self._fallbacks
         )
         if isinstance(captured, DifferentiableGraph):
-            captured = with_backward(captured, self._settings.autodiff, compile, call_lock)
+            captured = with_backward(captured, self._settings.autodiff, compile, _lock)
         replay = Replay(captured, compile(captured.ir), any_strides)
         self._replays = [replay, *self._replays[: MAX_CAPTURES_KEPT - 1]]
         self._captures += 1

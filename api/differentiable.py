@@ -22,14 +22,14 @@ def with_backward(
     captured: DifferentiableGraph,
     autodiff: Autodiff | None,
     compile: Callable[[Graph], Executable],
-    lock: Callable[[], AbstractContextManager[Any]],
+    lock: AbstractContextManager[Any],
 ) -> CapturedGraph:
     """The backward pass is compiled when a gradient first arrives, which may be never."""
     from .ir.passes.checkpointing import checkpoint  # networkx takes a while to import.
 
     backward = captured.backward
-    if autodiff is not None and backward.refusal is not None:
-        raise copy.copy(backward.refusal)
+    if autodiff is not None and backward.refusals and not backward.targets:
+        raise copy.copy(backward.refusals[0].error)
     in_graph = (index for index, tensor in enumerate(captured.tensors) if tensor.in_graph)
     values = dict(zip(in_graph, (entry.value for entry in captured.ir.inputs), strict=False))
     rereadable = {values[i]: captured.tensors[i] for i in backward.rereadable if i in values}

@@ -13,11 +13,12 @@ from .capture.function import capture_call
 from .capture.replay.captured import CapturedGraph
 from .capture.replay.trees import map_leaves
 from .capture.spec import Spec
-from .compiled import CompiledFunction, CompiledGraph, call_lock
+from .compiled import CompiledFunction, CompiledGraph
 from .compiled_module import compiled_module
 from .ir.errors import CaptureError, WholestepError
 from .ir.options import Options
 from .runtime.devices import Device, requested_device
+from .runtime.lock import call_lock
 from .runtime.sharding.device import checked_strategy
 from .settings import Settings
 
@@ -64,7 +65,7 @@ def trace(
     args, kwargs = map_leaves(
         (args, kwargs or {}), lambda x: x.example() if isinstance(x, Spec) else x
     )
-    with call_lock():
+    with call_lock:
         return capture_call(function, args, kwargs or {}, _checked(options).max_nodes)
 
 

@@ -28,8 +28,6 @@ class Kind(Enum):
     ALIAS = auto()
     """A result that shares memory with an input, or with another differentiable result."""
     WRITTEN_ARGUMENT = auto()
-    WRITTEN_STATE = auto()
-    """It has no tangent in the graph: a gradient that reaches it is refused."""
 
 
 class Root(NamedTuple):
@@ -53,6 +51,13 @@ class Target(NamedTuple):
     """The roots from which a gradient comes. Without any of them, it is None."""
 
 
+class Refusal(NamedTuple):
+    """Why the backward pass of some roots could not be recorded. Raised if one gets a gradient."""
+
+    roots: int
+    error: Exception
+
+
 @dataclass(frozen=True, eq=False)
 class BackwardPass:
     ir: Graph
@@ -66,8 +71,11 @@ class BackwardPass:
     targets: Sequence[Target]
     rereadable: Sequence[int]
     """The tensor inputs that have to stay unchanged until the backward pass, as in eager."""
-    refusal: Exception | None = None
-    """Why it could not be recorded. It is raised when a gradient arrives."""
+    refusals: Sequence[Refusal]
+    written_state: Sequence[int]
+    """The recipes of buffers that get a `grad_fn` from an in-place op. It only refuses."""
+    behind_refusals: Sequence[int]
+    """The recipes of all that a refused gradient might have reached."""
 
     @property
     def shared(self) -> int:

@@ -5,18 +5,20 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor
 
 from ...ir import ops
+from ...ir.errors import CaptureError
 from ...ir.types import BOOL
 from ...ir.value import Value
 from .. import internals
+from ..frames import user_source
 from ..geometry import Geometry
 from ..recorder import Recorder
+from ..tensor import CapturedTensor
 from .captured import no_gradient_error
 
 Node: TypeAlias = Any
@@ -27,85 +29,110 @@ class _FinishedError(Exception):
     """Stops the engine before it enters the caller's own graph."""
 
 
-def edge_of(tensor: Tensor) -> Edge:
+def _edge_of(tensor: Tensor) -> Edge:
     return tensor.grad_fn, tensor.output_nr
 
 
 class History:
-    """The nodes between `roots` and the tensors that the call found."""
+    """The nodes between some roots and the tensors that the call found.
 
-    def __init__(self, recorder: Recorder, roots: Sequence[Tensor], first_node: int) -> None:
-        self._recorder, self._roots = recorder, roots
-        self._outside = {
-            edge_of(x.real): x.real
-            for x in recorder.externals.all
-            if x.real is not None and x.had_history and not x.written
-            if recorder.externals.find(x.real) is x
-        }
+    The reach of a node is the set of roots that lead to it.
+    """
+
+    def __init__(self, recorder: Recorder, roots: Mapping[int, Tensor], first_node: int) -> None:
+        """`roots` are given by their bits. A node older than `first_node` is the caller's."""
+        self._recorder, self._roots, self._first_node = recorder, roots, first_node
         self.sources: dict[Edge, Tensor] = {}
         """Where gradients end: leaves, and tensors that came with a history of their own."""
-        self._reach = self._walk(first_node)
         self.gates: dict[int, Value] = {}
         self.gradients: dict[Edge, Value] = {}
         self.reach_of_gradient: dict[Edge, int] = collections.defaultdict(int)
+        self.at_fault = sum(1 << position for position in roots)
+        """If recording has raised: the roots that need what failed."""
+        self._reach: dict[Node, int] = {}
+        self._reach_of_edge: dict[Edge, int] = collections.defaultdict(int)
         self._to_run = 0
 
-    def _walk(self, first_node: int) -> dict[Node, int]:
-        """For each node, the roots that lead to it."""
-        users: dict[Node, int] = dict.fromkeys((root.grad_fn for root in self._roots), 0)
-        pending = list(users)
+    def fed_by(self, root: Tensor) -> int:
+        """The roots that are computed from this one."""
+        return self._reach_of_edge[_edge_of(root)]
+
+    def run(self, tangents: Sequence[Tensor]) -> None:
+        """Records the backward pass. No `.grad` changes, and nothing outside the call is run."""
+        everything = self.at_fault
+        self._spread_reach(self._walk())
+        self._require_unobserved()
+        sources = list(self.sources.values())
+        with contextlib.ExitStack() as hooks, _muted(sources), contextlib.suppress(_FinishedError):
+            for node, reach in self._reach.items():
+                edges = node.next_functions
+                if len(self._roots) > 1:
+                    blame = functools.partial(self._blame, reach)
+                    hooks.enter_context(node.register_prehook(blame))
+                if any(x in self.sources or self._reach.get(x[0], reach) != reach for x in edges):
+                    after = functools.partial(self._after, edges, reach)
+                    hooks.enter_context(node.register_hook(after))
+                    self._to_run += 1
+            internals.differentiate(list(self._roots.values()), tangents, sources)
+        self.at_fault = everything
+
+    def _walk(self) -> dict[Node, int]:
+        """Finds the sources. Returns the call's own nodes, each with its number of users."""
+        externals = self._recorder.externals
+        outside = {
+            _edge_of(x.real): x.real
+            for x in externals.all
+            if x.real is not None and x.had_history and not x.written
+            if externals.find(x.real) is x
+        }
+        users = dict.fromkeys((root.grad_fn for root in self._roots.values()), 0)
+        pending: list[Node] = list(users)
         while pending:
             for edge in pending.pop().next_functions:
                 child = edge[0]
-                if child is None:
-                    continue
-                if (
-                    source := self._outside.get(edge, internals.accumulated_leaf(child))
-                ) is not None:
+                source = outside.get(edge, internals.accumulated_leaf(child))
+                if source is not None:
                     self.sources[edge] = source
+                elif child is None:
                     continue
-                if internals.sequence_number(child) < first_node:
+                elif internals.sequence_number(child) < self._first_node:
                     raise no_gradient_error(
-                        "the call writes in place to a tensor that has a grad_fn and is not an "
-                        "argument, and then computes a result from it. Pass that tensor in."
+                        "the call computes a result from a tensor that has a grad_fn, is written "
+                        "in place and is not an argument. Pass that tensor in."
                     )
-                if child not in users:
-                    pending.append(child)
-                users[child] = users.get(child, 0) + 1
+                else:
+                    pending += [child] if child not in users else []
+                    users[child] = users.get(child, 0) + 1
+        return users
 
-        reach = dict.fromkeys(users, 0)
-        for position, root in enumerate(self._roots):
+    def _spread_reach(self, users: dict[Node, int]) -> None:
+        reach = self._reach = dict.fromkeys(users, 0)
+        for position, root in self._roots.items():
             reach[root.grad_fn] |= 1 << position
         ready = [node for node, count in users.items() if not count]
         while ready:
             node = ready.pop()
-            for child, _ in node.next_functions:
+            for child, output in node.next_functions:
                 if child in users:
+                    self._reach_of_edge[child, output] |= reach[node]
                     reach[child] |= reach[node]
                     users[child] -= 1
                     if not users[child]:
                         ready.append(child)
-        return reach
 
-    def feeds(self) -> list[int]:
-        """For each root, the roots that are computed from it."""
-        found = dict.fromkeys(map(edge_of, self._roots), 0)
-        for node, reach in self._reach.items():
-            for edge in node.next_functions:
-                if edge in found:
-                    found[edge] |= reach
-        return [found[edge_of(root)] for root in self._roots]
+    def _require_unobserved(self) -> None:
+        """These were set on stand-ins, and would be missing on the caller's tensors."""
+        leaves = (x for x in self.sources.values() if isinstance(x, CapturedTensor))
+        retains = any(root.retains_grad for root in self._roots.values())
+        if retains or any(map(internals.has_hooks, leaves)):
+            raise CaptureError(
+                "the compiled code calls retain_grad() on a result, or puts a hook on an argument "
+                "that is a leaf. Do that outside it, on the argument or on what the call returns.",
+                user_source(),
+            )
 
-    def run(self, tangents: Sequence[Tensor]) -> None:
-        """Records the backward pass. No `.grad` changes, and nothing outside the call is run."""
-        for node, reach in self._reach.items():
-            edges = node.next_functions
-            if any(x in self.sources or self._reach.get(x[0], reach) != reach for x in edges):
-                node.register_hook(functools.partial(self._after, edges, reach))
-                self._to_run += 1
-        sources = list(self.sources.values())
-        with _hooks_muted(sources), contextlib.suppress(_FinishedError):
-            internals.differentiate(self._roots, tangents, sources)
+    def _blame(self, reach: int, _: Any) -> None:
+        self.at_fault = reach
 
     def _after(
         self, edges: Sequence[Edge], reach: int, gradients: Sequence[Tensor | None], _: Any
@@ -128,16 +155,15 @@ class History:
             self.gates[reach] = ops.placeholder(BOOL)
         value = ops.select(self.gates[reach], self._recorder.read(gradient), 0)
         if edge not in self.sources:
-            return self._recorder.new_tensor(
-                value, Geometry.contiguous(value.shape), gradient.device
-            )
+            view = Geometry.contiguous(value.shape)
+            return self._recorder.new_tensor(value, view, gradient.device)
         self.gradients[edge] = self.gradients[edge] + value if edge in self.gradients else value
         self.reach_of_gradient[edge] |= reach
         return None
 
 
 @contextlib.contextmanager
-def _hooks_muted(tensors: Sequence[Tensor]) -> Iterator[None]:
+def _muted(tensors: Sequence[Tensor]) -> Iterator[None]:
     """The hooks of the caller's tensors run in the caller's own backward pass, and only there."""
     tables = [(x, dict(x)) for x in map(internals.gradient_hooks, tensors) if x]
     for table, _ in tables:
@@ -147,15 +173,3 @@ def _hooks_muted(tensors: Sequence[Tensor]) -> Iterator[None]:
     finally:
         for table, hooks in tables:
             table.update(hooks)
-
-
-def is_plain_view(tensor: Tensor, base: Tensor) -> bool:
-    """Whether its gradient is that of a view of `base`, with no custom function or hook between."""
-    if internals.base_of(tensor) is not base or internals.gradient_hooks(tensor):
-        return False
-    node: Node = tensor.grad_fn
-    while node is not base.grad_fn and internals.accumulated_leaf(node) is not base:
-        if isinstance(node, torch.autograd.function.BackwardCFunction) or not node.next_functions:
-            return False
-        node = node.next_functions[0][0]
-    return not tensor.retains_grad

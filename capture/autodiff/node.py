@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -36,6 +36,21 @@ class Wholestep(torch.autograd.Function):
         return None, *ctx.link.backward(ctx, tangents)
 
 
+class _WrittenState(torch.autograd.Function):
+    """Capture has worked on the buffer itself, so its old history cannot be told from the new."""
+
+    @staticmethod
+    def forward(ctx: Any, boxed: list[Tensor], *inputs: Tensor) -> Tensor:
+        return boxed[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Tensor) -> Any:
+        raise no_gradient_error(
+            "backward() reached a buffer that a compiled call has written in place. Write a "
+            "detached value to it, rebind it instead, or pass it as an argument."
+        )
+
+
 class Link:
     """Ties the results of each call of one capture into the caller's autograd graph."""
 
@@ -44,16 +59,16 @@ class Link:
         programs: BackwardPrograms,
         reread: Sequence[int],
         kept: int,
-        lock: Callable[[], AbstractContextManager[Any]],
+        lock: AbstractContextManager[Any],
     ) -> None:
         """`reread` has the recipes of the saved inputs, and `kept` counts the saved outputs."""
         backward = programs.backward
         self.programs, self._reread, self._kept, self._lock = programs, reread, kept, lock
-        self._roots, self._refusal = backward.roots, backward.refusal
+        self._roots, self._backward = backward.roots, backward
         self._targets = [target.recipe for target in backward.targets]
+        if backward.refusals:
+            self._targets += backward.behind_refusals
         self._feeding = [root for root in self._roots if root.feeds]
-        states = (i for i, root in enumerate(self._roots) if root.kind is Kind.WRITTEN_STATE)
-        self._states = sum(1 << position for position in states)
         self._saved_types: list[Any] | None = None
 
     def attach(self, built: Sequence[Tensor], outputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -61,6 +76,11 @@ class Link:
         if not torch.is_grad_enabled():  # The compiled code has enabled it for itself.
             with torch.inference_mode(False), torch.enable_grad():
                 return self.attach(built, outputs)
+        for index in self._backward.written_state:
+            behind = [built[other] for other in self._backward.behind_refusals]
+            built[index].copy_(_WrittenState.apply([built[index]], _anchor(), *behind))
+        if not self._roots:
+            return built
         built = list(built)
         saved = [built[index] for index in self._reread]
         saved += outputs[len(outputs) - self._kept :]
@@ -75,7 +95,7 @@ class Link:
             result = built[root.recipe].detach()
             # Autograd refuses in-place ops on such a view. They would miss its aliases' histories.
             results.append(result.view_as(result) if root.kind is Kind.ALIAS else result)
-        anchors = targets or [torch.empty(0, requires_grad=True)]
+        anchors = targets or [_anchor()]
         attached = Wholestep.apply((self, results, saved), *anchors)
         for root, result in zip(self._roots, attached, strict=True):
             if root.kind is Kind.RESULT or root.kind is Kind.ALIAS:
@@ -93,7 +113,7 @@ class Link:
         present = sum([1 << i for i, tangent in enumerate(tangents) if tangent is not None])
         if not present:
             return gradients
-        self._require_first_order(present, ctx.watched)
+        self._require_possible(present, ctx.watched)
         saved = ctx.saved_tensors  # Not under the lock: a hook may recompute or load them.
         if _types(saved) != self._saved_types:
             raise GuardError(
@@ -102,24 +122,20 @@ class Link:
                 user_source(),
             )
         given = [x if x is None else _plain(x) for x in tangents]
-        with self._lock():
+        with self._lock:
             program = self.programs.for_roots(present)
             with Uninterrupted():
                 program.run(given, saved, gradients)
         return gradients
 
-    def _require_first_order(self, present: int, watched: Sequence[Any]) -> None:
-        if self._refusal is not None:
-            raise copy.copy(self._refusal)
+    def _require_possible(self, present: int, watched: Sequence[Any]) -> None:
+        for refusal in self._backward.refusals:
+            if refusal.roots & present:
+                raise copy.copy(refusal.error)
         if torch.is_grad_enabled():
             raise no_gradient_error(
                 "create_graph=True reached a compiled call, whose backward pass has no gradient "
                 "of its own. Take the inner gradient inside the compiled function."
-            )
-        if present & self._states:
-            raise no_gradient_error(
-                "backward() reached a buffer that a compiled call has written in place. Write a "
-                "detached value to it, or rebind it instead."
             )
         for feeds, reference in watched:
             result = reference()
@@ -132,6 +148,11 @@ class Link:
                     "and would miss that part of its gradient. Compile the code before it and the "
                     "code after it apart."
                 )
+
+
+def _anchor() -> Tensor:
+    """An input without which a node's results might not require grad."""
+    return torch.empty(0, requires_grad=True)
 
 
 def _types(tensors: Sequence[Tensor]) -> list[Any]:
