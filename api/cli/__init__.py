@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..ir.errors import WholestepError
 
-COMMANDS = ("demo",)
+COMMANDS = ("demo", "explain", "verify")
 
 
 def _parser() -> argparse.ArgumentParser:
