@@ -16,11 +16,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from . import internals
-from .context import current
-from .rules.table import aten
+from .. import internals
+from ..context import current
+from ..overrides import override
+from .table import aten
 
 
+@override(aten.scaled_dot_product_attention.default)
 def attention(
     original: Callable[..., Tensor],
     query: Tensor,
@@ -30,18 +32,17 @@ def attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     **options: Any,
-) -> Tensor:
+) -> Any:
     operands, settings = (query, key, value, attn_mask), (dropout_p, is_causal)
-    on_gpu = isinstance(query, Tensor) and query.is_cuda
-    if not on_gpu and not dropout_p:
-        return original(*operands, *settings, **options)
+    if not query.is_cuda and not dropout_p:
+        return NotImplemented
     tensors: list[Any] = [_autocast(x) for x in operands]
     if not _fits(tensors, *settings, options):
-        with sdpa_kernel(SDPBackend.MATH) if on_gpu else contextlib.nullcontext():
+        with sdpa_kernel(SDPBackend.MATH) if query.is_cuda else contextlib.nullcontext():
             return original(*operands, *settings, **options)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         tensors[3] = torch.where(attn_mask, 0.0, -math.inf).to(tensors[0].dtype)
-    return _Attention.apply(*tensors, float(dropout_p), is_causal, options.get("scale"))
+    return _Attention.apply(*tensors, dropout_p, is_causal, options.get("scale"))
 
 
 def _autocast(x: Any) -> Any:
@@ -51,14 +52,13 @@ def _autocast(x: Any) -> Any:
     return x
 
 
-def _fits(operands: list[Any], rate: Any, causal: bool, options: dict[str, Any]) -> bool:
+def _fits(operands: list[Any], rate: float, causal: bool, options: dict[str, Any]) -> bool:
     """Anything else, a mistake included, is for PyTorch's own definition."""
     query, key, value, mask = operands
     tensors = operands[:3] if mask is None else operands
     if (
-        not all(isinstance(x, Tensor) and x.device == query.device for x in tensors)
-        or options.keys() - {"scale", "enable_gqa"}
-        or not (isinstance(rate, int | float) and 0 <= rate <= 1)
+        not all(x.device == query.device for x in tensors)
+        or not 0 <= rate <= 1
         or not torch.backends.cuda.flash_sdp_enabled()
         or internals.any_transform_active()
         or any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
