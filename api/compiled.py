@@ -17,6 +17,7 @@ from .capture.frames import user_source
 from .capture.function import capture_call
 from .capture.replay.call import Replay
 from .capture.replay.captured import CapturedGraph
+from .capture.replay.flattener import Flattener
 from .capture.replay.origins import Leaf
 from .capture.replay.results import no_backward_error
 from .capture.replay.slots import MismatchError
@@ -77,6 +78,7 @@ class Compiled:
         self._compiler = Compiler()
         self._replays: list[Replay] = []
         """The most recently used first."""
+        self._flatten = Flattener().flatten
         self._captures = 0
         self._causes: list[str] = []
         self._device = settings.device
@@ -115,19 +117,19 @@ class CompiledFunction(Compiled):
             return call_on_global_batch(self._call, self._settings, args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = Flattened(args, kwargs)
+        call = self._flatten(args, kwargs)
         with _lock:
-            causes = []
+            cause = None
             for position, replay in enumerate(self._replays):
                 try:
                     result = replay(call)
                 except MismatchError as mismatch:
-                    causes.append(str(mismatch))
+                    cause = cause or mismatch.with_traceback(None)  # Worded only if needed.
                     continue
                 if position:
                     self._replays.insert(0, self._replays.pop(position))
                 return result
-            return self._capture_and_call(args, kwargs, causes[0] if causes else "the first call")
+            return self._capture_and_call(args, kwargs, str(cause or "the first call"))
 
     def _capture_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], cause: str) -> Any:
         name = getattr(self._function, "__qualname__", type(self._function).__name__)
@@ -194,7 +196,7 @@ class CompiledGraph(Compiled):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs and kwargs.keys() == set(self._keywords):
             kwargs = {name: kwargs[name] for name in self._keywords}
-        call = Flattened(args, kwargs)
+        call = self._flatten(args, kwargs)
         with _lock:
             try:
                 return self._replay(call)
