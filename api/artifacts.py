@@ -1,0 +1,103 @@
+"""`ws.save` and `ws.load`. Neither imports torch."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from . import __version__
+from .ir.errors import ArtifactError, CaptureError
+from .ir.file_form.contents import Contents
+from .ir.types import Array
+from .runtime.artifact import file
+from .runtime.artifact.arguments import to_array
+from .runtime.artifact.container import replacing
+from .runtime.artifact.program import Program
+from .runtime.artifact.targets import STABLEHLO, compile_targets, program_device
+from .runtime.devices import Device, requested_device
+from .runtime.lock import call_lock
+
+if TYPE_CHECKING:
+    from .capture.replay.captured import CapturedGraph
+
+
+def save(
+    program: CapturedGraph | Program,
+    path: str | os.PathLike[str],
+    targets: Sequence[str | Device] | None = None,
+) -> None:
+    """Writes a traced graph or a loaded program to one file, with its state as it is now.
+
+    Each target is a device, a GPU such as "cuda:sm_90", or "stablehlo". The default is this
+    machine's device, and for a loaded program also the code that it came with. The file replaces
+    an earlier one only once it is whole.
+    """
+    path, names = _path(path), None if targets is None else _target_names(targets)
+    with call_lock:
+        contents, tensor, known, default = _parts(program)
+        with replacing(path) as output:
+            with file.faults_reported(f"cannot save {path}"):
+                contents = file.as_it_will_be_read(contents)
+                graph = file.traced_graph(contents)
+            code = compile_targets(graph, [default] if names is None else names, known)
+            if names is None:
+                fresh = {x.target for x in code} | {x.key for x in code}
+                code += [x for x in known if fresh.isdisjoint((x.target, x.key))]
+            file.write(output, contents, tensor, code, f"wholestep {__version__}")
+
+
+def load(
+    path: str | os.PathLike[str], device: str | Device | None = None, native: bool = True
+) -> Program:
+    """Reads a file that `ws.save` wrote.
+
+    Stored code that fits this machine is run, so the file is trusted like any program. With
+    `native=False`, none of it is: the program is compiled from the IR.
+    """
+    path, chosen = _path(path), program_device(device)
+    return Program(file.read(path, with_code=bool(native)), path, chosen)
+
+
+def _parts(program: Any) -> tuple[Contents, Callable[[str], Array], Sequence[file.Code], str]:
+    """The contents, a reader of its tensors, the code that it has, and its default target."""
+    if isinstance(program, Program):
+        return *program._current(), program._device.name
+    if sys.modules.get("torch") is not None:
+        from .capture.context import active
+        from .capture.export.program import export
+        from .capture.replay.captured import CapturedGraph
+
+        if isinstance(program, CapturedGraph):
+            if active.recorder is not None:
+                raise CaptureError("a graph cannot be saved during a capture. Do that after it.")
+            contents, tensors = export(program)
+            return contents, lambda name: to_array(tensors[name]), [], _default_target(program)
+    raise ArtifactError(
+        f"ws.save takes a graph or a loaded program, and got a {type(program).__name__}. "
+        "Write ws.save(ws.trace(function, *example_arguments), path)."
+    )
+
+
+def _default_target(graph: CapturedGraph) -> str:
+    on_gpu = any(place.type == "cuda" for place in graph.tensor_devices)
+    if on_gpu and requested_device(None) is None:
+        return "rocm" if sys.modules["torch"].version.hip else "cuda"
+    return program_device(None).name
+
+
+def _path(path: object) -> str:
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
+        raise ArtifactError(f"the path is {path!r:.80}. Give a file's name, as a str or a Path.")
+    return os.fsdecode(path)
+
+
+def _target_names(targets: Any) -> list[str]:
+    listed = targets if isinstance(targets, list | tuple | set) else [targets]
+    if not all(isinstance(target, str | Device) for target in listed):
+        raise ArtifactError(
+            f"targets is {targets!r:.80}. Give a list of names, such as 'cpu', 'cuda:sm_90' or "
+            f"'{STABLEHLO}'."
+        )
+    return list(dict.fromkeys(str(target).strip().lower() for target in listed))

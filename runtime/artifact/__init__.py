@@ -1,0 +1,1 @@
+"""Saved programs: the `.wstep` file, and what runs one without PyTorch."""

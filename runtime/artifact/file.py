@@ -1,0 +1,137 @@
+"""Reads and writes a whole `.wstep` file. Reading runs nothing that the file holds."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO, NamedTuple
+
+from ...ir.errors import ArtifactError, InvalidGraphError, WholestepError
+from ...ir.file_form import manifest
+from ...ir.file_form.contents import Contents
+from ...ir.file_form.text import MAX_TEXT_BYTES, MalformedError, dump, expect, label, parse
+from ...ir.graph import Graph
+from ...ir.types import Array
+from . import weights
+from .container import Container, Section, write_sections
+
+MAX_BINARY_BYTES = 2 << 30
+
+
+class Code(NamedTuple):
+    """What one target's compiler made of the graph, at the traced sizes."""
+
+    target: str
+    version: str
+    key: str
+    data: bytes = b""
+
+
+@dataclass(frozen=True, eq=False)
+class Artifact:
+    contents: Contents
+    graph: Graph
+    """That of the first case, at the traced sizes."""
+    version: int
+    written_by: str
+    code: Sequence[Code]
+    tensors: dict[str, Array]
+    section_sizes: dict[str, int]
+
+
+@contextlib.contextmanager
+def faults_reported(doing: str, remedy: str = "") -> Iterator[None]:
+    """Data of the wrong form can make the code that takes it raise anything at all."""
+    try:
+        yield
+    except OSError as error:
+        raise ArtifactError(f"{doing}: {error.strerror or error}.") from error
+    except MemoryError as error:
+        raise ArtifactError(f"{doing}: there is not enough memory for it.") from error
+    except MalformedError as error:
+        raise ArtifactError(f"{doing}: {error}.{remedy}") from None
+    except Exception as error:
+        if isinstance(error, WholestepError) and not isinstance(error, InvalidGraphError):
+            raise
+        detail = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+        raise ArtifactError(f"{doing}: it is malformed ({detail!r}).{remedy}") from error
+
+
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[BinaryIO]:
+    """A pipe or a device could make a reader wait for ever."""
+    expect(stat.S_ISREG(os.stat(path).st_mode), "it is not a regular file")
+    expect(sys.byteorder == "little", "this machine is big-endian")
+    with open(path, "rb") as file:
+        yield file
+
+
+def traced_graph(contents: Contents) -> Graph:
+    first = contents.cases[0]
+    return manifest.bound(first.graph, first.dimensions.example if first.dimensions else {})
+
+
+def read(path: str, with_tensors: bool = True, with_code: bool = True) -> Artifact:
+    """What is not wanted is still checked, but not kept."""
+    remedy = " Copy it again from where it came, or make it with ws.save."
+    with faults_reported(f"cannot read {path}", remedy), opened(path) as file:
+        container = Container(file)
+        described = parse(container.read("program", MAX_TEXT_BYTES))
+        contents = manifest.decode(described, container.read("constants", MAX_BINARY_BYTES))
+        graph = traced_graph(contents)
+        for case in contents.cases:
+            manifest.bound(case.conditions, case.dimensions.example if case.dimensions else {})
+        code = []
+        for index, entry in enumerate(described["code"]):
+            name, fields = f"code.{index}", [label(entry[key]) for key in Code._fields[:3]]
+            expect(name in container.sizes, f"it is damaged: it has no section {name!r}")
+            data = container.read(name, MAX_BINARY_BYTES) if with_code else b""
+            code.append(Code(fields[0], fields[1], fields[2], data))
+        tensors = _tensors(container, contents, with_tensors)
+        container.check_the_rest()
+        written_by = label(described["written_by"])
+    return Artifact(contents, graph, container.version, written_by, code, tensors, container.sizes)
+
+
+def _tensors(container: Container, contents: Contents, wanted: bool) -> dict[str, Array]:
+    section = container.open("weights")
+    stored = weights.read_types(section)
+    declared = {name: weights.as_stored(type) for name, type in contents.tensors.items()}
+    expect(stored == declared, "it is altered or damaged: its weights do not fit its graph")
+    tensors = {
+        name: weights.read_tensor(section, contents.tensors[name]) for name in stored if wanted
+    }
+    section.finish()
+    return tensors
+
+
+def as_it_will_be_read(contents: Contents) -> Contents:
+    """Code is compiled from this, so that it fits. It also shows that the file will load."""
+    described, constants = manifest.encode(contents)
+    return manifest.decode(parse(dump(described)), constants)
+
+
+def write(
+    file: BinaryIO,
+    contents: Contents,
+    tensor: Callable[[str], Array],
+    code: Sequence[Code],
+    written_by: str,
+) -> None:
+    described, constants = manifest.encode(contents)
+    listed: list[Any] = [{"target": x.target, "version": x.version, "key": x.key} for x in code]
+    text = dump({"written_by": written_by, "code": listed, **described})
+    binaries = {"constants": constants} | {f"code.{i}": x.data for i, x in enumerate(code)}
+    expect(
+        len(text) <= MAX_TEXT_BYTES, f"its graph is over the limit of {MAX_TEXT_BYTES >> 20} MiB"
+    )
+    for name, data in binaries.items():
+        expect(len(data) <= MAX_BINARY_BYTES, f"its section {name!r} is over the limit of 2 GiB")
+    sections = [Section(name, len(x), [x]) for name, x in {"program": text, **binaries}.items()]
+    write_sections(
+        file, [*sections, Section("weights", *weights.serialized(contents.tensors, tensor))]
+    )
