@@ -19,8 +19,6 @@ from ..value import Value
 # About what NumPy handles in the time that selecting between two states would take.
 _HOST_MAX_DEPTH = 24
 _HOST_MAX_ELEMENTS = 1 << 18
-# Each element of their result is an element of an operand.
-_CHOOSING_OPS = ("select", "reshape", "transpose", "broadcast", "slice", "concat", "pad")
 ALL_PASSED = -1
 
 
@@ -66,23 +64,3 @@ def _failure_code(index: int, check: Check) -> Hashable:
         if code.dtype == INT32 and number.op == "constant":
             return code, int(number.attrs["data"]) - index
     return index
-
-
-def index_sources(check: Check) -> list[Value] | None:
-    """Inputs such that an index check passes if all their elements are in its range."""
-    if check.passed.op != "in_range":
-        return None
-    low, high = check.passed.attrs["low"], check.passed.attrs["high"]
-    pending = list(check.passed.operands)
-    sources: dict[Value, None] = {}
-    for _ in range(_HOST_MAX_DEPTH):
-        if not pending:
-            return list(sources)
-        value = pending.pop()
-        if value.op == "input":
-            sources[value] = None
-        elif value.op in _CHOOSING_OPS:
-            pending += value.operands[value.op == "select" :]
-        elif value.op != "constant" or not all(low <= x < high for x in value.attrs["data"].flat):
-            return None
-    return None
