@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -33,10 +33,10 @@ class Mismatch(NamedTuple):
 def mismatches(
     expected: Values,
     actual: Values,
-    reruns: Iterable[Callable[[], Values]] = (),
+    reruns: Iterable[Values] = (),
     before: Values | None = None,
 ) -> list[Mismatch]:
-    """`reruns` give `expected` again with other rounding, and are called only while needed.
+    """`reruns` give `expected` again with other rounding, and are drawn only while needed.
 
     No fixed tolerance can do: Adam turns a gradient that is all rounding into a full step. So a
     value may differ by a few times what the reruns do. With `before`, its change is what counts.
@@ -46,12 +46,12 @@ def mismatches(
         wanted, got = expected.get(name), actual.get(name)
         key = id(wanted), id(got), "" if isinstance(wanted, Tensor) else name
         if key not in pairs:  # One tensor may have several names.
-            pairs[key] = _Pair(name, wanted, got, (before or {}).get(name))
+            # A gradient is made anew, and is no change from the last one.
+            old = None if name.endswith(".grad") else (before or {}).get(name)
+            pairs[key] = _Pair(name, wanted, got, old)
     failing = [pair for pair in pairs.values() if not pair.agrees()]
-    for rerun in reruns:
-        if not any(math.isfinite(pair.error) for pair in failing):
-            break
-        again = rerun()
+    reruns = iter(reruns)
+    while any(pair.error < math.inf for pair in failing) and (again := next(reruns, None)):
         failing = [pair for pair in failing if not pair.agrees(again.get(pair.name))]
     return [Mismatch(pair.name, pair.detail()) for pair in failing]
 

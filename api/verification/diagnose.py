@@ -55,25 +55,32 @@ def diagnose(failure: Failure) -> Diagnosis:
         or _faulty_back_end(failure)
         or _faulty_capture_rule(failure)
         or Diagnosis(
-            "no single op or pass differs. Either the step is not repeatable (it reads a clock, a "
-            "file or another thread), or it has an effect on Python objects that capture missed."
+            "no single op or pass differs. The step may have an effect on Python objects, or on "
+            "memory that tensors share, that capture has missed."
         )
     )
 
 
 def _fixed_python_state(failure: Failure) -> Diagnosis | None:
-    """Then a new capture, which runs the Python again, gets this step right."""
+    """Then a new capture, which runs the Python again, differs from the one that ran."""
     trial, before, step, expected, _, old = failure
     fresh = CompiledFunction(trial.function, trial.settings)
     if trial.mismatches(before, step, expected, trial.compiled(fresh, before, step)):
-        return None
+        if not mismatches(expected.values, trial.eager(before, step).values):
+            return None
+        cause = (
+            "two eager runs from the same state differ too. The step reads something, such as a "
+            "clock or an iterator, that capture fixes. Read it outside, and pass it as a tensor."
+        )
+    else:
+        cause = (
+            "Python state was fixed at capture, and has changed since: a new capture agrees with "
+            "eager. Pass it as an argument, keep it in a tensor, or move it out of the step."
+        )
     known = set(map(_with_constants, old.nodes))
     changed = (x for x in fresh._replays[0].captured.ir.nodes if _with_constants(x) not in known)
-    return Diagnosis(
-        "Python state was fixed at capture, and has changed since: a new capture agrees with "
-        "eager. Pass that state as an argument, keep it in a tensor, or move it out of the step.",
-        next((x.source for x in changed if x.op not in ("constant", "broadcast")), None),
-    )
+    users = (x.source for x in changed if x.op not in ("constant", "broadcast"))
+    return Diagnosis(cause, next(users, None))
 
 
 def _with_constants(node: Value) -> Hashable:
@@ -155,8 +162,7 @@ def _faulty_capture_rule(failure: Failure) -> Diagnosis | None:
         with contextlib.suppress(CaptureError, UnsupportedOpError), as_recorded():
             actual = _run_op(captured, op, args, kwargs)
             eager = functools.partial(_run_op, lambda f, *x: f(*x), op, args, kwargs)
-            reruns = [functools.partial(eager, share) for share in BLUR_SHARES]
-            for mismatch in mismatches(eager(), actual, reruns)[:1]:
+            for mismatch in mismatches(eager(), actual, map(eager, BLUR_SHARES))[:1]:
                 where = f", in {source.describe_op('')}" if source and source.backward else ""
                 cause = f"{op} is captured wrongly{where} ({mismatch})."
                 copies = HostCopies(args, kwargs)

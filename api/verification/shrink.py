@@ -131,11 +131,8 @@ def _signature(graph: Graph) -> Any:
 
 
 def _differs(case: Case, reference: Compile, actual: dict[str, Tensor]) -> Mismatch | None:
-    def rerun(share: float) -> dict[str, Tensor]:
-        return case.blurred(share).run(reference)
-
-    reruns = [functools.partial(rerun, share) for share in BLUR_SHARES]
+    reruns = (case.blurred(share).run(reference) for share in BLUR_SHARES)
     # `simplify` drops a write that changes nothing.
     pairs = zip(case.graph.inputs, case.inputs, strict=True)
     unwritten = {x.name: tensor for x, tensor in pairs if x.value in case.graph.updates}
-    return next(iter(mismatches(case.run(reference), unwritten | actual, reruns)), None)
+    return next(iter(mismatches(case.run(reference), unwritten | actual, reruns, unwritten)), None)

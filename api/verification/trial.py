@@ -115,10 +115,13 @@ class Trial:
                 blur(tensor, share)
             return self.under(lambda: OtherRounding(run_alone, share), before, step).values
 
-        reruns = [functools.partial(rerun, share) for share in BLUR_SHARES]
-        # A gradient is made anew, and is no change from the last one.
-        updated = {name: x for name, x in before.contents().items() if not name.endswith(".grad")}
-        return mismatches(expected.values, actual.values, reruns, updated)
+        def reruns() -> Iterator[Values]:
+            # What varies by itself, as with a clock, must not pass for rounding. A GPU's sums do.
+            is_on_host = all(tensor.is_cpu for tensor in before.tensors())
+            if not (is_on_host and mismatches(expected.values, self.eager(before, step).values)):
+                yield from map(rerun, BLUR_SHARES)
+
+        return mismatches(expected.values, actual.values, reruns(), before.contents())
 
 
 def _result_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -1,3 +1,4 @@
+import itertools
 import random
 import runpy
 import tempfile
@@ -17,6 +18,7 @@ from wholestep.ir import ops
 from wholestep.ir.passes.pipeline import CLEAN_UP
 from wholestep.lowering.xla import products
 from wholestep.lowering.xla.primitives import LOWERINGS
+from wholestep.runtime.torch_kernels import KERNELS
 
 
 @pytest.fixture(autouse=True)
@@ -88,14 +90,25 @@ def test_a_counter_that_capture_fixed_is_named_with_the_line_that_reads_it():
     assert "fixed at capture" in report.cause and report.source.code == "return x.sin() * calls"
 
 
+def test_state_that_cannot_be_put_back_does_not_pass_for_rounding():
+    tick = itertools.count(1).__next__
+    report = ws.verify(lambda x: x * tick(), torch.randn(3), device="ndarray")
+    assert not report.ok and "two eager runs" in report.cause and "tick()" in report.source.code
+
+
+def test_a_small_error_in_an_update_is_found(monkeypatch):
+    monkeypatch.setitem(KERNELS, "sqrt", lambda x: x.sqrt() * (1.01 if x.dim() else 1))
+    report = ws.verify(trainer(make_model=Net).step, *batch(), device="tch", steps=1)
+    assert "the IR op sqrt" in report.cause and report.source.code == "optimizer.step()"
+
+
 def test_a_compiled_function_is_tried_with_the_captures_that_it_has():
     settings = {"scale": 2.0}
     scaled = ws.compile(lambda x: x * settings["scale"], device="ndarray")
     scaled(torch.ones(2))
     assert ws.verify(scaled, torch.ones(2)).ok
     settings["scale"] = 3.0
-    is_stale = scaled(torch.ones(2))[0] == 2
-    assert ws.verify(scaled, torch.ones(2)).ok != is_stale
+    assert "fixed at capture" in ws.verify(scaled, torch.ones(2)).cause
 
 
 def test_random_ops_raise_no_false_alarm():
