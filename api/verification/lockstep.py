@@ -10,13 +10,14 @@ from typing import Any
 
 from ..capture.context import active
 from ..capture.frames import user_source
-from ..compiled import CompiledFunction, call_lock
+from ..compiled import CompiledFunction
 from ..entry_points import compile
 from ..explanation.text import printable
 from ..ir.errors import WholestepError
 from ..ir.source import Source
 from ..report import compiled_behind
 from ..runtime.devices import Device, requested_device
+from ..runtime.lock import call_lock
 from .diagnose import Failure, diagnose
 from .trial import Trial
 
@@ -77,7 +78,7 @@ def verify(
         )
     if isinstance(function, types.MethodType) and compiled_behind(function) is not None:
         args = (function.__self__, *args)
-    with call_lock():
+    with call_lock:
         compiled = _own_compiled(function, device)
         trial = Trial(compiled, args, kwargs or {})
         try:
