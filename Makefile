@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding strain conformance fuzz test-long
+.PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding strain conformance fuzz test-long test-browser
 
 # Each stamp is remade when the dependencies change.
 .venv/.base: pyproject.toml
@@ -64,3 +64,8 @@ test-long: .venv/.dev
 	WHOLESTEP_TEST_MODELS=cpu WHOLESTEP_TEST_PRETRAINED=1 $(BIN)/python -m pytest -q tests/models
 	WHOLESTEP_LARGE_TESTS=1 $(BIN)/python -m pytest -q tests/api/test_pitfalls.py -k 32_bits
 	WHOLESTEP_TEST_SHARDING=1 $(BIN)/python -m pytest -q -s tests/runtime/sharding
+
+# The page that ws.explain saves, in a real browser. Needs chromium on PATH.
+test-browser: .venv/.dev
+	$(BIN)/python -m pip install --no-compile --editable '.[dev,browser]'
+	WHOLESTEP_TEST_BROWSER=1 $(BIN)/python -m pytest -q tests/api/test_explain.py -k browser

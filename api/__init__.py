@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .capture.spec import Spec
     from .entry_points import compile, trace
     from .report import explain
+    from .verification.lockstep import verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "errors",
     "explain",
     "trace",
+    "verify",
 ]
 
 # These need torch, which `import wholestep` does not load.
@@ -41,6 +43,7 @@ _LAZY = {
     "compile": ".entry_points",
     "trace": ".entry_points",
     "explain": ".report",
+    "verify": ".verification.lockstep",
 }
 
 
