@@ -18,6 +18,7 @@ from .function import is_lowered
 from .placement import keep_batch_split
 from .stencils import store_stencil_stages
 from .update_order import order_updates_last
+from .windows import keep_windows_whole
 
 
 def _is_claimed(node: Value) -> bool:
@@ -31,4 +32,4 @@ def prepare_for_partitioner(graph: Graph, device: str, count: int) -> Graph:
         if not is_lowered(node):
             raise unsupported(node, device)
     graph = vectorize_counters(order_updates_last(store_stencil_stages(graph)))
-    return keep_batch_split(graph, count)
+    return keep_batch_split(keep_windows_whole(graph), count)
