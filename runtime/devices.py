@@ -24,6 +24,8 @@ class _BuiltIn(NamedTuple):
     packages: tuple[str, ...]
     factory: str
     """`module:callable`, in this package. It takes the device's full name and gives a Backend."""
+    device_files: tuple[str, ...] = ()
+    """One of these exists where the hardware's driver does. Asking torch would import it."""
 
 
 _BUILT_IN = {
@@ -33,11 +35,11 @@ _BUILT_IN = {
     "tpu": _BuiltIn(("jax", "libtpu"), "xla.backend:create"),
     "ndarray": _BuiltIn((), "ndarray:create"),
     "tch": _BuiltIn(("torch",), "tch:create"),
+    "cuda": _BuiltIn(("triton", "torch"), "triton.backend:create", ("/dev/nvidiactl", "/dev/dxg")),
+    "rocm": _BuiltIn(("triton", "torch"), "triton.backend:create", ("/dev/kfd", "/dev/dxg")),
+    "triton:interpret": _BuiltIn(("triton", "torch"), "triton.backend:create"),
 }
-_RESERVED = (
-    *("cuda", "rocm", "triton:interpret"),
-    *("remote", "metal", "vulkan", "wgpu", "webgpu"),
-)
+_RESERVED = ("remote", "metal", "vulkan", "wgpu", "webgpu")
 _WITH_SUFFIX = re.compile(r"(cuda|rocm):\d+|(xla):[a-z]\w*")
 
 
@@ -64,6 +66,8 @@ def _built_in_factory(feature: str) -> Callable[[str], Backend] | None:
     entry = _BUILT_IN.get(feature)
     if entry is None or not all(map(_is_installed, entry.packages)):
         return None
+    if entry.device_files and not any(map(os.path.exists, entry.device_files)):
+        return None
     module, _, attribute = entry.factory.partition(":")
     return lambda name: getattr(importlib.import_module(f".{module}", __package__), attribute)(name)
 
@@ -82,6 +86,12 @@ def _find_factory(name: str, given: str) -> Callable[[str], Backend]:
     plugins = _plugins()
     if feature in _BUILT_IN:
         missing = [package for package in _BUILT_IN[feature].packages if not _is_installed(package)]
+        if not missing:
+            raise not_enabled(
+                name,
+                "This machine has no driver for such a GPU. 'triton:interpret' runs the same "
+                "kernels without one.",
+            )
         raise not_enabled(name, f"Install it with: pip install {' '.join(missing)}")
     if (plugin := plugins.get(name) or plugins.get(name.partition(":")[0])) is not None:
         return functools.partial(_load_plugin, plugin)

@@ -120,9 +120,10 @@ def test_a_malformed_name_is_unknown(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["cuda", "cuda:1", "rocm", "triton:interpret", "remote", "metal", "vulkan", "wgpu", "webgpu"],
+    ["cuda", "cuda:1", "rocm", "remote", "metal", "vulkan", "wgpu", "webgpu"],
 )
 def test_a_known_name_that_nothing_provides_is_not_enabled(monkeypatch, name):
+    monkeypatch.setattr("os.path.exists", lambda path: False)  # No GPU's driver.
     monkeypatch.setenv("BURN_DEVICE", name)
     with not_enabled(name):
         ws.compile(torch.neg)

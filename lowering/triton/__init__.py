@@ -1,0 +1,1 @@
+"""Graph in, Triton source and a plan of launches out."""

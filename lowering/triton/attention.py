@@ -1,0 +1,307 @@
+"""Flash attention (Dao, 2023): one kernel forward, and two backward. No scores are stored."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...ir.ops.random import GAMMA, ROUNDS
+from ...ir.types import FLOAT32, DType, widened
+from ...ir.value import Value
+from ..fusion.index import strides_of
+from ..fusion.kernels import Place
+from .code import INT32_LIMIT, Code, Writer, all_of, blocks, linear, load, next_power_of_two, store
+from .program import KernelCall, Settings, Strided, Work, kernel_call
+from .scalars import literal, type_name
+from .target import Target
+
+OPS = ("attention", "attention_grad", "dropout_attention", "dropout_attention_grad")
+ROW_MAJOR = (0, 2, 1, 3)
+"""Results lie as [batch, length, heads, width], which is how the next product reads them."""
+_MINUS_INFINITY = 'float("-inf")'
+
+
+def _operand_names(node: Value) -> list[str]:
+    names = ["seed"] if node.op.startswith("dropout") else []
+    names += ["grad", "output", "log_total"] if node.op.endswith("grad") else []
+    return [*names, "query", "key", "value", "bias"][: len(node.operands)]
+
+
+def supports(node: Value) -> bool:
+    """A wider head does not fit the registers."""
+    operands = dict(zip(_operand_names(node), node.operands, strict=True))
+    query, key, value = operands["query"], operands["key"], operands["value"]
+    return (
+        query.dtype == key.dtype == value.dtype
+        and widened(query.dtype) == FLOAT32
+        and all(x.size for x in node.operands)
+        and max(query.shape[3], value.shape[3]) <= (128 if query.dtype == FLOAT32 else 256)
+    )
+
+
+def calls(
+    node: Value,
+    operands: Sequence[Strided],
+    results: Sequence[Strided],
+    work: Work,
+    settings: Settings,
+    workspace: Place,
+) -> list[KernelCall]:
+    views = dict(zip(_operand_names(node), operands, strict=True))
+    rows, keys = views["query"].shape[:3], views["key"].shape[2]
+    if (bias := views.get("bias")) is not None:
+        strides = [0 if size == 1 else step for size, step in zip(*bias[2:], strict=True)]
+        views["bias"] = bias._replace(shape=(*rows, keys), strides=(0, 0, 0, 0, *strides)[-4:])
+    flops = 2 * math.prod(rows) * keys * (views["query"].shape[3] + views["value"].shape[3])
+    if "grad" not in views:
+        views |= dict(zip(("output", "log_total"), results, strict=True))
+        return [_forward(_Kernel("forward", node, views, settings), work._replace(flops=flops))]
+    views |= dict(zip(("query_grad", "key_grad", "value_grad"), results, strict=True))
+    views["expected"] = Strided(workspace, FLOAT32, rows, strides_of(rows))
+    # Each of the two reads all operands.
+    work = work._replace(flops=flops, bytes_moved=work.bytes_moved * 3 // 4)
+    first = _query_grad(_Kernel("query", node, views, settings), work)
+    second = _key_grad(_Kernel("key", node, views, settings), work)
+    return [call._replace(workspace=4 * math.prod(rows)) for call in (first, second)]
+
+
+def _tiles(kernel: str, dtype: DType, width: int, target: Target) -> tuple[int, int, int, int]:
+    """The rows that a program owns, the rows that it takes per turn, its warps and its stages."""
+    stages = 2 if target.shared_bytes > 1 << 16 else 1
+    if dtype == FLOAT32:
+        return (32, 16, 8, 1) if width <= 64 else (16, 16, 8, 1)
+    if width > 128:
+        return (64, 32, 8, 1) if kernel == "forward" else (32, 16, 8, 1)
+    if kernel == "forward":
+        return (128, 64, 8, stages) if target.capability >= 90 else (64, 64, 4, stages)
+    return (64, 64 if width <= 64 else 32, 4, stages) if kernel == "query" else (64, 32, 4, stages)
+
+
+class _Kernel:
+    """What the three kernels share. `rows` index the queries, and `columns` the keys."""
+
+    def __init__(
+        self, kind: str, node: Value, views: dict[str, Strided], settings: Settings
+    ) -> None:
+        self.kind, self.views, self.dtype = kind, views, views["query"].dtype
+        self.causal, self.scale = node.attrs["causal"], literal(node.attrs["scale"], FLOAT32)
+        self.rate, self.stream = node.attrs.get("rate", 0), node.attrs.get("stream", 0)
+        query, key, value = (views[name].shape for name in ("query", "key", "value"))
+        self.batches, self.heads, self.length, _ = query
+        self.group, self.keys = self.heads // key[1], key[2]
+        self.sizes = {"rows": self.length, "columns": self.keys, "d": query[3], "e": value[3]}
+        self.used = {"seed": None} if self.rate else {}
+        self.written: list[Place] = []
+        width = next_power_of_two(max(query[3], value[3]))
+        own, other, self.warps, self.stages = _tiles(kind, self.dtype, width, settings.target)
+        rows, columns = (other, own) if kind == "key" else (own, other)
+        limits = {"rows": rows, "columns": columns, "d": width, "e": width}
+        self.tile = {
+            axis: max(16, min(limits[axis], next_power_of_two(size)))
+            for axis, size in self.sizes.items()
+        }
+        self.precision = "tf32" if settings.tf32 and self.dtype == FLOAT32 else "ieee"
+        self.write = Writer()
+
+    def begin(self, axis: str, heads: int, head: str) -> int:
+        """Returns the number of programs."""
+        count = blocks(self.sizes[axis], self.tile[axis])
+        # Under a causal mask the last rows take longest, so they start first.
+        block = f"program % {count}" if axis == "columns" else f"{count - 1} - program % {count}"
+        self.write(
+            "program = tl.program_id(0)",
+            f"batch = (program // {count * heads}).to(tl.int64)",
+            f"{head} = (program // {count} % {heads}).to(tl.int64)",
+            f"first = ({block}) * {self.tile[axis]}",
+            *(f"{name} = tl.arange(0, {self.tile[name]})" for name in "de"),
+        )
+        self.span(axis, "first")
+        if head == "head":
+            self.write(f"key_head = head // {self.group}")
+        if self.rate:
+            offset = (self.stream + 1) * GAMMA % 2**64
+            self.write(f"stream = tl.load(seed).to(tl.uint64, bitcast=True) + {offset}")
+            self.mix("stream")
+        return count * heads * self.batches
+
+    def span(self, axis: str, start: str) -> None:
+        self.write(f"{axis} = {start} + tl.arange(0, {self.tile[axis]})")
+
+    def mix(self, name: str) -> None:
+        for shift, multiplier in ROUNDS:
+            self.write(f"{name} = ({name} ^ ({name} >> {shift})) * {multiplier}")
+        self.write(f"{name} = {name} ^ ({name} >> 31)")
+
+    def place(self, name: str, *axes: str, flip: bool = False) -> tuple[str, str | None]:
+        """The addresses and the mask of a tile."""
+        view, self.used[name] = self.views[name], None
+        laid = ["[:, None]", "[None, :]"][:: -1 if flip else 1] if len(axes) == 2 else [""]
+        reach = sum(
+            (n + 256) * step for n, step in zip(view.shape[2:], view.strides[2:], strict=True)
+        )
+        wide = ".to(tl.int64)" if reach > INT32_LIMIT else ""
+        head = "key_head" if name.startswith(("key", "value")) else "head"
+        base = linear({"batch": view.strides[0], head: view.strides[1]})
+        inner = " + ".join(
+            f"{axis}{wide}{lay}" + f" * {stride}" * (stride != 1)
+            for axis, lay, stride in zip(axes, laid, view.strides[2:], strict=True)
+        )
+        return f"{name} + ({base}) + ({inner})", all_of(map(self.inside, axes, laid))
+
+    def inside(self, axis: str, lay: str) -> str | None:
+        return f"{axis}{lay} < {self.sizes[axis]}" if self.sizes[axis] % self.tile[axis] else None
+
+    def load(self, name: str, *axes: str) -> str:
+        return load(*self.place(name, *axes))
+
+    def store(self, name: str, value: str, *axes: str) -> None:
+        address, mask = self.place(name, *axes)
+        self.written.append(self.views[name].place)
+        self.write(store(address, self.narrow(value) if len(axes) == 2 else value, mask))
+
+    def narrow(self, value: str) -> str:
+        dtype = self.dtype
+        return value if dtype == FLOAT32 else f"({value}).to({type_name(dtype)})"
+
+    def dot(self, *operands: str) -> str:
+        return f'tl.dot({", ".join(operands)}, input_precision="{self.precision}")'
+
+    def zeros(self, *axes: str) -> str:
+        return f"tl.full({[self.tile[axis] for axis in axes]}, 0.0, tl.float32)"
+
+    def scores(self) -> None:
+        """The key kernel holds them transposed, so that its products need no other transposes."""
+        flip = self.kind == "key"
+        down, across = ["[:, None]", "[None, :]"][:: -1 if flip else 1]
+        product = self.dot("k", "tl.trans(q)") if flip else self.dot("q", "tl.trans(k)")
+        self.write(f"scores = {product} * {self.scale}")
+        if "bias" in self.views:
+            bias = load(*self.place("bias", "rows", "columns", flip=flip))
+            self.write(f"scores += {bias}.to(tl.float32)")
+        seen = [f"columns{across} <= rows{down}" if self.causal else None]
+        seen += [self.inside("columns", across), self.inside("rows", down) if flip else None]
+        if mask := all_of(seen):
+            self.write(f"scores = tl.where({mask}, scores, {_MINUS_INFINITY})")
+        if self.rate:
+            row = f"((batch * {self.heads} + head) * {self.length} + rows) * {self.keys}"
+            self.write(
+                f"row_bits = stream + ({row}).to(tl.uint64) * {GAMMA}",
+                f"bits = row_bits{down} + (columns.to(tl.uint64) * {GAMMA}){across}",
+            )
+            self.mix("bits")
+            threshold = math.ceil(float(np.float32(self.rate)) * 2**24)
+            self.write(f"kept = (bits >> 40).to(tl.int32) >= {threshold}")
+
+    def dropped(self, value: str) -> str:
+        rate = self.rate
+        factor = 1 / (1 - rate) if rate < 1 else 0.0
+        return f"{value} * tl.where(kept, {factor!r}, 0.0)" if rate else value
+
+    def key_turns(self) -> str:
+        end = str(self.keys)
+        if self.causal:
+            end = f"tl.minimum(first + {self.tile['rows']}, {end})"
+        return f"for start in range(0, {end}, {self.tile['columns']})"
+
+    def load_keys(self) -> None:
+        self.write(f"k = {self.load('key', 'columns', 'd')}")
+        self.write(f"v = {self.load('value', 'columns', 'e')}")
+
+    def call(self, name: str, programs: int, work: Work) -> KernelCall:
+        parameters = tuple((used, self.views[used].dtype) for used in self.used)
+        code = Code(name, parameters, self.write.text(), self.warps, self.stages)
+        places = [self.views[used].place for used in self.used]
+        return kernel_call(code, programs, places, self.written, work)
+
+
+def _forward(kernel: _Kernel, work: Work) -> KernelCall:
+    write, programs = kernel.write, kernel.begin("rows", kernel.heads, "head")
+    write(
+        f"q = {kernel.load('query', 'rows', 'd')}",
+        f"peak = tl.full([{kernel.tile['rows']}], {_MINUS_INFINITY}, tl.float32)",
+        f"total = {kernel.zeros('rows')}",
+        f"result = {kernel.zeros('rows', 'e')}",
+    )
+    with write.block(kernel.key_turns()):
+        kernel.span("columns", "start")
+        kernel.load_keys()
+        kernel.scores()
+        weights = kernel.narrow(kernel.dropped("weights"))
+        write(
+            "new_peak = nan_max(peak, tl.reduce(scores, 1, nan_max))",
+            f"shift = tl.where(new_peak == {_MINUS_INFINITY}, 0.0, new_peak)",
+            "weights = tl.exp(scores - shift[:, None])",
+            "rescale = tl.exp(peak - shift)",
+            "total = total * rescale + tl.reduce(weights, 1, plus)",
+            f"result = {kernel.dot(weights, 'v', 'result * rescale[:, None]')}",
+            "peak = new_peak",
+        )
+    write(
+        "# A row that is wholly masked gives zeros.",
+        "peak = tl.where(total == 0, 0.0, peak)",
+        "total = tl.where(total == 0, 1.0, total)",
+    )
+    kernel.store("output", "result * (1.0 / total)[:, None]", "rows", "e")
+    kernel.store("log_total", "peak + tl.log(total)", "rows")
+    return kernel.call("attention", programs, work)
+
+
+def _query_grad(kernel: _Kernel, work: Work) -> KernelCall:
+    """Also stores each row's sum of grad * output, which `_key_grad` reads."""
+    write, programs = kernel.write, kernel.begin("rows", kernel.heads, "head")
+    write(
+        f"q = {kernel.load('query', 'rows', 'd')}",
+        f"g = {kernel.load('grad', 'rows', 'e')}",
+        f"o = {kernel.load('output', 'rows', 'e')}",
+        f"shift = {kernel.load('log_total', 'rows')}",
+        "mean = tl.reduce(g.to(tl.float32) * o.to(tl.float32), 1, plus)",
+        f"result = {kernel.zeros('rows', 'd')}",
+    )
+    kernel.store("expected", "mean", "rows")
+    with write.block(kernel.key_turns()):
+        kernel.span("columns", "start")
+        kernel.load_keys()
+        kernel.scores()
+        write(
+            f"weight_grads = {kernel.dropped(kernel.dot('g', 'tl.trans(v)'))}",
+            "score_grads = tl.exp(scores - shift[:, None]) * (weight_grads - mean[:, None])",
+            f"result = {kernel.dot(kernel.narrow('score_grads'), 'k', 'result')}",
+        )
+    kernel.store("query_grad", f"result * {kernel.scale}", "rows", "d")
+    return kernel.call("attention_query_grad", programs, work)
+
+
+def _key_grad(kernel: _Kernel, work: Work) -> KernelCall:
+    """One program sums over all query heads of its group, so nothing is added atomically."""
+    write, step = kernel.write, kernel.tile["rows"]
+    programs = kernel.begin("columns", kernel.heads // kernel.group, "key_head")
+    kernel.load_keys()
+    write(
+        f"key_result = {kernel.zeros('columns', 'd')}",
+        f"value_result = {kernel.zeros('columns', 'e')}",
+    )
+    lowest = f"first // {step} * {step}" if kernel.causal else "0"
+    with write.block(f"for member in range({kernel.group})"):
+        write(f"head = key_head * {kernel.group} + member")
+        with write.block(f"for start in range({lowest}, {kernel.length}, {step})"):
+            kernel.span("rows", "start")
+            write(
+                f"q = {kernel.load('query', 'rows', 'd')}",
+                f"g = {kernel.load('grad', 'rows', 'e')}",
+                f"shift = {kernel.load('log_total', 'rows')}",
+                f"mean = {kernel.load('expected', 'rows')}",
+            )
+            kernel.scores()
+            weights = kernel.narrow(kernel.dropped("weights"))
+            write(
+                "weights = tl.exp(scores - shift[None, :])",
+                f"value_result = {kernel.dot(weights, 'g', 'value_result')}",
+                f"weight_grads = {kernel.dropped(kernel.dot('v', 'tl.trans(g)'))}",
+                "score_grads = weights * (weight_grads - mean[None, :])",
+                f"key_result = {kernel.dot(kernel.narrow('score_grads'), 'q', 'key_result')}",
+            )
+    kernel.store("key_grad", f"key_result * {kernel.scale}", "columns", "d")
+    kernel.store("value_grad", "value_result", "columns", "e")
+    return kernel.call("attention_key_grad", programs, work)

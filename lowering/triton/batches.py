@@ -1,0 +1,136 @@
+"""One launch for many loop kernels that differ only in their sizes and their buffers.
+
+That is an optimizer's update of all parameters, or their norms. Each program looks up which of the
+kernels it belongs to, and reads that one's sizes and pointers from a row of a table.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from ...ir.types import INT32, INT64, Array, DType
+from ..fusion.closing import expressions
+from ..fusion.kernels import Kernel, Loops, Place, Space, Step
+from . import loops, scalars
+from .code import Code, Writer
+from .complex_pairs import on_real_numbers
+from .expressions import HOLE, filled
+from .program import ALIGNMENT, KernelCall, Table, Work, kernel_call
+
+_POINTER = re.compile(r"\bp(\d+)\b")
+
+
+def used_parameters(body: str) -> list[int]:
+    return sorted(set(map(int, _POINTER.findall(body))))
+
+
+def updates_in_place(step: Step, read: set[int]) -> bool:
+    """`read` has the numbers of the parameters that it loads from."""
+    pairs = zip(step.kernel.parameters, step.places, strict=True)
+    written = {place for parameter, place in pairs if parameter.written}
+    return any(step.places[number] in written for number in read)
+
+
+def kernel_name(ops: Sequence[str]) -> str:
+    """Only names from the table of ops get here, never a user's text."""
+    return "_".join(["fused", *ops[:3]])
+
+
+class Batcher:
+    def __init__(self) -> None:
+        self._known: dict[Loops, tuple[Loops, loops.Nest, Hashable]] = {}
+
+    def _describe(self, kernel: Loops) -> tuple[Loops, loops.Nest, Hashable]:
+        if kernel not in self._known:
+            real = on_real_numbers(kernel)
+            nest = loops.nest_of(real)
+            sample = loops.Tiling((2,) * len(nest.axes), (True,) * len(nest.axes))
+            shape = HOLE.sub("", loops.body(nest, sample))
+            self._known[kernel] = real, nest, (nest.form, real.parameters, shape)
+        return self._known[kernel]
+
+    def key(self, kernel: Kernel) -> Hashable:
+        """Equal for the kernels that can share a launch."""
+        return self._describe(kernel)[2] if isinstance(kernel, Loops) else None
+
+    def call(self, steps: Sequence[Step], constants: list[Array]) -> KernelCall:
+        """The steps have one key, and are independent. May add to `constants`."""
+        described = [self._describe(x.kernel) for x in steps if isinstance(x.kernel, Loops)]
+        parameters, nests = described[0][0].parameters, [nest for _, nest, _ in described]
+        read = {x.attr.buffer for x in expressions(nests[0].stores) if x.op == "load"}
+        tiling = loops.choose_tiling(nests, any(updates_in_place(step, read) for step in steps))
+        bodies = {id(x): loops.body(x, tiling) for x in {id(x): x for x in nests}.values()}
+        counts = [loops.program_count(nest, tiling) for nest in nests]
+        rows = _Rows(counts, nests[0].wide)
+        text = bodies[id(nests[0])]
+        if len(steps) > 1:
+            found = [map(int, HOLE.findall(bodies[id(nest)])) for nest in nests]
+            columns = zip(*found, strict=True)
+            text = HOLE.sub(lambda _: rows.number(next(columns)), text)
+        arguments: dict[tuple[str, DType], Place | Table] = {}
+        for number in used_parameters(text):
+            places, name = [step.places[number] for step in steps], f"p{number}"
+            if len(set(places)) == 1:
+                arguments[name, parameters[number].dtype] = places[0]
+            else:
+                rows.pointer(name, parameters[number].dtype, places)
+        start = "    program = tl.program_id(0)\n"
+        if len(steps) > 1:
+            start = rows.text()
+            arguments["owners", INT32] = Place(Space.CONSTANT, len(constants))
+            arguments["table", INT64] = rows.table()
+            constants.append(np.repeat(np.arange(len(steps), dtype=INT32), counts))
+        work = Work.of(steps)
+        code = Code(kernel_name(work.ops), tuple(arguments), start + filled(text), tiling.warps)
+        written = [
+            place
+            for step in steps
+            for x, place in zip(parameters, step.places, strict=True)
+            if x.written
+        ]
+        return kernel_call(code, sum(counts), list(arguments.values()), written, work)
+
+
+class _Rows:
+    """The table, and the lines that read one row of it."""
+
+    def __init__(self, counts: Sequence[int], wide: bool) -> None:
+        self._columns: list[Sequence[int | Place]] = [[0, *itertools.accumulate(counts[:-1])]]
+        self._names: dict[tuple[int, ...], str] = {}
+        self._narrow = "" if wide else ".to(tl.int32)"
+        self._write = Writer()
+
+    def _column(self, name: str, column: Sequence[int | Place], cast: str, multiple: int) -> None:
+        text = f"tl.load(row + {len(self._columns)}){cast}"
+        self._write(
+            f"{name} = tl.multiple_of({text}, {multiple})" if multiple > 1 else f"{name} = {text}"
+        )
+        self._columns.append(column)
+
+    def number(self, column: tuple[int, ...]) -> str:
+        if len(set(column)) == 1:
+            return str(column[0])
+        if column not in self._names:
+            self._names[column] = f"n{len(self._names)}"
+            self._column(self._names[column], column, self._narrow, math.gcd(16, *column))
+        return self._names[column]
+
+    def pointer(self, name: str, dtype: DType, places: Sequence[Place]) -> None:
+        cast = f".to(tl.pointer_type({scalars.stored_type_name(dtype)}))"
+        self._column(name, places, cast, math.gcd(ALIGNMENT, *(place.offset for place in places)))
+
+    def text(self) -> str:
+        write = Writer()
+        write(
+            f"row = table + tl.load(owners + tl.program_id(0)) * {len(self._columns)}",
+            "program = tl.program_id(0) - tl.load(row).to(tl.int32)",
+        )
+        return write.text() + self._write.text()
+
+    def table(self) -> Table:
+        return Table([entry for row in zip(*self._columns, strict=True) for entry in row])

@@ -1,0 +1,131 @@
+"""The source of one kernel, and a writer for it."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ...ir.source import Source
+from ...ir.types import BOOL, DType, short_name
+
+_IMPORTS = """\
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+"""
+_HELPERS = {
+    "nan_max": "tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "nan_min": "tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "plus": "a + b",
+    "times": "a * b",
+}
+_MAX_LINES_NAMED = 12
+INT32_LIMIT = 2**31 - 2**20
+"""With room for the part of a last tile that lies past the end."""
+
+
+@dataclass(frozen=True)
+class Code:
+    """A Triton function. Each parameter is a pointer."""
+
+    name: str
+    parameters: tuple[tuple[str, DType], ...]
+    body: str
+    warps: int = 4
+    stages: int = 1
+    unaligned: tuple[str, ...] = ()
+    """The parameters that may not be multiples of 16 bytes."""
+    sources: tuple[Source, ...] = ()
+
+    def text(self) -> str:
+        names = ", ".join(name for name, _ in self.parameters)
+        lines = list(dict.fromkeys(map(comment, self.sources)))[:_MAX_LINES_NAMED]
+        body = "".join(f"    {line}\n" for line in lines) + self.body
+        return f"@triton.jit\ndef {self.name}({names}):\n{body}"
+
+    @property
+    def signature(self) -> dict[str, str]:
+        return {name: f"*{_signature_name(dtype)}" for name, dtype in self.parameters}
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for code that differs only in its name and its `sources`."""
+        described = self.body, self.signature, self.warps, self.stages, self.unaligned
+        return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+
+
+def definitions(codes: Sequence[Code]) -> str:
+    """The functions, after those that they call."""
+    helpers = [
+        f"@triton.jit\ndef {name}(a, b):\n    return {result}\n"
+        for name, result in _HELPERS.items()
+        if any(re.search(rf"\b{name}\b", code.body) for code in codes)
+    ]
+    return "\n\n".join([*helpers, *(code.text() for code in codes)])
+
+
+def module_text(codes: Sequence[Code]) -> str:
+    return f"{_IMPORTS}\n\n{definitions(codes)}"
+
+
+def _signature_name(dtype: DType) -> str:
+    return "i8" if dtype == BOOL else re.sub(r"^f", "fp", short_name(dtype))
+
+
+def comment(source: Source) -> str:
+    """A file's name is the user's text. Escaped, no character of it can end the comment."""
+    return f"# {ascii(str(source))[1:-1]}"
+
+
+def next_power_of_two(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def all_of(conditions: Iterable[str | None]) -> str | None:
+    """None stands for a condition that always holds."""
+    terms = list(dict.fromkeys(term for term in conditions if term))
+    if len(terms) < 2:
+        return next(iter(terms), None)
+    return " & ".join(term if term.isidentifier() else f"({term})" for term in terms)
+
+
+def linear(terms: Mapping[str, int]) -> str:
+    parts = [
+        name if factor == 1 else f"{name} * {factor}" for name, factor in terms.items() if factor
+    ]
+    return " + ".join(parts) or "0"
+
+
+def load(address: str, mask: str | None) -> str:
+    return f"tl.load({address}, {mask}, other=0)" if mask else f"tl.load({address})"
+
+
+def store(address: str, value: str, mask: str | None) -> str:
+    return f"tl.store({address}, {value}, {mask})" if mask else f"tl.store({address}, {value})"
+
+
+class Writer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._depth = 1
+
+    def __call__(self, *lines: str) -> None:
+        self.lines += ["    " * self._depth + line for line in lines]
+
+    @contextlib.contextmanager
+    def block(self, opening: str) -> Iterator[None]:
+        self(f"{opening}:")
+        self._depth += 1
+        yield
+        self._depth -= 1
+
+    def text(self) -> str:
+        return "".join(f"{line}\n" for line in self.lines)

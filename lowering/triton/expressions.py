@@ -1,0 +1,183 @@
+"""Writes the planner's scalar expressions as operations on tiles."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ...ir.types import FLOAT32, INT32, INT64
+from ..fusion.closing import expressions
+from ..fusion.expr import Bound, Expr, Rewriter, picked
+from ..fusion.index import Atom, Axis, Digit, Index, of, unflatten
+from ..fusion.kernels import Store
+from . import scalars
+from .code import INT32_LIMIT, Writer, all_of, load, store
+
+HOLE = re.compile(r"«(-?\d+)»")
+_ATOMICS = {"add": "atomic_add", "min": "atomic_min", "max": "atomic_max"}
+
+
+def hole(number: int) -> str:
+    """A size or a stride. Kernels that differ only in these can share a launch."""
+    return f"«{number}»"
+
+
+def filled(text: str) -> str:
+    return HOLE.sub(r"\1", text)
+
+
+def moved(stores: Sequence[Store], merged: Mapping[Axis, Sequence[Axis]]) -> list[Store]:
+    """The stores over new axes, each of which counts through several old ones."""
+    axes: dict[Axis, Index] = {}
+    for new, old in merged.items():
+        axes |= dict(zip(old, unflatten(of(new), tuple(x.size for x in old)), strict=True))
+    rewriter = Rewriter(axes)
+    return [
+        x._replace(offset=rewriter.index(x.offset), value=rewriter.expr(x.value)) for x in stores
+    ]
+
+
+def indices_of(stores: Sequence[Store]) -> list[Index]:
+    return [*(x.offset for x in stores), *(i for x in expressions(stores) for i in x.indices())]
+
+
+def needs_64_bits(indices: Iterable[Index], *sizes: int) -> bool:
+    found = [*indices]
+    found += [x.base for index in found for x in index.atoms() if isinstance(x, Digit)]
+    return max([*sizes, *(x.high - min(x.low, 0) for x in found)]) > INT32_LIMIT
+
+
+class Expressions:
+    """Each axis is a variable of its own name, and parameter `n` is the pointer `pn`."""
+
+    def __init__(self, write: Writer, masks: Mapping[Axis, str | None], wide: bool) -> None:
+        self.write, self.masks, self.wide = write, dict(masks), wide
+        self.names: dict[Expr | Atom, str] = {}
+        self.reduce: Callable[[Expr], str] | None = None
+        self._numbers = itertools.count()
+
+    @contextlib.contextmanager
+    def block(self, opening: str) -> Iterator[None]:
+        outer = dict(self.names)
+        with self.write.block(opening):
+            yield
+        self.names = outer
+
+    def define(self, text: str, prefix: str = "v") -> str:
+        name = f"{prefix}{next(self._numbers)}"
+        self.write(f"{name} = {text}")
+        return name
+
+    def missing(self, roots: Iterable[Expr]) -> list[Expr]:
+        """What has yet to be computed for `roots`, arguments first."""
+        found: dict[Expr, None] = {}
+        stack = list(roots)[::-1]
+        while stack:
+            top = stack[-1]
+            if top in found or top in self.names:
+                stack.pop()
+            elif waiting := [x for x in top.args if x not in found and x not in self.names]:
+                stack += reversed(waiting)
+            else:
+                found[stack.pop()] = None
+        return list(found)
+
+    def compute(self, roots: Iterable[Expr]) -> None:
+        for x in self.missing(roots):
+            if x.op == "literal":
+                self.names[x] = scalars.literal(x.number, x.dtype)
+            else:
+                self.names[x] = self.define(self._formula(x))
+
+    def _formula(self, x: Expr) -> str:
+        if x.op == "load":
+            return self._load(x)
+        if x.op == "index":
+            return f"({self.index(x.attr)}).to(tl.int64)"
+        if x.op == "within":
+            return all_of(self._conditions(x.attr)) or scalars.literal(True, x.dtype)
+        if x.op == "reduce":
+            assert self.reduce is not None
+            return self.reduce(x)
+        operands = [self.names[arg] for arg in x.args]
+        bare = [i for i, arg in enumerate(x.args) if arg.op == "literal"]
+        if len(bare) == 1 and (x.op in scalars.INFIX or x.op in scalars.COMPARISONS):
+            operands[bare[0]] = _bare_number(x.args[bare[0]]) or operands[bare[0]]
+        return scalars.expression(x.op, operands, x.args[-1].dtype, x.dtype)
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Axis):
+            return atom.name
+        if atom not in self.names:
+            if isinstance(atom, Digit):
+                text = self.index(atom.base) if atom.base.single else f"({self.index(atom.base)})"
+                text += f" // {hole(atom.unit)}" * (atom.unit > 1)
+                text += f" % {hole(atom.size)}" * atom.wraps
+            else:
+                text = f"tl.minimum(tl.maximum({self.names[atom.value]}, 0), {hole(atom.size - 1)})"
+                text += "" if self.wide else ".to(tl.int32)"
+            self.names[atom] = self.define(text, "at")
+        return self.names[atom]
+
+    def index(self, index: Index, along: Iterable[Axis] = ()) -> str:
+        """Its tile spans the axes `along`, even where it does not vary with them."""
+        terms = [self._atom(x) + f" * {hole(f)}" * (f != 1) for x, f in index.terms]
+        terms += [f"{axis.name} * 0" for axis in along if axis not in index.axes()]
+        return " + ".join(terms + [hole(index.constant)] * bool(index.constant)) or "0"
+
+    def _address(self, buffer: int, offset: Index, axes: Iterable[Axis]) -> str:
+        text = self.index(offset, axes)
+        return (
+            f"p{buffer}"
+            if text == "0"
+            else f"p{buffer} + ({text})"
+            if " + " in text
+            else f"p{buffer} + {text}"
+        )
+
+    def _conditions(self, bound: Bound) -> list[str]:
+        position, size = bound
+        if bound.decided() is not None:
+            return []
+        text = self.index(position)
+        return [f"{text} >= 0"] * (position.low < 0) + [f"{text} < {hole(size)}"] * (
+            position.high >= size
+        )
+
+    def _load(self, x: Expr) -> str:
+        buffer, offset, guards = x.attr
+        if any(guard.decided() is False for guard in guards):
+            return scalars.literal(0, x.dtype)
+        axes = [axis for axis in self.masks if axis in x.axes]
+        conditions = [text for guard in guards for text in self._conditions(guard)]
+        mask = all_of([*(self.masks[axis] for axis in axes), *conditions])
+        return scalars.from_memory(load(self._address(buffer, offset, axes), mask), x.dtype)
+
+    def store(self, stores: Sequence[Store], always: Iterable[Axis], in_place: bool) -> None:
+        """Each runs along the axes that its offset has, and along those in `always`."""
+        self.compute([*picked(x.offset for x in stores), *(x.value for x in stores)])
+        if in_place and stores:
+            # The thread that stores an element need not be the one that loaded it.
+            self.write("tl.debug_barrier()")
+        for buffer, offset, value, combine in stores:
+            axes = [axis for axis in self.masks if axis in offset.axes() or axis in always]
+            address, mask = self._address(buffer, offset, axes), all_of(map(self.masks.get, axes))
+            text = scalars.to_memory(self.names[value], value.dtype)
+            if combine in _ATOMICS:
+                self.write(f'tl.{_ATOMICS[combine]}({address}, {text}, {mask}, sem="relaxed")')
+            else:
+                self.write(store(address, text, mask))
+
+
+def _bare_number(x: Expr) -> str | None:
+    """Beside a tile, Triton gives a Python number the tile's type."""
+    number = x.number
+    if x.dtype in (INT32, INT64):
+        return str(number) if abs(int(number)) < 2**31 else None
+    if x.dtype == FLOAT32 and 1e-30 < abs(number) < 1e30:
+        return str(number) if np.float32(float(str(number))) == number else None
+    return None

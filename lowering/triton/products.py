@@ -1,0 +1,233 @@
+"""Tiled matrix products with their epilogues, and the vendor library's form of each."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ...ir.types import FLOAT32, DType
+from ..fusion.closing import expressions
+from ..fusion.expr import Access, Expr, make
+from ..fusion.index import Axis, Index, of, strides_of, unflatten, weighted_sum
+from ..fusion.kernels import Factor, Loops, Parameter, Place, Product, Step
+from .batches import Batcher, kernel_name, updates_in_place, used_parameters
+from .code import Code, Writer, all_of, blocks, load, next_power_of_two
+from .complex_pairs import on_real_numbers
+from .expressions import Expressions, filled, indices_of, needs_64_bits
+from .program import Call, Choice, LibraryCall, Settings, Strided, Work, kernel_call, shifted
+
+LIBRARY = "library"
+MIN_TIMED_FLOPS = 1 << 28
+"""Below this a launch costs more than the product, so that the fused kernel cannot lose."""
+# Without tensor cores, a generated product is no match for the library's once it is this large.
+_MIN_LIBRARY_FLOPS = 1 << 32
+_ENOUGH_PROGRAMS = 96
+_BAND = 8
+"""Programs go down this many tiles before they go across, so that both factors stay in L2."""
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns}x{self.depth}, {self.warps} warps, {self.stages} stages"
+
+
+_HALF = (
+    Tiling(128, 256, 64, 8, 3),
+    Tiling(128, 128, 64, 8, 3),
+    Tiling(128, 64, 64, 8, 4),
+    Tiling(64, 64, 64, 4, 4),
+    Tiling(64, 32, 64, 4, 4),
+)
+_TF32 = (Tiling(128, 128, 32, 8, 3), Tiling(128, 64, 32, 8, 3), Tiling(64, 32, 32, 4, 3))
+_SINGLE = (Tiling(64, 64, 32, 8, 2), Tiling(32, 32, 32, 4, 2))
+_TIMED_TILINGS = 3
+
+
+def _tilings(kernel: Product, settings: Settings) -> list[Tiling]:
+    """The likeliest first."""
+    dtype, target = _dtype(kernel), settings.target
+    table = _HALF if dtype != FLOAT32 else _TF32 if settings.tf32 else _SINGLE
+    exprs = expressions(kernel.stores)
+    held = sum(x.op == "load" and x.axes >= {kernel.rows, kernel.columns} for x in exprs)
+    # Each tile that the epilogue holds takes as many registers as the sum does.
+    held += len(kernel.stores) + len(exprs) // 24
+    per_thread = 128 if held == 1 and target.capability >= 90 else 64 if held <= 2 else 32
+    per_thread = per_thread if held <= 5 else 16
+    sizes = kernel.rows.size, kernel.columns.size, math.prod(kernel.depth)
+    found: dict[Tiling, None] = {}
+    for tiling in table:
+        pairs = zip(tiling, sizes, strict=False)
+        rows, columns, depth = (max(16, min(edge, next_power_of_two(n))) for edge, n in pairs)
+        warps = min(tiling.warps, max(rows * columns // 256, 1))
+        stage_bytes = (rows + columns) * depth * dtype.itemsize
+        stages = min(tiling.stages, target.shared_bytes // stage_bytes, blocks(sizes[2], depth))
+        stages = stages if target.platform == "cuda" else min(stages, 2)
+        programs = kernel.batch.size * blocks(sizes[0], rows) * blocks(sizes[1], columns)
+        fits = rows * columns <= per_thread * warps * 32 and programs >= _ENOUGH_PROGRAMS
+        if fits or tiling is table[-1]:
+            found[Tiling(rows, columns, depth, warps, stages)] = None
+    return list(found)[:_TIMED_TILINGS]
+
+
+def _dtype(kernel: Product) -> DType:
+    return kernel.parameters[kernel.left.buffer].dtype
+
+
+def _body(kernel: Product, tiling: Tiling, tf32: bool, in_place: bool) -> str:
+    batch, rows, columns = kernel.batch, kernel.rows, kernel.columns
+    depth = math.prod(kernel.depth)
+    across, down = Axis("k", depth), Axis("l", depth)
+    left, right = (
+        x.offset + weighted_sum(unflatten(of(axis), kernel.depth), x.strides)
+        for x, axis in ((kernel.left, across), (kernel.right, down))
+    )
+    wide = needs_64_bits([left, right, *indices_of(kernel.stores)], rows.size, columns.size, depth)
+    widen = ".to(tl.int64)" * wide
+    height, width = blocks(rows.size, tiling.rows), blocks(columns.size, tiling.columns)
+    edges = {rows: tiling.rows, columns: tiling.columns, across: tiling.depth, down: tiling.depth}
+    masks = {x: f"{x.name} < {x.size}" if x.size % edge else None for x, edge in edges.items()}
+    write = Writer()
+    write(f"program = tl.program_id(0){widen}")
+    if batch.size > 1:
+        write(f"b = program // {height * width}", f"program = program % {height * width}")
+    write(
+        f"top = program // {_BAND * width} * {_BAND}",
+        f"band = tl.minimum({height} - top, {_BAND})",
+        f"place = program % {_BAND * width}",
+        f"m = (top + place % band) * {tiling.rows} + tl.arange(0, {tiling.rows})[:, None]",
+        f"n = place // band * {tiling.columns} + tl.arange(0, {tiling.columns})[None, :]",
+        f"total = tl.full([{tiling.rows}, {tiling.columns}], 0.0, tl.float32)",
+    )
+    out = Expressions(write, masks, wide)
+    with out.block(f"for start in range(0, {depth}, {tiling.depth})"):
+        write(f"k = start + tl.arange(0, {tiling.depth})[None, :]{widen}")
+        write(f"l = start + tl.arange(0, {tiling.depth})[:, None]{widen}")
+        for name, factor, offset, axes in (
+            ("left", kernel.left, left, (rows, across)),
+            ("right", kernel.right, right, (down, columns)),
+        ):
+            address = f"p{factor.buffer} + ({out.index(offset, axes)})"
+            write(f"{name} = {load(address, all_of(masks[axis] for axis in axes))}")
+        precision = "tf32" if tf32 and _dtype(kernel) == FLOAT32 else "ieee"
+        write(f'total = tl.dot(left, right, total, input_precision="{precision}")')
+    out.names[make("product", FLOAT32)] = "total"
+    out.masks = {batch: None, rows: masks[rows], columns: masks[columns]}
+    out.store(kernel.stores, (rows, columns), in_place)
+    return filled(write.text())
+
+
+class Products:
+    def __init__(self, settings: Settings, batcher: Batcher, workspace: Place) -> None:
+        self._settings, self._batcher, self._workspace = settings, batcher, workspace
+        self._bodies: dict[tuple[Product, bool], dict[Tiling, str]] = {}
+
+    def lower(self, step: Step) -> Call | Choice:
+        assert isinstance(step.kernel, Product)
+        kernel, work = on_real_numbers(step.kernel), Work.of([step])
+        flops = 2 * math.prod((*(axis.size for axis in kernel[1:4]), *kernel.depth))
+        is_timed = flops >= MIN_TIMED_FLOPS
+        read = {x.attr.buffer for x in expressions(kernel.stores) if x.op == "load"}
+        key = kernel, updates_in_place(step, read)
+        if key not in self._bodies:
+            tilings = _tilings(kernel, self._settings)[: None if is_timed else 1]
+            self._bodies[key] = {x: _body(kernel, x, self._settings.tf32, key[1]) for x in tilings}
+        written = [x for x, p in zip(step.places, kernel.parameters, strict=True) if p.written]
+        calls = {}
+        for tiling, body in self._bodies[key].items():
+            used = used_parameters(body)
+            parameters = tuple((f"p{i}", kernel.parameters[i].dtype) for i in used)
+            code = Code(kernel_name(work.ops), parameters, body, tiling.warps, tiling.stages)
+            tiles = blocks(kernel.rows.size, tiling.rows) * blocks(
+                kernel.columns.size, tiling.columns
+            )
+            places = [step.places[i] for i in used]
+            calls[str(tiling)] = kernel_call(code, kernel.batch.size * tiles, places, written, work)
+        likeliest = next(iter(calls.values()))
+        if not is_timed:
+            return likeliest
+        forms: dict[str, list[Call]] = {name: [call] for name, call in calls.items()}
+        if library := self._library_form(step, kernel, flops):
+            is_scalar = _dtype(kernel) == FLOAT32 and not self._settings.tf32
+            preferred = {LIBRARY: library} if is_scalar and flops >= _MIN_LIBRARY_FLOPS else {}
+            forms = preferred | forms | {LIBRARY: library}
+        return Choice(f"{likeliest.code.digest} {likeliest.programs}", forms)
+
+    def _library_form(self, step: Step, kernel: Product, flops: int) -> list[Call]:
+        """The library's product, then what it has left of the epilogue as a kernel."""
+        dtype, axes = _dtype(kernel), (kernel.batch, kernel.rows, kernel.columns)
+        exprs = expressions(kernel.stores)
+        result, bias = _library_result(kernel, exprs)
+        left, right = (
+            _matrices(step, kernel, factor, axis)
+            for factor, axis in ((kernel.left, kernel.rows), (kernel.right, kernel.columns))
+        )
+        gathers = any(x.args and x.indices() for x in exprs)
+        if result is None or left is None or right is None or gathers:
+            return []
+        right = right._replace(
+            shape=(*right.shape[::2], right.shape[1]),
+            strides=(*right.strides[::2], right.strides[1]),
+        )
+        operands = [left, right]
+        if bias is not None:
+            place = shifted(step.places[bias.buffer], bias.offset.constant, dtype)
+            operands.append(Strided(place, dtype, (kernel.columns.size,), (1,)))
+        shape = tuple(axis.size for axis in axes)
+        dense = weighted_sum(map(of, axes), strides_of(shape))
+        output = Strided(self._workspace, dtype, shape, strides_of(shape))
+        nbytes = math.prod(shape) * dtype.itemsize
+        factor_bytes = sum(math.prod(x.shape) for x in (left, right)) * dtype.itemsize
+        work = Work(("dot",), step.sources, flops, factor_bytes + nbytes)
+        if [x[1:3] for x in kernel.stores] == [(dense, result)]:
+            output = output._replace(place=step.places[kernel.stores[0].buffer])
+            return [LibraryCall(None, tuple(operands), (output,), work)]
+        new = {result: make("load", dtype, attr=Access(len(kernel.parameters), dense))}
+        for x in exprs:
+            new.setdefault(x, make(x.op, x.dtype, tuple(new[arg] for arg in x.args), x.attr))
+        stores = tuple(x._replace(value=new[x.value]) for x in kernel.stores)
+        rest = step._replace(
+            kernel=Loops((*kernel.parameters, Parameter(dtype, False)), axes, (), stores),
+            places=(*step.places, self._workspace),
+            ops=step.ops[1:],
+            flops=max(step.flops - flops, 0),
+            bytes_moved=max(step.bytes_moved - factor_bytes, 0) + nbytes,
+        )
+        product = LibraryCall(None, tuple(operands), (output,), work, nbytes)
+        return [product, self._batcher.call([rest], [])]
+
+
+def _matrices(step: Step, kernel: Product, factor: Factor, axis: Axis) -> Strided | None:
+    """As [batch, `axis`, depth]."""
+    strides = (factor.offset.stride(kernel.batch), factor.offset.stride(axis), *factor.strides)
+    known = tuple(stride for stride in strides if stride is not None and stride >= 0)
+    if len(known) != len(strides) or len(kernel.depth) != 1:
+        return None
+    place = shifted(step.places[factor.buffer], factor.offset.constant, _dtype(kernel))
+    return Strided(place, _dtype(kernel), (kernel.batch.size, axis.size, *kernel.depth), known)
+
+
+def _library_result(kernel: Product, exprs: list[Expr]) -> tuple[Expr | None, Access | None]:
+    """The expression that the library can give, in the factors' type, and the bias that it adds."""
+    dtype, stored = _dtype(kernel), {x.value for x in kernel.stores}
+
+    def only_user(x: Expr) -> Expr | None:
+        users = [user for user in exprs if x in user.args]
+        return users[0] if len(users) == 1 and x not in stored else None
+
+    total, bias = make("product", FLOAT32), None
+    if (user := only_user(total)) is not None and user.op == "add" and kernel.batch.size == 1:
+        other = user.args[user.args[0] is total]
+        other = other.args[0] if other.op == "cast" else other
+        is_plain = other.op == "load" and other.dtype == dtype and not other.attr.guards
+        if is_plain and Index(0, other.attr.offset.terms) == of(kernel.columns):
+            total, bias = user, other.attr
+    if dtype == FLOAT32:
+        return total, bias
+    user = only_user(total)
+    return (user if user is not None and user.op == "cast" and user.dtype == dtype else None), bias

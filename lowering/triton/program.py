@@ -1,0 +1,142 @@
+"""What lowering gives the runtime: calls in order, over the places of `fusion.kernels`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
+
+from ...ir.source import Source
+from ...ir.types import Array, DType, Shape
+from ...ir.value import Value
+from ..fusion.kernels import Place, Step
+from .code import Code
+from .target import Target
+
+ALIGNMENT = 16
+"""In bytes. The runtime gives every buffer an address that is a multiple of this."""
+
+
+class Settings(NamedTuple):
+    """All that the code depends on, besides the graph."""
+
+    target: Target
+    tf32: bool = False
+    deterministic: bool = False
+
+
+class Work(NamedTuple):
+    """What a call does, for reports."""
+
+    ops: tuple[str, ...]
+    sources: tuple[Source, ...]
+    flops: int
+    bytes_moved: int
+
+    @staticmethod
+    def of(steps: Sequence[Step]) -> Work:
+        return Work(
+            tuple(dict.fromkeys(op for step in steps for op in step.ops)),
+            tuple(dict.fromkeys(source for step in steps for source in step.sources)),
+            sum(step.flops for step in steps),
+            sum(step.bytes_moved for step in steps),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """An array of int64, in which a place stands for its address."""
+
+    entries: Sequence[int | Place]
+
+
+class KernelCall(NamedTuple):
+    code: Code
+    programs: int
+    arguments: tuple[Place | Table, ...]
+    written: tuple[Place, ...]
+    work: Work
+    workspace: int = 0
+    """How many bytes it needs past the planned scratch memory."""
+
+    @property
+    def places(self) -> list[Place]:
+        flat = (x for a in self.arguments for x in (a.entries if isinstance(a, Table) else [a]))
+        return [x for x in flat if isinstance(x, Place)]
+
+
+class Strided(NamedTuple):
+    place: Place
+    dtype: DType
+    shape: Shape
+    strides: Shape
+
+
+class LibraryCall(NamedTuple):
+    node: Value | None
+    """None for a matrix product: batches of left and right factors, and perhaps a bias."""
+    operands: tuple[Strided, ...]
+    results: tuple[Strided, ...]
+    work: Work
+    workspace: int = 0
+
+    @property
+    def name(self) -> str:
+        return "product" if self.node is None else self.node.attrs.get("target", self.node.op)
+
+    @property
+    def written(self) -> tuple[Place, ...]:
+        return tuple(x.place for x in self.results)
+
+    @property
+    def places(self) -> list[Place]:
+        return [x.place for x in (*self.operands, *self.results)]
+
+
+Call: TypeAlias = KernelCall | LibraryCall
+
+
+class Choice(NamedTuple):
+    """Ways of doing one thing, by name. Unless they are timed, the first is taken."""
+
+    key: str
+    forms: Mapping[str, Sequence[Call]]
+
+
+@dataclass(frozen=True)
+class Program:
+    steps: Sequence[Call | Choice]
+    constants: Sequence[Array]
+    planned_bytes: int
+    fallbacks: Sequence[str]
+
+    def calls(self, picks: Mapping[str, str]) -> list[Call]:
+        """`picks` has the name of a form, by a choice's key."""
+        calls: list[Call] = []
+        for step in self.steps:
+            if isinstance(step, Choice):
+                calls += step.forms.get(picks.get(step.key, "")) or next(iter(step.forms.values()))
+            else:
+                calls.append(step)
+        return calls
+
+    def scratch_bytes(self, calls: Iterable[Call]) -> int:
+        return self.planned_bytes + max((call.workspace for call in calls), default=0)
+
+
+def shifted(place: Place, elements: int, dtype: DType) -> Place:
+    return place._replace(offset=place.offset + elements * dtype.itemsize)
+
+
+def kernel_call(
+    code: Code,
+    programs: int,
+    arguments: Sequence[Place | Table],
+    written: Iterable[Place],
+    work: Work,
+) -> KernelCall:
+    """Tells the code which of its pointers are not aligned, and whose lines it runs."""
+    pairs = zip(code.parameters, arguments, strict=True)
+    unaligned = [name for (name, _), x in pairs if isinstance(x, Place) and x.offset % ALIGNMENT]
+    code = replace(code, unaligned=tuple(unaligned), sources=work.sources)
+    return KernelCall(code, programs, tuple(arguments), tuple(written), work)

@@ -1,0 +1,144 @@
+"""Which ops are kept whole on a GPU, and the rewrites that only this back end needs."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...ir import ops
+from ...ir.graph import Graph
+from ...ir.passes.rewrite import Rules
+from ...ir.passes.substitute import substitute
+from ...ir.registry import OPS, define
+from ...ir.source import built_at
+from ...ir.types import FLOAT64, INT32, Shape, TensorType, is_complex, is_float, widened
+from ...ir.value import Value, apply
+from ..fusion.ops import stored
+from ..fusion.storage import VIEWS, cost_of
+from . import attention
+from .complex_pairs import lacks_real_form
+
+CONVOLUTIONS = ("conv", "conv_input_grad", "conv_weight_grad")
+_PLANNED = VIEWS | {
+    "input",
+    "constant",
+    "iota",
+    "result",
+    "stored",
+    "concat",
+    "pad",
+    "update_slice",
+}
+_PLANNED |= {"reduce", "dot", "gather", "scatter"}
+_MAX_INLINED_COST = 32
+rules = Rules()
+
+
+def _infer_library_conv(a: TensorType, b: TensorType, *, kind: str, **attrs: object) -> TensorType:
+    return OPS[kind].infer(a, b, **attrs)._replace(dtype=a.dtype)
+
+
+define(
+    "library_conv",
+    _infer_library_conv,
+    expand=lambda a, b, *, kind, **attrs: ops.cast(apply(kind, a, b, **attrs), a.dtype),
+)
+"""A convolution or one of its gradients, whose result has the operands' type."""
+
+
+def is_claimed(node: Value) -> bool:
+    """Whether a composite stays whole."""
+    if node.op in attention.OPS:
+        return attention.supports(node)
+    return node.op == "library_conv" or (node.op in CONVOLUTIONS and _library_has(node))
+
+
+def is_fallback(node: Value) -> bool:
+    """Whether it runs on PyTorch's kernel for want of a generated one."""
+    is_scattered_product = node.op == "scatter" and node.attrs["combine"] == "mul"
+    return node.op == "foreign" or is_scattered_product or lacks_real_form(node)
+
+
+def is_whole(node: Value, deterministic: bool) -> bool:
+    """Whether the planner has to leave it alone."""
+    if is_fallback(node):
+        return True
+    if node.op == "dot":
+        return node.dtype == FLOAT64 or is_complex(node.dtype)
+    if node.op == "scatter" and deterministic:  # Atomic additions come in any order.
+        return node.attrs["combine"] == "set" or node.dtype.kind in "fVc"
+    return node.op not in _PLANNED and not OPS[node.op].elementwise
+
+
+def result_order(node: Value, number: int) -> Shape | None:
+    if node.op in attention.OPS and node.parts[number].ndim == 4:
+        return attention.ROW_MAJOR
+    is_image = node.op == "library_conv" and node.attrs["kind"] != "conv_weight_grad"
+    return _channels_last(node.ndim) if is_image and node.ndim > 3 else None
+
+
+def _channels_last(ndim: int) -> Shape:
+    return (0, *range(2, ndim), 1)
+
+
+def _library_has(node: Value) -> bool:
+    window, (a, b) = node.attrs["window"], node.operands
+    image, result = {"conv": (a, node), "conv_input_grad": (node, a)}.get(node.op, (b, a))
+    return (
+        is_float(a.dtype)
+        and min(a.size, b.size, node.size) > 0
+        and len(window.size) <= 3
+        and all(before == after >= 0 for before, after in window.padding)
+        and window.output_shape(image.shape[2:]) == result.shape[2:]
+    )
+
+
+@rules(*CONVOLUTIONS)
+def _call_library(node: Value) -> Value | None:
+    if not _library_has(node):
+        return None
+    a, b = node.operands
+    if b.op == "cast" and b.ndim > 3 and node.op != "conv_weight_grad":
+        # Autocast copies the weight anyway. In this order the library need not copy it again.
+        order = _channels_last(b.ndim)
+        b = ops.transpose(stored(ops.transpose(b, order)), ops.inverse_order(order))
+    return ops.cast(apply("library_conv", a, b, kind=node.op, **node.attrs), node.dtype)
+
+
+@rules("scatter")
+def _scatter_a_type_with_atomics(node: Value) -> Value | None:
+    x, updates, *indices = node.operands
+    combine, dtype = node.attrs["combine"], node.dtype
+    if combine in ("set", "mul"):
+        return None
+    if dtype.itemsize < 4:
+        wide = widened(dtype) if is_float(dtype) else INT32
+        operands = ops.cast(x, wide), ops.cast(updates, wide)
+        return ops.cast(apply("scatter", *operands, *indices, **node.attrs), dtype)
+    if combine == "add" or not is_float(dtype):
+        return None
+    # Integers that are ordered as the floats are, with a NaN beyond whichever end is wanted.
+    integers = np.iinfo(f"int{dtype.itemsize * 8}")
+
+    def flipped(bits: Value) -> Value:
+        return ops.select(bits < 0, bits ^ integers.max, bits)
+
+    def ordered(y: Value) -> Value:
+        nan = integers.max if combine == "max" else integers.min
+        return ops.select(ops.is_nan(y), nan, flipped(ops.bitcast(y, integers.dtype)))
+
+    result = apply("scatter", ordered(x), ordered(updates), *indices, **node.attrs)
+    return ops.bitcast(flipped(result), dtype)
+
+
+def store_costly_scalars(graph: Graph) -> Graph:
+    """Every thread would compute the scalars of its kernel, an optimizer's powers among them."""
+    costs: dict[Value, int] = {}
+    replacements = {}
+    for node in graph.nodes:
+        if node.size == 1 and OPS[node.op].elementwise:
+            own = cost_of(node.op) * (4 if node.dtype == FLOAT64 else 1)
+            costs[node] = own + max(costs.get(x, 0) for x in node.operands)
+        elif node.op == "broadcast" and costs.get(node.operands[0], 0) > _MAX_INLINED_COST:
+            with built_at(node.source):
+                replacements[node] = ops.broadcast(stored(node.operands[0]), node.shape)
+    return substitute(graph, replacements)

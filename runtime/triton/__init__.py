@@ -1,0 +1,1 @@
+"""The `cuda`, `rocm` and `triton:interpret` back ends."""
