@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
@@ -82,7 +83,10 @@ class Outputs:
         tensors = self.tensors
         sharing = collections.Counter(self._recorder.place(tensor).cell for tensor in tensors)
         wholes: dict[Cell, int] = {}
-        return [self._recipe(tensor, sharing, wholes) for tensor in tensors]
+        recipes = [self._recipe(tensor, sharing, wholes) for tensor in tensors]
+        externals = self._recorder.externals.all
+        wanting = tuple(x.origin for x in externals if x.real is not None and x.real.requires_grad)
+        return [replace(x, wanting=wanting) if x.autograd == "refuses" else x for x in recipes]
 
     def _recipe(
         self, tensor: Tensor, sharing: collections.Counter[Cell], wholes: dict[Cell, int]
