@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from .capture.autodiff.captured import DifferentiableGraph
+from .capture.autodiff.captured import DifferentiableGraph, no_gradient_error
 from .capture.context import active
 from .capture.frames import user_source
 from .capture.function import capture_call
+from .capture.internals import is_transforming
 from .capture.replay.call import Replay
 from .capture.replay.captured import CapturedGraph
 from .capture.replay.flattener import Flattener
@@ -111,6 +112,8 @@ class CompiledFunction(Compiled):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active.recorder is not None:  # It becomes part of the enclosing graph.
             return self._function(*args, **kwargs)
+        if is_transforming():
+            raise _under_a_transform()
         if self._settings.shard is None:
             return self._call(args, kwargs)
         with _lock:
@@ -188,6 +191,8 @@ class CompiledGraph(Compiled):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active.recorder is not None:
             raise _inside_capture()
+        if is_transforming():
+            raise _under_a_transform()
         if self._settings.shard is None:
             return self._call(args, kwargs)
         with _lock:
@@ -229,4 +234,11 @@ def _inside_capture() -> CaptureError:
         "a graph cannot be compiled or called during a capture. Do that after the with block, or "
         "call the original code here.",
         user_source(),
+    )
+
+
+def _under_a_transform() -> DeviceError:
+    return no_gradient_error(
+        "a compiled call is made under a torch.func transform or in forward mode, which cannot see "
+        "into it. Put the transform inside: ws.compile(torch.func.grad(f))."
     )
