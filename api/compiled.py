@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import types
@@ -13,6 +14,8 @@ import torch
 
 from .capture.autodiff.captured import DifferentiableGraph, no_gradient_error
 from .capture.context import active
+from .capture.dynamic.cases import capture_dynamic
+from .capture.dynamic.graph import DynamicGraph
 from .capture.frames import user_source
 from .capture.function import capture_call
 from .capture.internals import is_transforming
@@ -39,6 +42,7 @@ from .settings import Settings
 
 logger = logging.getLogger("wholestep")
 MAX_CAPTURES_KEPT = 32
+MAX_SHAPES_KEPT = 256
 CAPTURES_BEFORE_WARNING = 12
 _CAUSES_KEPT = 100
 
@@ -80,12 +84,14 @@ class Compiled:
         self._replays: list[Replay] = []
         """The most recently used first."""
         self._flatten = Flattener().flatten
+        self._dynamic: list[DynamicGraph] = []
+        """Captures with named dimensions. Each shape of theirs becomes one of `_replays`."""
         self._captures = 0
         self._causes: list[str] = []
         self._device = settings.device
         self._fallbacks: dict[str, None] = {}
 
-    def _add(self, captured: CapturedGraph, cause: str, any_strides: bool) -> Replay:
+    def _add(self, captured: CapturedGraph, any_strides: bool) -> Replay:
         self._device = _device_for(captured, self._settings)
         # It holds no reference to `self`, since a backward pass may be compiled long after.
         compile = functools.partial(
@@ -94,10 +100,31 @@ class Compiled:
         if isinstance(captured, DifferentiableGraph):
             captured = with_backward(captured, self._settings.autodiff, compile, _lock)
         replay = Replay(captured, compile(captured.ir), any_strides)
-        self._replays = [replay, *self._replays[: MAX_CAPTURES_KEPT - 1]]
+        kept = MAX_SHAPES_KEPT if self._dynamic else MAX_CAPTURES_KEPT
+        self._replays = [replay, *self._replays[: kept - 1]]
+        return replay
+
+    def _count_capture(self, cause: str) -> None:
         self._captures += 1
         self._causes = [*self._causes[1 - _CAUSES_KEPT :], cause]
-        return replay
+
+    def _call_dynamic(self, call: Flattened) -> Any:
+        """Raises MismatchError if no capture with named dimensions serves the call."""
+        causes = []
+        for position, replay in enumerate(self._replays):
+            if replay.captured.assumptions.arguments == call.structure:
+                with contextlib.suppress(MismatchError):
+                    result = replay(call)
+                    self._replays.insert(0, self._replays.pop(position))
+                    return result
+        for graph in self._dynamic:
+            before = self._replays
+            try:
+                return self._add(graph.fit(call), any_strides=True)(call)
+            except MismatchError as mismatch:
+                self._replays = before
+                causes.append(str(mismatch))
+        raise MismatchError(causes[0] if causes else "the first call")
 
 
 class CompiledFunction(Compiled):
@@ -122,6 +149,12 @@ class CompiledFunction(Compiled):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self._flatten(args, kwargs)
         with _lock:
+            if self._settings.dynamic is not None:
+                try:
+                    return self._call_dynamic(call)
+                except MismatchError as mismatch:
+                    reason = str(mismatch)
+                return self._capture_and_call(args, kwargs, reason)
             cause = None
             for position, replay in enumerate(self._replays):
                 try:
@@ -145,11 +178,19 @@ class CompiledFunction(Compiled):
                 WholestepWarning,
                 stacklevel=4 if self._settings.shard is None else 5,
             )
-        max_nodes = self._settings.options.max_nodes
-        with progress(f"capturing {name}"):
-            captured = capture_call(self._function, args, kwargs, max_nodes, differentiable=True)
+        what = self._function, args, kwargs, self._settings.options.max_nodes
+        dynamic = self._settings.dynamic
         try:
-            return self._add(captured, cause, any_strides=False)(Flattened(args, kwargs))
+            with progress(f"capturing {name}"):
+                if dynamic is None:
+                    captured = capture_call(*what, differentiable=True)
+                else:
+                    graph = capture_dynamic(*what, dynamic, strict=False, differentiable=True)
+                    self._dynamic = [graph, *self._dynamic[: MAX_CAPTURES_KEPT - 1]]
+                    captured = graph.fit(Flattened(args, kwargs))
+            replay = self._add(captured, any_strides=dynamic is not None)
+            self._count_capture(cause)
+            return replay(Flattened(args, kwargs))
         except MismatchError as mismatch:
             raise CaptureError(
                 f"capturing {name} changed what its own graph depends on: {mismatch}. "
@@ -185,7 +226,10 @@ class CompiledGraph(Compiled):
             raise _inside_capture()
         super().__init__(settings)
         with _lock:
-            self._replay = self._add(captured, "the given graph", any_strides=True)
+            if isinstance(captured, DynamicGraph):
+                self._dynamic, captured = [captured], captured.bind(captured.example_sizes)
+            self._replay = self._add(captured, any_strides=True)
+            self._count_capture("the given graph")
         self._keywords = [name for name, _ in captured.assumptions.arguments[1]]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -204,7 +248,7 @@ class CompiledGraph(Compiled):
         call = self._flatten(args, kwargs)
         with _lock:
             try:
-                return self._replay(call)
+                return self._call_dynamic(call) if self._dynamic else self._replay(call)
             except MismatchError as mismatch:
                 reason = str(mismatch)
         if name := _newly_differentiable(self._replay.captured, call):

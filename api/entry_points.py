@@ -9,6 +9,8 @@ from typing import Any
 from torch import nn
 
 from .autodiff_device import Autodiff
+from .capture.dynamic import declaration
+from .capture.dynamic.cases import capture_dynamic
 from .capture.function import capture_call
 from .capture.replay.captured import CapturedGraph
 from .capture.replay.trees import map_leaves
@@ -28,6 +30,7 @@ def compile(
     device: str | Device | Autodiff | None = None,
     *,
     shard: str | None = None,
+    dynamic: declaration.Declaration | None = None,
     options: Options | None = None,
 ) -> Any:
     """Compiles a function, an `nn.Module` or a captured graph. Also works as a decorator.
@@ -35,11 +38,18 @@ def compile(
     A function or a module is captured at its first call, and again whenever something that the
     graph assumed has changed. A graph is compiled now, and raises GuardError for such a change.
     `shard="data"` splits the batch over all devices, and `shard="fsdp"` the state too.
+    `dynamic={0: {0: "batch"}}` names axes of arguments, whose sizes then need no new capture.
     """
     autodiff = device if isinstance(device, Autodiff) else None
     chosen = requested_device(device if autodiff is None else autodiff.device)
     shard = checked_strategy(shard, chosen)
-    settings = Settings(device=chosen, options=_checked(options), shard=shard, autodiff=autodiff)
+    settings = Settings(
+        device=chosen,
+        options=_checked(options),
+        shard=shard,
+        autodiff=autodiff,
+        dynamic=declaration.checked(dynamic),
+    )
     if target is None:
         return functools.partial(_compile, settings=settings)
     return _compile(target, settings)
@@ -47,6 +57,10 @@ def compile(
 
 def _compile(target: Callable[..., Any] | CapturedGraph, settings: Settings) -> Any:
     if isinstance(target, CapturedGraph):
+        if settings.dynamic is not None:
+            raise CaptureError(
+                "a graph's dimensions are named at capture. Give dynamic= to ws.trace."
+            )
         return CompiledGraph(target, settings)
     _require_callable(target)
     if isinstance(target, nn.Module):
@@ -58,14 +72,22 @@ def trace(
     function: Callable[..., Any],
     *args: Any,
     kwargs: dict[str, Any] | None = None,
+    dynamic: declaration.Declaration | None = None,
     options: Options | None = None,
 ) -> CapturedGraph:
-    """Captures one call without running it. A `Spec` may stand for any tensor argument."""
+    """Captures one call without running it. A `Spec` may stand for any tensor argument.
+
+    With `dynamic={0: {0: "batch"}}` (argument -> axis -> name), the graph serves other sizes too.
+    """
     _require_callable(function)
     args, kwargs = map_leaves(
         (args, kwargs or {}), lambda x: x.example() if isinstance(x, Spec) else x
     )
     with call_lock:
+        if (dynamic := declaration.checked(dynamic)) is not None:
+            return capture_dynamic(
+                function, args, kwargs or {}, _checked(options).max_nodes, dynamic
+            )
         return capture_call(function, args, kwargs or {}, _checked(options).max_nodes)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from .autodiff_device import Autodiff
 from .ir.options import Options
@@ -19,3 +21,4 @@ class Settings:
     shard: str | None = None
     autodiff: Autodiff | None = None
     """Set if it was asked for by name. `device` is then the one that it wraps."""
+    dynamic: Mapping[Any, Any] | None = None
