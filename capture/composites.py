@@ -48,6 +48,14 @@ def ctc_loss(original: Any, scores: Tensor, targets: Tensor, *rest: Any, **kwarg
     return aten.ctc_loss.Tensor(scores, targets, *lengths, *rest[2:], **kwargs)
 
 
+@override(aten.tensor_split.tensor_indices_or_sections)
+def tensor_split(original: Any, x: Tensor, where: Tensor, dim: int = 0) -> Any:
+    """The original reads `where` through its address, even if the host knows its contents."""
+    if where.dtype != torch.int64 or where.ndim > 1:
+        return NotImplemented
+    return list(x.tensor_split(where.tolist(), dim))
+
+
 def _checked_weights(name: str, weights: Tensor, count: int, floating: bool) -> Tensor:
     if weights.ndim > 1 or weights.numel() != count or weights.is_floating_point() != floating:
         kind = "float" if floating else "integer"

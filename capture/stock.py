@@ -26,6 +26,8 @@ _RAISE_IF_TRUE = {
     ),
 }
 """Functions whose every branch on data has the form `if bad: raise`."""
+_CONSTRAINT = ("torch.distributions.constraints", "check")
+"""Its branches have the form `if not valid: return valid`."""
 
 
 def install(patch: Callable[..., Any]) -> None:
@@ -38,12 +40,14 @@ def install(patch: Callable[..., Any]) -> None:
     loss_scaling.install(patch)
 
     @patch(Tensor, "__bool__")
-    def truth(recorder: Recorder, original: Any, bad: Tensor) -> bool:
+    def truth(recorder: Recorder, original: Any, flag: Tensor) -> bool:
         # By the caller, since the function may have been imported by name before any patch.
-        message = _RAISE_IF_TRUE.get(_caller())
-        if message is None or internals.is_transformed(bad):
-            return original(bad)
-        composites.require(~bad, message)
+        caller = None if internals.is_transformed(flag) else _caller()
+        if caller == _CONSTRAINT:
+            return validate(flag)
+        if caller not in _RAISE_IF_TRUE:
+            return original(flag)
+        composites.require(~flag, _RAISE_IF_TRUE[caller])
         return False
 
     @patch(torch, internals.IS_ALL_TRUE)
@@ -55,6 +59,11 @@ def install(patch: Callable[..., Any]) -> None:
     def is_compiling(recorder: Recorder, original: Any) -> bool:
         # Libraries take it to mean "do not branch on data". To torch it means "Dynamo is here".
         return original() if _caller()[0].partition(".")[0] == "torch" else True
+
+    @patch(Tensor, "new_tensor")
+    def new_tensor(_: Recorder, __: Any, like: Tensor, data: Any, **options: Any) -> Tensor:
+        given = {name: x for name, x in options.items() if x is not None}
+        return torch.tensor(data, **{"dtype": like.dtype, "device": like.device, **given})
 
     for owner in (torch, Tensor):
         patch(owner, "equal")(lambda _, __, *args, **kwargs: equal(*args, **kwargs))

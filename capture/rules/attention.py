@@ -16,7 +16,7 @@ def _scale(query: Value, scale: float | None) -> float:
 
 
 def _with_dropout(op: str, operands: list[Value], **attrs: Any) -> tuple[Value, ...]:
-    """Only `capture/fused_attention.py` asks for it, and gives both directions one stream."""
+    """Only `fused_attention.py` asks for it, and gives both directions one stream."""
     bits = current().randomness.bits(())
     return ops.results(apply(op, *bits.operands, *operands, stream=bits.attrs["stream"], **attrs))
 

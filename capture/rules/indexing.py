@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from ...ir import ops
-from ...ir.errors import DataDependentShapeError
+from ...ir.errors import DataDependentShapeError, UnsupportedOpError
 from ...ir.types import BOOL, INT64, UINT8, TensorType, extremes, is_integer, widened
 from ...ir.value import Value
 from ..frames import user_source
 from .operands import Operand, as_value, at_least_1d, checked_index, require_at_run_time, wide
-from .table import aten, rule
+from .table import aten, equivalent, rule
 
 
 @rule(aten.embedding)
@@ -269,3 +269,11 @@ def _masked_put(x: Value, indices: list[Value | None], values: Value, accumulate
     if accumulate:
         values = x | values if x.dtype == BOOL else x + values
     return ops.select(ops.reshape(ops.cast(mask, BOOL), (*mask.shape, *[1] * after)), values, x)
+
+
+@equivalent(aten._sparse_coo_tensor_with_dims_and_tensors.default)
+def sparse_tensor(*_: Any, **__: Any) -> Any:
+    raise UnsupportedOpError(
+        "a sparse tensor cannot be captured. For an embedding's gradient, set sparse=False.",
+        user_source(),
+    )

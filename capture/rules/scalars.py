@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..context import current
+from ..geometry import Geometry
 from ..numbers import number_of
 from .table import aten, equivalent
 
@@ -44,3 +45,18 @@ def arange_of_plain_numbers(*bounds: Any, **options: Any) -> Any:
     if all(a is b for a, b in zip(plain, bounds, strict=True)):
         return NotImplemented
     return aten.arange.start_step(*plain, **options)
+
+
+@equivalent(aten._has_same_storage_numel)
+def has_same_storage_size(a: Tensor, b: Tensor) -> bool:
+    """Forward-mode autograd asks, and on a no lays the tangent out afresh."""
+    return False
+
+
+@equivalent(aten._new_zeros_with_same_feature_meta.default)
+def blank_tangent(tangent: Tensor, primal: Tensor, self_num_batch_dims: int = 0) -> Tensor:
+    view, batch = Geometry.of(primal), tangent.shape[:self_num_batch_dims]
+    size = max(view.offset + view.span, current().place(primal).cell.contents.size)
+    outer = Geometry.contiguous((*batch, size)).strides[:-1]
+    memory = primal.new_zeros(*batch, size)
+    return memory.as_strided((*batch, *view.shape), (*outer, *view.strides), view.offset)

@@ -70,6 +70,8 @@ class Table:
 @dataclass
 class ModuleUse:
     module: nn.Module
+    is_new: bool
+    """The step has made it, so nothing in it is from before the call."""
     read: set[str] = field(default_factory=set)
     """The names that were read before any assignment to them."""
     written: set[str] = field(default_factory=set)
@@ -97,7 +99,8 @@ class ObjectWatcher:
         self.also_read: list[Slot] = []
         """What stock code has read from its own objects, to be guarded."""
         self._own_packages: set[str] = set()
-        self._watches_function = False
+        self.function: Any = None
+        """The step itself, unless it is a block."""
         self._named_by_module: set[int] = set()
         self._queue: collections.deque[tuple[Any, _Context]] = collections.deque()
 
@@ -113,7 +116,7 @@ class ObjectWatcher:
 
     def watch_function(self, function: Any) -> None:
         """The step's own code counts as the user's, even where it is an installed package's."""
-        self._watches_function = True
+        self.function = function
         package = (getattr(function, "__module__", None) or "").partition(".")[0]
         if package != "torch":
             self._own_packages.add(package)
@@ -122,13 +125,13 @@ class ObjectWatcher:
     def _use(self, module: nn.Module) -> ModuleUse:
         use = self.modules.get(id(module))
         if use is None:
-            use = self.modules[id(module)] = ModuleUse(module)
+            use = self.modules[id(module)] = ModuleUse(module, not _attributes(module))
             self.watch(module, type(module).__name__)
         return use
 
     def note_read(self, module: nn.Module, name: str) -> None:
         use = self._use(module)
-        if name not in use.written:
+        if name not in use.written and not use.is_new:
             use.read.add(name)
 
     def note_write(self, module: nn.Module, name: str) -> None:
@@ -285,7 +288,11 @@ class ObjectWatcher:
                 return True
         elif table.is_argument and table.holder is not None and isinstance(new, ATOMS):
             return True
-        elif type(old) is type(new) is bool and self._watches_function and self.is_users_own(table):
+        elif (
+            type(old) is type(new) is bool
+            and self.function is not None
+            and self.is_users_own(table)
+        ):
             return True  # A flag such as `is_first`, which steers the next call elsewhere.
         if holds_tensor(old) and not isinstance(table.container, collections.deque | set):
             return True
@@ -308,6 +315,10 @@ class ObjectWatcher:
 
 
 _OPAQUE = (*ATOMS, Tensor, type, types.ModuleType, types.FunctionType)
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return object.__getattribute__(module, "__dict__")
 
 
 def holds_tensor(value: Any) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import logging
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from types import BuiltinFunctionType, CellType, FunctionType
@@ -15,6 +16,7 @@ from ...ir.errors import PythonWriteError
 from ..frames import user_source
 from ..internals import MODULE_HOOKS, MODULE_TABLES
 from ..replay.slots import MISSING, Slot, Unchanged
+from . import settings
 from .objects import ATOMS, Table, holds_tensor
 from .randomness import python_randomness_error, python_state
 
@@ -142,18 +144,58 @@ class PythonWrites:
                     unchanged.add_size(table.container, what)
                 keys = list(table.before) if name else keys
             keys += self._read_keys(table)
+            if not changed and not name and self._is_settings(table):
+                unchanged.add_size(table.container, table.label)
+                keys += table.before
             for key in dict.fromkeys(keys):
                 if key not in changed and not isinstance(table.container, set):
                     unchanged.add(table.slot(key))
+            if table.holder is watcher.function is not None:
+                self._guard_placeholders(unchanged, table, changed)
+        for array in watcher.arrays:
+            is_small = array.size <= settings.MAX_ENTRIES and id(array) not in relevant
+            if is_small and self._is_read_by_module(array):
+                unchanged.add(settings.keeps_its_contents(array, watcher.labels[id(array)]))
 
-    def _is_read_by_module(self, table: Table) -> bool:
+    def _guard_placeholders(self, unchanged: Unchanged, table: Table, changed: set[Any]) -> None:
+        """The step's own variables that hold no tensor yet: a number, or an empty container."""
+        for key, value in table.before.items():
+            if key in changed or any(x.container is value for x in self._changed):
+                continue
+            if type(value) in (int, float):
+                unchanged.add(settings.stays_a_number(table.slot(key)))
+            elif isinstance(value, dict | list | deque) and not value:
+                unchanged.add_size(value, table.slot(key).label)
+
+    def _is_settings(self, table: Table) -> bool:
+        """Whether it is a small container, such as a list of loss weights, that a module read."""
+        is_small = table.holder is None and len(table.before) <= settings.MAX_ENTRIES
+        return is_small and table.module is not None and self._is_read_by_module(table.container)
+
+    def _is_read_by_module(self, value: Any) -> bool:
         """Whether it holds settings, such as `self.config`, that a module has looked at."""
-        use = self._watcher.modules.get(id(table.module))
-        settings = table.container if table.holder is None else table.holder
-        return use is not None and any(
-            parent is use.module and key in use.read
-            for parent, _, key in self._watcher.parents.get(id(settings), ())
-        )
+        return id(value) in self._read_by_modules
+
+    @functools.cached_property
+    def _read_by_modules(self) -> set[int]:
+        """From each attribute that was read, through containers and the names that code has."""
+        watcher, children = self._watcher, defaultdict(list)
+        pending = []
+        for child, references in watcher.parents.items():
+            for parent, table, key in references:
+                if (use := watcher.modules.get(id(parent))) is not None:
+                    is_own = key in MODULE_TABLES or key in MODULE_HOOKS
+                    pending += [child] if key in use.read and not is_own else []
+                elif not isinstance(parent, nn.Module | FunctionType | type) and (
+                    table is None or table.holder is None or key in watcher.names_in_code
+                ):
+                    children[id(parent)].append(child)
+        found = set(pending)
+        while pending:
+            fresh = set(children[pending.pop()]) - found
+            found |= fresh
+            pending += fresh
+        return found
 
     def _read_keys(self, table: Table) -> list[Any]:
         """The entries that hold no state that the step used, but may have steered it."""
@@ -176,7 +218,9 @@ class PythonWrites:
             mentioned = self._watcher.names_in_code
             every = holder is None or not self._watcher.is_users(type(holder).__module__)
             return [key for key in before if every or key in mentioned]
-        if self._is_read_by_module(table):
+        if table.module is not None and self._is_read_by_module(
+            table.container if holder is None else holder
+        ):
             mentioned = self._watcher.names_in_code
             return [key for key, x in before.items() if key in mentioned and isinstance(x, ATOMS)]
         if self._watcher.is_users_own(table):

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
+from torch.distributions import MultivariateNormal
 from torch.nn.functional import gaussian_nll_loss, one_hot
 from twins import assert_same_story, raises_at
 
@@ -109,3 +111,39 @@ def test_a_capture_leaves_eager_indexing_as_it_was():
     x = torch.tensor([1.0, -1.0])
     assert_close(x[x > 0], torch.ones(1))
     assert x[torch.tensor(1)].data_ptr() == x[1].data_ptr()
+
+
+def forward_mode(x):
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x[:, 1:], x[:, :2] * 2)
+        return forward_ad.unpack_dual(dual.tanh().clone().mul_(dual)).tangent
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        forward_mode,
+        lambda x: torch.func.jvp(torch.sin, (x,), (x,)),
+        lambda x: MultivariateNormal(x[0], x.T @ x + torch.eye(3)).log_prob(x),
+        lambda x: x[torch.eye(3).nonzero(as_tuple=True)] + x[torch.tensor([1, 1]).unique()],
+        lambda x: x.repeat_interleave(torch.tensor([2, 0, 1]), 0),
+        lambda x: x.tensor_split(torch.tensor([1]))[1] + x.new_tensor([x.sum().item()]),
+        lambda x: torch.bincount(x.argmax(1), minlength=3) + x.argmax(0).bincount(x[0], 3),
+        lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 1, -5, 5),
+        lambda x: torch.fake_quantize_per_channel_affine(x, x[0].abs(), x[1].int(), 1, -4, 4),
+        lambda x: torch.addmm(x, x.log(), x, alpha=0),
+    ],
+)
+def test_code_that_needs_an_equivalent(function):
+    assert_matches_eager(function, torch.randn(3, 3), device="ndarray")
+
+
+def test_a_count_beyond_minlength_raises():
+    with pytest.raises(ws.errors.CheckFailedError, match="minlength"):
+        ws.compile(lambda x: x.bincount(minlength=2), device="ndarray")(torch.tensor([0, 2]))
+
+
+def test_a_sparse_gradient_is_refused():
+    table = torch.nn.Embedding(3, 2, sparse=True)
+    with pytest.raises(ws.errors.UnsupportedOpError, match="sparse=False"):
+        ws.trace(lambda x: table(x).sum().backward(), torch.tensor([1]))

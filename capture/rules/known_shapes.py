@@ -1,0 +1,69 @@
+"""Ops whose result's shape depends on data, where that data or an argument settles the shape."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...ir import ops
+from ...ir.types import INT64
+from ..context import current, suspended
+from ..dtypes import to_array
+from ..geometry import Geometry
+from ..internals import Op
+from .operands import require_at_run_time
+from .table import aten, equivalent
+
+
+def of_constants(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Runs `op` now, if all its tensors are the same on every call."""
+    recorder = current()
+    values = {id(x): recorder.read(x) for x in args if isinstance(x, Tensor)}
+    if not all(map(recorder.host.is_constant, values.values())):
+        return NotImplemented
+
+    def real(x: Tensor) -> Tensor:
+        data = bytearray(recorder.host.peek(values[id(x)]).tobytes())  # type: ignore[union-attr]
+        flat = torch.frombuffer(data, dtype=x.dtype) if data else torch.empty(0, dtype=x.dtype)
+        return flat.view(values[id(x)].shape)
+
+    def captured(x: Tensor) -> Tensor:
+        with suspended():
+            value, view = ops.constant(to_array(x)), Geometry.of(x)
+        return recorder.new_tensor(value, view._replace(offset=0), args[0].device)
+
+    with suspended():
+        result = op(*(real(x) if isinstance(x, Tensor) else x for x in args), **kwargs)
+    return captured(result) if isinstance(result, Tensor) else tuple(map(captured, result))
+
+
+for _op in (
+    aten.nonzero.default,
+    aten._unique2.default,
+    aten.unique_dim.default,
+    aten.unique_consecutive.default,
+    aten.repeat_interleave.Tensor,
+):
+    equivalent(_op)(functools.partial(of_constants, _op))
+
+
+@equivalent(aten.bincount.default)
+def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+    """With `minlength`, as for a confusion matrix, the values are checked to lie below it."""
+    counted = of_constants(aten.bincount.default, x, weights, minlength)
+    if counted is not NotImplemented or minlength <= 0 or not x.numel():
+        return counted
+    if x.ndim != 1 or x.is_floating_point() or x.is_complex() or x.dtype == torch.bool:
+        raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
+    require_at_run_time(
+        ops.in_range(ops.cast(current().read(x), INT64), 0, minlength),
+        "bincount got a value outside [0, minlength), and a graph's shapes are fixed",
+    )
+    if weights is None:
+        weights = torch.ones_like(x, dtype=torch.int64)
+    elif weights.dtype != torch.float32:
+        weights = weights.double()
+    return weights.new_zeros(minlength).index_add(0, x.long().clamp(0, minlength - 1), weights)
