@@ -210,6 +210,8 @@ class ObjectWatcher:
             self._enter_function(value, context)
         elif isinstance(value, types.MethodType):
             self._link(value, (value.__self__, value.__func__), _Context("self", context.module))
+        elif isinstance(value, types.BuiltinMethodType) and isinstance(value.__self__, _CONTAINERS):
+            self._link(value, (value.__self__,), context)  # Such as `losses.append`.
         elif isinstance(value, functools.partial):
             self._link(value, (value.func, value.args, value.keywords), context)
         elif isinstance(value, types.ModuleType):

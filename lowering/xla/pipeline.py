@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...ir import ops
 from ...ir.graph import Graph
 from ...ir.interpreter import unsupported
-from ...ir.passes import expand_composites
+from ...ir.passes import after_pass, expand_composites
 from ...ir.passes.merge_products import merge_sibling_products, merge_summed_products
 from ...ir.passes.rewrite import rewrite
 from . import composites, products
@@ -21,6 +21,10 @@ def prepare(graph: Graph, device: str) -> Graph:
     for node in (*ops.foreign_nodes(graph.nodes), *graph.nodes):
         if not is_lowered(node):
             raise unsupported(node, device)
-    graph = merge_summed_products(merge_sibling_products(graph))
-    graph = store_stencil_stages(rewrite(graph, products.rules))
-    return vectorize_counters(order_updates_last(graph))
+    after_pass("expand composites", graph)
+    graph = after_pass("merge sibling products", merge_sibling_products(graph))
+    graph = after_pass("merge summed products", merge_summed_products(graph))
+    graph = after_pass("orient products", rewrite(graph, products.rules))
+    graph = after_pass("store stencil stages", store_stencil_stages(graph))
+    graph = after_pass("order updates last", order_updates_last(graph))
+    return after_pass("vectorize counters", vectorize_counters(graph))
