@@ -9,8 +9,8 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.types import TensorType
 from ...ir.value import Value
-from ..geometry import Geometry
 from ..meta import Meta
+from .layouts import following
 from .operands import per_axis, wide
 from .table import aten, equivalent, rule
 
@@ -23,18 +23,6 @@ def _window(
     return ops.Window(
         weight.shape[2:], per_axis(stride, count), both_sides, per_axis(dilation, count)
     )
-
-
-def _is_channels_last(x: Tensor) -> bool:
-    return x.ndim in (4, 5) and x.stride(1) < x.stride(-1) and x.stride(1) != 0
-
-
-def following(described: Meta | None, *tensors: Tensor) -> Meta | None:
-    """The real kernels answer in channels-last if either operand is. The meta kernel does not."""
-    if described is None or not any(map(_is_channels_last, tensors)):
-        return described
-    shape = described.view.shape
-    return described._replace(view=Geometry.contiguous(shape, (0, *range(2, len(shape)), 1)))
 
 
 def _forward_layout(described: Meta, x: Tensor, weight: Tensor, *_: Any) -> Meta | None:

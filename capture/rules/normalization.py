@@ -11,7 +11,7 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.types import TensorType
 from ...ir.value import Value
-from .convolution import following
+from .layouts import following
 from .operands import at_least_1d, wide
 from .table import WithWrites, aten, equivalent, rule
 

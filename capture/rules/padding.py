@@ -11,7 +11,7 @@ from ...ir import ops
 from ...ir.types import TensorType
 from ...ir.value import Value
 from ..meta import Meta
-from .convolution import following
+from .layouts import following
 from .operands import wide
 from .table import aten, rule
 

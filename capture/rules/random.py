@@ -27,6 +27,7 @@ from ...ir.value import Value
 from ..context import current
 from .operands import Operand, as_value, promoted, require_at_run_time, wide
 from .searching import insertion_points
+from .self_typed import self_typed
 from .table import aten, equivalent, rule
 
 
@@ -255,8 +256,11 @@ def poisson(out: TensorType, given: Value) -> Value:
     return ops.select(given < 10, small, large)
 
 
-@rule(aten.binomial.default)
-def binomial(out: TensorType, count: Value, chance: Value) -> Value:
+@self_typed(aten.binomial.default)
+def binomial(count: Value, chance: Value, generator: Any) -> Value:
+    if count.dtype != chance.dtype or count.dtype not in (FLOAT32, FLOAT64):
+        raise RuntimeError(f"binomial cannot take {count.dtype} and {chance.dtype}")
+    out = count.type
     n, given = (
         ops.unsqueeze(ops.broadcast(ops.cast(x, FLOAT64), out.shape), -1) for x in (count, chance)
     )
@@ -281,4 +285,5 @@ def binomial(out: TensorType, count: Value, chance: Value) -> Value:
     large = ops.unsqueeze(_first_accepted(k, (k >= 0) & (k <= n) & fits), -1)
     rarer = ops.select((p > 0) & (n > 0), ops.select(n * p < 10, small, large), 0)
     drawn = ops.select(given > 0.5, ops.maximum(n, 0) - rarer, rarer)
-    return ops.reshape(ops.select(ops.is_nan(given), math.nan, drawn), out.shape)
+    drawn = ops.select(ops.is_nan(given), math.nan, drawn)
+    return ops.cast(ops.reshape(drawn, out.shape), out.dtype)

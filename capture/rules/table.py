@@ -20,8 +20,10 @@ from ...ir.value import Value
 from .. import internals
 from ..internals import Op, OpPacket
 from ..schemas import signature
+from .layouts import pointwise_layout
 
 aten = torch.ops.aten
+_SELECTING = (aten.where, aten.masked_fill)
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -69,7 +71,11 @@ def rule(
     """
 
     def register(build: F) -> F:
-        RULES.update(dict.fromkeys(_overloads(targets), Rule(build, fills, layout)))
+        for op in _overloads(targets):
+            # A mask takes no part in promotion.
+            is_plain = torch.Tag.pointwise in op.tags and op.overloadpacket not in _SELECTING
+            usual = pointwise_layout if is_plain else None
+            RULES[op] = Rule(build, fills, layout or usual)
         return build
 
     return register

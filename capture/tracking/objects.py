@@ -70,8 +70,6 @@ class Table:
 @dataclass
 class ModuleUse:
     module: nn.Module
-    is_new: bool
-    """The step has made it, so nothing in it is from before the call."""
     read: set[str] = field(default_factory=set)
     """The names that were read before any assignment to them."""
     written: set[str] = field(default_factory=set)
@@ -98,6 +96,8 @@ class ObjectWatcher:
         self.arrays: list[np.ndarray] = []
         self.also_read: list[Slot] = []
         """What stock code has read from its own objects, to be guarded."""
+        self._made: dict[int, ModuleUse] = {}
+        """Modules that the step makes itself, in which nothing is from before the call."""
         self._own_packages: set[str] = set()
         self.function: Any = None
         """The step itself, unless it is a block."""
@@ -123,15 +123,17 @@ class ObjectWatcher:
         self.watch(function, type(function).__name__ if isinstance(function, nn.Module) else "")
 
     def _use(self, module: nn.Module) -> ModuleUse:
-        use = self.modules.get(id(module))
-        if use is None:
-            use = self.modules[id(module)] = ModuleUse(module, not _attributes(module))
+        use = self.modules.get(id(module)) or self._made.get(id(module))
+        if use is None and not object.__getattribute__(module, "__dict__"):
+            use = self._made[id(module)] = ModuleUse(module)
+        elif use is None:
+            use = self.modules[id(module)] = ModuleUse(module)
             self.watch(module, type(module).__name__)
         return use
 
     def note_read(self, module: nn.Module, name: str) -> None:
         use = self._use(module)
-        if name not in use.written and not use.is_new:
+        if name not in use.written:
             use.read.add(name)
 
     def note_write(self, module: nn.Module, name: str) -> None:
@@ -317,10 +319,6 @@ class ObjectWatcher:
 
 
 _OPAQUE = (*ATOMS, Tensor, type, types.ModuleType, types.FunctionType)
-
-
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    return object.__getattribute__(module, "__dict__")
 
 
 def holds_tensor(value: Any) -> bool:

@@ -16,6 +16,7 @@ from ...ir.errors import PythonWriteError
 from ..frames import user_source
 from ..internals import MODULE_HOOKS, MODULE_TABLES
 from ..replay.slots import MISSING, Slot, Unchanged
+from ..tensor import CapturedTensor
 from . import settings
 from .objects import ATOMS, Table, holds_tensor
 from .randomness import python_randomness_error, python_state
@@ -87,7 +88,7 @@ class PythonWrites:
         use = use or self._watcher.modules.get(id(table.holder))
         captured = list(self._watcher.captured_within(new))
         slot = table.slot(key)
-        if captured and name == "_parameters":
+        if captured and (name == "_parameters" or _has_parameters(new)):
             raise PythonWriteError(
                 f"the step creates the parameter {slot.label}. Create it before capture; "
                 "for a lazy module, run one eager forward pass first.",
@@ -150,7 +151,7 @@ class PythonWrites:
             for key in dict.fromkeys(keys):
                 if key not in changed and not isinstance(table.container, set):
                     unchanged.add(table.slot(key))
-            if table.holder is watcher.function is not None:
+            if isinstance(table.holder, FunctionType) and table.holder is watcher.function:
                 self._guard_placeholders(unchanged, table, changed)
         for array in watcher.arrays:
             is_small = array.size <= settings.MAX_ENTRIES and id(array) not in relevant
@@ -229,6 +230,12 @@ class PythonWrites:
                 key for key, x in before.items() if key in mentioned and isinstance(x, _SWITCHES)
             ]
         return []
+
+
+def _has_parameters(value: Any) -> bool:
+    return isinstance(value, nn.Module) and any(
+        isinstance(x, CapturedTensor) for x in value.parameters()
+    )
 
 
 def _is_function(value: Any) -> bool:

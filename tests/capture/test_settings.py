@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from twins import assert_same_story
 
+import wholestep as ws
+
 
 class Configured(nn.Module):
     def __init__(self, factor):
@@ -69,3 +71,10 @@ def test_a_module_that_the_step_copies_or_makes_takes_one_capture():
             yield step(torch.randn(2))
 
     assert_same_story(story, "ndarray", captures=1)
+
+
+def test_a_layer_that_the_step_adds_to_its_model_is_refused():
+    model = nn.Sequential()
+    with pytest.raises(ws.errors.PythonWriteError, match="creates the parameter"):
+        ws.trace(lambda x: model.append(nn.Linear(2, 2))(x), torch.ones(2))
+    assert not len(model)

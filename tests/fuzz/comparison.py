@@ -71,7 +71,7 @@ def faults(programs, device):
 
 def is_refusal(fault):
     """The contract allows these, since they name their cause and are not wrong."""
-    return isinstance(fault, ws.errors.CaptureError)
+    return type(fault) is ws.errors.CaptureError
 
 
 def minimized(program, fault, device):

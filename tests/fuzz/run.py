@@ -36,7 +36,7 @@ def main():
     warnings.filterwarnings("ignore", module="<program>|<string>")
     seeds = options.seeds or range(options.first_seed, options.first_seed + options.count)
     matched, failed = collections.Counter(), collections.defaultdict(list)
-    for start in tqdm(range(0, len(seeds), options.batch), mininterval=5):
+    for start in tqdm(range(0, len(seeds), options.batch), mininterval=5, disable=None):
         programs = list(map(generate, seeds[start : start + options.batch]))
         for device in options.devices:  # Each is given only what those before it got right.
             batches = [[x] for x in programs] if device in ("ndarray", "tch") else [programs]

@@ -26,3 +26,8 @@ def test_a_difference_is_found_in_a_batch_and_cut_down():
     ((program, fault),) = faults([Program(0, setup, (), ("a1",)), differing], "ndarray")
     text = report(program, fault, "ndarray")
     assert body[1] in text and body[0] not in text
+
+
+def test_programs_that_once_differed():
+    for seed in (3441, 6892, 7955, 9969, 10145):
+        assert not faults([generate(seed)], "ndarray")

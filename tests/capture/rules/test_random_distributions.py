@@ -51,7 +51,7 @@ def largest_gap(a, b):
 
 def test_draws_follow_the_same_distributions_as_eager():
     x = torch.zeros(COUNT)
-    ours, theirs = ws.compile(draws, device="cpu")(x), draws(x)
+    ours, theirs = ws.compile(draws, device="ndarray")(x), draws(x)
     for name, expected in theirs.items():
         assert (ours[name].dtype, ours[name].shape) == (expected.dtype, expected.shape), name
         # Two samples of one distribution pass this bound 9,999 times in 10,000.

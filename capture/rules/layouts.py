@@ -1,0 +1,70 @@
+"""The strides of results, where a real kernel's are not the meta kernel's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...ir.types import Shape
+from ..context import suspended
+from ..geometry import Geometry
+from ..meta import Meta
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    return x.ndim in (4, 5) and x.stride(1) < x.stride(-1) and x.stride(1) != 0
+
+
+def following(described: Meta | None, *tensors: Tensor) -> Meta | None:
+    """The real kernels answer in channels-last if either operand is. The meta kernel does not."""
+    if described is None or not any(map(_is_channels_last, tensors)):
+        return described
+    shape = described.view.shape
+    return described._replace(view=Geometry.contiguous(shape, (0, *range(2, len(shape)), 1)))
+
+
+def pointwise_layout(described: Any, *arguments: Any) -> Any:
+    """The meta kernels lose track of an operand's order when they cast or scale another."""
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    if len(tensors) != 2 or not isinstance(described, Meta):
+        return described
+    shape = described.view.shape
+    if not all(type(n) is int for n in shape) or all(x.is_contiguous() for x in tensors):
+        return described
+    with suspended():
+        examples = (torch.empty([1][: x.ndim], dtype=x.dtype, device="meta") for x in tensors)
+        common = torch.result_type(*examples)
+    operands = []
+    for tensor in tensors:
+        view = Geometry.of(tensor)
+        if tensor.is_cpu and tensor.dtype != common:  # Eager casts it into a copy.
+            view = Geometry.contiguous(view.shape, _order(view.shape, [view.strides]))
+        wanted = shape[len(shape) - len(view.shape) :]
+        steps = (step if n == m else 0 for n, step, m in zip(*view[:2], wanted, strict=True))
+        operands.append((0,) * (len(shape) - len(view.shape)) + tuple(steps))
+    view = Geometry.contiguous(shape, _order(shape, operands))
+    is_same = view.moving_axes() == described.view.moving_axes()
+    return described if is_same else described._replace(view=view)
+
+
+def _order(shape: Shape, operands: list[Shape]) -> Shape:
+    """Axes from outermost to innermost. The first operand that tells two apart decides."""
+
+    def belongs_outside(a: int, b: int) -> bool | None:
+        for strides in operands:
+            if strides[a] and strides[b] and (strides[a] != strides[b] or shape[a] > shape[b]):
+                return strides[a] >= strides[b]
+        return None
+
+    order = list(reversed(range(len(shape))))
+    for start in range(1, len(shape)):
+        moving = start
+        for other in reversed(range(start)):
+            swaps = belongs_outside(order[other], order[moving])
+            if swaps:
+                order[other], order[moving], moving = order[moving], order[other], other
+            elif swaps is not None:
+                break
+    return tuple(reversed(order))
