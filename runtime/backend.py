@@ -10,6 +10,7 @@ from ..ir.errors import DeviceError
 from ..ir.graph import Graph
 from ..ir.source import Source
 from ..ir.types import Array, Shape
+from ..ir.value import Value
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,6 +31,8 @@ class Launch(NamedTuple):
     bytes_moved: int
     library: bool = False
     """Whether it is a call of a vendor's library, and not generated code."""
+    nodes: tuple[Value, ...] = ()
+    """The nodes that it computes, in the graph as the back end's passes left it."""
 
 
 class BoundExecutable(ABC):

@@ -16,7 +16,7 @@ def type_name(base: str, lanes: int) -> str:
 
 
 class Register:
-    """A scalar or a vector. Operators take numbers, spread scalars, and treat integers as signed."""
+    """A scalar or a vector. Operators take numbers, spread scalars, and compare with sign."""
 
     __slots__ = ("base", "function", "lanes", "name")
 

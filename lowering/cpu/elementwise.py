@@ -8,7 +8,10 @@ from ...ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT64, DType, is_float
 from .builder import Register
 from .functions import FLOAT32_FUNCTIONS, per_lane
 
-_FROM_C_LIBRARY = [
+_FROM_C_LIBRARY = (
+    "exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc "
+    "lgamma pow atan2 nextafter"
+)
     "exp",
     "expm1",
     "log",
@@ -156,7 +159,7 @@ _OPS: dict[str, _Op] = {
     "le": _comparison("ole", "le"),
     "select": lambda _, condition, a, b: condition.choose(a, b),
 }
-SUPPORTED = {*_OPS, *_INTRINSICS, *_FROM_C_LIBRARY, "cast", "bitcast"}
+SUPPORTED = {*_OPS, *_INTRINSICS, *_FROM_C_LIBRARY.split(), "cast", "bitcast"}
 COMBINERS = {
     "sum": "add",
     "prod": "mul",

@@ -1,4 +1,4 @@
-"""Matrix products, convolutions among them. The epilogue runs on each strip while it is in cache."""
+"""Matrix products, convolutions among them. The epilogue runs on a strip while it is in cache."""
 
 from __future__ import annotations
 

@@ -132,7 +132,7 @@ def pick(value: Expr, size: int) -> Index:
 
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:
-    """`roots` and all under them, arguments first, in an order that only their structure decides."""
+    """`roots` and all under them, arguments first, in an order that their structure decides."""
     done: dict[Expr, None] = {}
     stack = list(roots)[::-1]
     while stack:

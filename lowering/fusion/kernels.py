@@ -116,6 +116,7 @@ class Step(NamedTuple):
     sources: tuple[Source, ...]
     flops: int
     bytes_moved: int
+    nodes: tuple[Value, ...]
 
 
 @dataclass(frozen=True)

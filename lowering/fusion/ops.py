@@ -9,7 +9,7 @@ from ...ir.types import Array, Shape, TensorType
 from ...ir.value import Value, apply
 
 Sliding = tuple[tuple[int, int, int, int], ...]
-"""For each sliding axis: how many windows, the step between them, their taps, and the taps' step."""
+"""For each sliding axis: how many windows, their step, how many taps, and the taps' step."""
 
 
 def _infer_windows(x: TensorType, *, first: int, sliding: Sliding, starts: Shape) -> TensorType:

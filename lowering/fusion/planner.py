@@ -94,4 +94,5 @@ def _step(body: Body, closed: Closed, after: list[int]) -> Step:
         tuple(dict.fromkeys(node.source for node in nodes if node.source)),
         flops,
         closed.bytes_moved,
+        tuple(dict.fromkeys(nodes)),
     )

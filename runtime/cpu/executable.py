@@ -68,7 +68,7 @@ class CpuExecutable(Executable):
     @property
     def launches(self) -> Sequence[Launch]:  # type: ignore[override]
         return [
-            Launch(name, step.ops, step.sources, step.flops, step.bytes_moved)
+            Launch(name, step.ops, step.sources, step.flops, step.bytes_moved, nodes=step.nodes)
             for step, (name, _, _) in zip(self._plan.steps, self.loaded.code.steps, strict=False)
         ]
 

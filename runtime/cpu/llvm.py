@@ -57,7 +57,9 @@ class Library:
 
     def __init__(self, object_code: bytes) -> None:
         with _lock:
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+            # llvmlite's own memory manager keeps code and its constants within reach of each other.
+            empty = llvm.parse_assembly("")
+            self._engine = llvm.create_mcjit_compiler(empty, _target_machine(), use_lmm=True)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
             self._engine.finalize_object()
 
