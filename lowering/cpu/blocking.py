@@ -101,9 +101,8 @@ def _options(kernel: Product, machine: Machine, is_transposed: bool) -> Iterator
 
     packs_scalars = min(abs(a) for _, a, _ in depth) * itemsize > _NEAR_BYTES and width > panel
     is_near = abs(depth[-1][2]) * itemsize <= _NEAR_BYTES
-    packs_vectors = not (
-        is_near and vectors.offset.stride(vectors.axis) == 1 and width % lanes == 0
-    )
+    run = contiguous_run(vectors.axis, vectors.offset)
+    packs_vectors = not is_near or run % (lanes if run == width else panel) > 0
     per_scalar = _packing_cycles(scalars, depth[-1][1], lanes) if packs_scalars else _STREAM
     per_vector = _packing_cycles(vectors, depth[-1][2], lanes) if packs_vectors else _STREAM
     # Two multiply-adds start in each cycle, and each takes four.

@@ -5,35 +5,19 @@ No im2col matrix is built, and the weights are read as PyTorch holds them.
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
 
 from ...ir import ops
 from ...ir.ops.window import Window
 from ...ir.passes.rewrite import Rules
 from ...ir.types import Shape, widened
 from ...ir.value import Value
-from ..fusion.ops import stored, windows
+from ..fusion.ops import mosaic, stored, windows
+from . import winograd
+from .images import channels_last, padded
+from .phases import phases
 
-rules = Rules()
-# Pixels a multiple of this many channels apart compete for the same few sets of the cache.
-_CONFLICTING_CHANNELS = 128
-_SPARE_CHANNELS = 16
-
-
-def channels_last(x: Value) -> Value:
-    return ops.move_axis(ops.cast(x, widened(x.dtype)), 1, -1)
-
-
-def padded(image: Value, padding: Sequence[tuple[int, int]]) -> Value:
-    if not any(map(any, padding)):
-        return image
-    channels = image.shape[-1]
-    spare = _SPARE_CHANNELS * (channels % _CONFLICTING_CHANNELS == 0)
-    amounts = [(0, 0, 0), *((before, after, 0) for before, after in padding), (0, spare, 0)]
-    return ops.narrow(stored(ops.pad(image, amounts)), image.ndim - 1, 0, channels)
+rules = Rules(winograd.rules)
 
 
 def _patches(x: Value, window: Window) -> Value:
@@ -98,75 +82,34 @@ def _weight_gradient(node: Value) -> Value:
     return ops.reshape(product if reorder_first else ops.move_axis(product, -1, 2), node.shape)
 
 
-class _Phase(NamedTuple):
-    """The taps that reach every `stride`th input position, from one of the first `stride` on."""
-
-    taps: tuple[int, int, int]
-    """The first, their number, and the step between them."""
-    start: int
-    """The output position from which the first tap reaches the phase's first position."""
-    gap: int
-    """How far that position moves with each further tap."""
-
-
-def _phases(size: int, stride: int, before: int, dilation: int) -> list[_Phase | None]:
-    phases: list[_Phase | None] = []
-    common = math.gcd(stride, dilation)
-    for residue in range(stride):
-        taps = [tap for tap in range(size) if (residue + before - tap * dilation) % stride == 0]
-        start = (residue + before - taps[0] * dilation) // stride if taps else 0
-        phases.append(
-            _Phase((taps[0], len(taps), stride // common), start, -dilation // common)
-            if taps
-            else None
-        )
-    return phases
-
-
 @rules("conv_input_grad")
 def _input_gradient(node: Value) -> Value:
     """One convolution for each residue of the stride, so that no inserted zero is multiplied."""
-    grad, window, rank = channels_last(node.operands[0]), node.attrs["window"], node.ndim - 2
+    grad, window = channels_last(node.operands[0]), node.attrs["window"]
     filters = ops.move_axis(_filters(node.operands[1], node.attrs["groups"]), 1, 2)
     if window.size == window.stride and max(window.dilation) == 1 and filters.shape[0] == 1:
         return _tiled_gradient(grad, filters, window, node.shape)
-    counts = [
-        -(-length // stride) for length, stride in zip(node.shape[2:], window.stride, strict=True)
-    ]
-    phases = [
-        _phases(size, stride, before, gap)
-        for size, stride, (before, _), gap in zip(*window, strict=True)
-    ]
+    pieces = list(phases(window, node.shape[2:]))
     padding = []
-    for own, count, length in zip(phases, counts, grad.shape[1:], strict=False):
-        lowest = min(x.start + (x.taps[1] - 1) * x.gap for x in own if x)
-        padding.append((max(-lowest, 0), max(max(x.start for x in own if x) + count - length, 0)))
-    source, parts = padded(grad, padding), []
-    for combination in itertools.product(*phases):
-        chosen = [phase for phase in combination if phase is not None]
-        if len(chosen) < rank:
-            parts.append(ops.full((node.shape[0], *counts, node.shape[1]), 0, node.dtype))
-            continue
-        sliding = tuple(
-            (count, 1, x.taps[1], x.gap) for count, x in zip(counts, chosen, strict=True)
-        )
-        starts = tuple(x.start + before for x, (before, _) in zip(chosen, padding, strict=True))
-        region = (*ops.whole_region(filters.shape[:3]), *(x.taps for x in chosen))
-        parts.append(
-            _filtered(windows(source, 1, sliding, starts), ops.slice_region(filters, region))
-        )
-    for axis, stride in reversed(list(enumerate(window.stride, 1))):
-        parts = [
-            _interleaved(parts[i : i + stride], axis, node.shape[axis + 1])
-            for i in range(0, len(parts), stride)
-        ]
-    return ops.move_axis(parts[0], -1, 1)
-
-
-def _interleaved(parts: Sequence[Value], axis: int, length: int) -> Value:
-    shape = list(parts[0].shape)
-    shape[axis] *= len(parts)
-    return ops.narrow(ops.reshape(ops.stack(parts, axis + 1), shape), axis, 0, length)
+    for axis, length in enumerate(grad.shape[1:-1]):
+        reaching = [piece[axis] for piece in pieces if piece[axis].taps]
+        lowest = min((x.window_of(x.taps[-1]) for x in reaching), default=0)
+        highest = max((x.start + x.positions for x in reaching), default=0)
+        padding.append((max(-lowest, 0), max(highest - length, 0)))
+    source, parts = padded(grad, padding), {}
+    for piece in pieces:
+        if all(x.taps for x in piece):
+            sliding = tuple((x.positions, 1, len(x.taps), x.gap) for x in piece)
+            starts = tuple(x.start + before for x, (before, _) in zip(piece, padding, strict=True))
+            taps = ((x.taps.start, len(x.taps), x.taps.step) for x in piece)
+            chosen = ops.slice_region(filters, (*ops.whole_region(filters.shape[:3]), *taps))
+            part = _filtered(windows(source, 1, sliding, starts), chosen)
+        else:
+            part = ops.full(
+                (node.shape[0], *(x.positions for x in piece), node.shape[1]), 0, node.dtype
+            )
+        parts[(0, 1), *((x.residue, x.stride) for x in piece), (0, 1)] = part
+    return ops.move_axis(mosaic(parts, (node.shape[0], *node.shape[2:], node.shape[1])), -1, 1)
 
 
 def _tiled_gradient(grad: Value, filters: Value, window: Window, shape: Shape) -> Value:

@@ -12,29 +12,6 @@ _FROM_C_LIBRARY = (
     "exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc "
     "lgamma pow atan2 nextafter"
 )
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "sin",
-    "cos",
-    "tan",
-    "asin",
-    "acos",
-    "atan",
-    "sinh",
-    "cosh",
-    "tanh",
-    "asinh",
-    "acosh",
-    "atanh",
-    "erf",
-    "erfc",
-    "lgamma",
-    "pow",
-    "atan2",
-    "nextafter",
-]
 _INTRINSICS = {"floor": "floor", "ceil": "ceil", "round": "roundeven", "sqrt": "sqrt"}
 # Their result is an operand, a whole number or a bool, which needs no rounding to 16 bits.
 _EXACT = {"neg", "abs", "floor", "ceil", "round", "maximum", "minimum", "select", "bitcast"}
@@ -144,6 +121,7 @@ _OPS: dict[str, _Op] = {
     "add": lambda _, a, b: a + b,
     "sub": lambda _, a, b: a - b,
     "mul": lambda _, a, b: a * b,
+    "fma": lambda _, a, b, c: a.intrinsic("fmuladd", b, c),
     "div": lambda dtype, a, b: _divide("div", dtype, a, b),
     "rem": lambda dtype, a, b: _divide("rem", dtype, a, b),
     "maximum": lambda dtype, a, b: _extreme("max", "ogt", dtype, a, b),

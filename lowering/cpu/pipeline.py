@@ -14,15 +14,15 @@ from ..fusion.expr import neutral
 from ..fusion.kernels import Plan, Target
 from ..fusion.planner import plan
 from ..fusion.storage import VIEWS
-from . import convolution
+from . import convolution, pooling
 from .elementwise import SUPPORTED
 from .machine import Machine
 
 _COVERED = {*SUPPORTED, *VIEWS, "constant", "iota", "concat", "pad", "update_slice", "stored"}
-_COVERED |= {"reduce", "dot", "gather", "scatter"}
+_COVERED |= {"reduce", "dot", "gather", "scatter", "mosaic", "mix"}
 _LONG_ROW, _ROW_CHUNK = 32768, 8192
 _LONG_COLUMN, _COLUMN_CHUNK = 256, 128
-rules = Rules(fusion_rules.rules)
+rules = Rules(fusion_rules.rules, pooling.rules)
 
 
 @rules("dot")

@@ -167,7 +167,8 @@ class _Writer:
                         panel.counter // plan.panel_width * self.panel_stride, base
                     )
                 else:
-                    source = vectors.at(self.column + panel.counter, base)
+                    at = Scope(f).inside({plan.vectors.axis: self.column + panel.counter})
+                    source = vectors.at(at.index(plan.vectors.offset), base)
                 target = sums.at(tile.counter * self.sums_stride + panel.counter, base)
                 widths = _cases(
                     (self.columns - panel.counter + (self.lanes - 1)) // self.lanes,

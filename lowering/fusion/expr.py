@@ -3,6 +3,7 @@
 | op | args | attr |
 | --- | --- | --- |
 | an elementwise IR op | its operands | None; a cast's type is `dtype` |
+| `fma` | a, b and c, for `a * b + c` | None. Only `mix` gives it. |
 | `literal` | | the value's bytes; see `number` |
 | `index` | | an `Index`, as an int64 |
 | `within` | | a `Bound`, as a bool |

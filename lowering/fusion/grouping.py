@@ -17,6 +17,8 @@ _MAX_BUFFERS = 24
 _MAX_MOVED = 48
 # A number that many pieces read, such as a learning rate, is no reason to join them.
 _MAX_SHARED = 8
+# Sharing a load with a piece from further back would keep a whole result in memory for too long.
+_MAX_DISTANCE = 16
 Offsets = dict[Buffer, set[Index]]
 
 
@@ -26,7 +28,7 @@ class Group:
             (number, piece, of(Axis(ROWS, piece.domain.rows)))
         ]
         """Each with its place in the program, and its own row in terms of the group's axes."""
-        self.domain, self.main = piece.domain, piece
+        self.number, self.domain, self.main = number, piece.domain, piece
         self.before: set[Group] = set()
         self.after: set[Group] = set()
         self.rank: tuple[int, ...] = (number,)
@@ -84,6 +86,7 @@ def group_pieces(pieces: list[Piece]) -> list[Group]:
             for buffer in wanted
             if buffer.size >= group.domain.rows * group.domain.length
             for x in readers[buffer][:-3:-1]
+            if group.number - x.number <= _MAX_DISTANCE or group.domain.length > 1
         ]
         for buffer in reads:
             readers[buffer].append(group)

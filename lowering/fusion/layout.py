@@ -12,7 +12,7 @@ from ...ir.types import Shape
 from ...ir.value import Value
 from .index import strides_of
 
-_FOLLOWING = ("slice", "pad", "reverse", "concat", "update_slice")
+_FOLLOWING = ("slice", "pad", "reverse", "concat", "update_slice", "mosaic")
 Orders = Mapping[Value, Shape | None]
 """Axes, the outermost first. None for a value that has no preference, as a broadcast has not."""
 
@@ -53,5 +53,7 @@ def _reshaped(old: Shape, order: Shape, new: Shape) -> Shape:
         return next(moved, 0)
 
     steps = strides_of(new)
-    long = iter(sorted((a for a, n in enumerate(new) if n > 1), key=lambda a: -distance(steps[a])))
-    return tuple(next(long) if size > 1 else axis for axis, size in enumerate(new))
+    long = sorted((a for a, size in enumerate(new) if size > 1), key=lambda a: -distance(steps[a]))
+    for axis in (axis for axis, size in enumerate(new) if size <= 1):
+        long.insert(long.index(axis - 1) + 1 if axis else 0, axis)
+    return tuple(long)

@@ -1,6 +1,8 @@
-"""Two ops that only the planner's own rewrites build."""
+"""Ops that only the rewrites for generated kernels build."""
 
 from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -10,6 +12,10 @@ from ...ir.value import Value, apply
 
 Sliding = tuple[tuple[int, int, int, int], ...]
 """For each sliding axis: how many windows, their step, how many taps, and the taps' step."""
+
+Placement = tuple[tuple[int, int], ...]
+"""For each axis, a start and a step."""
+Matrix = tuple[tuple[float, ...], ...]
 
 
 def _infer_windows(x: TensorType, *, first: int, sliding: Sliding, starts: Shape) -> TensorType:
@@ -28,6 +34,27 @@ def _windows(x: Array, *, first: int, sliding: Sliding, starts: Shape) -> Array:
     return x[(*[slice(None)] * first, *picks)]
 
 
+def _mosaic(*parts: Array, shape: Shape, regions: Sequence[Placement]) -> Array:
+    result = np.empty(shape, parts[0].dtype)
+    for part, region in zip(parts, regions, strict=True):
+        result[tuple(slice(start, None, step) for start, step in region)] = part
+    return result
+
+
+def _infer_mix(x: TensorType, *, axes: Shape, matrix: Matrix) -> TensorType:
+    return TensorType(
+        x.dtype, tuple(len(matrix) if a in axes else n for a, n in enumerate(x.shape))
+    )
+
+
+def _mix(x: Array, *, axes: Shape, matrix: Matrix) -> Array:
+    for axis in axes:
+        x = np.moveaxis(np.tensordot(np.array(matrix, x.dtype), x, (1, axis)), 0, axis)
+    return x
+
+
+define("mosaic", lambda *parts, shape, regions: TensorType(parts[0].dtype, shape), _mosaic)
+define("mix", _infer_mix, _mix)
 define("windows", _infer_windows, _windows)
 define("stored", lambda x: x, lambda x: x)
 
@@ -40,3 +67,15 @@ def windows(x: Value, first: int, sliding: Sliding, starts: Shape | None = None)
 def stored(x: Value) -> Value:
     """`x`, held in memory with its axes in their own order."""
     return apply("stored", x)
+
+
+def mosaic(parts: Mapping[Placement, Value], shape: Shape) -> Value:
+    """Parts that interleave to fill `shape`."""
+    if len(parts) == 1:
+        return next(iter(parts.values()))
+    return apply("mosaic", *parts.values(), shape=shape, regions=tuple(parts))
+
+
+def mix(x: Value, axes: Shape, matrix: Matrix | Array) -> Value:
+    """Multiplies each of `axes` by a small matrix, in registers. The result is `stored`."""
+    return apply("mix", x, axes=axes, matrix=tuple(tuple(map(float, row)) for row in matrix))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -18,10 +19,12 @@ from .expr import INNER, Bound, Expr, Rewriter, make, neutral, within
 from .index import ZERO, Axis, Index, Pick, axes_of, of, strides_of, unflatten, weighted_sum
 from .kernels import Place, Space, Target
 from .layout import preferred_order
+from .mixing import mix_all
 from .reading import Buffer, Guards, Held, Position, Reader, load
 from .storage import choose_stored, under_reshapes
 
 ROWS = "i"
+_SPARE_ELEMENTS = 48
 
 
 class Write(NamedTuple):
@@ -132,6 +135,11 @@ class Builder:
     def _allocate(self, node: Value) -> Held:
         if node in self._roots or self._orders[node] is None:
             self._orders[node] = tuple(range(node.ndim))
+        if node.op == "mix" and node.attrs["axes"] == (0, 1) and node not in self._roots:
+            # Its planes are written together, and must not all fall into one set of the cache.
+            plane = math.prod(node.shape[2:]) + _SPARE_ELEMENTS
+            buffer = Buffer(node.dtype, node.shape[0] * node.shape[1] * plane)
+            return Held(buffer, (node.shape[1] * plane, plane, *strides_of(node.shape[2:])))
         buffer = self._homes.get(node) or Buffer(node.dtype, node.size)
         return Held(buffer, strides_of(node.shape, self._orders[node]))
 
@@ -148,6 +156,7 @@ class Builder:
         else:
             held = self._allocate(node)
             special = {"dot": self._product, "reduce": self._reduce, "concat": self._concat}
+            special |= {"mosaic": self._mosaic, "mix": self._mix}
             special.get(node.op, self._pointwise)(node, held)
             self._held[node] = held
 
@@ -186,6 +195,24 @@ class Builder:
         for part in (part for part in node.operands if part.size):
             self._write(part, held, [(start * (i == axis), 1) for i in range(node.ndim)])
             start += part.shape[axis]
+
+    def _mosaic(self, node: Value, held: Held) -> None:
+        for part, region in zip(node.operands, node.attrs["regions"], strict=True):
+            self._write(part, held, region)
+
+    def _mix(self, node: Value, held: Held) -> None:
+        (x,), axes = node.operands, node.attrs["axes"]
+        domain, at = _whole(tuple(1 if a in axes else n for a, n in enumerate(x.shape)), None)
+
+        def position(corner: Shape) -> Position:
+            return tuple(Index(corner[axes.index(a)]) if a in axes else i for a, i in enumerate(at))
+
+        corners = itertools.product(*(range(x.shape[axis]) for axis in axes))
+        mixed = mix_all(
+            {c: self.reader.read(x, position(c)) for c in corners}, node.attrs["matrix"]
+        )
+        writes = [Write(held.buffer, held.offset(position(c)), value) for c, value in mixed.items()]
+        self._add(Piece(domain, writes, []), node)
 
     def _overwrite(self, node: Value) -> None:
         base, updates, *indices = node.operands

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -170,11 +171,29 @@ def _progression(data: Array) -> list[int] | None:
     return steps if np.array_equal(data, expected) else None
 
 
+def _reshaped(at: Position, shape: Shape, old: Shape) -> Position:
+    """Run by run, so that an index which is out of range, under a guard, disturbs no other."""
+    if 0 in old:
+        return (ZERO,) * len(old)
+    found: list[Index] = []
+    start = 0
+    for end in range(1, len(shape) + 1):
+        size, count, covered = math.prod(shape[start:end]), 0, 1
+        while covered < size:
+            covered *= old[len(found) + count]
+            count += 1
+        if covered == size:
+            flat = weighted_sum(at[start:end], strides_of(shape[start:end]))
+            found += unflatten(flat, old[len(found) : len(found) + count])
+            start = end
+    return (*found, *[ZERO] * (len(old) - len(found)))
+
+
 def _through_view(node: Value, at: Position) -> Position:
     (x,), attrs = node.operands, node.attrs
     match node.op:
         case "reshape":
-            return unflatten(weighted_sum(at, strides_of(node.shape)), x.shape)
+            return _reshaped(at, node.shape, x.shape)
         case "transpose":
             return tuple(at[attrs["order"].index(axis)] for axis in range(x.ndim))
         case "broadcast":

@@ -11,13 +11,22 @@ from ...ir.value import Value
 from .kernels import Target
 
 VIEWS = frozenset(("reshape", "transpose", "broadcast", "slice", "reverse", "windows"))
-_ALWAYS_STORED = frozenset(("reduce", "dot", "scatter", "update_slice", "stored", "result"))
+_ALWAYS_STORED = {"reduce", "dot", "scatter", "update_slice", "stored", "result", "mosaic", "mix"}
 _CHEAP = (
     "neg abs floor ceil round not add sub mul maximum minimum and or xor shift_left shift_right "
     "eq ne lt le select cast bitcast"
 )
 _COSTS = dict.fromkeys(_CHEAP.split(), 1) | {"div": 4, "sqrt": 6, "rsqrt": 9, "pad": 2, "concat": 2}
-_COSTS |= {"exp": 12, "tanh": 14, "erf": 16, "log": 18, "gather": 2, "literal": 0, "product": 0}
+_COSTS |= {
+    "exp": 12,
+    "tanh": 14,
+    "erf": 16,
+    "log": 18,
+    "gather": 2,
+    "fma": 1,
+    "literal": 0,
+    "product": 0,
+}
 _OTHER_COST = 60
 MAX_INLINED_PARTS = 4
 # Storing an element and loading it again takes about as long as this many additions.
