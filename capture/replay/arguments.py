@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .aliasing import Located, extent_of, overlaps, span_of
-from .binding import Memory
 from .captured import CapturedGraph
 from .origins import Fixed, GradOf, Leaf
 from .slots import MismatchError
+from .state import Memory
 from .trees import Flattened
 
 

@@ -1,149 +1,69 @@
-"""A graph's state as it is now: the tensors, and a fast test that they are still the right ones."""
+"""Keeps a graph's state bound between calls, but no tensor alive that eager would free."""
 
 from __future__ import annotations
 
-import bisect
-import itertools
-from collections.abc import Iterable, Sequence
-from operator import is_
-from typing import Any
+import weakref
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from ...ir.types import FLOAT64
-from .. import internals
-from .aliasing import Located, SpanIndex, overlaps, span_of
 from .captured import CapturedGraph
 from .executable import Executable
-from .origins import GradOf, IsFirstStep, OptimizerNumber, Seed
-from .slots import MismatchError, Unchanged
+from .gradient_buffers import GradientBuffer, GradientMemory
+from .origins import GradOf
+from .state import Memory, Names, StateLayout
 
-_data_ptr = internals.TensorBase.data_ptr
-
-
-def is_buffered_gradient(tensor: Any) -> bool:
-    return isinstance(tensor.origin, GradOf) and not tensor.per_call
-
-
-class Names:
-    """The state and the numbers, looked up. Stale once the user has replaced any of them."""
-
-    def __init__(self, captured: CapturedGraph) -> None:
-        assumptions = captured.assumptions
-        self._unchanged = Unchanged()
-        for guard in assumptions.optimizers:
-            with torch.inference_mode(False):
-                guard.match()
-            guard.watch(self._unchanged, assumptions.rebound_entries)
-        self.tensors: dict[int, Tensor] = {}
-        for index, tensor in enumerate(captured.tensors):
-            if not tensor.per_call and not is_buffered_gradient(tensor):
-                self.tensors[index] = tensor.origin.fetch(())
-                tensor.traits.require(self.tensors[index], tensor.name)
-        self._listed = list(self.tensors.values())
-        self._same_metadata = internals.metadata_check(self._listed)
-        self._readers = [_reader(number) for number in captured.numbers]
-        self._types = [float if number.dtype == FLOAT64 else int for number in captured.numbers]
-        self._checked_types: Sequence[type] = self._types
-
-    def hold(self) -> bool:
-        return self._unchanged.holds() and self._same_metadata(*self._listed)
-
-    def numbers(self) -> list[Any]:
-        try:
-            values = [
-                table[key] if item is None else table[key][item]
-                for table, key, item in self._readers
-            ]
-        except (LookupError, TypeError):
-            raise MismatchError("an optimizer's hyperparameters changed their form") from None
-        types = [*map(type, values)]
-        if types == self._checked_types:
-            return values
-        for value, wanted, (_, key, _) in zip(values, self._types, self._readers, strict=True):
-            if isinstance(value, Tensor) or not hasattr(value, "real") or wanted(value) != value:
-                raise MismatchError(f"an optimizer's {key!r} is no longer a {wanted.__name__}")
-        # An int is a fine value for a float input, as for the default weight decay of 0.
-        if all(found in (int, wanted) for found, wanted in zip(types, self._types, strict=True)):
-            self._checked_types = types
-        return [wanted(value) for value, wanted in zip(values, self._types, strict=True)]
+_NO_GRADIENTS: tuple[list[Tensor], tuple[()]] = ([], ())
+_holding: weakref.WeakSet[Binding] = weakref.WeakSet()
+"""Those with references to tensors that the user can replace."""
 
 
-def _reader(number: OptimizerNumber | IsFirstStep | Seed) -> tuple[Any, Any, int | None]:
-    if isinstance(number, OptimizerNumber):
-        return number.entry.container(), number.entry.key, number.item
-    if isinstance(number, IsFirstStep):
-        return vars(number.guard), "is_first_step", None
-    return [0], 0, None  # The seed is drawn last, when the call is sure to run.
+class Binding:
+    def __init__(self, captured: CapturedGraph, executable: Executable) -> None:
+        self._captured, self._executable = captured, executable
+        self._layout = StateLayout(captured)
+        self.names: Names | None = None
+        self._memory: Memory | None = None
+        self._gradients: GradientMemory | None = None
+
+    def look_up_names(self) -> Names:
+        """May create an optimizer's state, which `end_first_step` then keeps or takes back."""
+        self.names = self._memory = None
+        names = self.names = Names(self._captured)
+        if inputs := [self._captured.tensors[index] for index in self._layout.gradients]:
+            owners = [x.origin.owner.fetch(()) for x in inputs if isinstance(x.origin, GradOf)]
+            self._gradients = GradientMemory(owners, [x.fresh for x in inputs])
+        if self._gradients or self._captured.assumptions.optimizers:
+            _holding.add(self)
+            _release_replaced()
+        return names
+
+    def memory(self, names: Names) -> tuple[Memory, Sequence[GradientBuffer]]:
+        """The bound state, and the gradients to attach if the call succeeds."""
+        gradients, to_attach = self._gradients.gather() if self._gradients else _NO_GRADIENTS
+        if self._memory is not None and self._memory.holds(gradients):
+            return self._memory, to_attach
+        self._memory = None
+        state = names.tensors | dict(zip(self._layout.gradients, gradients, strict=True))
+        memory = Memory(self._layout, self._executable, state)
+        # Held on to, eager's gradients would outlive zero_grad and lie beside the next ones.
+        if not (self._gradients and self._gradients.are_fleeting(gradients)):
+            memory.watch()
+            self._memory = memory
+            if self._gradients:
+                _release_replaced()
+        return memory, to_attach
+
+    def release_if_replaced(self) -> None:
+        if self.names is not None and not self.names.are_in_use():
+            self.names = self._memory = None
+        memory, gradients = self._memory, self._gradients
+        if gradients and not (memory and gradients.are_in_use(memory.gradients)):
+            self._memory = None
+            gradients.forget()
 
 
-class Memory:
-    """The state, handed to the back end. Stale once any of it has moved."""
-
-    def __init__(
-        self, captured: CapturedGraph, executable: Executable, state: dict[int, Tensor]
-    ) -> None:
-        inputs = captured.tensors
-        indices = sorted(state)
-        self._gradients = [state[i] for i in indices if is_buffered_gradient(inputs[i])]
-        for index in indices:
-            if is_buffered_gradient(inputs[index]):
-                inputs[index].traits.require(state[index], inputs[index].name)
-        self.overlaps = overlaps(self._located(captured, state), SpanIndex())
-        expected = captured.assumptions.overlaps
-        if self.overlaps != {x for x in expected if x[0] in state and x[1] in state}:
-            raise MismatchError("the way in which the state tensors share memory changed")
-        used = [index for index in indices if inputs[index].in_graph]
-        with torch.inference_mode(False), torch.no_grad():
-            self.executable = executable.bind(
-                [state[index] for index in used], [inputs[index].order for index in used]
-            )
-        # Binding may have moved tensors, so addresses are taken after it.
-        self.spans: SpanIndex[Located] = SpanIndex()
-        everything = self._located(captured, state)
-        for located in everything:
-            self.spans.add(located.span, located)
-        written = sorted(located.span for located in everything if located.written)
-        self._written_starts = [span.start for span in written]
-        self._written_reach = list(itertools.accumulate((span.end for span in written), max))
-        self._named = [state[i] for i in indices if not is_buffered_gradient(inputs[i])]
-        self._addresses = [*map(_data_ptr, self._named)]
-        self._gradient_addresses = [*map(_data_ptr, self._gradients)]
-        self._same_gradient_metadata = internals.metadata_check(self._gradients)
-        self.written = [
-            state[index]
-            for index in used
-            if inputs[index].written and not state[index].is_inference()
-        ]
-
-    @staticmethod
-    def _located(captured: CapturedGraph, state: dict[int, Tensor]) -> list[Located]:
-        inputs = captured.tensors
-        return [
-            Located(index, span_of(tensor), inputs[index].written)
-            for index, tensor in state.items()
-            if not inputs[index].fresh
-        ]
-
-    def reaches_written(self, tensors: Iterable[Tensor], extents: Iterable[int]) -> bool:
-        """Whether any reaches into state that the graph writes. May err toward yes."""
-        for start, extent in zip(map(_data_ptr, tensors), extents):  # noqa: B905
-            earlier = bisect.bisect_left(self._written_starts, start + extent)
-            if earlier and self._written_reach[earlier - 1] > start:
-                return True
-        return False
-
-    def holds(self, gradients: list[Tensor]) -> bool:
-        """`GradientMemory` gives the same list again only while nothing in it has changed."""
-        if gradients is not self._gradients:
-            if not (
-                all(map(is_, gradients, self._gradients))
-                and [*map(_data_ptr, gradients)] == self._gradient_addresses
-                and self._same_gradient_metadata(*gradients)
-            ):
-                return False
-            self._gradients = gradients
-        return [
-            *map(_data_ptr, self._named)
-        ] == self._addresses and not self.executable.wants_rebinding()
+def _release_replaced() -> None:
+    """What one graph has found replaced, others may still hold, and they may never run again."""
+    for binding in list(_holding):
+        binding.release_if_replaced()

@@ -16,20 +16,19 @@ from torch import Tensor
 from ...ir.graph import Role
 from .. import internals
 from .arguments import Arguments
-from .binding import Memory, Names, is_buffered_gradient
+from .binding import Binding
 from .captured import CapturedGraph
 from .conditions import Conditions
 from .executable import Executable
-from .gradient_buffers import GradientMemory
 from .guards import ambient_modes, mode_difference
 from .interrupts import Uninterrupted
-from .origins import Fixed, GradOf, Seed
+from .origins import Fixed, Seed
 from .slots import MismatchError
+from .state import Memory, Names
 from .trees import ArgumentMismatchError, Flattened, difference
 
 _HOOK_GETTERS = [attrgetter(name) for name in internals.TENSOR_HOOKS]
 _grad = attrgetter("grad")
-_NO_GRADIENTS: tuple[list[Tensor], tuple[()]] = ([], ())
 
 
 class Replay:
@@ -44,29 +43,25 @@ class Replay:
         fixed = [(x.tensor, has) for x, has, _ in assumed.has_grad if isinstance(x, Fixed)]
         self._grad_owners, self._have_grad = [x for x, _ in fixed], [has for _, has in fixed]
         self._all_grad_owners_fixed = len(fixed) == len(assumed.has_grad)
-        inputs = enumerate(captured.tensors)
-        self._gradient_inputs = {i: x for i, x in inputs if is_buffered_gradient(x)}
         self._number_count = len(captured.ir.inputs_of(Role.NUMBER))
         seeds = (i for i, x in enumerate(captured.numbers) if isinstance(x, Seed))
         self._seed_index = next(seeds, None)
         with torch.inference_mode(False):
             self._seed = torch.empty((), dtype=torch.int64, device="cpu")
         self._fitting_structure = assumed.arguments
-        self._names: Names | None = None
-        self._memory: Memory | None = None
-        self._gradients: GradientMemory | None = None
+        self._binding = Binding(captured, executable)
 
     def __call__(self, call: Flattened) -> Any:
         """Raises MismatchError, having changed nothing, if the graph does not fit."""
         call = self._check_assumptions(call)
         # Even with no state of the user's: the back end has buffers of its own that it updates.
         with Uninterrupted():
-            names = self._names
+            names = self._binding.names
             if names is not None and names.hold():
                 return self._run(call, names)
             completed = False
             try:
-                result = self._run(call, self._look_up_names())
+                result = self._run(call, self._binding.look_up_names())
                 completed = True
             finally:
                 for guard in self._assumptions.optimizers:
@@ -111,26 +106,12 @@ class Replay:
                     raise MismatchError("a hook was registered on a parameter")
         return call
 
-    def _look_up_names(self) -> Names:
-        """May create an optimizer's state, which `end_first_step` then keeps or takes back."""
-        self._names = self._memory = None
-        names = self._names = Names(self.captured)
-        if inputs := self._gradient_inputs.values():
-            owners = [x.origin.owner.fetch(()) for x in inputs if isinstance(x.origin, GradOf)]
-            self._gradients = GradientMemory(owners, [x.fresh for x in inputs])
-        return names
-
     def _run(self, call: Flattened, names: Names) -> Any:
         captured, leaves = self.captured, call.tensors
         numbers = names.numbers()
         if self._conditions is not None:
             self._conditions.require(numbers, leaves)
-        gradients, to_attach = self._gradients.gather() if self._gradients else _NO_GRADIENTS
-        memory = self._memory
-        if memory is None or not memory.holds(gradients):
-            memory = self._memory = None
-            found = dict(zip(self._gradient_inputs, gradients, strict=True))
-            memory = self._memory = Memory(captured, self._executable, names.tensors | found)
+        memory, to_attach = self._binding.memory(names)
         arguments, gathered = self._arguments.plain(call, memory), None
         if arguments is None:
             gathered = self._arguments.gather(leaves, memory)

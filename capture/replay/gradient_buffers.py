@@ -11,13 +11,14 @@ import sys
 import weakref
 from collections.abc import Sequence
 from itertools import repeat
-from operator import attrgetter, is_
+from operator import attrgetter, call, is_
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import internals
+from .guards import form_of
 
 _alias, _grad, _data_ptr = attrgetter("alias"), attrgetter("grad"), internals.TensorBase.data_ptr
 
@@ -26,11 +27,10 @@ class GradientBuffer:
     def __init__(self, owner: Tensor) -> None:
         self.owner = owner
         self.address = self.storage = 0
-        self._allocate()
+        self._renew(torch.empty(0, device="meta"))  # The step may only ever find eager's gradients.
 
-    def _allocate(self) -> None:
-        with torch.inference_mode(False):
-            self.memory = torch.empty_like(self.owner, requires_grad=False)
+    def _renew(self, memory: Tensor) -> None:
+        self.memory = memory
         self.alias: Tensor | None = None
 
     def is_intact(self) -> bool:
@@ -45,20 +45,20 @@ class GradientBuffer:
 
     def reclaim(self, zeroed: bool) -> Tensor:
         """Memory that the call may overwrite."""
-        if self.alias is not None and not (
-            self.is_intact()
-            and _holders([self.alias], [self.storage])
-            == _sole_holders(self.owner.grad is self.alias)
-        ):
-            self._allocate()
+        if self.memory.is_meta or (self.alias is not None and not self._is_unshared()):
+            with torch.inference_mode(False):
+                self._renew(torch.empty_like(self.owner, requires_grad=False))
         if zeroed:
             self.memory.zero_()
         return self.memory
 
-    def renew_if_unfit(self) -> None:
-        owner, memory = self.owner, self.memory
-        if (memory.shape, memory.dtype, memory.device) != (owner.shape, owner.dtype, owner.device):
-            self._allocate()
+    def _is_unshared(self) -> bool:
+        sole = _sole_holders(self.owner.grad is self.alias)
+        return self.is_intact() and _holders([self.alias], [self.storage]) == sole
+
+    def release_if_unfit(self) -> None:
+        if form_of(self.memory) != form_of(self.owner):
+            self._renew(torch.empty(0, device="meta"))
 
     def attach(self) -> None:
         # The alias comes only now, after the back end has had its chance to adopt the memory.
@@ -83,6 +83,7 @@ def _holders(aliases: list[Any], storages: Sequence[int]) -> int:
 def _sole_holders(attached: bool) -> int:
     """Measured, since how torch counts references differs between its releases."""
     buffer = GradientBuffer(torch.empty(1, device="cpu"))
+    buffer.reclaim(zeroed=False)
     buffer.attach()
     if not attached:
         buffer.owner.grad = None
@@ -97,7 +98,7 @@ def _buffer_for(owner: Tensor) -> GradientBuffer:
     buffer = _buffers.get(id(owner))
     if buffer is None:
         buffer = _buffers[id(owner)] = GradientBuffer(owner)
-    buffer.renew_if_unfit()
+    buffer.release_if_unfit()
     return buffer
 
 
@@ -119,11 +120,27 @@ class GradientMemory:
         self._owners, self._buffers, self._fresh = owners, [*map(_buffer_for, owners)], fresh
         self._any_fresh = any(fresh)
         self._intact: _Intact | None = None
+        self._last_foreign: list[weakref.ref[Any]] = []
         self._sole_holders = [len(owners) * _sole_holders(attached) for attached in (False, True)]
 
     def gather(self) -> tuple[list[Tensor], Sequence[GradientBuffer]]:
         """Each gradient's memory, and the buffers to attach if the call succeeds."""
         return self._gather_all() or self._gather_each()
+
+    def are_fleeting(self, gradients: Sequence[Tensor]) -> bool:
+        """Whether some are not ours, and are new since the last time, as eager's mostly are."""
+        pairs = zip(gradients, self._buffers, strict=True)
+        foreign = [x.untyped_storage() for x, buffer in pairs if x is not buffer.memory]
+        last, self._last_foreign = self._last_foreign, [*map(weakref.ref, foreign)]
+        stayed = len(last) == len(foreign) and all(map(is_, map(call, last), foreign))
+        return bool(foreign) and not stayed
+
+    def are_in_use(self, gradients: Sequence[Tensor]) -> bool:
+        pairs = zip(gradients, self._buffers, strict=True)
+        return all(x is buffer.memory or x is buffer.owner.grad for x, buffer in pairs)
+
+    def forget(self) -> None:
+        self._intact = None
 
     def _gather_all(self) -> tuple[list[Tensor], Sequence[GradientBuffer]] | None:
         """The usual cases: all as the last call left them, or after a zero_grad outside it."""

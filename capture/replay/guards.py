@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from .. import internals
 from .slots import MismatchError
 
 _MODE_NAMES = ("grad mode", "inference mode", "the default dtype", "autocast")
+form_of = attrgetter("shape", "dtype", "device")
 
 
 def ambient_modes() -> tuple[Any, ...]:
