@@ -18,15 +18,15 @@ from ..ir.types import Shape
 from ..ir.value import Value
 from .arrays import number_tensor, state_tensor
 from .backend import Backend, BoundExecutable, Executable
+from .cpu.backend import CpuBackend
 from .foreign import copy_of, plain_kernels
 from .partition import Segment, is_literal, partition
 from .torch_kernels import kernel_for
-from .xla.backend import XlaBackend
 
 _warned: set[str] = set()
 
 
-class FlexBackend(XlaBackend):
+class FlexBackend(CpuBackend):
     def compile(self, graph: Graph) -> Executable:
         return with_fallbacks(graph, super().compile)
 
@@ -47,7 +47,7 @@ def _warn_once(target: str, source: Source | None) -> None:
     if target not in _warned:
         file, line, *_ = source or Source("<unknown>", 0)
         warnings.warn_explicit(
-            f"{target} has no XLA lowering, so it runs on PyTorch's kernel, and nothing is fused "
+            f"{target} has no lowering, so it runs on PyTorch's kernel, and nothing is fused "
             "across it. ws.explain lists all such ops, and device='cpu' makes them errors.",
             WholestepWarning,
             file,

@@ -33,19 +33,19 @@ def mixed_layers():
 @pytest.mark.parametrize("batch", [1, 3])
 def test_expanded_convolutions_match_eager(batch):
     step = gradients_of(*(layer.double() for layer in mixed_layers()))
-    assert_matches_eager(step, torch.randn(batch, 4, 11, 13).double(), device="cpu")
+    assert_matches_eager(step, torch.randn(batch, 4, 11, 13).double(), device="xla:cpu")
 
 
 def test_convolutions_too_large_to_expand_match_eager(monkeypatch):
     monkeypatch.setattr(composites, "_MAX_PATCH_BYTES", 0)
     step = gradients_of(*(layer.double() for layer in mixed_layers()))
     x = torch.randn(2, 4, 11, 13).double()
-    assert op_counts(prepare(ws.trace(step, x).ir, "cpu"))["conv_weight_grad"] == 3
-    assert_matches_eager(step, x, device="cpu")
+    assert op_counts(prepare(ws.trace(step, x).ir, "xla:cpu"))["conv_weight_grad"] == 3
+    assert_matches_eager(step, x, device="xla:cpu")
 
 
 def test_images_are_transposed_only_where_they_enter_and_leave():
     block = [nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
-    graph = prepare(ws.trace(gradients_of(*block * 3), torch.randn(2, 4, 32, 32)).ir, "cpu")
+    graph = prepare(ws.trace(gradients_of(*block * 3), torch.randn(2, 4, 32, 32)).ir, "xla:cpu")
     moved = [node.shape for node in graph.nodes if node.op == "transpose" and node.ndim > 2]
     assert sorted(moved) == [(2, 4, 4, 4), (2, 4, 32, 32), (4, 32, 32, 2)]

@@ -42,7 +42,7 @@ def test_all_step_counters_share_each_power(adam_step):
 
 
 def test_a_whole_step_is_valid_and_unchanged_by_the_pipeline(adam_step):
-    assert op_counts(checked(lambda graph: prepare(graph, "cpu"), adam_step))["dot"] == 5
+    assert op_counts(checked(lambda graph: prepare(graph, "xla:cpu"), adam_step))["dot"] == 5
 
 
 def test_updates_wait_only_if_a_large_weight_is_read_elsewhere(adam_step):

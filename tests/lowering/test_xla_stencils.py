@@ -20,7 +20,7 @@ def test_every_third_step_of_a_stencil_is_stored():
 
 
 def test_a_long_stencil_compiles():
-    assert_matches_eager(diffuse, torch.randn(50), device="cpu")
+    assert_matches_eager(diffuse, torch.randn(50), device="xla:cpu")
 
 
 def test_the_recurrence_in_ctc_loss_compiles():
@@ -32,4 +32,6 @@ def test_the_recurrence_in_ctc_loss_compiles():
         return loss.detach(), torch.autograd.grad(loss, scores)
 
     targets = torch.randint(1, 5, (2, 6))
-    assert_matches_eager(loss_and_gradient, torch.randn(30, 2, 5).double(), targets, device="cpu")
+    assert_matches_eager(
+        loss_and_gradient, torch.randn(30, 2, 5).double(), targets, device="xla:cpu"
+    )

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import wholestep as ws
 from support import assert_close, assert_matches_eager, assert_same_state, batch, state_of, trainer
-from wholestep.runtime.xla.host import HostExecutable
+from wholestep.runtime.cpu.executable import CpuExecutable
 
 pytestmark = pytest.mark.filterwarnings("ignore::wholestep.errors.WholestepWarning")
 calls = []
@@ -88,7 +88,7 @@ class Cubed(nn.Sequential):
 
 def test_flex_is_cpu_for_a_graph_with_no_foreign_op():
     graph = ws.trace(torch.sin, torch.ones(2)).ir
-    assert type(ws.Device("flex").backend.compile(graph)) is HostExecutable
+    assert type(ws.Device("flex").backend.compile(graph)) is CpuExecutable
 
 
 def test_flex_warns_once_per_op_at_the_users_line_and_lists_it():

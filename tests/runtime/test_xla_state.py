@@ -28,10 +28,10 @@ def host_executable(compiled):
 
 
 def incrementer(state):
-    return ws.compile(lambda: state.add_(1).sum(), device="cpu")
+    return ws.compile(lambda: state.add_(1).sum(), device="xla:cpu")
 
 
-@pytest.mark.parametrize("device", ["cpu", "xla"])
+@pytest.mark.parametrize("device", ["xla:cpu", "xla"])
 def test_parameters_gradients_and_moments_are_updated_where_they_lie(device):
     eager, twin = trainer(), trainer()
     step = ws.compile(twin.step, device=device)
@@ -51,7 +51,7 @@ def test_parameters_gradients_and_moments_are_updated_where_they_lie(device):
 
 def test_xla_copies_no_weight_inside_the_step():
     twin = trainer(make_model=lambda: nn.Sequential(nn.Linear(40, 96), nn.Linear(96, 80)))
-    step = ws.compile(twin.step, device="cpu")
+    step = ws.compile(twin.step, device="xla:cpu")
     step(*batch())
     entry = host_executable(step).compiled.as_text().partition("\nENTRY")[2]
     assert "f32[80,96]" in entry
@@ -101,7 +101,7 @@ def test_earlier_exports_stay_live(export):
 def test_memory_that_cannot_move_is_updated_and_read_afresh(make):
     state = make()
     address, step = state.data_ptr(), incrementer(state)
-    read = ws.compile(lambda: state.sum(), device="cpu")
+    read = ws.compile(lambda: state.sum(), device="xla:cpu")
     assert (step(), read()) == (4096, 4096)
     state.fill_(5)
     assert (read(), step()) == (5 * 4096, 6 * 4096)
@@ -110,7 +110,7 @@ def test_memory_that_cannot_move_is_updated_and_read_afresh(make):
 
 def test_a_reader_follows_state_that_another_program_has_moved():
     state = torch.zeros(LARGE)
-    read = ws.compile(lambda: state.mean(), device="cpu")
+    read = ws.compile(lambda: state.mean(), device="xla:cpu")
     assert read() == 0
     incrementer(state)()
     assert is_resident(state)
@@ -119,7 +119,7 @@ def test_a_reader_follows_state_that_another_program_has_moved():
 
 def test_state_outlives_the_program_and_is_freed_with_its_tensor():
     state = torch.zeros(LARGE)
-    ws.compile(lambda state=state: state.add_(1).sum(), device="cpu")()
+    ws.compile(lambda state=state: state.add_(1).sum(), device="xla:cpu")()
     gc.collect()
     address = state.data_ptr()
     assert (address in resident._adopted, state.sum()) == (True, 4096)
@@ -136,25 +136,28 @@ def test_two_tensors_can_swap_their_contents():
         a.copy_(b), b.copy_(old)
         return old
 
-    old = ws.compile(swap, device="cpu")()
+    old = ws.compile(swap, device="xla:cpu")()
     assert (a.min(), b.max(), old.max()) == (1, 0, 0)
 
 
 def test_a_copied_argument_or_state_comes_back_in_memory_of_its_own():
     state, x = torch.ones(LARGE), torch.ones(LARGE)
-    for result in ws.compile(lambda x: (x.clone(), x * 1, state.clone()), device="cpu")(x):
+    for result in ws.compile(lambda x: (x.clone(), x * 1, state.clone()), device="xla:cpu")(x):
         assert result.add_(1).max() == 2
     assert (x.max(), state.max()) == (1, 1)
 
 
 def test_a_large_argument_is_read_afresh_at_an_address_seen_before():
-    total, x = ws.compile(lambda x: x.sum(), device="cpu"), torch.zeros(LARGE, dtype=torch.int64)
+    total, x = (
+        ws.compile(lambda x: x.sum(), device="xla:cpu"),
+        torch.zeros(LARGE, dtype=torch.int64),
+    )
     assert [total(x.fill_(n)).item() for n in (1, 2**40)] == [4096, 2**52]
 
 
 def test_a_kept_gradient_is_not_overwritten():
     twin = trainer()
-    step = ws.compile(twin.step, device="cpu")
+    step = ws.compile(twin.step, device="xla:cpu")
     kept = []
     for keep in (lambda g: g, torch.Tensor.detach, torch.Tensor.numpy, lambda g: g[0]):
         step(*batch())
@@ -186,7 +189,7 @@ def test_a_fault_during_the_update_is_reported_and_further_calls_are_refused():
 
 def test_an_option_that_xla_lacks_is_left_out(monkeypatch):
     monkeypatch.setitem(compiler._TUNED, "xla_cpu_option_of_another_release", True)
-    assert ws.compile(lambda x: x + 1, device="cpu")(torch.ones(())) == 2
+    assert ws.compile(lambda x: x + 1, device="xla:cpu")(torch.ones(())) == 2
 
 
 def test_the_path_for_accelerators_is_right_on_jaxs_own_cpu_device():
