@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding strain conformance fuzz test-long test-browser
+.PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding bench-startup
+.PHONY: strain conformance fuzz fuzz-files test-long test-browser
 
 # Each stamp is remade when the dependencies change.
 .venv/.base: pyproject.toml
@@ -49,6 +50,9 @@ bench-autograd: .venv/.dev
 bench-sharding: .venv/.dev
 	$(BIN)/python benchmarks/sharding.py $(ARGS)
 
+bench-startup: .venv/.bench
+	$(BIN)/python benchmarks/startup.py $(ARGS)
+
 strain: .venv/.dev
 	$(BIN)/python benchmarks/strain.py
 
@@ -57,6 +61,9 @@ conformance: .venv/.dev
 
 fuzz: .venv/.dev
 	$(BIN)/python tests/fuzz/run.py $(ARGS)
+
+fuzz-files: .venv/.dev
+	$(BIN)/python tests/artifacts/fuzz_reader.py $(ARGS)
 
 # Real models on XLA, pretrained weights (downloaded), a tensor of over 2**31 elements, and jobs
 # of several processes that lose one.

@@ -11,6 +11,7 @@ from .ir.options import Options
 from .runtime.devices import Device, default_device, devices
 
 if TYPE_CHECKING:
+    from .artifacts import load, save
     from .capture.replay.captured import CapturedGraph
     from .capture.scope import CaptureDevice
     from .capture.spec import Spec
@@ -31,6 +32,8 @@ __all__ = [
     "devices",
     "errors",
     "explain",
+    "load",
+    "save",
     "trace",
     "verify",
 ]
@@ -42,6 +45,8 @@ _LAZY = {
     "Spec": ".capture.spec",
     "compile": ".entry_points",
     "trace": ".entry_points",
+    "save": ".artifacts",
+    "load": ".artifacts",
     "explain": ".report",
     "verify": ".verification.lockstep",
 }
