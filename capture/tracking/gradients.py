@@ -182,7 +182,8 @@ class Gradients:
     def awaits_backward(self, tensor: Tensor) -> bool:
         """Whether the caller may still want to differentiate this result."""
         self._require_complete_history()
-        pending, seen = [tensor.grad_fn], set()
+        with self._recorder.mode:  # If a view's base has been written, this repeats its view ops.
+            pending, seen = [tensor.grad_fn], set()
         while pending and self.differentiated:
             node = pending.pop()
             if node in self.differentiated:

@@ -127,7 +127,15 @@ _SCATTERS: dict[str, Callable[..., Array]] = {
 @lowers("scatter")
 def _scatter(x: Array, updates: Array, *indices: Array, axes: Shape, combine: str) -> Array:
     numbers = lax.ScatterDimensionNumbers(_kept_axes(x, indices), tuple(sorted(axes)), axes)
-    return _SCATTERS[combine](x, _index_vectors(indices), updates, numbers, mode="clip")
+    if x.size == 0:
+        return x
+    # Not JAX's "clip", which widens them again: XLA's partitioner aborts on 64-bit indices.
+    dtype = np.int32 if x.size < 2**31 else np.int64
+    inside = tuple(
+        lax.clamp(np.int64(0), index, np.int64(x.shape[axis] - 1)).astype(dtype)
+        for index, axis in zip(indices, axes, strict=True)
+    )
+    return _SCATTERS[combine](x, _index_vectors(inside), updates, numbers, mode="promise_in_bounds")
 
 
 @lowers("in_range")
