@@ -2,7 +2,8 @@
 
 A step that creates state is recorded twice: as it is, and again with that state as an input. A call
 that finds no state creates it from seeds. Where the second recording, given the seeds, is the
-first, nothing more is needed; that is Adam. Where it is not, as for SGD's momentum, a flag selects.
+first, nothing more is needed. Where it is not, as for SGD's momentum, a flag selects.
+Stock Adam is known to be of the first kind, and its update is recorded only once.
 """
 
 from __future__ import annotations
@@ -10,8 +11,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Adam, AdamW, Optimizer
 
 from ...ir import ops
 from ...ir.fingerprint import attr_key
@@ -73,9 +75,14 @@ class FirstStep:
         self._recorder.journal = self._journal
 
     @staticmethod
-    def begin(tracked: TrackedOptimizer) -> FirstStep:
-        groups = tracked.optimizer.param_groups
-        return FirstStep(tracked, [p for group in groups for p in group["params"]])
+    def begin(tracked: TrackedOptimizer) -> FirstStep | None:
+        """None if nothing is left to do after the step."""
+        optimizer = tracked.optimizer
+        if type(optimizer) in (Adam, AdamW):
+            tracked.recorder.journal = None  # An optimizer around this one cannot be rewound.
+            _seed_adam(tracked)
+            return None
+        return FirstStep(tracked, [p for group in optimizer.param_groups for p in group["params"]])
 
     def _python_changes(self) -> list[tuple[int, Any, Any]]:
         own = self._recorder.optimizers.own_tables()
@@ -118,7 +125,7 @@ class FirstStep:
         self._rewind()
         seeds: dict[Value, Value] = {}
         for entry, value in created.items():
-            seeded = self._seeded(entry, value, seeds)
+            seeded = _seeded(self._tracked, entry, value, seeds)
             self._tracked.given[entry] = entry.container()[entry.key] = seeded
         internals.unhooked_step(optimizer)(*args, **kwargs)
 
@@ -162,30 +169,43 @@ class FirstStep:
             return number.value
         return ops.constant(held) if type(held) in (int, float) else None
 
-    def _seeded(self, entry: Entry, value: Any, seeds: dict[Value, Value]) -> Any:
-        """An input for a newly created entry, and a note of how a call is to create it."""
-        recorder, all_seeds = self._recorder, self._tracked.seeds
-        if isinstance(value, Tensor):
-            place = recorder.place(value)
-            fill = ops.uniform_constant(_unmoved(place.cell.initial))
-            start = 0 if fill is None else fill.item()
-            view = place.view._replace(offset=0)
-            external = External(OptimizerTensor(entry, None), view, place.dtype, place.device)
-            all_seeds[entry] = TensorSeed(view, torch_dtype(place.dtype), place.device, start)
-            seeds[external.placeholder] = ops.constant(start, place.dtype)
-            if is_host_readable(entry, value):
-                current = seeds[external.placeholder].attrs["data"]
-                recorder.host.offer(external.placeholder, current.reshape(view.shape))
-            return recorder.stand_in(external)
-        number = numbers.number_of(value)
-        dtype = number_type(entry, value) if number is None else number.value.dtype
-        if dtype is None:
-            all_seeds[entry] = value
-            return value
-        all_seeds[entry] = dtype.type(0).item()
-        number = recorder.number_input(OptimizerNumber(entry, None, dtype), 0)
-        seeds[number.value] = ops.constant(0, dtype)
-        return number.symbolic()
+
+def _seed_adam(tracked: TrackedOptimizer) -> None:
+    """Lets it create its state, which is the part of its step that comes before the update."""
+    optimizer: Any = tracked.optimizer
+    before = dict(entries(optimizer))
+    with torch.no_grad():
+        for group in optimizer.param_groups:
+            optimizer._init_group(group, *([] for _ in range(6)))
+    for entry, value in list(entries(optimizer)):
+        if entry not in before:
+            tracked.given[entry] = entry.container()[entry.key] = _seeded(tracked, entry, value, {})
+
+
+def _seeded(tracked: TrackedOptimizer, entry: Entry, value: Any, seeds: dict[Value, Value]) -> Any:
+    """An input for a newly created entry, and a note of how a call is to create it."""
+    recorder, all_seeds = tracked.recorder, tracked.seeds
+    if isinstance(value, Tensor):
+        place = recorder.place(value)
+        fill = ops.uniform_constant(_unmoved(place.cell.initial))
+        start = 0 if fill is None else fill.item()
+        view = place.view._replace(offset=0)
+        external = External(OptimizerTensor(entry, None), view, place.dtype, place.device)
+        all_seeds[entry] = TensorSeed(view, torch_dtype(place.dtype), place.device, start)
+        seeds[external.placeholder] = ops.constant(start, place.dtype)
+        if is_host_readable(entry, value):
+            current = seeds[external.placeholder].attrs["data"]
+            recorder.host.offer(external.placeholder, current.reshape(view.shape))
+        return recorder.stand_in(external)
+    number = numbers.number_of(value)
+    dtype = number_type(entry, value) if number is None else number.value.dtype
+    if dtype is None:
+        all_seeds[entry] = value
+        return value
+    all_seeds[entry] = dtype.type(0).item()
+    number = recorder.number_input(OptimizerNumber(entry, None, dtype), 0)
+    seeds[number.value] = ops.constant(0, dtype)
+    return number.symbolic()
 
 
 def _can_be_seeded(value: Any) -> bool:
