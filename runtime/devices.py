@@ -29,8 +29,8 @@ class _BuiltIn(NamedTuple):
 
 
 _BUILT_IN = {
-    "flex": _BuiltIn(("jax", "torch"), "flex:create"),
-    "cpu": _BuiltIn(("jax",), "xla.backend:create"),
+    "flex": _BuiltIn(("jax", "llvmlite", "torch"), "flex:create"),
+    "cpu": _BuiltIn(("jax", "llvmlite"), "cpu.backend:create"),
     "xla": _BuiltIn(("jax",), "xla.backend:create"),
     "tpu": _BuiltIn(("jax", "libtpu"), "xla.backend:create"),
     "ndarray": _BuiltIn((), "ndarray:create"),

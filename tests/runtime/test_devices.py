@@ -172,7 +172,7 @@ def test_a_plugin_provides_a_known_name_or_a_new_one(plugin, monkeypatch):
 
 
 def test_a_plugin_cannot_replace_a_built_in_device(plugin):
-    assert type(ws.Device("cpu").backend).__name__ == "XlaBackend"
+    assert type(ws.Device("cpu").backend).__name__ == "CpuBackend"
 
 
 def test_a_broken_plugin_is_named(plugin):
