@@ -23,7 +23,7 @@ ROW_MAJOR = (0, 2, 1, 3)
 _MINUS_INFINITY = 'float("-inf")'
 
 
-def _operand_names(node: Value) -> list[str]:
+def operand_names(node: Value) -> list[str]:
     names = ["seed"] if node.op.startswith("dropout") else []
     names += ["grad", "output", "log_total"] if node.op.endswith("grad") else []
     return [*names, "query", "key", "value", "bias"][: len(node.operands)]
@@ -31,7 +31,7 @@ def _operand_names(node: Value) -> list[str]:
 
 def supports(node: Value) -> bool:
     """A wider head does not fit the registers."""
-    operands = dict(zip(_operand_names(node), node.operands, strict=True))
+    operands = dict(zip(operand_names(node), node.operands, strict=True))
     query, key, value = operands["query"], operands["key"], operands["value"]
     return (
         query.dtype == key.dtype == value.dtype
@@ -49,7 +49,7 @@ def calls(
     settings: Settings,
     workspace: Place,
 ) -> list[KernelCall]:
-    views = dict(zip(_operand_names(node), operands, strict=True))
+    views = dict(zip(operand_names(node), operands, strict=True))
     rows, keys = views["query"].shape[:3], views["key"].shape[2]
     if (bias := views.get("bias")) is not None:
         strides = [0 if size == 1 else step for size, step in zip(*bias[2:], strict=True)]

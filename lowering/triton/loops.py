@@ -109,7 +109,8 @@ def choose_tiling(nests: Sequence[Nest], in_place: bool) -> Tiling:
     elif nest.form == "transposing":
         tile = min(first, 16 if is_heavy else 32), min(last, 32)
     elif nest.form == "columns":
-        tile = (height := min(first, _COLUMNS)), min(last, (512 if is_heavy else 2048) // height)
+        height = min(first, max(_COLUMNS, 512 // last))
+        tile = height, min(last, (512 if is_heavy else 2048) // height)
     else:
         span = last if last <= (2048 if is_heavy else 4096) else 2048
         tile = min(first, max((512 if is_heavy else 1024) // span, 1)), span

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ...ir import cost
 from ...ir.graph import Graph
-from ...ir.passes import after_pass, expand_composites
+from ...ir.passes import after_pass, expand_composites, simplify
 from ...ir.passes.merge_products import merge_sibling_products, merge_summed_products
 from ...ir.passes.rewrite import Rules, merge_common_subexpressions
 from ...ir.value import Value
@@ -15,6 +15,7 @@ from ..fusion import kernels, planner
 from ..fusion import rules as planner_rules
 from ..fusion.kernels import Library, Place, Product, Space, Step
 from . import attention, loops, rules
+from .attention_forms import simplify_attention
 from .batches import Batcher
 from .products import Products
 from .program import Call, Choice, LibraryCall, Program, Settings, Strided, Work, shifted
@@ -24,12 +25,13 @@ _SCRATCH_ALIGNMENT = 256
 
 
 def prepare(graph: Graph) -> Graph:
+    graph = after_pass("simplify attention", simplify_attention(simplify(graph)))
     graph = after_pass("expand", expand_composites(graph, rules.is_claimed, rules.rules))
     graph = after_pass("merge products", merge_summed_products(merge_sibling_products(graph)))
     own = Rules(planner_rules.rules, rules.rules)
     graph = after_pass("prepare for kernels", expand_composites(graph, rules.is_claimed, own))
-    graph = merge_common_subexpressions(rules.store_costly_scalars(graph))
-    return after_pass("store costly scalars", graph)
+    graph = merge_common_subexpressions(rules.store_early(graph))
+    return after_pass("store early", graph)
 
 
 def lower(graph: Graph, settings: Settings) -> Program:

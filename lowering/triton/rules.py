@@ -13,7 +13,7 @@ from ...ir.source import built_at
 from ...ir.types import FLOAT64, INT32, Shape, TensorType, is_complex, is_float, widened
 from ...ir.value import Value, apply
 from ..fusion.ops import stored
-from ..fusion.storage import VIEWS, cost_of
+from ..fusion.storage import VIEWS, cost_of, under_reshapes
 from . import attention
 from .complex_pairs import lacks_real_form
 
@@ -130,8 +130,12 @@ def _scatter_a_type_with_atomics(node: Value) -> Value | None:
     return ops.bitcast(flipped(result), dtype)
 
 
-def store_costly_scalars(graph: Graph) -> Graph:
-    """Every thread would compute the scalars of its kernel, an optimizer's powers among them."""
+def store_early(graph: Graph) -> Graph:
+    """Marks two kinds of value that the planner would compute where they are read.
+
+    Every thread would compute the scalars of its kernel, an optimizer's powers among them. And a
+    product of 16-bit floats would be stored as its float32 sum, and rounded by each reader.
+    """
     costs: dict[Value, int] = {}
     replacements = {}
     for node in graph.nodes:
@@ -141,4 +145,17 @@ def store_costly_scalars(graph: Graph) -> Graph:
         elif node.op == "broadcast" and costs.get(node.operands[0], 0) > _MAX_INLINED_COST:
             with built_at(node.source):
                 replacements[node] = ops.broadcast(stored(node.operands[0]), node.shape)
+        elif (
+            node.op == "cast"
+            and node.dtype != widened(node.dtype)
+            and _is_product(node.operands[0])
+        ):
+            with built_at(node.source):
+                replacements[node] = stored(node.with_operands(node.operands))
     return substitute(graph, replacements)
+
+
+def _is_product(x: Value) -> bool:
+    """With or without a bias."""
+    x = under_reshapes(x)
+    return any(term.op == "dot" for term in (x.operands if x.op == "add" else [x]))
