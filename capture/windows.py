@@ -135,7 +135,8 @@ def _window(x: Tensor, axis: int, start: Tensor, length: int) -> Tensor:
 def _unknown_position(position: Any) -> Tensor | None:
     """As a tensor, if only the running program can tell it."""
     if (number := number_of(position)) is not None:
-        return None if number.has_hint() else torch.full((), position, dtype=torch.int64)
+        is_known = number.has_hint() or number.fits_in_shape()
+        return None if is_known else torch.full((), position, dtype=torch.int64)
     if not isinstance(position, Tensor) or position.ndim or position.dtype not in _INDEX_TYPES:
         return None
     recorder = current()

@@ -21,6 +21,7 @@ from ..frames import Owner, user_source
 from ..internals import Op
 from ..memory import Cell, Place
 from ..replay.origins import Leaf
+from . import composites as composites
 from . import shapes
 from .numbers import SizeNumber
 from .views import same

@@ -6,48 +6,27 @@ import functools
 import math
 from typing import Any
 
-import numpy as np
-
-from ...ir import ops
-from ...ir.types import INT64, Array, Shape, TensorType
+from ...ir import ops, resampling
+from ...ir.types import INT64, Shape, TensorType
 from ...ir.value import Value
 from .operands import checked_index, wide
 from .self_typed import self_typed
 from .table import aten, rule
-from .taps import Taps
-
-
-def _bounds(inputs: int, outputs: int) -> tuple[Array, Array]:
-    """For each adaptive window, as many indices as the longest has, and its own end."""
-    counter = np.arange(outputs)[:, None]
-    first, end = counter * inputs // max(outputs, 1), -(-(counter + 1) * inputs // max(outputs, 1))
-    return first + np.arange((end - first).max(initial=1)), end
-
-
-def _averages(inputs: int, outputs: int) -> Taps:
-    index, end = _bounds(inputs, outputs)
-    inside = index < end
-    return Taps(np.where(inside, index, -1), inside / inside.sum(1, keepdims=True))
 
 
 @rule(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
 def average(out: TensorType, x: Value, size: list[int]) -> Value:
-    for axis in range(-len(size), 0):
-        x = _averages(x.shape[axis], out.shape[axis]).apply(wide(x), axis)
-    return x
+    return resampling.adaptive_average(x, shape=out.shape, count=len(size))
 
 
 def _average_backward(count: int, out: TensorType, grad: Value, x: Value) -> Value:
-    for axis in range(-count, 0):
-        taps = _averages(x.shape[axis], grad.shape[axis]).transposed(x.shape[axis])
-        grad = taps.apply(wide(grad), axis)
-    return grad
+    return resampling.adaptive_average_grad(grad, shape=x.shape, count=count)
 
 
 @rule(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
 def adaptive_max(out: list[TensorType], x: Value, size: list[int]) -> tuple[Value, Value]:
-    bounds = (_bounds(x.shape[axis], size[axis]) for axis in range(-len(size), 0))
-    return ops.max_among(x, [ops.constant(np.minimum(i, end - 1), INT64) for i, end in bounds])
+    where = {"shape": out[0].shape, "count": len(size)}
+    return resampling.adaptive_max(x, **where), resampling.adaptive_max_index(x, **where)
 
 
 @rule(aten.fractional_max_pool2d, aten.fractional_max_pool3d)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...ir import ops
+from ...ir.sizes import maximum
 from ...ir.types import Shape, TensorType
 from ...ir.value import Value
 from .operands import per_axis, wide
@@ -27,7 +28,7 @@ def _window(
     )
     settings = zip(shape[-count:], pooled[-count:], sizes, strides, before, gaps, strict=True)
     both_sides = tuple(
-        (low, max((windows - 1) * step + gap * (taps - 1) + 1 - length - low, 0))
+        (low, maximum((windows - 1) * step + gap * (taps - 1) + 1 - length - low, 0))
         for length, windows, taps, step, low, gap in settings
     )
     return ops.Window(sizes, strides, both_sides, gaps)

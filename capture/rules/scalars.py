@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..context import current
 from ..geometry import Geometry
-from ..numbers import number_of
+from ..numbers import for_shape
 from .table import aten, equivalent
 
 
@@ -34,14 +34,10 @@ def is_same_size(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape
 
 
-def _size(bound: Any) -> Any:
-    return bound if (number := number_of(bound)) is None else number.concrete()
-
-
 @equivalent(aten.arange.start_step)
 def arange_of_plain_numbers(*bounds: Any, **options: Any) -> Any:
     """The bounds decide the shape, so they cannot stay symbolic."""
-    plain = [_size(bound) for bound in bounds]
+    plain = [for_shape(bound) for bound in bounds]
     if all(a is b for a, b in zip(plain, bounds, strict=True)):
         return NotImplemented
     return aten.arange.start_step(*plain, **options)

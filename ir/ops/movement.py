@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from .. import sizes
 from ..registry import define, require
 from ..types import Array, Shape, TensorType
 from ..value import Operand, Value, apply, broadcast, constant
@@ -57,7 +58,7 @@ def _infer_concat(*parts: TensorType, axis: int) -> TensorType:
 
 def _infer_pad(x: TensorType, fill: TensorType, *, padding: Padding) -> TensorType:
     require(fill == TensorType(x.dtype, ()), "the fill is not a 0-d value of that type")
-    require(len(padding) == x.ndim and all(min(p) >= 0 for p in padding), "bad padding")
+    require(len(padding) == x.ndim and all(n >= 0 for p in padding for n in p), "bad padding")
     return TensorType(x.dtype, _padded_shape(x.shape, padding))
 
 
@@ -140,7 +141,8 @@ def whole_region(shape: Shape) -> Region:
 
 def _canonical(region: Iterable[tuple[int, int, int]]) -> Region:
     return tuple(
-        (start if count else 0, count, step if count > 1 else 1) for start, count, step in region
+        (0 if count == 0 else start, count, 1 if count in (0, 1) else step)
+        for start, count, step in region
     )
 
 
@@ -174,19 +176,26 @@ def stack(parts: Sequence[Value], axis: int) -> Value:
 def pad(x: Value, padding: Iterable[tuple[int, int, int]], fill: Operand = 0) -> Value:
     """A negative amount before or after crops."""
     padding = tuple(padding)
-    grown = tuple((max(before, 0), max(after, 0), between) for before, after, between in padding)
-    if any(map(any, grown)):
+    grown = tuple(
+        (sizes.maximum(before, 0), sizes.maximum(after, 0), between)
+        for before, after, between in padding
+    )
+    if any(amounts != (0, 0, 0) for amounts in grown):
         value = fill if isinstance(fill, Value) else constant(fill, x.dtype)
         x = apply("pad", x, value, padding=grown)
     return slice_region(
         x,
         (
-            (max(-before, 0), size + min(before, 0) + min(after, 0), 1)
+            (
+                sizes.maximum(-before, 0),
+                size + sizes.minimum(before, 0) + sizes.minimum(after, 0),
+                1,
+            )
             for size, (before, after, _) in zip(x.shape, padding, strict=True)
         ),
     )
 
 
 def reverse(x: Value, axes: Iterable[int]) -> Value:
-    axes = tuple(sorted(axis % x.ndim for axis in axes if x.shape[axis] > 1))
+    axes = tuple(sorted(axis % x.ndim for axis in axes if x.shape[axis] not in (0, 1)))
     return apply("reverse", x, axes=axes) if axes else x

@@ -7,7 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from .. import ops
+from .. import resampling as resampling
 from .. import strided as strided
+from ..deferred import DEFERRED
 from ..errors import InvalidGraphError
 from ..graph import Graph
 from ..registry import OPS
@@ -16,7 +18,6 @@ from ..source import built_at, origin
 from ..value import Value, apply, results
 from .pipeline import simplify
 
-_ONLY_WITH_NAMES = ("size", "strided_read", "strided_write")
 # At some sizes these do nothing, which their builders notice.
 _BUILDERS: dict[str, Callable[..., Value]] = {
     "broadcast": ops.broadcast,
@@ -66,6 +67,6 @@ def _rebuilt(op: str, operands: list[Value], attrs: dict[str, Any]) -> Value:
     if op == "result":
         return results(operands[0])[attrs["index"]]
     node = apply(op, *operands, **attrs)
-    if op in _ONLY_WITH_NAMES:
+    if op in DEFERRED:
         return OPS[op].expand(*operands, **attrs)  # type: ignore[misc]
     return _BUILDERS[op](*operands, **attrs) if op in _BUILDERS else node

@@ -50,6 +50,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "max": max,
     "float": float,
     "round": round,
+    "bit_length": int.bit_length,
 }
 _INFIX = {
     "add": "+",
@@ -153,6 +154,9 @@ class Size(Symbolic):
         return self.fixed()
 
     __index__ = __int__
+
+    def bit_length(self) -> int:
+        return compute("bit_length", self)
 
 
 def identity(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Linear maps along one axis in which each output mixes a few inputs, known at capture."""
+"""Linear maps along one axis in which each output mixes a few inputs, known from the sizes."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ir import ops
-from ...ir.types import INT64, Array
-from ...ir.value import Value
+from . import ops
+from .types import INT64, Array
+from .value import Value
 
 # Up to this many, taps are added one by one, which fuses into a single loop.
 _MAX_UNROLLED = 4
