@@ -9,6 +9,8 @@ import wholestep as ws
 os.environ["WHOLESTEP_CACHE_MB"] = "0"
 
 BACKENDS = [name for name in ("ndarray", "cpu", "tch", "flex") if name in map(str, ws.devices())]
+CHOSEN = os.environ.get("WHOLESTEP_TEST_DEVICES", "").split()
+"""Devices to test in place of the usual ones."""
 
 
 @pytest.fixture(autouse=True)
@@ -17,13 +19,13 @@ def _same_start(monkeypatch):
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=CHOSEN or BACKENDS)
 def device(request):
     """Runs a test on every back end."""
     return request.param
 
 
-@pytest.fixture(params=["ndarray", "cpu"])
+@pytest.fixture(params=CHOSEN or ["ndarray", "cpu"])
 def lowered_device(request):
     """Runs a test on the back ends that never call PyTorch's kernels."""
     return request.param
