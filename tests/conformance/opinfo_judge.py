@@ -25,6 +25,7 @@ class Verdict(NamedTuple):
     detail: str = ""
     samples: int = 0
     fallbacks: tuple = ()
+    through_xla: bool = False
 
 
 class Case:
@@ -218,13 +219,14 @@ def _run(cases, device, verbose):
         place = f"{where.filename.rsplit('/', 1)[-1]}:{where.lineno}"
         text = f"{type(error).__name__}: {str(error)[:200]!r} at {place}, near {current[0]}"
         return Verdict("crash", text, len(cases))
-    fallbacks = tuple(ws.explain(compiled).fallbacks)
+    report = ws.explain(compiled)
+    route = tuple(report.fallbacks), device == "cpu" and report.code.startswith("HloModule")
     for case, result, after in zip(cases, results, groups, strict=True):
         if (difference := case.difference(result, after)) is not None:
             if verbose:
                 print(case.sample, "\ncompiled:", result, "\neager:", case.expected)
-            return Verdict("WRONG", f"{case} {difference}", len(cases), fallbacks)
-    return Verdict("pass", "", len(cases), fallbacks)
+            return Verdict("WRONG", f"{case} {difference}", len(cases), *route)
+    return Verdict("pass", "", len(cases), *route)
 
 
 def _judge_errors(entry, device):
