@@ -23,7 +23,18 @@ def _assert_same(what, actual, expected):
             assert_close(ours, theirs, msg=lambda text, at=position: f"{what} {at}: {text}")
 
 
-def _compare(actual, expected, actual_buffers, expected_buffers):
+def _assert_near(actual, expected, rounding):
+    for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        allowed = rounding * max(1, theirs.abs().max().item())
+        assert_close(
+            ours, theirs, rtol=0, atol=allowed, msg=lambda text, at=position: f"result {at}: {text}"
+        )
+
+
+def _compare(program, actual, expected, actual_buffers, expected_buffers):
+    if program.rounding:
+        _assert_near(actual, expected, program.rounding)
+        return
     _assert_same("result", actual, expected)
     for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         if _is_dense(theirs):
@@ -50,7 +61,8 @@ def fault_of(programs, device):
 
     try:
         results = ws.compile(together, device=device)(arguments)
-        for compared in zip(results, wanted, buffers, (x[2] for x in expected), strict=True):
+        wanted_buffers = (x[2] for x in expected)
+        for compared in zip(programs, results, wanted, buffers, wanted_buffers, strict=True):
             _compare(*compared)
     except Exception as error:
         return error.with_traceback(None)
@@ -82,7 +94,7 @@ def minimized(program, fault, device):
             smaller = replace(program, **{field: items[:index] + items[index + 1 :]})
             try:
                 remaining = fault_of([smaller], device)
-            except (NameError, RuntimeError, IndexError):  # Eager needs that line.
+            except (NameError, RuntimeError, IndexError, ValueError):  # Eager needs that line.
                 continue
             if type(remaining) is type(fault):
                 program, fault = smaller, remaining

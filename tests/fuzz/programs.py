@@ -17,6 +17,11 @@ import torch
 FLOATS = ["float32"] * 4 + ["float64", "bfloat16", "float16"]
 DTYPES = [*FLOATS, "int64", "int64", "int32", "int16", "uint8", "bool"]
 LIMIT = 256
+MAX_ELEMENTS = 20_000
+
+
+def noise(seed, dtype, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
 def data(seed, dtype, *shape):
@@ -30,6 +35,9 @@ def data(seed, dtype, *shape):
     )
 
 
+_NAMES = {"torch": torch, "F": torch.nn.functional, "data": data, "noise": noise}
+
+
 @dataclass(frozen=True)
 class Program:
     seed: int
@@ -37,10 +45,12 @@ class Program:
     """Makes the buffers b0, b1, ..., and on them the arguments a0, ... and the state s0, ..."""
     body: tuple[str, ...]
     returned: tuple[str, ...]
+    rounding: float = 0.0
+    """How far a result may be from eager's, as a share of its largest element or of 1."""
 
     def instantiate(self):
         """The function, its arguments, and the buffers under all that it can reach."""
-        scope = {"torch": torch, "data": data}
+        scope = dict(_NAMES)
         exec(self.code, scope)
         arguments, buffers = ([scope[x] for x in self.names(prefix)] for prefix in "ab")
         return scope["program"], arguments, buffers
@@ -59,7 +69,12 @@ class Program:
 
 
 def generate(seed):
-    return _Generator(seed).program()
+    return Generator(seed).program()
+
+
+def generate_wide(seed):
+    """With axes on both sides of a vector's width, and tensors that several threads share."""
+    return Generator(seed, sizes=(1, 2, 3, 7, 8, 9, 16, 17, 33, 64, 70, 300)).program()
 
 
 def repeats_elements(x):
@@ -78,24 +93,29 @@ def _overlap(x, y):
 
 def _is_exact(x):
     scaled = np.abs(x.detach().double().numpy()) * 64
-    return scaled.size < 20_000 and ((scaled == np.rint(scaled)) & (scaled <= 64 * LIMIT)).all()
+    return (
+        scaled.size < MAX_ELEMENTS and ((scaled == np.rint(scaled)) & (scaled <= 64 * LIMIT)).all()
+    )
 
 
-class _Generator:
+class Generator:
     """Runs each line in eager as it is written, and drops those that eager refuses."""
 
-    def __init__(self, seed):
-        self.seed, self.random = seed, random.Random(seed)
+    def __init__(self, seed, sizes=(1, 2, 2, 3, 3, 4, 4, 6)):
+        self.seed, self.random, self.sizes = seed, random.Random(seed), sizes
         self.pick = self.random.choice
         self.setup, self.body = [], []
         self.restart()
 
     def restart(self):
-        self.scope = {"torch": torch, "data": data}
+        self.scope = dict(_NAMES)
         exec("\n".join(self.setup + self.body), self.scope)
 
     def live(self, prefixes="ast"):
         return [name for name in self.scope if re.fullmatch(rf"[{prefixes}]\d+", name)]
+
+    def accepts(self, x):
+        return _is_exact(x)
 
     def attempt(self, lines, line, exact=True):
         """`line` either defines a name, or writes in place."""
@@ -104,7 +124,7 @@ class _Generator:
         try:
             exec(line, self.scope)
             changed = [name] if defines else re.findall(r"\b[ast]\d+\b", line)
-            accepted = not exact or all(_is_exact(self.scope[x]) for x in changed)
+            accepted = not exact or all(self.accepts(self.scope[x]) for x in changed)
         except (RuntimeError, IndexError, TypeError, ValueError):
             accepted = False
         if accepted:
@@ -145,9 +165,11 @@ class _Generator:
         return Program(self.seed, tuple(self.setup), tuple(self.body), tuple(returned))
 
     def buffer(self, index):
-        shape = [self.pick([1, 2, 2, 3, 3, 4, 4, 6]) for _ in range(self.pick([0, 1, 2, 2, 3, 3]))]
+        shape = [self.pick(self.sizes) for _ in range(self.pick([0, 1, 2, 2, 3, 3]))]
+        while math.prod(shape) >= MAX_ELEMENTS:
+            shape.pop()
         if self.random.random() < 0.04:
-            shape = [48, 48]  # Large tensors take other routes into XLA.
+            shape = [48, 48]  # Large tensors take other routes into a back end.
         made = f"data({self.seed + index}, torch.{self.pick(DTYPES)}, *{shape})"
         self.attempt(self.setup, f"b{index} = {made}")
         for _ in range(self.pick([1, 1, 2])):

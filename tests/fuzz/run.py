@@ -12,16 +12,20 @@ from tqdm import tqdm
 sys.path.insert(0, str(pathlib.Path(__file__).parents[1]))
 
 from fuzz.comparison import faults, is_refusal, report
-from fuzz.programs import generate
+from fuzz.layers import generate_layers
+from fuzz.programs import generate, generate_wide
+
+KINDS = {"views": generate, "wide": generate_wide, "layers": generate_layers}
 
 
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kind", choices=KINDS, default="views")
     parser.add_argument("--count", type=int, default=10_000)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--seeds", type=int, nargs="+", help="run only these")
     parser.add_argument("--devices", nargs="+", default=["ndarray", "cpu"])
-    parser.add_argument("--batch", type=int, default=25, help="programs in one XLA compilation")
+    parser.add_argument("--batch", type=int, default=25, help="programs in one compilation")
     parser.add_argument("--reports", type=int, default=3, help="how many of a kind to cut down")
     return parser.parse_args()
 
@@ -37,7 +41,7 @@ def main():
     seeds = options.seeds or range(options.first_seed, options.first_seed + options.count)
     matched, failed = collections.Counter(), collections.defaultdict(list)
     for start in tqdm(range(0, len(seeds), options.batch), mininterval=5, disable=None):
-        programs = list(map(generate, seeds[start : start + options.batch]))
+        programs = list(map(KINDS[options.kind], seeds[start : start + options.batch]))
         for device in options.devices:  # Each is given only what those before it got right.
             batches = [[x] for x in programs] if device in ("ndarray", "tch") else [programs]
             for program, fault in [x for batch in batches for x in faults(batch, device)]:

@@ -2,13 +2,24 @@
 
 import pytest
 from fuzz.comparison import faults, is_refusal, report
-from fuzz.programs import Program, generate
+from fuzz.layers import generate_layers
+from fuzz.programs import Program, generate, generate_wide
 
 
-@pytest.mark.parametrize(("device", "count"), [("ndarray", 150), ("tch", 50), ("cpu", 25)])
-def test_random_programs_match_eager(device, count):
-    programs = list(map(generate, range(count)))
-    batches = [programs] if device == "cpu" else [[program] for program in programs]
+@pytest.mark.parametrize(
+    ("make", "device", "count"),
+    [
+        (generate, "ndarray", 150),
+        (generate, "tch", 50),
+        (generate, "cpu", 25),
+        (generate, "xla:cpu", 25),
+        (generate_wide, "cpu", 25),
+        (generate_layers, "cpu", 10),
+    ],
+)
+def test_random_programs_match_eager(make, device, count):
+    programs = list(map(make, range(count)))
+    batches = [programs] if device == "xla:cpu" else [[program] for program in programs]
     found = [pair for batch in batches for pair in faults(batch, device)]
     wrong = [report(program, fault, device) for program, fault in found if not is_refusal(fault)]
     assert not wrong, "\n".join(wrong)
