@@ -88,7 +88,9 @@ def exponential(out: TensorType, _: Value, rate: float) -> Value:
 def bernoulli(out: TensorType, x: Value, probability: Operand | None = None) -> Value:
     chance = as_value(x if probability is None else probability, FLOAT32)
     require_at_run_time((chance >= 0) & (chance <= 1), "bernoulli expects p to be in [0, 1]")
-    return _unit(out, FLOAT32) < chance
+    # The elements that `dropout` keeps. Eager spells dropout either way, and ws.verify needs both
+    # to draw alike.
+    return _unit(out, FLOAT32) >= 1 - (probability if isinstance(probability, float) else chance)
 
 
 @rule(aten.native_dropout)
