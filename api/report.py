@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .explanation import page, text, timing
 from .explanation.program import Program
 from .ir.errors import WholestepError
-from .runtime.checked import CheckedExecutable
+from .runtime.artifact.program import Program as LoadedProgram
+
+if TYPE_CHECKING:
+    from .compiled import Compiled
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,36 +96,54 @@ class Report:
         return text.as_html(self)
 
 
-def compiled_behind(given: object) -> Any:
+def compiled_behind(given: object) -> Compiled | None:
     """The compiled function or graph that `given` is, or is a module or a method for."""
+    from .compiled import Compiled  # It loads torch, which a saved program's report does without.
+
     found = getattr(given, "_wholestep_call", None) or getattr(given, "__func__", given)
-    return found if hasattr(type(found), "_add") and hasattr(found, "_replays") else None
+    return found if isinstance(found, Compiled) else None
 
 
 def explain(compiled: object) -> Report:
-    """What has been captured and compiled for a result of `ws.compile`, why, and at what cost."""
-    found = compiled_behind(compiled)
+    """What has been captured and compiled for a result of `ws.compile` or `ws.load`, and why."""
+    if isinstance(compiled, LoadedProgram):
+        return _of_loaded(compiled)
+    found = compiled_behind(compiled) if "torch" in sys.modules else None
     if found is None:
         raise WholestepError(
-            f"ws.explain takes what ws.compile returned, and got {type(compiled).__name__}."
+            "ws.explain takes what ws.compile returned, or ws.load, and got "
+            f"{type(compiled).__name__}."
         )
-    function = getattr(found, "_function", None)
-    replay = next(iter(found._replays), None)
+    function, device = getattr(found, "_function", None), found._device
+    ir, executables = "", list[Any]()
+    for replay in found._replays[:1]:
+        backward = getattr(replay.captured, "programs", None)
+        latest = list(backward.compiled.values())[-1:] if backward else []
+        ir, executables = (
+            str(replay.captured),
+            [replay._executable, *(x.executable for x in latest)],
+        )
     return Report(
         "graph" if function is None else getattr(function, "__qualname__", type(function).__name__),
         found._captures,
         tuple(found._causes),
         found._compiler.compilations,
         list(found._fallbacks),
-        None if found._device is None else found._device.name,
-        "" if replay is None else str(replay.captured),
-        [Program(x.graph, x, found._device) for x in _executables(replay)],
+        None if device is None else device.name,
+        ir,
+        [Program(x.graph, x, device) for x in executables if device is not None],
     )
 
 
-def _executables(replay: Any) -> list[CheckedExecutable]:
-    if replay is None:
-        return []
-    backward = getattr(replay.captured, "programs", None)
-    latest = list(backward.compiled.values())[-1:] if backward else []
-    return [replay._executable, *(program.executable for program in latest)]
+def _of_loaded(loaded: LoadedProgram) -> Report:
+    latest = list(loaded._specialized.values())[-1:]
+    return Report(
+        os.path.basename(loaded._path),
+        0,
+        (),
+        loaded._compiler.compilations,
+        [name for found in latest for name in found.executable.fallbacks],
+        loaded._device.name,
+        str(latest[0].graph if latest else loaded._traced),
+        [Program(x.executable.graph, x.executable, loaded._device) for x in latest],
+    )

@@ -34,7 +34,8 @@ const shareOf = (box) => (root.seconds ? box.seconds / root.seconds : 0);
 
 function caption(box) {
   if (box.op) return box.op.type;
-  const size = box.kernels > 1 ? counted(box.kernels, "kernel") : counted(box.count, "op");
+  const holdsKernels = box.kernels && !box.children[0].op;
+  const size = holdsKernels ? counted(box.kernels, "kernel") : counted(box.count, "op");
   return box.seconds ? `${size}, ${quantity(box.seconds, "s")}` : size;
 }
 

@@ -73,7 +73,7 @@ def _described(source: Source | None) -> dict[str, str]:
 
 
 def _is_drawn(node: Value) -> bool:
-    return node.op not in cost.VIEW_OPS and node.op not in ("constant", "input")
+    return node.op not in cost.VIEW_OPS and node.op not in ("constant", "input", "stored")
 
 
 def _path_of(source: Source | None) -> _Path:
@@ -89,7 +89,7 @@ def _path_of(source: Source | None) -> _Path:
 def _placed(program: Program) -> Iterator[_Placed]:
     """The ops of the kernels if the back end lists them, and otherwise the graph's own."""
     launches = program.executable.launches
-    if any(getattr(launch, "nodes", ()) for launch in launches):
+    if any(launch.nodes for launch in launches):
         return _in_kernels(launches, program.timing)
     return _unfused(program.graph, program.timing)
 
@@ -112,8 +112,7 @@ def _in_kernels(launches: Sequence[Launch], timing: Timing) -> Iterator[_Placed]
     """A kernel lies in the module of its costliest op."""
     times = timing.seconds if timing.is_by_launch else [0.0] * len(launches)
     for index, (launch, seconds) in enumerate(zip(launches, times, strict=True)):
-        everything: Sequence[Value] = getattr(launch, "nodes", ())
-        nodes = list(filter(_is_drawn, everything)) or everything[-1:]  # Or it only copies.
+        nodes = list(filter(_is_drawn, launch.nodes)) or launch.nodes[-1:]  # Or it only copies.
         weights = [cost.flops(node) + 1 for node in nodes]
         kernel = "library" if launch.library else "kernel", f"#{index + 1} {launch.name}"
         path = (*_path_of(next(iter(launch.sources), None)), kernel)

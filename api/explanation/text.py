@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import html
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from ..report import Report
 
 _CODE_WIDTH = 56
+_PREFIXES = ("n", "u", "m", "", "k", "M", "G", "T")
 
 
 class TimeRow(NamedTuple):
@@ -31,11 +33,9 @@ def printable(text: str) -> str:
 
 
 def quantity(amount: float, unit: str) -> str:
-    prefixes = ("T", "G", "M", "k", "", "m", "u") if unit == "s" else ("T", "G", "M", "k", "")
-    scales = ((prefix, 1000.0 ** (4 - index)) for index, prefix in enumerate(prefixes))
-    last = prefixes[-1], 1000.0 ** (5 - len(prefixes))
-    prefix, scale = next((x for x in scales if amount >= 0.9995 * x[1]), last)
-    return f"{amount / scale:.3g} {prefix}{unit}"
+    power = math.floor(math.log10(amount * 1.0005) / 3) if amount > 0 else 0
+    power = max(-3, min(power, 4))
+    return f"{amount / 1000**power:.3g} {_PREFIXES[power + 3]}{unit}"
 
 
 def facts(report: Report) -> Iterator[tuple[str, str]]:

@@ -74,7 +74,7 @@ def measure(graph: Graph, executable: Executable) -> Timing:
 
 def _split(launch: Launch, seconds: float) -> list[Share]:
     """A fused kernel's time goes to its ops by their arithmetic."""
-    nodes: Sequence[Value] = getattr(launch, "nodes", ())
+    nodes = launch.nodes
     weights = list(map(cost.flops, nodes))
     if not (total := sum(weights)):
         return [Share(next(iter(launch.sources), None), seconds)]

@@ -100,7 +100,8 @@ def _own_compiled(function: Callable[..., Any], device: str | Device | None) -> 
     chosen = given._settings.device if device is None else requested_device(device)
     own = CompiledFunction(given.captured_function(), replace(given._settings, device=chosen))
     if chosen in (given._settings.device, given._device):
-        own._replays, own._device = list(given._replays), given._device
+        own._replays, own._dynamic = list(given._replays), given._dynamic
+        own._device = given._device
     return own
 
 

@@ -75,6 +75,13 @@ def test_a_backward_pass_that_was_compiled_apart_is_included():
     assert forward == 48 and ws.explain(compiled).flops == 96
 
 
+def test_a_loaded_program_has_a_report(tmp_path):
+    ws.save(ws.trace(Lopsided(), torch.ones(1, 4)), tmp_path / "model.wstep", targets=[])
+    report = ws.explain(ws.load(tmp_path / "model.wstep", device="ndarray"))
+    assert (report.name, report.captures) == ("model.wstep", 0)
+    assert set(report.time_by_module) == {"Lopsided.light", "Lopsided.heavy"}
+
+
 def test_a_function_that_was_never_called_has_a_report(tmp_path):
     report = ws.explain(ws.compile(torch.sin))
     report.save_html(tmp_path / "page.html")
