@@ -1,0 +1,61 @@
+"""Runs the manual's examples. docs/contributing.md says how to write one."""
+
+import doctest
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import wholestep as ws
+from support import batch, trainer
+from wholestep.cli import COMMANDS
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOWNLOADS = os.environ.get("WHOLESTEP_TEST_PRETRAINED")
+EXAMPLE = re.compile(
+    r"^(?P<skipped><!-- not run: .+? -->\n)?```python\n(?P<code>(?s:.*?))^```\n"
+    r"(?:\s*```output\n(?P<output>(?s:.*?))^```\n)?",
+    re.MULTILINE,
+)
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [x for x in PAGES if "```python" in x.read_text()], ids=lambda page: page.stem
+)
+def test_the_examples_run_and_print_what_the_page_says(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "example"}
+    if page.stem not in ("README", "getting_started"):  # A newcomer pastes these as they are.
+        twin, (x, y) = trainer(), batch()
+        names |= {"torch": torch, "nn": nn, "F": F, "np": np, "ws": ws, "x": x, "y": y}
+        names |= {"model": twin.model, "optimizer": twin.optimizer, "train_step": twin.step}
+    text = page.read_text()
+    examples = list(EXAMPLE.finditer(text))
+    assert len(examples) == text.count("```python")
+    for example in examples:
+        # Padded, so that tracebacks and reports give the page's own lines.
+        padding = "\n" * text.count("\n", 0, example.start("code"))
+        code = compile(padding + example["code"], str(page), "exec")
+        if example["skipped"] and not (DOWNLOADS and "downloads" in example["skipped"]):
+            continue
+        exec(code, names)
+        printed = capsys.readouterr().out
+        if example["output"]:
+            flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+            assert doctest.OutputChecker().check_output(example["output"], printed, flags), printed
+
+
+def test_the_reference_has_every_public_name_option_and_command():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    wanted = [f"ws.{name}" for name in ws.__all__] + [f"wholestep {name}" for name in COMMANDS]
+    assert [name for name in [*wanted, *vars(ws.Options())] if f"`{name}" not in reference] == []
