@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import logging
 
+from ...ir.errors import DeviceError
 from ...ir.graph import Graph
 from ..backend import Backend, Executable
-from ..xla.version import host_code_version
+from ..versions import host_processor
 from . import llvm
 from .code import Code, generate
 from .executable import GENERATED, CpuExecutable
@@ -30,12 +32,18 @@ class CpuBackend(Backend):
 
         prepared, machine = prepare(graph), llvm.host_machine()
         if missing := uncovered(prepared, machine):
+            if importlib.util.find_spec("jax") is None:  # A saved program is loaded without it.
+                raise DeviceError(
+                    f"'cpu' has no kernel of its own for this program's {missing[0].op}, and needs "
+                    "XLA for it: pip install jax. The slow device 'ndarray' needs nothing."
+                )
             logger.info("compiling with XLA, for %s at %s", missing[0], missing[0].source)
             return self._xla.compile(graph)
         return CpuExecutable(graph, generate(plan_for_cpu(prepared), machine))
 
     def code_version(self) -> str:
-        return f"{llvm.version()}, {llvm.host_machine().threads} threads, {host_code_version()}"
+        """XLA's code holds its own version, so that generated code fits with any JAX or none."""
+        return f"{llvm.version()}, {llvm.host_machine().threads} threads, {host_processor()}"
 
     def deserialize(self, graph: Graph, code: bytes) -> Executable:
         if code[: len(GENERATED)] == GENERATED:

@@ -30,6 +30,7 @@ from .buffers import Buffers
 from .compiler import compile_graph
 from .resident import adopted, can_ever_move, is_unaliased, move_if_safe, resident_under
 from .scratch import scratch_for
+from .version import host_code_version
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -69,17 +70,21 @@ class HostExecutable(Executable):
         return self.compiled.as_text() or ""
 
     def serialize(self) -> bytes:
-        """One line with what the passes did to the packing, and then XLA's executable."""
+        """One line with the version and what the passes did to the packing, then XLA's code."""
         position = {entry.value: index for index, entry in enumerate(self.graph.inputs)}
         written = [(position[x], x in self.packed.incoming) for x in self.graph.updates]
-        return json.dumps(written).encode() + b"\n" + internals.serialized(self.compiled)
+        header = json.dumps([host_code_version(), written])
+        return header.encode() + b"\n" + internals.serialized(self.compiled)
 
     @staticmethod
     def deserialize(graph: Graph, code: bytes) -> HostExecutable:
         """Runs no pass: an outline that reads and writes the same inputs is packed the same."""
-        written, _, executable = code.partition(b"\n")
+        header, _, executable = code.partition(b"\n")
+        version, written = json.loads(header)
+        if version != host_code_version():  # `cpu` stores such code under a version without JAX's.
+            raise ValueError(f"it is for {version}, and this is {host_code_version()}")
         updates = {}
-        for position, is_read in json.loads(written):
+        for position, is_read in written:
             value = graph.inputs[position].value
             updates[value] = value if is_read else ops.full_like(value, 0)
         outputs = [ops.full_like(value, 0) for value in graph.outputs]
