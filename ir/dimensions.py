@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .errors import GuardError
-from .sizes import Formula, decode, encode
+from .sizes import Formula
 from .source import Source
 
 
@@ -70,41 +70,6 @@ class Dimensions:
 
     def __str__(self) -> str:
         return "\n".join(f"assume {constraint}" for constraint in self.constraints)
-
-    def encode(self) -> dict[str, Any]:
-        constraints = [
-            [encode(condition), source and list(source[:2]), reason]
-            for condition, source, reason in self.constraints
-        ]
-        axes = list(map(list, self.axes))
-        return {"axes": axes, "example": dict(self.example), "constraints": constraints}
-
-    @staticmethod
-    def decode(data: Any) -> Dimensions:
-        """Raises ValueError for anything that `encode` does not give."""
-        match data:
-            case {"axes": list(axes), "example": dict(example), "constraints": list(constraints)}:
-                found = Dimensions([*map(_axis, axes)], example, [*map(_constraint, constraints)])
-                used = {name for x in found.constraints for name in x.condition.names}
-                positive = all(type(size) is int and size > 0 for size in example.values())
-                if positive and used <= example.keys() == {axis.name for axis in found.axes}:
-                    return found
-        raise ValueError("the named dimensions are malformed")
-
-
-def _axis(data: Any) -> NamedAxis:
-    match data:
-        case [int(position), int(axis), str(name), str(argument)] if min(position, axis) >= 0:
-            return NamedAxis(position, axis, name, argument)
-    raise ValueError("a named axis is malformed")
-
-
-def _constraint(data: Any) -> Constraint:
-    match data:
-        case [encoded, None | [str(), int()] as source, str(reason)]:
-            if isinstance(condition := decode(encoded), Formula):
-                return Constraint(condition, source and Source(*source), reason)
-    raise ValueError("a constraint is malformed")
 
 
 def choose(

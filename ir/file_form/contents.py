@@ -107,7 +107,8 @@ def result_names(case: Case) -> dict[str, int]:
 class Contents:
     parameters: Sequence[Parameter]
     cases: Sequence[Case]
-    """The first is for the shapes that were traced. Others serve named dimensions of size 1."""
+    """The first is the most general. Others serve named dimensions of size 1."""
+    traced_sizes: Mapping[str, int]
     tensors: Mapping[str, TensorType]
     state_dict: Mapping[str, Weight]
     param_groups: Sequence[Mapping[str, Any]]

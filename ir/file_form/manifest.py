@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .. import sizes
-from ..dimensions import Dimensions
 from ..graph import Graph, Role
 from ..passes import bind_dims
 from ..types import TensorType
 from ..verifier import verify
 from .contents import SEED, Case, Contents, Hyperparameter, Parameter, Tree, Weight
-from .graphs import Decoder, Encoder, decode_source, encode_source, require_within_limits
+from .dimensions import decode_dimensions, encode_dimensions
+from .graphs import Decoder, Encoder, encode_source, require_within_limits
 from .text import MalformedError, decode_plain, encode_plain, expect, item, label
 
 _TWISTER_WORDS = 624
@@ -38,23 +38,15 @@ def encode(contents: Contents) -> tuple[dict[str, Any], bytes]:
                 "conditions": encoder.graph(case.conditions),
                 "result": case.result,
                 "written": case.written,
-                "dimensions": case.dimensions and _encode_dimensions(case.dimensions),
+                "dimensions": case.dimensions and encode_dimensions(case.dimensions),
             }
             for case in contents.cases
         ],
+        "traced_sizes": dict(contents.traced_sizes),
         "types": encoder.types,
         "sources": list(map(encode_source, encoder.sources)),
     }
     return manifest, b"".join(encoder.constants)
-
-
-def _encode_dimensions(dimensions: Dimensions) -> dict[str, Any]:
-    constraints = [
-        [sizes.encode(condition), source and encode_source(source), reason]
-        for condition, source, reason in dimensions.constraints
-    ]
-    axes = list(map(list, dimensions.axes))
-    return {"axes": axes, "example": dict(dimensions.example), "constraints": constraints}
 
 
 def decode(manifest: dict[str, Any], constants: bytes) -> Contents:
@@ -64,6 +56,7 @@ def decode(manifest: dict[str, Any], constants: bytes) -> Contents:
     contents = Contents(
         [Parameter(label(name), tree, bool(flag)) for name, tree, flag in manifest["parameters"]],
         [_case(case, decoder) for case in manifest["cases"]],
+        dict(manifest["traced_sizes"]),
         tensors,
         {key: _weight(tensors, *weight) for key, weight in manifest["state_dict"].items()},
         [
@@ -80,14 +73,7 @@ def decode(manifest: dict[str, Any], constants: bytes) -> Contents:
 
 def _case(data: dict[str, Any], decoder: Decoder) -> Case:
     graph, conditions = decoder.graph(data["graph"]), decoder.graph(data["conditions"])
-    dimensions = None if data["dimensions"] is None else Dimensions.decode(data["dimensions"])
-    if dimensions is not None:
-        for _, source, reason in dimensions.constraints:
-            label(reason)
-            if source is not None:
-                decode_source(list(source))
-        for _, _, name, argument in dimensions.axes:
-            label(name + argument)
+    dimensions = None if data["dimensions"] is None else decode_dimensions(data["dimensions"])
     written = [(argument, output) for argument, output in data["written"]]
     return Case(graph, conditions, data["result"], written, dimensions)
 
@@ -110,9 +96,21 @@ def bound(graph: Graph, named_sizes: Mapping[str, int]) -> Graph:
     return graph
 
 
+def traced_graph(contents: Contents) -> Graph:
+    """The graph for the shapes that were traced, verified."""
+    for case in contents.cases:
+        if case.dimensions is None or not case.dimensions.broken(contents.traced_sizes):
+            return bound(case.graph, contents.traced_sizes)
+    raise MalformedError("none of its graphs is for the sizes that were traced")
+
+
 def _check(contents: Contents) -> None:
     expect(contents.cases, "it holds no graph")
-    expect(len({x.dimensions is None for x in contents.cases}) == 1, "its cases differ in kind")
+    for case in contents.cases:
+        names = case.dimensions.example.keys() if case.dimensions else set()
+        expect(names == contents.traced_sizes.keys(), "its cases differ in their dimensions")
+    whole = all(size.__class__ is int and size > 0 for size in contents.traced_sizes.values())
+    expect(whole, "a traced size is not a whole number")
     for type in contents.tensors.values():
         expect(not sizes.is_symbolic(type.shape), "a stored tensor has a named size")
     for group, key, position in contents.hyperparameters.values():

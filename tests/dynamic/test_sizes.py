@@ -8,6 +8,7 @@ import random
 import pytest
 
 from wholestep.ir.dimensions import Constraint, Dimensions, NamedAxis
+from wholestep.ir.file_form.dimensions import decode_dimensions, encode_dimensions
 from wholestep.ir.sizes import bind, decode, encode, named_dim
 from wholestep.ir.sizes.expressions import OPERATIONS, compute
 from wholestep.ir.sizes.facts import Facts
@@ -89,8 +90,8 @@ def test_a_malformed_expression_is_refused(data):
 
 def test_dimensions_survive_json():
     limit = Constraint(compute("le", a, 9))
-    stored = Dimensions([NamedAxis(0, 1, "a", "x")], {"a": 6}, [limit]).encode()
-    loaded = Dimensions.decode(json.loads(json.dumps(stored)))
+    stored = encode_dimensions(Dimensions([NamedAxis(0, 1, "a", "x")], {"a": 6}, [limit]))
+    loaded = decode_dimensions(json.loads(json.dumps(stored)))
     assert loaded.broken(loaded.sizes([(3, 10)])) == [limit]
     with pytest.raises(ValueError, match="malformed"):
-        Dimensions.decode(stored | {"example": {"b": 6}})
+        decode_dimensions(stored | {"example": {"b": 6}})
