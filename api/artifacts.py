@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 from . import __version__
 from .ir.errors import ArtifactError, CaptureError
 from .ir.file_form.contents import Contents
+from .ir.file_form.manifest import traced_graph
 from .ir.types import Array
 from .runtime.artifact import file
 from .runtime.artifact.arguments import to_array
-from .runtime.artifact.container import replacing
+from .runtime.artifact.container import MAX_SECTIONS, replacing
 from .runtime.artifact.program import Program
 from .runtime.artifact.targets import STABLEHLO, compile_targets, program_device
 from .runtime.devices import Device, requested_device
@@ -40,11 +41,9 @@ def save(
         with replacing(path) as output:
             with file.faults_reported(f"cannot save {path}"):
                 contents = file.as_it_will_be_read(contents)
-                graph = file.traced_graph(contents)
+                graph = traced_graph(contents)
             code = compile_targets(graph, [default] if names is None else names, known)
-            if names is None:
-                fresh = {x.target for x in code} | {x.key for x in code}
-                code += [x for x in known if fresh.isdisjoint((x.target, x.key))]
+            code += _still_wanted(known, code, other_targets=names is None)
             file.write(output, contents, tensor, code, f"wholestep {__version__}")
 
 
@@ -58,6 +57,17 @@ def load(
     """
     path, chosen = _path(path), program_device(device)
     return Program(file.read(path, with_code=bool(native)), path, chosen)
+
+
+def _still_wanted(
+    known: Sequence[file.Code], fresh: Sequence[file.Code], other_targets: bool
+) -> list[file.Code]:
+    """Code for other shapes, and for other machines. Not what a fresh target has outdated."""
+    targets, versions, keys = ({x[field] for x in fresh} for field in range(3))
+    kept = [
+        x for x in known if x.version in versions or (other_targets and x.target not in targets)
+    ]
+    return [x for x in kept if x.key not in keys][: MAX_SECTIONS // 2]
 
 
 def _parts(program: Any) -> tuple[Contents, Callable[[str], Array], Sequence[file.Code], str]:

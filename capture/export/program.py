@@ -46,7 +46,7 @@ def export(graph: CapturedGraph) -> tuple[Contents, dict[str, Tensor]]:
     captures = [captured for captured, _ in cases]
     try:
         with _optimizer_state_created(captures):
-            return _export(cases)
+            return _export(cases, getattr(graph, "example_sizes", {}))
     except MismatchError as mismatch:
         raise GuardError(
             f"this graph no longer fits: {mismatch}. Undo that change, or trace it again.",
@@ -67,7 +67,7 @@ def _optimizer_state_created(captures: Sequence[CapturedGraph]) -> Iterator[None
 
 
 def _export(
-    cases: Sequence[tuple[CapturedGraph, Dimensions | None]],
+    cases: Sequence[tuple[CapturedGraph, Dimensions | None]], sizes: dict[str, int]
 ) -> tuple[Contents, dict[str, Tensor]]:
     captures = [captured for captured, _ in cases]
     first = captures[0]
@@ -87,6 +87,7 @@ def _export(
     contents = Contents(
         parameters,
         saved,
+        sizes,
         {x.name: x.type for x in held},
         state_dict,
         holdings.param_groups(),

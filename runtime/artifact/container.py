@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import stat
 import struct
 import zlib
@@ -12,12 +11,12 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from ...ir.errors import ArtifactError
-from ...ir.file_form.text import expect
+from ...ir.file_form.text import MalformedError, expect
 
 # As in PNG: a transfer that drops the eighth bit or converts line ends changes it.
 MAGIC = b"\x89WSTEP\r\n"
 VERSION = 1
-MAX_SECTIONS = 256
+MAX_SECTIONS = 1024
 _START = struct.Struct("<8sI")
 _HEADER = struct.Struct("<16sQ")
 _CHECKSUM = struct.Struct("<I")
@@ -46,7 +45,7 @@ def replacing(path: str) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole and on the disk."""
     target = os.path.realpath(path)
     folder = os.path.dirname(target)
-    partial = os.path.join(folder, f".{secrets.token_hex(6)}.partial")
+    partial = os.path.join(folder, f".{os.urandom(6).hex()}.partial")
     try:
         require_writable(path)
         with open(partial, "xb") as file:
@@ -56,9 +55,10 @@ def replacing(path: str) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, target)
-    except OSError as error:
+    except (OSError, MalformedError) as error:
+        cause = getattr(error, "strerror", None) or error
         raise ArtifactError(
-            f"cannot write {path}: {error.strerror or error}. Any earlier file is unchanged."
+            f"cannot write {path}: {cause}. Any earlier file is unchanged."
         ) from error
     finally:
         with contextlib.suppress(OSError):

@@ -23,7 +23,7 @@ MAX_BINARY_BYTES = 2 << 30
 
 
 class Code(NamedTuple):
-    """What one target's compiler made of the graph, at the traced sizes."""
+    """What one target's compiler made of the graph, at one set of sizes."""
 
     target: str
     version: str
@@ -35,7 +35,7 @@ class Code(NamedTuple):
 class Artifact:
     contents: Contents
     graph: Graph
-    """That of the first case, at the traced sizes."""
+    """At the traced sizes."""
     version: int
     written_by: str
     code: Sequence[Code]
@@ -70,11 +70,6 @@ def opened(path: str) -> Iterator[BinaryIO]:
         yield file
 
 
-def traced_graph(contents: Contents) -> Graph:
-    first = contents.cases[0]
-    return manifest.bound(first.graph, first.dimensions.example if first.dimensions else {})
-
-
 def read(path: str, with_tensors: bool = True, with_code: bool = True) -> Artifact:
     """What is not wanted is still checked, but not kept."""
     remedy = " Copy it again from where it came, or make it with ws.save."
@@ -82,7 +77,7 @@ def read(path: str, with_tensors: bool = True, with_code: bool = True) -> Artifa
         container = Container(file)
         described = parse(container.read("program", MAX_TEXT_BYTES))
         contents = manifest.decode(described, container.read("constants", MAX_BINARY_BYTES))
-        graph = traced_graph(contents)
+        graph = manifest.traced_graph(contents)
         for case in contents.cases:
             manifest.bound(case.conditions, case.dimensions.example if case.dimensions else {})
         code = []

@@ -15,6 +15,7 @@ from ...ir.dimensions import choose, describe
 from ...ir.errors import GuardError, InvalidGraphError, WholestepWarning
 from ...ir.file_form import manifest
 from ...ir.file_form.contents import SEED, Case, Contents, result_names
+from ...ir.fingerprint import fingerprint
 from ...ir.graph import Graph, Role
 from ...ir.ops import inverse_order
 from ...ir.sizes import bind
@@ -23,7 +24,7 @@ from ..arrays import new_tensor
 from ..cache import Compiler
 from ..devices import Device
 from ..lock import Uninterrupted, call_lock
-from ..versions import code_version
+from ..versions import code_key, code_version
 from . import arguments as given
 from .file import Artifact, Code, faults_reported
 from .signature import Signature, mismatch, result_builder
@@ -97,11 +98,11 @@ class Program:
         native = [code for code in self._code if code.target != STABLEHLO]
         version = code_version(self._device.backend) if native else None
         # With named dimensions, the traced sizes may never be called.
-        if self._contents.cases[0].dimensions is None or version in (x.version for x in native):
+        if not self._contents.traced_sizes or version in (x.version for x in native):
             with call_lock:
                 self._specialize(tuple(entry.value.shape for entry in self._arguments))
         if version is not None and not self._compiler.taken_from_stored:
-            stored = "; ".join(f"'{code.target}' ({code.version})" for code in native)
+            stored = "; ".join(dict.fromkeys(f"'{x.target}' ({x.version})" for x in native))
             warnings.warn(
                 f"{self._path} is rebuilt from its IR, since its code for {stored} does not fit "
                 f"'{self._device}' ({version}). Save it again here to store code that does.",
@@ -196,7 +197,7 @@ class Program:
         for entry, shape in zip(declared, shapes, strict=True):
             if bind(entry.value.shape, sizes) != shape:
                 raise self._wrong_shape(entry.name, shape)
-        is_traced = index == 0 and (case.dimensions is None or sizes == case.dimensions.example)
+        is_traced = sizes == self._contents.traced_sizes
         with faults_reported(f"cannot run {self._path} where {describe(sizes)}"):
             try:
                 graph = self._traced if is_traced else manifest.bound(case.graph, sizes)
@@ -248,8 +249,7 @@ class Program:
         require_jax("StableHLO")
         from ..xla.export import stablehlo_text
 
-        first = self._contents.cases[0]
-        example = first.dimensions.example if first.dimensions else {}
+        first, example = self._contents.cases[0], self._contents.traced_sizes
         for name, size in sizes.items():
             if name not in example or type(size) is not int:
                 raise GuardError(
@@ -260,13 +260,19 @@ class Program:
             return stablehlo_text(self._bound(shapes)[1], self._tensors.read)
 
     def _current(self) -> tuple[Contents, Any, Sequence[Code]]:
-        """What a file of the program as it is now would hold."""
+        """What a file of it would hold now, with code for the shapes that it has run."""
         contents = dataclasses.replace(
             self._contents,
             param_groups=self._hyperparameters.current(),
             random_state=self._seeds and self._seeds.state(),
         )
-        return contents, self._tensors.read, self._code
+        code = {(x.key, x.version): x for x in self._code}
+        if self._specialized and (version := code_version(self._device.backend)) is not None:
+            for executable in (x.executable for x in self._specialized.values()):
+                key = code_key(fingerprint(executable.graph), version)
+                if (key, version) not in code and (data := executable.serialize()):
+                    code[key, version] = Code(self._device.name, version, key, data)
+        return contents, self._tensors.read, list(code.values())
 
     def __reduce__(self) -> Any:
         raise TypeError("a loaded program cannot be pickled or copied. Use ws.save and ws.load.")

@@ -12,7 +12,7 @@ from ...ir.fingerprint import fingerprint
 from ...ir.graph import Graph
 from ..backend import Backend
 from ..checked import without_checks
-from ..devices import Device, devices, requested_device
+from ..devices import Device, requested_device
 from ..disk_cache import DiskCache
 from ..versions import code_key, code_version
 from .file import Code
@@ -23,12 +23,12 @@ _NAMED_GPU = re.compile(r"(cuda|rocm):[a-z]\w*")
 
 def program_device(device: object) -> Device:
     """A file holds no op that needs `flex`, so the default is one that needs no torch."""
-    chosen = requested_device(device)
-    return chosen or Device("cpu" if _has_cpu() else "ndarray")
-
-
-def _has_cpu() -> bool:
-    return "cpu" in map(str, devices())
+    if (chosen := requested_device(device)) is not None:
+        return chosen
+    try:
+        return Device("cpu")
+    except DeviceError:
+        return Device("ndarray")
 
 
 def require_jax(purpose: str) -> None:
