@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..ir.errors import WholestepError
 
-COMMANDS = ("demo", "explain", "verify")
+COMMANDS = ("compile", "run", "inspect", "bench", "explain", "verify", "devices", "cache", "demo")
 
 
 def _parser() -> argparse.ArgumentParser:

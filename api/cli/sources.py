@@ -66,17 +66,21 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def is_pretrained(source: str) -> bool:
+    return not source.endswith(".pt2") and (":" not in source or os.path.exists(source))
+
+
 def load_source(arguments: argparse.Namespace) -> Example:
     name, given = arguments.source, bool(arguments.input)
     if importlib.util.find_spec("torch") is None:
         raise WholestepError("capturing needs PyTorch. Install it with: pip install torch")
     with failures_reported(f"{name} could not be loaded"):
-        if name.endswith(".pt2"):
-            example = _exported_program(name)
-        elif ":" in name and not os.path.exists(name):
-            example = _python_callable(name, given)
-        else:
+        if is_pretrained(name):
             example = _pretrained_model(name, given)
+        elif name.endswith(".pt2"):
+            example = _exported_program(name)
+        else:
+            example = _python_callable(name, given)
     if not given:
         return example
     tensors = [(spec.keyword, _tensor(spec)) for spec in arguments.input]
@@ -166,6 +170,8 @@ def _pretrained_model(name: str, has_inputs: bool) -> Example:
         raise WholestepError(
             f"{name} is not a .pt2 file. For Python code, name a callable in it: {name}:build"
         )
+    if name.startswith((".", "/", "~")) and not os.path.isdir(name):
+        raise WholestepError(f"there is no folder {name}. Name one that save_pretrained wrote.")
     if importlib.util.find_spec("transformers") is None:
         raise WholestepError(
             f"{name} is taken for a Hugging Face model, which needs: pip install transformers"

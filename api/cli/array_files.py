@@ -1,0 +1,104 @@
+"""Arrays in .npy, .npz and safetensors files. Nothing is unpickled."""
+
+from __future__ import annotations
+
+import math
+import os
+import zipfile
+from collections.abc import Mapping
+from typing import IO
+
+import numpy as np
+
+from ..ir.errors import ArtifactError
+from ..ir.file_form.text import expect
+from ..ir.types import BFLOAT16, Array, TensorType
+from ..runtime.artifact import weights
+from ..runtime.artifact.container import replacing
+from ..runtime.artifact.file import faults_reported, opened
+
+MAX_ARRAYS = 10_000
+MAX_UNPACKED_BYTES = 4 << 30
+
+
+def read_arrays(path: str) -> dict[str, Array]:
+    """By name, which is empty for the one array of a .npy file. The contents tell the format."""
+    remedy = " Give a file from numpy.save, numpy.savez or safetensors."
+    with faults_reported(f"cannot read {path}", remedy), opened(path) as file:
+        start, size = file.read(9), os.fstat(file.fileno()).st_size
+        file.seek(0)
+        if start.startswith(np.lib.format.MAGIC_PREFIX):
+            return {"": _read_npy(file, size)}
+        if start.startswith(b"PK"):
+            expect(zipfile.is_zipfile(file), "it is truncated")
+            return _read_npz(file)
+        expect(start[8:] == b"{", "it is empty" if not start else "it holds no arrays")
+        stream = _FileStream(file, size)
+        return {
+            name: weights.read_tensor(stream, x) for name, x in weights.read_types(stream).items()
+        }
+
+
+def _read_npy(file: IO[bytes], size: int) -> Array:
+    """The header is believed only as far as the file's length bears it out."""
+    is_first = np.lib.format.read_magic(file) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+    shape, _, dtype = read(file)
+    expect(not dtype.hasobject, "it holds pickled Python objects, which are never loaded")
+    nbytes = math.prod(shape) * dtype.itemsize
+    expect(nbytes <= size - file.tell(), "it is truncated")
+    expect(nbytes == size - file.tell(), "something follows its array")
+    file.seek(0)
+    return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _read_npz(file: IO[bytes]) -> dict[str, Array]:
+    arrays = {}
+    with zipfile.ZipFile(file) as archive:
+        members = archive.infolist()
+        expect(len(members) <= MAX_ARRAYS, f"it is over the limit of {MAX_ARRAYS} arrays")
+        is_npz = all(member.filename.endswith(".npy") for member in members)
+        expect(is_npz, "it is a zip archive of other things than arrays, as torch.save writes")
+        packed = sum(x.file_size for x in members if x.compress_type != zipfile.ZIP_STORED)
+        expect(packed <= MAX_UNPACKED_BYTES, "it is over the limit of 4 GiB for compressed arrays")
+        for member in members:
+            name = member.filename.removesuffix(".npy")
+            expect(name and name not in arrays, "two of its arrays have one name, or one has none")
+            with archive.open(member) as stream:
+                arrays[name] = _read_npy(stream, member.file_size)
+    return arrays
+
+
+class _FileStream:
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        self._file, self.remaining = file, size
+
+    def read(self, size: int) -> bytes:
+        expect(size <= self.remaining, "it is truncated")
+        self.remaining -= size
+        return self._file.read(size)
+
+    def read_into(self, memory: memoryview) -> None:
+        expect(self._file.readinto(memory) == len(memory), "it is truncated")  # type: ignore[attr-defined]
+
+
+def write_arrays(path: str, arrays: Mapping[str, Array]) -> None:
+    """The suffix tells the format. NumPy's have no bfloat16, so there it is widened."""
+    if path.endswith(".npy") and len(arrays) != 1:
+        raise ArtifactError(
+            f"a .npy file holds one array, and the program gives {len(arrays)}: "
+            f"{', '.join(arrays)}. Name a .npz or a .safetensors file."
+        )
+    wide = {name: x.astype("f") if x.dtype == BFLOAT16 else x for name, x in arrays.items()}
+    with replacing(path) as file:
+        if path.endswith(".npy"):
+            np.lib.format.write_array(file, *wide.values(), allow_pickle=False)
+        elif path.endswith(".npz"):
+            # Not `savez`, to which an array called "file" would be an option.
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, array in wide.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.lib.format.write_array(member, array, allow_pickle=False)
+        else:
+            types = {name: TensorType(x.dtype, x.shape) for name, x in arrays.items()}
+            file.writelines(weights.serialized(types, arrays.__getitem__)[1])

@@ -1,0 +1,185 @@
+"""The commands that make, run and describe files."""
+
+import json
+import os
+import sys
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+import wholestep as ws
+from support import assert_close, batch, small_model, trainer
+from wholestep.cli import main
+
+SOURCE = """
+import torch
+from support import batch, trainer
+
+def lookup(table, rows):
+    return {"picked": table[rows], "count": rows.sum().item()}
+
+def training():
+    print("this is not part of the report")
+    return trainer().step, batch()
+
+def broken():
+    return 1 / 0
+"""
+TABLE, ROWS = np.arange(6, dtype="f").reshape(3, 2), np.array([2, 0])
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs one in a folder that has `sources.py`. Gives its JSON report, or its error."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BURN_DEVICE", "ndarray")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "sources.py").write_text(SOURCE)
+
+    def run(line, status=0):
+        assert main([*line.split(), "--json"]) == status
+        printed = capsys.readouterr()
+        if status:
+            assert printed.out == ""
+            return printed.err.partition("wholestep: ")[2]
+        return json.loads(printed.out)
+
+    yield run
+    sys.modules.pop("sources", None)
+
+
+@pytest.fixture
+def lookup(command):
+    return command("compile sources:lookup --input f32[3,2] --input i64[2] -o lookup.wstep")
+
+
+def test_inspect_describes_a_file(command, lookup, capsys):
+    assert command("inspect lookup.wstep") == lookup
+    assert lookup["arguments"] == {"table": "f32[3,2]", "rows": "i64[2]"}
+    assert lookup["results"] == {"picked": "f32[2,2]", "count": "i64[]"}
+    assert main(["inspect", "lookup.wstep", "--ir"]) == 0
+    text = capsys.readouterr().out
+    assert "program(table, rows)" in text
+    assert "gather(%table" in text
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    ["table.npy rows.npy", "rows=rows.npy table.npy", "named.npz", "plain.npz", "both.safetensors"],
+)
+@pytest.mark.parametrize("output", ["out.npz", "out.safetensors"])
+def test_run_reads_and_writes_each_format(command, lookup, inputs, output):
+    np.save("table.npy", TABLE.astype(">f8", order="F"))
+    np.save("rows.npy", ROWS.astype("i4"))
+    np.savez_compressed("named.npz", rows=ROWS, table=TABLE)
+    np.savez("plain.npz", TABLE, ROWS)
+    safetensors.numpy.save_file({"rows": ROWS, "table": TABLE}, "both.safetensors", {"a": "b"})
+    report = command(f"run lookup.wstep {inputs} -o {output}")
+    written = dict((np.load if output.endswith("npz") else safetensors.numpy.load_file)(output))
+    assert {x: y.tolist() for x, y in written.items()} == {"picked": [[4, 5], [0, 1]], "count": 2}
+    assert [result["name"] for result in report["results"]] == ["picked", "count"]
+
+
+def test_bad_inputs_get_one_message_and_write_nothing(command, lookup):
+    np.save("table.npy", TABLE)
+    np.save("rows.npy", ROWS)
+    np.save("pickled.npy", np.array([{}, 1], object))
+    np.savez("other.npz", table=TABLE, index=ROWS)
+    torch.save(torch.ones(1), "tensor.pt")
+    with open("huge.npy", "wb") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (2**40,)}
+        np.lib.format.write_array_header_1_0(file, header)
+    for inputs, message in [
+        ("table.npy", "no array was given for rows. The program takes table, rows."),
+        ("rows.npy table.npy", "argument table is int64"),
+        ("table.npy rows.npy rows.npy", "rows.npy gives an array too many"),
+        ("other.npz", "other.npz gives the unknown 'index'"),
+        ("pickled.npy", "cannot read pickled.npy: it holds pickled Python objects"),
+        ("tensor.pt", "cannot read tensor.pt: it is a zip archive of other things"),
+        ("huge.npy", "cannot read huge.npy: it is truncated"),
+        ("sources.py", "cannot read sources.py: it holds no arrays"),
+        ("table.npy rows.npy", "a .npy file holds one array, and the program gives 2"),
+    ]:
+        assert command(f"run lookup.wstep {inputs} -o out.npy", status=1).startswith(message)
+    assert not os.path.exists("out.npy")
+
+
+def test_a_step_is_compiled_run_saved_and_timed(command):
+    report = command("compile sources.py:training")
+    assert (report["file"], report["param_groups"][0]["lr"]) == ("sources.wstep", 0.001)
+    eager, (x, y) = trainer(), batch()
+    np.savez("batch.npz", x=x, y=y)
+    for _ in range(2):
+        command("run sources.wstep batch.npz -o loss.npy --save sources.wstep")
+        assert_close(torch.from_numpy(np.load("loss.npy")), eager.step(x, y))
+    timing = command("bench sources.wstep --calls 2")
+    assert (timing["device"], timing["calls"]) == ("ndarray", 2)
+    assert 0 < timing["fastest_ms"] <= timing["median_ms"] <= timing["slowest_ms"]
+    command("inspect sources.wstep --extract parts")
+    stored = safetensors.numpy.load_file("parts/weights.safetensors")["0.weight"]
+    assert_close(torch.from_numpy(stored), eager.model[0].weight)
+
+
+def test_an_exported_program_is_compiled(command):
+    model, x = small_model(), torch.randn(2, 40)
+    torch.export.save(torch.export.export(model, (x,)), "model.pt2")
+    command("compile model.pt2")
+    program = ws.load("model.wstep")
+    assert_close((program(x * 2), program.state_dict()), (model(x * 2), model.state_dict()))
+
+
+def test_a_hugging_face_folder_is_compiled_for_any_batch_and_length(command):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "max_position_embeddings": 20}
+    config = transformers.BertConfig(
+        vocab_size=9, num_hidden_layers=1, num_attention_heads=1, **sizes
+    )
+    model = transformers.BertForSequenceClassification(config).eval()
+    model.save_pretrained("bert")
+    command("compile bert")
+    program = ws.load("bert.wstep")
+    for shape in [(1, 1), (3, 5)]:
+        mask = torch.ones(shape, dtype=torch.int64).tril()
+        inputs = {
+            "input_ids": torch.randint(9, shape),
+            "attention_mask": mask,
+            "token_type_ids": mask * 0,
+        }
+        assert_close(program(**inputs).logits, model(**inputs).logits)
+    model.load_state_dict(program.state_dict())
+    with pytest.raises(ws.errors.GuardError, match="the dimension 'length' is 21"):
+        program(**dict.fromkeys(inputs, torch.ones(1, 21, dtype=torch.int64)))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("sources:missing", "has no attribute 'missing'"),
+        ("nowhere:build", "No module named 'nowhere'"),
+        ("sources:lookup", "comes with no example arguments"),
+        ("sources:broken", "ZeroDivisionError: division by zero\n  at "),
+        ("sources:lookup --input f32[3]", "missing 1 required positional argument"),
+        ("sources.py", "name a callable in it: sources.py:build"),
+        ("missing.pt2", "No such file or directory"),
+        ("./missing", "there is no folder ./missing"),
+        ("sources:training -o no/where.wstep", "there is no folder"),
+    ],
+)
+def test_a_bad_source_gets_one_message(command, source, message):
+    assert message in command(f"compile {source}", status=1)
+
+
+def test_devices_and_cache(command, monkeypatch, tmp_path):
+    assert command("devices") == {"devices": list(map(str, ws.devices())), "default": "ndarray"}
+    monkeypatch.setenv("WHOLESTEP_CACHE_DIR", str(tmp_path))
+    (tmp_path / f"{'0' * 64}.code").write_bytes(bytes(50))
+    assert command("cache") == {
+        "folder": str(tmp_path),
+        "entries": 1,
+        "bytes": 50,
+        "limit_bytes": 0,
+    }
+    assert command("cache clear")["entries"] == 0
+    assert (tmp_path / "sources.py").exists()
