@@ -1,0 +1,55 @@
+"""One file for many shapes."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import wholestep as ws
+from support import assert_close, batch, trainer
+from wholestep.errors import GuardError
+
+
+@pytest.mark.parametrize("device", ["ndarray", "xla:cpu", "cpu"])
+def test_all_batch_sizes_train_one_set_of_weights(reloaded, device):
+    eager, batches = trainer(), {0: {0: "batch"}, 1: {0: "batch"}}
+    program = reloaded(ws.trace(trainer().step, *batch(), dynamic=batches), device)
+    for size in (8, 1, 8, 1):
+        x, y = batch(size)
+        assert_close(program(x, y), eager.step(x, y))
+    assert program._compiler.compilations == (2 if device == "ndarray" else 1)
+    later = reloaded(program, device)
+    assert_close(later(x, y), eager.step(x, y))
+    assert_close(later.state_dict(), eager.model.state_dict())
+    assert later._compiler.compilations == (1 if device == "ndarray" else 0)
+
+
+def test_sizes_views_and_a_branch_on_length_1_follow_the_call(reloaded):
+    table, positions = nn.Embedding(9, 4), torch.randn(6, 4)
+
+    def f(ids):
+        x = table(ids) + positions[: ids.shape[1]]
+        if ids.shape[1] > 1:
+            x = F.scaled_dot_product_attention(x, x, x, is_causal=True)
+        return x.transpose(0, 1), x[:, -1], x.sum() / len(ids), ids.shape[1] * 2
+
+    graph = ws.trace(f, torch.randint(9, (2, 3)), dynamic={0: {0: "batch", 1: "length"}})
+    program = reloaded(reloaded(graph))
+    for shape in [(2, 3), (1, 1), (5, 1), (1, 6), (3, 2)]:
+        ids = torch.randint(9, shape)
+        assert_close(program(ids), f(ids))
+    assert "tensor<4x5xi64>" in program.stablehlo(batch=4, length=5)
+    for shape, message in [((1, 7), "'length' is 7.*length <= 6"), ((0, 2), "'batch' is 0")]:
+        with pytest.raises(GuardError, match=message):
+            program(np.zeros(shape, int))
+
+
+def test_other_axes_stay_fixed_and_a_shared_name_is_one_size(reloaded):
+    batches = {0: {0: "batch"}, 1: {0: "batch"}}
+    program = reloaded(ws.trace(trainer().step, *batch(), dynamic=batches))
+    x, y = batch(3)
+    with pytest.raises(GuardError, match=r"argument x changed from \(batch, 40\) to \(3, 39\)"):
+        program(x[:, 1:], y)
+    with pytest.raises(GuardError, match=r"'batch' is 3 in .*x.* but 2 in .*y"):
+        program(x, y[1:])
