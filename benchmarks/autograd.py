@@ -38,7 +38,10 @@ class Side:
 
     def results(self, batch: Sequence[Tensor]) -> list[Tensor]:
         loss = self.step(batch)
-        return [loss.double(), torch.cat([p.grad.flatten() for p in self.model.parameters()]).double()]
+        return [
+            loss.double(),
+            torch.cat([p.grad.flatten() for p in self.model.parameters()]).double(),
+        ]
 
     def bytes_kept(self, batch: Sequence[Tensor]) -> int:
         """The memory that autograd holds for the backward pass, the model and the batch aside."""

@@ -149,7 +149,15 @@ def enables_grad(x, y):
             return x * scale
 
 
+def view_of_what_is_written_later(x, y):
+    hidden = x * 2
+    row = hidden[1]
+    hidden.mul_(y)
+    return row
+
+
 FUNCTIONS = {
+    "view_of_what_is_written_later": view_of_what_is_written_later,
     "nested_results": lambda x, y: {"a": [x * y, (x.argmax(), 3)], "b": x.sum().item()},
     "one_result_twice": lambda x, y: [x * y] * 2,
     "an_argument_itself": lambda x, y: (x, x * y),
@@ -318,6 +326,16 @@ def test_a_compiled_call_inside_a_checkpoint(reentrant):
         return weighted_sum(checkpoint(f, x, y, use_reentrant=reentrant))
 
     assert_same_gradients(lambda x, y: (x @ y).tanh(), leaves((3, 3), (3, 3)), "ndarray", use)
+
+
+def test_one_capture_serves_every_size_of_a_named_dimension(autodiff):
+    model = small_model()
+    compiled = ws.compile(copy.deepcopy(model), autodiff, dynamic={0: {0: "batch"}})
+    for size in (8, 5, 3):
+        for side in (model, compiled):
+            side(torch.linspace(0, 1, size * 40).view(size, 40)).square().mean().backward()
+    assert_close(*([p.grad for p in side.parameters()] for side in (compiled, model)))
+    assert ws.explain(compiled).captures == 1
 
 
 def test_gradcheck():
