@@ -10,7 +10,7 @@ from __future__ import annotations
 from ...ir import ops, types
 from ...ir.graph import Graph
 from ...ir.interpreter import unsupported
-from ...ir.passes import expand_composites
+from ...ir.passes import after_pass, expand_composites
 from ...ir.value import Value
 from . import composites
 from .counters import vectorize_counters
@@ -31,5 +31,9 @@ def prepare_for_partitioner(graph: Graph, device: str, count: int) -> Graph:
     for node in (*ops.foreign_nodes(graph.nodes), *graph.nodes):
         if not is_lowered(node):
             raise unsupported(node, device)
-    graph = vectorize_counters(order_updates_last(store_stencil_stages(graph)))
-    return keep_batch_split(keep_windows_whole(graph), count)
+    after_pass("expand composites", graph)
+    graph = after_pass("store stencil stages", store_stencil_stages(graph))
+    graph = after_pass("order updates last", order_updates_last(graph))
+    graph = after_pass("vectorize counters", vectorize_counters(graph))
+    graph = after_pass("keep windows whole", keep_windows_whole(graph))
+    return after_pass("keep the batch split", keep_batch_split(graph, count))
