@@ -17,6 +17,7 @@ from ..fusion.storage import VIEWS
 from . import convolution, pooling
 from .elementwise import SUPPORTED
 from .machine import Machine
+from .short_axes import widen_short_axes
 
 _COVERED = {*SUPPORTED, *VIEWS, "constant", "iota", "concat", "pad", "update_slice", "stored"}
 _COVERED |= {"reduce", "dot", "gather", "scatter", "mosaic", "mix"}
@@ -47,7 +48,8 @@ def prepare(graph: Graph) -> Graph:
     if any(node.op.startswith("conv") for node in graph.nodes):
         graph = after_pass("convolutions as products", rewrite(graph, convolution.rules))
     graph = after_pass("expand composites", expand_composites(graph, own=rules))
-    return after_pass("merge products", merge_summed_products(merge_sibling_products(graph)))
+    graph = after_pass("merge products", merge_summed_products(merge_sibling_products(graph)))
+    return after_pass("widen short axes", widen_short_axes(graph))
 
 
 def uncovered(graph: Graph, machine: Machine) -> list[Value]:

@@ -20,7 +20,8 @@ Orders = Mapping[Value, Shape | None]
 def preferred_order(node: Value, orders: Orders) -> Shape | None:
     own = tuple(range(node.ndim))
     if node.op in _FOLLOWING or OPS[node.op].elementwise:
-        found = [orders[x] for x in node.operands if x.ndim == node.ndim and orders[x] is not None]
+        ordered = [x for x in node.operands if x.ndim == node.ndim and orders[x] is not None]
+        found = [orders[x] for x in [x for x in ordered if x.op != "broadcast"] or ordered]
         return next((order for order in found if order != own), own) if found else None
     if node.op == "iota":
         return None
