@@ -2,7 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding bench-startup
-.PHONY: strain conformance fuzz fuzz-files test-long test-browser
+.PHONY: strain conformance fuzz fuzz-files fuzz-sizes test-long test-browser
+
+# pip compiles nothing below, so Python has to keep the bytecode of what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+# No measurement or sweep is served by the user's cache, or fills it.
+bench-autograd bench-sharding strain conformance: export WHOLESTEP_CACHE_MB = 0
+fuzz fuzz-files fuzz-sizes gpu-check: export WHOLESTEP_CACHE_MB = 0
 
 # Each stamp is remade when the dependencies change.
 .venv/.base: pyproject.toml
@@ -65,11 +72,16 @@ fuzz: .venv/.dev
 fuzz-files: .venv/.dev
 	$(BIN)/python tests/artifacts/fuzz_reader.py $(ARGS)
 
-# Real models on XLA, pretrained weights (downloaded), a tensor of over 2**31 elements, and jobs
-# of several processes that lose one.
+fuzz-sizes: .venv/.dev
+	$(BIN)/python tests/dynamic/opinfo_sizes.py $(ARGS)
+
+# Real models on `cpu`, pretrained weights (downloaded), a tensor of over 2**31 elements, gradients
+# on every back end, and jobs of several processes that lose one.
 test-long: .venv/.dev
-	WHOLESTEP_TEST_MODELS=cpu WHOLESTEP_TEST_PRETRAINED=1 $(BIN)/python -m pytest -q tests/models
+	WHOLESTEP_TEST_MODELS=cpu WHOLESTEP_TEST_PRETRAINED=1 $(BIN)/python -m pytest -q tests/models tests/test_docs.py
 	WHOLESTEP_LARGE_TESTS=1 $(BIN)/python -m pytest -q tests/api/test_pitfalls.py -k 32_bits
+	WHOLESTEP_TEST_DEVICES="cpu xla:cpu tch triton:interpret" $(BIN)/python -m pytest -q tests/autodiff
+	WHOLESTEP_TEST_ARCHITECTURES=1 $(BIN)/python -m pytest -q tests/autodiff/test_real_models.py
 	WHOLESTEP_TEST_SHARDING=1 $(BIN)/python -m pytest -q -s tests/runtime/sharding
 
 # The page that ws.explain saves, in a real browser. Needs chromium on PATH.

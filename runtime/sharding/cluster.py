@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from ...ir.errors import WholestepWarning
 from ...lowering.xla.placement import MESH_AXIS, partition_spec
 from ..devices import not_enabled
 from .launch import join_processes
@@ -37,6 +39,13 @@ def cluster_for(name: str) -> Cluster:
         devices = jax.devices(platform)
     except RuntimeError as error:
         raise not_enabled(name, f"JAX could not start its devices: {error}") from error
+    if len(devices) == 1:
+        warnings.warn(
+            f"shard= has found one {devices[0].platform} device, so it splits nothing, and the step "
+            "runs slower than without it. Start several processes with torchrun, or leave it out.",
+            WholestepWarning,
+            stacklevel=2,
+        )
     return _cluster_of(tuple(devices))
 
 
