@@ -41,8 +41,8 @@ def cluster_for(name: str) -> Cluster:
         raise not_enabled(name, f"JAX could not start its devices: {error}") from error
     if len(devices) == 1:
         warnings.warn(
-            f"shard= has found one {devices[0].platform} device, so it splits nothing, and the step "
-            "runs slower than without it. Start several processes with torchrun, or leave it out.",
+            f"shard= has found one {devices[0].platform} device, so it splits nothing, and only "
+            "adds copies to each step. Start several processes with torchrun, or leave it out.",
             WholestepWarning,
             stacklevel=2,
         )

@@ -12,13 +12,6 @@ from torch.utils.checkpoint import checkpoint
 import wholestep as ws
 from support import assert_close, batch, small_model
 
-STRATEGIES = ("disabled", "balanced")
-
-
-@pytest.fixture(params=STRATEGIES)
-def autodiff(request):
-    return ws.Autodiff("ndarray", checkpointing=request.param)
-
 
 def leaves(*shapes):
     return [torch.randn(shape, requires_grad=True) for shape in shapes]
@@ -54,8 +47,7 @@ def assert_same_training(make_model, device, loop):
     assert_close(found[1], found[0], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("checkpointing", STRATEGIES)
-def test_a_module_trains_in_an_eager_loop(device, checkpointing):
+def test_a_module_trains_in_an_eager_loop(any_device, checkpointing):
     def make_model():
         return nn.Sequential(small_model(), nn.BatchNorm1d(3), nn.GELU())
 
@@ -69,12 +61,11 @@ def test_a_module_trains_in_an_eager_loop(device, checkpointing):
             optimizer.step()
         return losses
 
-    assert_same_training(make_model, ws.Autodiff(device, checkpointing), loop)
+    assert_same_training(make_model, ws.Autodiff(any_device, checkpointing), loop)
 
 
-@pytest.mark.parametrize("checkpointing", STRATEGIES)
-def test_dropout_uses_one_mask_in_both_passes(device, checkpointing):
-    drop = ws.compile(lambda x: F.dropout(x, 0.5), ws.Autodiff(device, checkpointing))
+def test_dropout_uses_one_mask_in_both_passes(any_device, checkpointing):
+    drop = ws.compile(lambda x: F.dropout(x, 0.5), ws.Autodiff(any_device, checkpointing))
     inputs = [torch.ones(200, requires_grad=True) for _ in range(2)]
     first, second = map(drop, inputs)
     (first + second).sum().backward()
@@ -82,7 +73,7 @@ def test_dropout_uses_one_mask_in_both_passes(device, checkpointing):
     assert not torch.equal(first, second) and set(first.tolist()) == {0, 2}
 
 
-def test_unused_results_and_retain_graph(device):
+def test_unused_results_and_retain_graph(any_device):
     def use(f, x, y, z):
         a, b, _ = f(x, y, z)
         a.sum().backward(retain_graph=True)
@@ -94,7 +85,7 @@ def test_unused_results_and_retain_graph(device):
         hidden = x.tanh()
         return hidden * 2, hidden * y, (hidden * 0).sqrt() + z
 
-    assert_same_gradients(function, leaves(3, 3, 3), device, use)
+    assert_same_gradients(function, leaves(3, 3, 3), any_device, use)
 
 
 def test_it_needs_no_asking_and_compiles_each_pass_once():

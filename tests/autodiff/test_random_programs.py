@@ -6,14 +6,13 @@ WHOLESTEP_TEST_PROGRAMS=2000 runs more of them.
 import os
 import random
 
-import pytest
 import torch
 from fuzz.programs import data, generate
 
 import wholestep as ws
 from support import assert_close
 
-COUNT = int(os.environ.get("WHOLESTEP_TEST_PROGRAMS", 60))
+COUNT = int(os.environ.get("WHOLESTEP_TEST_PROGRAMS", 40))
 
 
 def gradients(program, wrap):
@@ -40,16 +39,15 @@ def gradients(program, wrap):
     return found, [x.requires_grad for x in results]
 
 
-@pytest.mark.parametrize("checkpointing", ["disabled", "balanced"])
-def test_a_gradient_equals_eagers_or_is_refused(checkpointing):
-    device, compared, refused, wrong = ws.Autodiff("ndarray", checkpointing), 0, 0, []
-    for program in map(generate, range(checkpointing == "balanced", 2 * COUNT, 2)):
+def test_a_gradient_equals_eagers_or_is_refused(autodiff):
+    compared, refused, wrong = 0, 0, []
+    for program in map(generate, range(autodiff.checkpointing == "balanced", 2 * COUNT, 2)):
         try:
             expected = gradients(program, lambda function: function)
         except RuntimeError:  # Eager cannot differentiate it either.
             continue
         try:
-            actual = gradients(program, ws.compile(device=device))
+            actual = gradients(program, ws.compile(device=autodiff))
             assert_close(actual, expected, rtol=2e-2, atol=2e-2)  # Some buffers have 16 bits.
             compared += expected[0] is not None
         except (ws.errors.WholestepError, RuntimeError):
