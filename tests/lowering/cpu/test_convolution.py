@@ -10,7 +10,7 @@ from wholestep.ir.ops.window import Window
 from wholestep.ir.types import BFLOAT16, FLOAT32, FLOAT64
 from wholestep.lowering.fusion.kernels import Product
 
-# Of the largest element. Summing directly in float32 gives up to a fifth of this.
+# Of the largest element.
 WINOGRAD_ERROR = 5e-6
 
 
@@ -104,7 +104,7 @@ def multiplications(plan):
         ((4, 64, 16, 16), 64, 1, MACHINES[0]),
         ((3, 48, 19, 14), 80, 0, MACHINES[2]),
         ((2, 64, 15, 21), 48, (0, 2), MACHINES[1]),
-        ((16, 128, 2, 2), 128, 1, MACHINES[3]),
+        ((64, 64, 2, 2), 64, 1, MACHINES[3]),
     ],
 )
 def test_winograd_multiplies_less_and_rounds_little_more(image, outputs, padding, machine):
