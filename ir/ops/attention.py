@@ -22,8 +22,15 @@ from .movement import positions, reshape
 from .random import random_bits, unit_interval
 from .reduction import reduce, reduce_sum
 
+ATTENTION_OPS = ("attention", "attention_grad", "dropout_attention", "dropout_attention_grad")
 _Dropout = tuple[Value, int, float]
 """The seed, the stream and the rate."""
+
+
+def operand_names(node: Value) -> list[str]:
+    names = ["seed"] if node.op.startswith("dropout") else []
+    names += ["grad", "output", "log_total"] if node.op.endswith("grad") else []
+    return [*names, "query", "key", "value", "bias"][: len(node.operands)]
 
 
 def _infer_attention(

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...ir.ops.attention import ATTENTION_OPS, operand_names
 from ...ir.ops.random import GAMMA, ROUNDS
 from ...ir.types import FLOAT32, DType, widened
 from ...ir.value import Value
@@ -17,16 +18,10 @@ from .program import KernelCall, Settings, Strided, Work, kernel_call
 from .scalars import literal, type_name
 from .target import Target
 
-OPS = ("attention", "attention_grad", "dropout_attention", "dropout_attention_grad")
+OPS = ATTENTION_OPS
 ROW_MAJOR = (0, 2, 1, 3)
 """Results lie as [batch, length, heads, width], which is how the next product reads them."""
 _MINUS_INFINITY = 'float("-inf")'
-
-
-def operand_names(node: Value) -> list[str]:
-    names = ["seed"] if node.op.startswith("dropout") else []
-    names += ["grad", "output", "log_total"] if node.op.endswith("grad") else []
-    return [*names, "query", "key", "value", "bias"][: len(node.operands)]
 
 
 def supports(node: Value) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from ...ir import cost
 from ...ir.graph import Graph
 from ...ir.passes import after_pass, expand_composites, simplify
+from ...ir.passes.attention_forms import simplify_attention
 from ...ir.passes.merge_products import merge_sibling_products, merge_summed_products
 from ...ir.passes.rewrite import Rules, merge_common_subexpressions
 from ...ir.value import Value
@@ -15,7 +16,6 @@ from ..fusion import kernels, planner
 from ..fusion import rules as planner_rules
 from ..fusion.kernels import Library, Place, Product, Space, Step
 from . import attention, loops, rules
-from .attention_forms import simplify_attention
 from .batches import Batcher
 from .products import Products
 from .program import Call, Choice, LibraryCall, Program, Settings, Strided, Work, shifted

@@ -13,20 +13,20 @@ from collections.abc import Mapping, Sequence
 import ml_dtypes
 import numpy as np
 
-from ...ir import ops
-from ...ir.graph import Graph
-from ...ir.interpreter import Interpreter
-from ...ir.passes.substitute import substitute
-from ...ir.source import built_at
-from ...ir.types import is_float
-from ...ir.value import Value, ancestors, apply
-from .attention import OPS, operand_names
+from .. import ops
+from ..graph import Graph
+from ..interpreter import Interpreter
+from ..ops.attention import ATTENTION_OPS, operand_names
+from ..source import built_at
+from ..types import is_float
+from ..value import Value, ancestors, apply
+from .substitute import substitute
 
 _MAX_EVALUATED = 1 << 26
 
 
 def simplify_attention(graph: Graph) -> Graph:
-    nodes = [node for node in graph.nodes if node.op in OPS]
+    nodes = [node for node in graph.nodes if node.op in ATTENTION_OPS]
     if not nodes:
         return graph
     users: defaultdict[Value, list[Value | None]] = defaultdict(list)
