@@ -30,7 +30,7 @@ def prepare(graph: Graph) -> Graph:
     graph = after_pass("merge products", merge_summed_products(merge_sibling_products(graph)))
     own = Rules(planner_rules.rules, rules.rules)
     graph = after_pass("prepare for kernels", expand_composites(graph, rules.is_claimed, own))
-    graph = merge_common_subexpressions(rules.store_early(graph))
+    graph = merge_common_subexpressions(rules.widen_late(rules.store_early(graph)))
     return after_pass("store early", graph)
 
 

@@ -183,7 +183,7 @@ class Products:
         output = Strided(self._workspace, dtype, shape, strides_of(shape))
         nbytes = math.prod(shape) * dtype.itemsize
         factor_bytes = sum(math.prod(x.shape) for x in (left, right)) * dtype.itemsize
-        work = Work(("dot",), step.sources, flops, factor_bytes + nbytes)
+        work = Work(("dot",), step.sources, flops, factor_bytes + nbytes, step.nodes[:1])
         if [x[1:3] for x in kernel.stores] == [(dense, result)]:
             output = output._replace(place=step.places[kernel.stores[0].buffer])
             return [LibraryCall(None, tuple(operands), (output,), work)]
@@ -195,6 +195,7 @@ class Products:
             kernel=Loops((*kernel.parameters, Parameter(dtype, False)), axes, (), stores),
             places=(*step.places, self._workspace),
             ops=step.ops[1:],
+            nodes=step.nodes[1:],
             flops=max(step.flops - flops, 0),
             bytes_moved=max(step.bytes_moved - factor_bytes, 0) + nbytes,
         )

@@ -32,6 +32,7 @@ class Work(NamedTuple):
     sources: tuple[Source, ...]
     flops: int
     bytes_moved: int
+    nodes: tuple[Value, ...]
 
     @staticmethod
     def of(steps: Sequence[Step]) -> Work:
@@ -40,6 +41,7 @@ class Work(NamedTuple):
             tuple(dict.fromkeys(source for step in steps for source in step.sources)),
             sum(step.flops for step in steps),
             sum(step.bytes_moved for step in steps),
+            tuple(node for step in steps for node in step.nodes),
         )
 
 

@@ -155,6 +155,19 @@ def store_early(graph: Graph) -> Graph:
     return substitute(graph, replacements)
 
 
+def widen_late(graph: Graph) -> Graph:
+    """Broadcasts 16-bit floats as they are. The planner would spend a launch on a float32 copy."""
+    replacements = {}
+    for node in graph.nodes:
+        if node.op == "broadcast" and (wide := under_reshapes(node.operands[0])).op == "cast":
+            (narrow,) = wide.operands
+            if narrow.dtype != wide.dtype == widened(narrow.dtype):
+                with built_at(node.source):
+                    narrow = ops.broadcast(ops.reshape(narrow, node.operands[0].shape), node.shape)
+                    replacements[node] = ops.cast(narrow, node.dtype)
+    return substitute(graph, replacements)
+
+
 def _is_product(x: Value) -> bool:
     """With or without a bias."""
     x = under_reshapes(x)

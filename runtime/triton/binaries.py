@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import tempfile
+import threading
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -27,8 +28,16 @@ Stored = Mapping[str, Mapping[str, str]]
 _MAX_THREADS = 16
 
 
+class _Function(triton.JITFunction):
+    _parsing = threading.Lock()
+
+    def parse(self) -> Any:
+        with self._parsing:  # In Python 3.11 and 3.12, two threads in `ast.parse` can break it.
+            return super().parse()
+
+
 def _source(code: Code) -> Any:
-    return internals.kernel_source(define(code, triton.JITFunction, tl, libdevice), code)
+    return internals.kernel_source(define(code, _Function, tl, libdevice), code)
 
 
 def _compile(code: Code, source: Any, target: Target) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -55,6 +56,12 @@ def plain_kernels() -> Iterator[None]:
             torch.set_autocast_enabled(kind, True)
 
 
+class Health:
+    """Outlives each binding, since a failed call may well be followed by a new one."""
+
+    is_lost = False
+
+
 class Loaded(NamedTuple):
     """A program that is ready to run, whatever the state."""
 
@@ -68,6 +75,14 @@ class Loaded(NamedTuple):
     runs_user_code: bool
     """A custom op may raise, or call another program, in the middle of the step."""
     is_inner: bool
+    health: Health
+
+
+class _Run(NamedTuple):
+    calls: Sequence[Call]
+    replay: Action | None = None
+    """A recording of them."""
+    writes_state: bool = False
 
 
 class Bound(BoundExecutable):
@@ -102,10 +117,10 @@ class Bound(BoundExecutable):
                 self._moving_tables.append(table)
             else:
                 frame.fill_tables([table])
-        self._actions: list[Action] | None = None
-        self._is_warm = False
+        self._runs: list[_Run] | None = None
+        self._warm_thread: int | None = None
         self._stream: Any = None
-        self._is_writing = self._is_lost = False
+        self._is_writing = False
 
     def _place_state(self) -> None:
         loaded, machine, frame = self._loaded, self._machine, self._frame
@@ -148,10 +163,10 @@ class Bound(BoundExecutable):
     def wants_rebinding(self) -> bool:
         loaded = self._loaded
         now = settings_now(loaded.settings.target), _library_settings()
-        return not self._is_lost and now != (loaded.settings, self._library_settings)
+        return not loaded.health.is_lost and now != (loaded.settings, self._library_settings)
 
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
-        if self._is_lost:
+        if (health := self._loaded.health).is_lost:
             raise _state_lost()
         with self._machine.session() as stream, plain_kernels():
             if stream != self._stream:
@@ -162,8 +177,8 @@ class Bound(BoundExecutable):
                 self._hand_back(outputs)
             except Exception as error:
                 # A fault shows at some later launch, and leaves the device's memory unreadable.
-                self._is_lost = self._is_writing or isinstance(error, torch.AcceleratorError)
-                if self._is_lost:
+                health.is_lost = self._is_writing or isinstance(error, torch.AcceleratorError)
+                if health.is_lost:
                     raise _state_lost() from error
                 raise
             finally:
@@ -207,12 +222,17 @@ class Bound(BoundExecutable):
         return state_tensor(self._state[number], self._orders[number])
 
     def _launch(self) -> None:
-        # The first call warms the libraries up, which they need before they can be recorded.
-        if self._is_static and self._is_warm and self._actions is None:
-            self._actions = self._record()
-        for action in self._actions or [functools.partial(self._issue, self._loaded.calls)]:
-            action()
-        self._is_warm = True
+        # A library sets itself up on its first call from each thread, which cannot be recorded.
+        thread = threading.get_ident()
+        if self._is_static and self._runs is None and self._warm_thread == thread:
+            self._runs = self._record()
+        for calls, replay, writes_state in self._runs or [_Run(self._loaded.calls)]:
+            if replay is None:
+                self._issue(calls)
+            else:
+                replay()
+                self._is_writing |= writes_state
+        self._warm_thread = thread
 
     def _issue(self, calls: Sequence[Call]) -> None:
         for call in calls:
@@ -222,16 +242,14 @@ class Bound(BoundExecutable):
     def _writes_state(self, calls: Sequence[Call]) -> bool:
         return any(place[:2] in self._in_place for call in calls for place in call.written)
 
-    def _record(self) -> list[Action]:
-        actions: list[Action] = []
+    def _record(self) -> list[_Run]:
+        runs = []
         try:
             for is_recordable, run in itertools.groupby(self._loaded.calls, can_be_recorded):
-                calls = list(run)
-                issue = functools.partial(self._issue, calls)
+                calls, replay = list(run), None
                 if is_recordable and len(calls) > 1:
-                    replay = self._machine.record(issue)
-                    issue = functools.partial(self._replay, replay, self._writes_state(calls))
-                actions.append(issue)
+                    replay = self._machine.record(functools.partial(self._issue, calls))
+                runs.append(_Run(calls, replay, self._writes_state(calls)))
         except RuntimeError as error:
             warnings.warn(
                 f"the step could not be recorded as a GPU graph, and is launched kernel by kernel, "
@@ -242,11 +260,7 @@ class Bound(BoundExecutable):
             return []
         finally:
             self._is_writing = False  # Nothing has run.
-        return actions
-
-    def _replay(self, replay: Action, writes_state: bool) -> None:
-        replay()
-        self._is_writing |= writes_state
+        return runs
 
     def _hand_back(self, outputs: list[Tensor]) -> None:
         tensors = self._frame.tensors

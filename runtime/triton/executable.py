@@ -22,7 +22,7 @@ from ...lowering.triton.target import Target
 from ..arrays import new_tensor
 from ..backend import BoundExecutable, Executable, Launch
 from . import binaries
-from .bound import Bound, Loaded, plain_kernels, settings_now
+from .bound import Bound, Health, Loaded, plain_kernels, settings_now
 from .frame import Frame, Slot
 from .library import Function, Library, can_be_recorded
 from .machine import Machine
@@ -40,14 +40,15 @@ class TritonExecutable(Executable):
     ) -> None:
         """With no machine it is only compiled. An `inner` graph runs in the middle of another."""
         self._graph, self._target, self._machine, self._is_inner = graph, target, machine, inner
+        self._health = Health()
         self._build(settings_now(target), stored or {})
 
     def _build(self, settings: Settings, stored: Any) -> None:
-        graph, machine = self._graph, self._machine
+        graph, target, machine = self._graph, self._target, self._machine
         program, inner = lower(graph, settings), []
 
         def compile_inner(graph: Graph) -> Function:
-            inner.append(TritonExecutable(graph, self._target, machine, stored, inner=True))
+            inner.append(TritonExecutable(graph, target, machine, stored, inner=True))
             bound = machine and inner[-1].bind([], [])
             return lambda tensors: bound.run(tensors, ())
 
@@ -65,7 +66,7 @@ class TritonExecutable(Executable):
         calls = program.calls(picks)
         codes = [call.code for call in calls if isinstance(call, KernelCall)]
         if machine is None:
-            kernels = binaries.build(codes, self._target)
+            kernels = binaries.build(codes, target)
         else:
             kernels = machine.load(codes, stored.get("kernels"))
         for call in calls:
@@ -86,6 +87,7 @@ class TritonExecutable(Executable):
             constants,
             runs_user_code,
             self._is_inner,
+            self._health,
         )
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
@@ -95,7 +97,9 @@ class TritonExecutable(Executable):
             )
         if (settings := settings_now(self._target)) != self._loaded.settings:
             self._build(settings, {})
-        return Bound(self._loaded, self._machine, state, orders)
+        # The buffers may serve later calls outside inference mode, and on another stream.
+        with self._machine.session(), torch.inference_mode(False), plain_kernels():
+            return Bound(self._loaded, self._machine, state, orders)
 
     def listing(self) -> str:
         numbers: dict[str, int] = {}
@@ -141,9 +145,8 @@ class TritonExecutable(Executable):
 
 
 def launch_of(call: Call) -> Launch:
-    if isinstance(call, KernelCall):
-        return Launch(call.code.name, *call.work)
-    return Launch(call.name, *call.work, library=True)
+    name = call.code.name if isinstance(call, KernelCall) else call.name
+    return Launch(name, library=not isinstance(call, KernelCall), **call.work._asdict())
 
 
 def _types(graph: Graph, scratch_bytes: int) -> dict[Slot, TensorType]:

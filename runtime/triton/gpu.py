@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from ...ir import collector
+from ...ir.errors import DeviceError
 from ...lowering.triton.code import Code
 from ...lowering.triton.target import Target
 from . import binaries
@@ -29,6 +31,11 @@ class Gpu(Machine):
             self.target = Target.named(f"cuda:sm_{found.major}{found.minor}")
         self.device, self.identity = torch.device("cuda", index), found.name
         self._stream: torch.cuda.Stream | None = None
+        self._pool_owner: torch.cuda.CUDAGraph | None = None
+        """Keeps alive the memory that all recordings share for the libraries' temporaries.
+
+        cuBLAS takes its workspace from the first recording, and later ones go on using it.
+        """
 
     def load(self, codes: Iterable[Code], stored: Any = None) -> dict[str, Any]:
         kernels = binaries.build(codes, self.target, stored)
@@ -40,6 +47,12 @@ class Gpu(Machine):
     @contextlib.contextmanager
     def session(self) -> Iterator[Any]:
         with torch.cuda.device(self.device):
+            if torch.cuda.is_current_stream_capturing():
+                raise DeviceError(
+                    "a compiled call is made while a CUDA graph is being captured, which would "
+                    "freeze its learning rate and its random seed. Call it outside "
+                    "torch.cuda.graph: it replays a graph of its own."
+                )
             stream = torch.cuda.current_stream()
             if self._stream is not None and stream != self._stream:
                 stream.wait_stream(self._stream)  # It may still be using the scratch memory.
@@ -57,13 +70,19 @@ class Gpu(Machine):
 
     def record(self, action: Action) -> Action:
         graph = torch.cuda.CUDAGraph()
+        pool = None if self._pool_owner is None else self._pool_owner.pool()
         # Not `torch.cuda.graph`, which waits for the device and empties the user's memory cache.
-        with torch.cuda.stream(self._recording_stream):
-            graph.capture_begin(capture_error_mode="thread_local")
+        with (
+            collector.paused(),  # Destroying a dead program's graph or kernels ends a recording.
+            torch.inference_mode(False),  # The generator's tensors serve all graphs, in any mode.
+            torch.cuda.stream(self._recording_stream),
+        ):
+            graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 action()
             finally:
                 graph.capture_end()
+        self._pool_owner = self._pool_owner or graph
         return graph.replay
 
     def time(self, action: Action) -> float:
