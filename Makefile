@@ -3,6 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding bench-startup
 .PHONY: strain conformance fuzz fuzz-files fuzz-sizes test-long test-browser
+.PHONY: gpu-check gpu-plan gpu-compile test-triton
 
 # pip compiles nothing below, so Python has to keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -88,3 +89,20 @@ test-long: .venv/.dev
 test-browser: .venv/.dev
 	$(BIN)/python -m pip install --no-compile --editable '.[dev,browser]'
 	WHOLESTEP_TEST_BROWSER=1 $(BIN)/python -m pytest -q tests/api/test_explain.py -k browser
+
+# Installs nothing: with no .venv, it uses the packages that $(PYTHON) has.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_check.py $(ARGS)
+
+gpu-plan: .venv/.dev
+	$(BIN)/python benchmarks/gpu_plan.py $(ARGS)
+
+# Triton keeps each kernel on disk, so a run that was cut short goes on where it stopped.
+gpu-compile: .venv/.dev
+	$(BIN)/python benchmarks/gpu_plan.py --compile $(ARGS)
+
+# Every test that takes a device, the random programs and OpInfo, in Triton's interpreter.
+test-triton: .venv/.dev
+	WHOLESTEP_TEST_DEVICES=triton:interpret $(BIN)/python -m pytest -q -k triton
+	$(BIN)/python tests/fuzz/run.py --devices triton:interpret --count 500
+	$(BIN)/python tests/conformance/sweep.py --device triton:interpret --samples 1 --results build/triton.jsonl

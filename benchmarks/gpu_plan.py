@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import wholestep as ws
+from gpu_check import WORKLOADS as NINE
 from wholestep.lowering.triton.pipeline import lower
 from wholestep.lowering.triton.program import Call, Choice, KernelCall, Program, Settings
 from wholestep.lowering.triton.target import Target
@@ -106,20 +107,22 @@ def print_counts(name: str, eager: EagerCount, program: Program) -> None:
     moved = sum(call.work.bytes_moved for call in calls)
     library = sum(not isinstance(call, KernelCall) for call in calls)
     print(
-        f"| {name} | {eager.launches} | {len(calls)} | {len(calls) / eager.launches:.2f} | {library} "
-        f"| {eager.bytes_moved / 1e6:.1f} | {moved / 1e6:.1f} | {moved / eager.bytes_moved:.2f} |",
+        f"| {name} | {eager.launches} | {len(calls)} | {len(calls) / eager.launches:.2f} "
+        f"| {library} | {eager.bytes_moved / 1e6:.1f} | {moved / 1e6:.1f} "
+        f"| {moved / eager.bytes_moved:.2f} |",
         flush=True,
     )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--compile", nargs="*", metavar="TARGET", help=f"by default {TARGETS}")
+    parser.add_argument("workloads", nargs="*", default=NINE)
+    parser.add_argument("--compile", action="store_true", help="in place of counting")
+    parser.add_argument("--targets", nargs="+", default=TARGETS)
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"], help="to compile")
     parser.add_argument("--every-form", action="store_true", help="also those that tuning may pick")
     options = parser.parse_args()
-    if options.compile is None:
+    if not options.compile:
         print("| workload | eager launches | ours | ratio | library | eager MB | ours | ratio |")
         print("| --- " * 8 + "|")
         for name in options.workloads:
@@ -131,7 +134,7 @@ def main() -> int:
     for name in options.workloads:
         for dtype in options.dtypes:
             graph = graph_of(WORKLOADS[name](), getattr(torch, dtype))
-            for target in map(Target.named, options.compile or TARGETS):
+            for target in map(Target.named, options.targets):
                 calls = kernels_of(lower(graph, Settings(target)), options.every_form)
                 faults, summary = faults_of(calls, target)
                 print(

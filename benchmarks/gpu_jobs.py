@@ -1,0 +1,171 @@
+"""What the processes of gpu_check.py do: compare a device with eager, or time one workload."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import wholestep as ws
+from agreement import SLACK, Reference, results
+from gpu_workloads import build
+
+CHECKED_CALLS = 4
+"""The first call launches kernel by kernel, the second is recorded, and the rest are replays."""
+EAGER, COMPILE, OURS = "eager", "torch.compile", "wholestep"
+_ROUNDS, _ROUND_SECONDS = 5, 0.2
+Step = Callable[..., Tensor]
+
+
+def _require_close(reference: Reference, found: Tensor, bound: float) -> str:
+    distance = reference.distance(found)
+    summary = f"error {distance:.1e}, of at most {bound:.1e}"
+    if not distance <= bound:  # A NaN fails too.
+        raise AssertionError(f"the results differ from eager's: {summary}")
+    return summary
+
+
+def check_workload(name: str, device: str, place: str) -> str:
+    """A small one in float32, by the rule of agreement.py."""
+    twin = functools.partial(build, name, True, place)
+    eager = twin()
+    eager.checked_calls = CHECKED_CALLS
+    reference, step = Reference.of(twin, eager), ws.compile(twin().step, device)
+    summary = _require_close(reference, results(step, reference.batches), reference.bound)
+    report = ws.explain(step)
+    if (report.captures, report.fallbacks) != (1, []):
+        raise AssertionError(f"{report.captures} captures, and fallbacks {report.fallbacks}")
+    return summary
+
+
+def attention(device: str, place: str) -> str:
+    """Causal and grouped, in bfloat16, over several tiles that are not full."""
+
+    def attend(*inputs: Tensor) -> Tensor:
+        inputs = tuple(x.detach().requires_grad_() for x in inputs)
+        output = F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+        grads = torch.autograd.grad(output.square().sum(), inputs)
+        return torch.cat([output.detach(), *grads], 1).double()
+
+    inputs = [torch.randn(1, heads, 150, 32, device=place).bfloat16() for heads in (2, 1, 1)]
+    reference = Reference([], attend(*(x.double() for x in inputs)), attend(*inputs))
+    return _require_close(reference, ws.compile(attend, device)(*inputs), reference.bound)
+
+
+def dropout(device: str, place: str) -> str:
+    step, x = ws.compile(F.dropout, device), torch.ones(4096, device=place)
+    masks = []
+    for seed in 1, 1:
+        torch.manual_seed(seed)
+        masks.append(torch.stack([step(x) for _ in range(CHECKED_CALLS)]))
+    if not torch.equal(*masks) or len(masks[0].unique(dim=0)) < CHECKED_CALLS:
+        raise AssertionError("the masks have to differ between calls, and repeat under a seed")
+    torch.testing.assert_close(masks[0].mean().item(), 1.0, rtol=0, atol=0.05)
+    return ""
+
+
+def bad_index(device: str, place: str) -> str:
+    workload = build("train_mlp", True, place)
+    step, (x, y) = ws.compile(workload.step, device), workload.batch()
+    for _ in range(CHECKED_CALLS):
+        step(x, y)
+    before = [p.detach().clone() for p in workload.model.parameters()]
+    try:
+        step(x, y + 10)
+    except IndexError:
+        torch.testing.assert_close(list(workload.model.parameters()), before, rtol=0, atol=0)
+        return ""
+    raise AssertionError("a label out of range gave a loss")
+
+
+def streams(device: str, place: str) -> str:
+    """Each call is on another stream, which is still busy with the work before it."""
+
+    def chain(x: Tensor) -> Tensor:
+        for _ in range(6):
+            x = (x @ x).softmax(1) + x
+        return x
+
+    step, runtime = ws.compile(chain, device), torch.get_device_module(place)
+    for x in torch.randn(CHECKED_CALLS, 16, 16, device=place) / 4:
+        runtime.synchronize()
+        with runtime.stream(runtime.Stream()):
+            delay = torch.zeros((4096, 4096) if x.is_cuda else (1, 1), device=place)
+            late = x + (delay @ delay).sum()
+            torch.testing.assert_close(step(late), chain(late), rtol=1e-4, atol=1e-4)
+    return ""
+
+
+BEHAVIOURS = {check.__name__: check for check in (attention, dropout, bad_index, streams)}
+
+
+def check(name: str, device: str, place: str) -> str:
+    """Raises if the behaviour or the workload of this name differs from eager's."""
+    torch.manual_seed(0)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        if name in BEHAVIOURS:
+            return BEHAVIOURS[name](device, place)
+        return check_workload(name, device, place)
+
+
+def _torch_compiled(step: Step, is_rehearsal: bool) -> Step:
+    options = {"backend": "eager"} if is_rehearsal else {"mode": "reduce-overhead"}
+    compiled = torch.compile(step, **options)
+
+    def call(*batch: Tensor) -> Tensor:
+        torch.compiler.cudagraph_mark_step_begin()
+        return compiled(*batch)
+
+    return call
+
+
+class Race:
+    """One workload in bfloat16. A side takes part only if its results are eager's."""
+
+    def __init__(self, name: str, device: str, place: str) -> None:
+        self._place, is_rehearsal = place, place == "cpu"
+        self._twin = functools.partial(build, name, is_rehearsal, place)
+        self._wrappers: dict[str, Callable[[Step], Step]] = {
+            OURS: lambda step: ws.compile(step, device),
+            COMPILE: lambda step: _torch_compiled(step, is_rehearsal),
+        }
+        eager = self._twin(bfloat16=True)
+        # On one batch the loss falls quickly, so that a side without gradients stands out.
+        self._batch = batch = eager.batch()
+        wide = [x.float() if x.is_floating_point() else x for x in batch]
+        exact = results(self._twin().step, [wide] * CHECKED_CALLS)
+        batches = [batch] * CHECKED_CALLS
+        self._reference = Reference(batches, exact, results(eager.step, batches))
+        self.steps = {EAGER: eager.step}
+
+    def enter(self, side: str) -> str:
+        """Raises if the side does not compile, or is wrong."""
+        reference, start = self._reference, time.perf_counter()
+        step = self._wrappers[side](self._twin(bfloat16=True).step)
+        bound = SLACK * reference.distance(reference.eager) + torch.finfo(torch.bfloat16).eps
+        summary = _require_close(reference, results(step, reference.batches), bound)
+        self.steps[side] = step
+        return f"{summary}; ready in {time.perf_counter() - start:.0f} s"
+
+    def _seconds(self, step: Step, calls: int) -> float:
+        synchronize = torch.get_device_module(self._place).synchronize
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            step(*self._batch)
+        synchronize()
+        return (time.perf_counter() - start) / calls
+
+    def run(self) -> dict[str, float]:
+        """Seconds per call: the median over rounds in which the sides take turns."""
+        times: dict[str, list[float]] = {side: [] for side in self.steps}
+        calls = {x: int(_ROUND_SECONDS / self._seconds(f, 2)) + 1 for x, f in self.steps.items()}
+        for _ in range(_ROUNDS):
+            for side, step in self.steps.items():
+                times[side].append(self._seconds(step, calls[side]))
+        return {side: statistics.median(found) for side, found in times.items()}
