@@ -11,6 +11,21 @@ os.environ["WHOLESTEP_CACHE_MB"] = "0"
 BACKENDS = [name for name in ("ndarray", "cpu", "tch", "flex") if name in map(str, ws.devices())]
 CHOSEN = os.environ.get("WHOLESTEP_TEST_DEVICES", "").split()
 """Devices to test in place of the usual ones."""
+INTERPRETER = pytest.param("triton:interpret", marks=pytest.mark.interpreted)
+INTERPRETED_FILES = ("test_calls.py", "test_guards.py", "test_pitfalls.py")
+"""Triton's interpreter is slow. `make test-triton` gives it the other files too."""
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "interpreted: the device is Triton's interpreter")
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [
+        item
+        for item in items
+        if item.path.name in INTERPRETED_FILES or not item.get_closest_marker("interpreted")
+    ]
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +34,7 @@ def _same_start(monkeypatch):
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=CHOSEN or BACKENDS)
+@pytest.fixture(params=CHOSEN or [*BACKENDS, INTERPRETER])
 def device(request):
     """Runs a test on every back end."""
     return request.param
