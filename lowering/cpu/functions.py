@@ -154,3 +154,14 @@ FLOAT32_FUNCTIONS: dict[str, Callable[[Register], Register]] = {
     "sin": lambda x: _sine(x, 0, "sin"),
     "cos": lambda x: _sine(x, 1, "cos"),
 }
+
+
+def exp_of_nonpositive(x: Register) -> Register:
+    """For a softmax's weights. What would be subnormal is zero."""
+    shifted = _fma(x, 1 / math.log(2), _ROUNDER)
+    whole = shifted - _ROUNDER
+    reduced = _fma(whole, -_LN2_LOW, _fma(whole, -_LN2_HIGH, x))
+    power = (shifted.convert("bitcast", "i32").apply("shl", 23) + (127 << 23)).convert(
+        "bitcast", "float"
+    )
+    return (x < -87).choose(0, _polynomial(reduced, _EXP) * power)

@@ -5,25 +5,26 @@ from __future__ import annotations
 from ...ir import ops
 from ...ir.graph import Graph
 from ...ir.passes import after_pass, expand_composites
+from ...ir.passes.attention_forms import simplify_attention
 from ...ir.passes.merge_products import merge_sibling_products, merge_summed_products
 from ...ir.passes.rewrite import Rules, rewrite
-from ...ir.types import FLOAT16, is_complex, widened
+from ...ir.types import FLOAT16, Shape, is_complex, widened
 from ...ir.value import Value
 from ..fusion import rules as fusion_rules
 from ..fusion.expr import neutral
 from ..fusion.kernels import Plan, Target
 from ..fusion.planner import plan
 from ..fusion.storage import VIEWS
-from . import convolution, pooling
+from . import attention, convolution, pooling
 from .elementwise import SUPPORTED
 from .machine import Machine
 from .short_axes import widen_short_axes
 
 _COVERED = {*SUPPORTED, *VIEWS, "constant", "iota", "concat", "pad", "update_slice", "stored"}
-_COVERED |= {"reduce", "dot", "gather", "scatter", "mosaic", "mix"}
+_COVERED |= {"reduce", "dot", "gather", "scatter", "mosaic", "mix", "input", "result"}
 _LONG_ROW, _ROW_CHUNK = 32768, 8192
 _LONG_COLUMN, _COLUMN_CHUNK = 256, 128
-rules = Rules(fusion_rules.rules, pooling.rules)
+rules = Rules(fusion_rules.rules, pooling.rules, attention.rules)
 
 
 @rules("dot")
@@ -47,7 +48,8 @@ def _scan_by_doubling(node: Value) -> Value:
 def prepare(graph: Graph) -> Graph:
     if any(node.op.startswith("conv") for node in graph.nodes):
         graph = after_pass("convolutions as products", rewrite(graph, convolution.rules))
-    graph = after_pass("expand composites", expand_composites(graph, own=rules))
+    graph = after_pass("simplify attention", simplify_attention(graph))
+    graph = after_pass("expand composites", expand_composites(graph, attention.is_claimed, rules))
     graph = after_pass("merge products", merge_summed_products(merge_sibling_products(graph)))
     return after_pass("widen short axes", widen_short_axes(graph))
 
@@ -57,7 +59,7 @@ def uncovered(graph: Graph, machine: Machine) -> list[Value]:
     return [
         node
         for node in (*graph.nodes, *(root for root in graph.roots if root.op == "input"))
-        if (node.op not in _COVERED and node.op != "input")
+        if (node.op not in _COVERED and not attention.is_claimed(node))
         or any(
             is_complex(x.dtype) or (x.dtype == FLOAT16 and not machine.has_half)
             for x in (node, *node.operands)
@@ -73,5 +75,9 @@ def _chunk(rows: int, length: int, is_contiguous: bool) -> int:
     return length if length <= _LONG_COLUMN else max(_COLUMN_CHUNK, int(length**0.5))
 
 
+def _result_order(node: Value, number: int) -> Shape | None:
+    return attention.RESULT_ORDER if node.parts[number].ndim == 4 else None
+
+
 def plan_for_cpu(graph: Graph) -> Plan:
-    return plan(graph, Target(lambda _: False, _chunk))
+    return plan(graph, Target(attention.is_claimed, _chunk, result_order=_result_order))

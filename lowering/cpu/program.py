@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
-from ..fusion.kernels import Kernel, Loops, Plan, Product
+from ...ir.fingerprint import attr_key
+from ..fusion.kernels import Kernel, Library, Plan, Product
+from .attention_backward import Backward
+from .attention_forward import Forward
 from .builder import Module
 from .entry import Written
 from .loops import write_loops
 from .machine import Machine
 from .products import write_product
 from .scheduler import write_scheduler
+
+_WHOLE_OPS: dict[str, type[Forward | Backward]] = {"attention": Forward, "attention_grad": Backward}
 
 
 class Program(NamedTuple):
@@ -22,17 +28,35 @@ class Program(NamedTuple):
 
 def write_program(plan: Plan, machine: Machine) -> Program:
     module = Module(machine.vector_bytes)
-    written: dict[Kernel, tuple[str, Written]] = {}
-    for kernel in dict.fromkeys(step.kernel for step in plan.steps):
-        if isinstance(kernel, Product):
-            name = f"product{len(written)}"
-            written[kernel] = name, write_product(module, name, kernel, machine)
-        else:
-            assert isinstance(kernel, Loops)
-            name = f"{'reduction' if kernel.inner else 'loops'}{len(written)}"
-            written[kernel] = name, write_loops(module, name, kernel, machine)
-    write_scheduler(module, max((len(x.parameters) for x in written), default=1), machine.is_x86)
-    kernels = [(name, x.tasks) for name, x in (written[step.kernel] for step in plan.steps)]
-    return Program(
-        str(module), kernels, max((x.scratch_bytes for _, x in written.values()), default=0)
-    )
+    written: dict[Hashable, tuple[str, Written]] = {}
+    kernels = []
+    for kernel in (step.kernel for step in plan.steps):
+        if (key := _identity(kernel)) not in written:
+            name = f"{_kind(kernel)}{len(written)}"
+            written[key] = name, _write(module, name, kernel, machine)
+        name, found = written[key]
+        kernels.append((name, found.tasks))
+    most_parameters = max((len(step.places) for step in plan.steps), default=1)
+    write_scheduler(module, most_parameters, machine.is_x86)
+    scratch_bytes = max((x.scratch_bytes for _, x in written.values()), default=0)
+    return Program(str(module), kernels, scratch_bytes)
+
+
+def _identity(kernel: Kernel) -> Hashable:
+    if isinstance(kernel, Library):
+        return kernel.node.op, attr_key(kernel.node), kernel.parameters, *kernel[2:]
+    return kernel
+
+
+def _kind(kernel: Kernel) -> str:
+    if isinstance(kernel, Library):
+        return kernel.node.op
+    return "product" if isinstance(kernel, Product) else "reduction" if kernel.inner else "loops"
+
+
+def _write(module: Module, name: str, kernel: Kernel, machine: Machine) -> Written:
+    if isinstance(kernel, Library):
+        return _WHOLE_OPS[kernel.node.op](module, name, kernel, machine).write()
+    if isinstance(kernel, Product):
+        return write_product(module, name, kernel, machine)
+    return write_loops(module, name, kernel, machine)

@@ -41,16 +41,20 @@ class Tile(NamedTuple):
     vectors: int
     lanes: int
     depth: Depth
+    """If the outermost size is 0, each call gives it."""
     c_stride: int
 
-    def call(self, a: Sequence[Register], b: Register, c: Register, accumulate: Register) -> None:
-        arguments = [*a, b, c, accumulate]
+    def call(
+        self, a: Sequence[Register], b: Register, c: Register, accumulate: Register, *size: Register
+    ) -> None:
+        arguments = [*size, *a, b, c, accumulate]
         name = b.function.module.shared(self, [x.base for x in arguments], self._write)
         b.function.call(name, arguments)
 
     def _write(self, f: Function) -> None:
         *a, b, c, accumulate = f.parameters
         base, lanes = self.base, self.lanes
+        size = a.pop(0) if self.depth and not self.depth[0][0] else None
         rows = (
             [(x, 0) for x in a]
             if self.row_stride is None
@@ -73,14 +77,14 @@ class Tile(NamedTuple):
                     totals += [factor.intrinsic("fmuladd", x, next(remaining)) for x in vectors]
             return totals
 
-        zero = f.constant(0)
-        totals = _sum_over(
-            self.depth,
-            zero,
-            zero,
-            multiply,
-            [f.constant(0, base, lanes)] * (self.rows * self.vectors),
-        )
+        zero, totals = f.constant(0), [f.constant(0, base, lanes)] * (self.rows * self.vectors)
+        if size is None:
+            totals = _sum_over(self.depth, zero, zero, multiply, totals)
+        else:
+            with f.loop(0, size, carried=totals) as loop:
+                at_a, at_b = (loop.counter * stride for stride in self.depth[0][1:])
+                loop.carried = _sum_over(self.depth[1:], at_a, at_b, multiply, loop.carried)
+            totals = loop.carried
         places = [
             c.at(row * self.c_stride + n * lanes, base)
             for row in range(self.rows)

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ...ir import cost
 from ...ir.graph import Graph, Role
 from ...ir.types import Array, Shape
 from ...lowering.cpu.scheduler import Call
-from ...lowering.fusion.kernels import Plan
+from ...lowering.fusion.kernels import Library, Plan, Step
 from ..arrays import as_array, state_array, state_tensor, torch_dtype
 from ..backend import ArrayCall, BoundExecutable, Executable, Launch
 from .code import Code, plan_of
@@ -31,6 +32,10 @@ _TIMED_CALLS = 5
 def _threads() -> int:
     torch = sys.modules.get("torch")
     return host_machine().threads if torch is None else torch.get_num_threads()
+
+
+def _flops(step: Step) -> int:
+    return cost.flops(step.kernel.node) if isinstance(step.kernel, Library) else step.flops
 
 
 class CpuExecutable(Executable):
@@ -68,7 +73,7 @@ class CpuExecutable(Executable):
     @property
     def launches(self) -> Sequence[Launch]:  # type: ignore[override]
         return [
-            Launch(name, step.ops, step.sources, step.flops, step.bytes_moved, nodes=step.nodes)
+            Launch(name, step.ops, step.sources, _flops(step), step.bytes_moved, nodes=step.nodes)
             for step, (name, _, _) in zip(self._plan.steps, self.loaded.code.steps, strict=False)
         ]
 

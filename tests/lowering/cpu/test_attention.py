@@ -1,0 +1,80 @@
+"""The attention kernels against the reference expansion."""
+
+import numpy as np
+import pytest
+
+from kernel_support import MACHINES, Program, Sketch, seeds
+from wholestep.ir import ops
+from wholestep.ir.types import BFLOAT16, FLOAT32, FLOAT64
+from wholestep.lowering.fusion.kernels import Library
+
+LENGTHS = (12, 16, 17, 47, 64, 65, 130, 250)
+WIDTHS = (1, 3, 8, 13, 32, 40, 72)
+
+
+def both_directions(sketch, query, key, value, *bias, causal=False):
+    settings = {"causal": causal, "scale": 0.3 / query.shape[3] ** 0.5}
+    output, log_total = ops.attention(query, key, value, *bias, **settings)
+    grad = sketch.view(output.shape, output.dtype)
+    grads = ops.attention_grad(grad, output, log_total, query, key, value, *bias, **settings)
+    return [output, log_total, *grads]
+
+
+def whole_ops(plan):
+    return [step.kernel.node.op for step in plan.steps if isinstance(step.kernel, Library)]
+
+
+@pytest.mark.parametrize("seed", seeds(30))
+def test_any_sizes_views_groups_and_masks(seed):
+    sketch = Sketch(seed)
+    batch, key_heads, group = sketch.between(1, 2), sketch.between(1, 2), sketch.choice([1, 1, 3])
+    queries, keys = sketch.choice(LENGTHS), sketch.choice((2, 5, *LENGTHS, 500))
+    width, value_width = sketch.choice(WIDTHS), sketch.choice(WIDTHS)
+    scores = batch, key_heads * group, queries, keys
+    operands = [
+        sketch.view((*scores[:3], width)),
+        sketch.argument((batch, key_heads, keys, width)),
+        ops.move_axis(sketch.argument((batch, keys, key_heads, value_width)), 1, 2),
+    ]
+    if seed % 3 == 0:
+        operands.append(sketch.view(scores[sketch.between(0, 3) :]))
+    results = both_directions(sketch, *operands, causal=seed % 2 == 1)
+    plan = sketch.check(results, machine=MACHINES[seed % len(MACHINES)], tolerance=2e-5)
+    assert whole_ops(plan) == ["attention", "attention_grad"]
+
+
+def test_keys_that_are_hidden_from_some_queries_or_from_all():
+    sketch = Sketch()
+    bias = np.zeros((20, 600), FLOAT32)
+    bias[3], bias[4, :500], bias[5, 100:], bias[:, 7] = (-np.inf,) * 4
+    operands = [sketch.argument((1, 2, length, 8)) for length in (20, 600, 600)]
+    sketch.check(both_directions(sketch, *operands, sketch.given(bias)), tolerance=2e-5)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_bad_score_spoils_its_own_row(poison):
+    sketch = Sketch()
+    bias = np.zeros((20, 300), FLOAT32)
+    bias[3, 0] = bias[9, 299] = poison
+    operands = [sketch.argument((1, 1, length, 8)) for length in (20, 300, 300)]
+    output, _ = ops.attention(*operands, sketch.given(bias), causal=False, scale=0.1)
+    (found,) = Program(sketch.graph([output])).run(*sketch.data)
+    assert np.flatnonzero(np.isnan(found[0, 0]).any(1)).tolist() == [3, 9]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "queries", "is_whole", "tolerance"),
+    [(BFLOAT16, 40, True, 3e-2), (FLOAT64, 40, False, 1e-12), (FLOAT32, 1, False, 2e-5)],
+)
+def test_other_types_and_a_single_query(dtype, queries, is_whole, tolerance):
+    sketch = Sketch()
+    operands = [sketch.argument((2, 2, length, 16), dtype) for length in (queries, 33, 33)]
+    plan = sketch.check(both_directions(sketch, *operands), tolerance=tolerance)
+    assert bool(whole_ops(plan)) == is_whole
+
+
+def test_no_matrix_of_scores_is_stored():
+    sketch, length = Sketch(), 4096
+    operands = [sketch.argument((1, 1, length, 16)) for _ in range(3)]
+    code = Program(sketch.graph(both_directions(sketch, *operands, causal=True))).code
+    assert code.scratch_bytes + code.thread_scratch_bytes < length * length // 4
