@@ -19,7 +19,7 @@ TILE_ROWS = 6
 STRIP_ROWS = 48
 """Whole tiles, and whole vectors once transposed."""
 _PANELS_BYTES = 192 << 10
-_SUMS_BYTES = 192 << 10
+_SUMS_BYTES = 768 << 10
 _MAX_COLUMNS = 256
 _MIN_DEPTH_BLOCK = 256
 # With steps up to this long, rows do not compete for the same few sets of the first-level cache.
@@ -54,6 +54,12 @@ class Blocking(NamedTuple):
     depth_block: int
     """Along the outermost summed axis."""
     tasks: int
+
+    @property
+    def strip_width(self) -> int:
+        """Of packed scalars. If it can be, a tile's own are together, to fill fewer cache lines."""
+        run = contiguous_run(self.scalars.axis, self.scalars.offset)
+        return TILE_ROWS if run == self.scalars.axis.size or run % TILE_ROWS == 0 else STRIP_ROWS
 
 
 def choose_blocking(kernel: Product, machine: Machine) -> Blocking:

@@ -24,6 +24,8 @@ _COVERED = {*SUPPORTED, *VIEWS, "constant", "iota", "concat", "pad", "update_sli
 _COVERED |= {"reduce", "dot", "gather", "scatter", "mosaic", "mix", "input", "result"}
 _LONG_ROW, _ROW_CHUNK = 32768, 8192
 _LONG_COLUMN, _COLUMN_CHUNK = 256, 128
+# Each row of a wide array is a stream of its own, and a processor fetches only so many ahead.
+_WIDE, _STREAMS = 512, 16
 rules = Rules(fusion_rules.rules, pooling.rules, attention.rules)
 
 
@@ -72,6 +74,8 @@ def _chunk(rows: int, length: int, is_contiguous: bool) -> int:
     """Partial sums give every thread work, keep columns in cache, and round less."""
     if is_contiguous:
         return length if length <= _LONG_ROW else _ROW_CHUNK
+    if rows >= _WIDE and length >= _LONG_COLUMN // 2:
+        return _STREAMS
     return length if length <= _LONG_COLUMN else max(_COLUMN_CHUNK, int(length**0.5))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 
 from ..fusion.expr import make
@@ -34,7 +35,7 @@ class _Writer:
         self.dtype = kernel.parameters[plan.scalars.buffer].dtype
         self.base, self.lanes = register_type(self.dtype), machine.lanes(self.dtype)
         self.passes = -(-plan.depth[0][0] // plan.depth_block)
-        terms = plan.depth_block * math.prod(size for size, _, _ in plan.depth[1:])
+        self.terms = terms = plan.depth_block * math.prod(size for size, _, _ in plan.depth[1:])
         self.panel_stride = terms * plan.panel_width + _LINE
         self.sums_stride = plan.columns + _LINE
         strips = -(-plan.rows // STRIP_ROWS) if self.passes > 1 else 1
@@ -106,9 +107,9 @@ class _Writer:
             for condition, depth in variants:
                 with self._when(condition):
                     if plan.packs_scalars:
-                        self._pack(plan.scalars, depth, 1, STRIP_ROWS, 0).call(
-                            scalars, first, count, self.strip
-                        )
+                        width = plan.strip_width
+                        pack = self._pack(plan.scalars, depth, 1, width, self.terms * width)
+                        pack.call(scalars, first, count, self.strip)
                     self._multiply(depth, scalars, vectors, first, count, sums, number > 0)
             with f.when(number.compare("eq", self.passes - 1)):
                 self._finish(scope, sums, first, count)
@@ -120,7 +121,8 @@ class _Writer:
         )
         axis = Axis("p", side.axis.size)
         offset = side.offset.replace(lambda _: of(axis))
-        return Pack(self.base, self.lanes, axis, offset, merged(strides), width, panel_stride)
+        lanes = width if width == TILE_ROWS else self.lanes
+        return Pack(self.base, lanes, axis, offset, merged(strides), width, panel_stride)
 
     def _multiply(
         self,
@@ -138,7 +140,7 @@ class _Writer:
             tuple(
                 (
                     size,
-                    unit * STRIP_ROWS if plan.packs_scalars else a,
+                    unit * plan.strip_width if plan.packs_scalars else a,
                     unit * plan.panel_width if plan.packs_vectors else b,
                 )
                 for (size, a, b), unit in zip(depth, dense, strict=True)
@@ -150,38 +152,40 @@ class _Writer:
             -(-plan.vectors.axis.size // self.lanes),
         )
         with f.loop(0, count, TILE_ROWS) as tile:
-            if plan.packs_scalars:
-                rows = [self.strip.at(tile.counter, base)]
-            else:
-                positions = [
-                    first + tile.counter + n for n in range(TILE_ROWS if row_stride is None else 1)
-                ]
-                rows = [
-                    scalars.at(Scope(f).inside({side.axis: x}).index(side.offset), base)
-                    for x in positions
-                ]
+            rows = self._tile_rows(scalars, first, tile.counter)
             heights = _cases(count - tile.counter, side.axis.size, TILE_ROWS)
             with f.loop(0, self.columns, plan.panel_width) as panel:
-                if plan.packs_vectors:
-                    source = self.panels.at(
-                        panel.counter // plan.panel_width * self.panel_stride, base
-                    )
-                else:
-                    at = Scope(f).inside({plan.vectors.axis: self.column + panel.counter})
-                    source = vectors.at(at.index(plan.vectors.offset), base)
+                source = self._panel(vectors, panel.counter)
                 target = sums.at(tile.counter * self.sums_stride + panel.counter, base)
-                widths = _cases(
-                    (self.columns - panel.counter + (self.lanes - 1)) // self.lanes,
-                    all_vectors,
-                    per_panel,
-                )
-                for is_height, height in heights:
-                    for is_width, width in widths:
-                        with self._when(is_height), self._when(is_width):
-                            routine = Tile(
-                                base, height, row_stride, width, self.lanes, depth, self.sums_stride
-                            )
-                            routine.call(rows[:height], source, target, accumulate)
+                left = (self.columns - panel.counter + (self.lanes - 1)) // self.lanes
+                for (is_height, height), (is_width, width) in itertools.product(
+                    heights, _cases(left, all_vectors, per_panel)
+                ):
+                    with self._when(is_height), self._when(is_width):
+                        routine = Tile(
+                            base, height, row_stride, width, self.lanes, depth, self.sums_stride
+                        )
+                        routine.call(rows[:height], source, target, accumulate)
+
+    def _panel(self, vectors: Register, column: Register) -> Register:
+        plan = self.plan
+        if plan.packs_vectors:
+            return self.panels.at(column // plan.panel_width * self.panel_stride, self.base)
+        at = Scope(self.f).inside({plan.vectors.axis: self.column + column})
+        return vectors.at(at.index(plan.vectors.offset), self.base)
+
+    def _tile_rows(self, scalars: Register, first: Register, tile: Register) -> list[Register]:
+        """A pointer for each row, or only for the first if they are evenly spaced."""
+        plan, side = self.plan, self.plan.scalars
+        if plan.packs_scalars:
+            spacing = self.terms if plan.strip_width == TILE_ROWS else 1
+            return [self.strip.at(tile * spacing, self.base)]
+        is_even = side.offset.stride(side.axis) is not None
+        scopes = (
+            Scope(self.f).inside({side.axis: first + tile + n})
+            for n in range(1 if is_even else TILE_ROWS)
+        )
+        return [scalars.at(scope.index(side.offset), self.base) for scope in scopes]
 
     def _finish(self, scope: Scope, sums: Register, first: Register, count: Register) -> None:
         f, kernel, base = self.f, self.kernel, self.base

@@ -18,6 +18,8 @@ Depth = tuple[tuple[int, int, int], ...]
 """For each summed axis, the outermost first: its size, and a stride for each of two arrays."""
 _MAX_UNROLLED = 9
 _UNROLL = 4
+# Rows of an operand lie too far apart for the processor to fetch them ahead by itself.
+_ROWS_AHEAD = 8
 _SHUFFLE_BYTES = 16
 """Shuffles are fast within this much of a vector."""
 
@@ -166,6 +168,7 @@ class Pack(NamedTuple):
     def _copy(self, f: Function) -> None:
         (source, first, count, panels), base, lanes = f.parameters, self.base, self.lanes
         is_ragged = self.axis.size % self.width > 0
+        ahead = self.depth[-1][1] * _ROWS_AHEAD if self.depth else 0
         with (
             _each(f, self.depth) as (read, written),
             f.loop(0, (count + (self.width - 1)) // self.width) as panel,
@@ -177,6 +180,8 @@ class Pack(NamedTuple):
                 with f.when(is_whole ^ masked) if is_ragged else contextlib.nullcontext():
                     for lane in range(0, self.width, lanes):
                         place = self._start(source.at(read, base), start + lane)
+                        if ahead and not lane:
+                            prefetch(place.at(ahead, base))
                         if masked:
                             left = (f.constant(self.axis.size - lane) - start).convert(
                                 "trunc", "i32"
@@ -213,6 +218,12 @@ class Pack(NamedTuple):
                         at = read + loop.counter * stride
                         vector = f.join([x.at(at, base).load(base) for x in starts])
                         target.at(loop.counter * spacing, base).store(vector)
+
+
+def prefetch(place: Register) -> None:
+    """Never faults."""
+    for_reading, nearest, of_data = (place.function.constant(n, "i32") for n in (0, 3, 1))
+    place.function.call("llvm.prefetch.p0", [place, for_reading, nearest, of_data])
 
 
 @contextlib.contextmanager
