@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -73,6 +74,25 @@ def state_array(tensor: Tensor, order: Shape | None) -> Array:
 def state_tensor(tensor: Tensor, order: Shape | None) -> Tensor:
     """A view for one call. Kept longer, it would stop another program from moving the state."""
     return tensor.detach() if order is None else tensor.detach().permute(order)
+
+
+def overlapping(tensors: Sequence[Tensor], written: set[int]) -> set[int]:
+    """The positions of those that may share memory with another, where one of them is written."""
+    spans = []
+    for number, x in enumerate(tensors):
+        if extent := x.nbytes:
+            if not x.is_contiguous():
+                steps = zip(x.shape, x.stride(), strict=True)
+                extent = (1 + sum((size - 1) * stride for size, stride in steps)) * x.itemsize
+            spans.append((x.data_ptr(), extent, number))
+    clusters: list[set[int]] = []
+    reach = 0
+    for start, extent, number in sorted(spans):
+        if start >= reach:
+            clusters.append(set())
+        clusters[-1].add(number)
+        reach = max(reach, start + extent)
+    return {x for found in clusters if len(found) > 1 and found & written for x in found}
 
 
 def number_tensor(number: float, dtype: DType) -> Tensor:

@@ -14,7 +14,7 @@ from ...ir.graph import Graph, Role
 from ...ir.types import Array, Shape
 from ...lowering.cpu.scheduler import Call
 from ...lowering.fusion.kernels import Library, Plan, Step
-from ..arrays import as_array, state_array, state_tensor, torch_dtype
+from ..arrays import as_array, overlapping, state_array, state_tensor, torch_dtype
 from ..backend import ArrayCall, BoundExecutable, Executable, Launch
 from .code import Code, plan_of
 from .llvm import host_machine
@@ -106,11 +106,16 @@ class _Bound(BoundExecutable):
 
         graph, addresses = executable.graph, []
         self._staged: list[tuple[Tensor, Shape | None, Tensor, bool]] = []
-        """State with gaps or repeats, a dense twin of each, and whether it is written."""
-        for value, tensor, order in zip(graph.inputs_of(Role.STATE), state, orders, strict=True):
-            if not (tensor if order is None else state_tensor(tensor, order)).is_contiguous():
+        """State that kernels cannot use in place, a dense twin of each, and if it is written."""
+        values = graph.inputs_of(Role.STATE)
+        written = {number for number, value in enumerate(values) if value in graph.updates}
+        # The plan takes inputs to be apart, and may write one before it has read another.
+        shared = overlapping(state, written) & written
+        for number, (value, tensor, order) in enumerate(zip(values, state, orders, strict=True)):
+            is_dense = (tensor if order is None else state_tensor(tensor, order)).is_contiguous()
+            if number in shared or not is_dense:
                 twin = torch.empty(value.shape, dtype=tensor.dtype, device="cpu")
-                self._staged.append((tensor, order, twin, value in graph.updates))
+                self._staged.append((tensor, order, twin, number in written))
                 tensor = twin
             addresses.append(tensor.data_ptr())
         self._frame = Frame(executable.loaded, addresses)

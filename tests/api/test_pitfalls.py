@@ -224,6 +224,25 @@ def test_a_copy_is_not_elided(device, size):
     assert_same_story(story, device)
 
 
+@pytest.mark.parametrize("size", [4, 4000])
+def test_state_that_is_reached_through_several_views(device, size):
+    def story(wrap):
+        flat = torch.randn(size)
+        same, first, second = flat.view(2, -1), flat[: size // 2 + 1], flat[size // 2 - 1 :]
+
+        @wrap
+        def f():
+            before = same.clone(), second.flip(0) @ first
+            flat.mul_(2).add_(1)
+            first.copy_(second.flip(0))
+            return before, second + 1
+
+        for _ in range(3):
+            yield f(), flat
+
+    assert_same_story(story, device, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("as_graph", [False, True])
 def test_strides_are_not_assumed(device, as_graph):
     def f(x):
