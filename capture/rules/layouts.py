@@ -14,7 +14,19 @@ from ..meta import Meta
 
 
 def _is_channels_last(x: Tensor) -> bool:
-    return x.ndim in (4, 5) and x.stride(1) < x.stride(-1) and x.stride(1) != 0
+    """As eager's kernels judge it: by the order of the strides, with or without gaps."""
+    if x.ndim not in (4, 5):
+        return False
+    shape, strides = x.shape, x.stride()
+    if not all(type(n) is int for n in (*shape, *strides)):
+        return 0 != strides[1] < strides[-1]  # More comparisons would restrict the named sizes.
+    reach = strides[1]
+    for axis in (1, *range(x.ndim - 1, 1, -1)):
+        if strides[axis] < reach:
+            return False
+        reach = strides[axis] * shape[axis]
+    # With one element in each image, the strides tell nothing.
+    return strides[0] >= reach > strides[1] > 0 and x.numel() > 0
 
 
 def following(described: Meta | None, *tensors: Tensor) -> Meta | None:

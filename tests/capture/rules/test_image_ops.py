@@ -106,6 +106,19 @@ def test_channels_last_results_have_the_strides_of_eager():
     assert_cases_match_eager([(function, x) for function in functions], "ndarray", **LOOSE)
 
 
+@pytest.mark.parametrize("shape", [(2, 4, 3, 5), (1, 4, 3, 5), (2, 1, 3, 5), (2, 4, 1, 1)])
+def test_a_convolution_of_any_permuted_image_has_the_strides_of_eager(shape):
+    orders = itertools.permutations(range(4))
+    images = [torch.empty_permuted(shape, order).normal_() for order in orders]
+    weight = torch.randn(3, shape[1], 2, 2)
+
+    def convolved(images):
+        return [F.conv2d(x, weight, padding=1) for x in images]
+
+    actual = ws.compile(convolved, device="ndarray")(images)
+    assert [x.stride() for x in actual] == [x.stride() for x in convolved(images)]
+
+
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
 def test_padding_may_also_crop(mode):
     amounts = [(2, 3), (-1, 3), (2, -2), (0, 0), (-1, -1)]
