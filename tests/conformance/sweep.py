@@ -106,6 +106,7 @@ def _run_in_child(options, keys):
 
 def main(argv=None):
     options = parse(argv)
+    os.environ["WHOLESTEP_CACHE_MB"] = "0"
     options.results.parent.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)  # A thread pool does not survive a fork.
     importlib.import_module("wholestep.entry_points")  # Once, not in every child.

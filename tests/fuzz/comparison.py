@@ -1,11 +1,14 @@
 """Compares random programs with eager, and cuts down those that differ."""
 
+import collections
 from dataclasses import replace
+from unittest import mock
 
 from fuzz.programs import repeats_elements
 
 import wholestep as ws
 from support import assert_close
+from wholestep.runtime.cpu import llvm
 
 
 def _strides(x):
@@ -50,6 +53,13 @@ def _compare(program, actual, expected, actual_buffers, expected_buffers):
     _assert_same("aliasing of", actual + actual_buffers, expected + expected_buffers)
 
 
+def _writing_code_for(processor):
+    fields = dict(zip(("vector_bytes", "registers", "threads"), processor or (), strict=False))
+    return mock.patch.object(
+        llvm, "host_machine", return_value=llvm.host_machine()._replace(**fields)
+    )
+
+
 def fault_of(programs, device):
     """What goes wrong when all of `programs` are compiled as one function, or None."""
     expected = [program.instantiate() for program in programs]
@@ -60,7 +70,8 @@ def fault_of(programs, device):
         return [function(*given) for function, given in zip(functions, arguments, strict=True)]
 
     try:
-        results = ws.compile(together, device=device)(arguments)
+        with _writing_code_for(programs[0].processor):
+            results = ws.compile(together, device=device)(arguments)
         wanted_buffers = (x[2] for x in expected)
         for compared in zip(programs, results, wanted, buffers, wanted_buffers, strict=True):
             _compare(*compared)
@@ -71,13 +82,22 @@ def fault_of(programs, device):
 
 def faults(programs, device):
     """Each failing program and its fault. Programs share a compilation until one of them fails."""
+    batches = collections.defaultdict(list)
+    for program in programs:
+        # `cpu` has no kernel for a sort, and would give the whole batch to XLA.
+        route = program.processor, ".sort(" in str(program)
+        batches[program if device in ("ndarray", "tch") else route].append(program)
+    return [pair for batch in batches.values() for pair in _bisected(batch, device)]
+
+
+def _bisected(programs, device):
     fault = fault_of(programs, device) if programs else None
     if fault is None:
         return []
     if len(programs) == 1:
         return [(programs[0], fault)]
     middle = len(programs) // 2
-    found = faults(programs[:middle], device) + faults(programs[middle:], device)
+    found = _bisected(programs[:middle], device) + _bisected(programs[middle:], device)
     return found or [(programs[0], AssertionError(f"only with the programs after it: {fault}"))]
 
 

@@ -6,9 +6,11 @@ rounding cannot put an element on the other side of one.
 
 import math
 
-from fuzz.programs import Generator, Program
+from fuzz.programs import Generator, Program, processor_for
 
 SIZES = (1, 2, 3, 4, 5, 7, 8, 9, 12, 16, 17, 24, 31, 32, 33, 48, 64, 65, 96, 130, 257, 600)
+WIDE = (32, 48, 64, 128)
+"""Channels for which 3x3 convolutions have an algorithm of their own."""
 MAX_ELEMENTS = 300_000
 ROUNDING = {"float32": 2e-4, "float64": 1e-10}
 
@@ -46,11 +48,22 @@ class _Layers(Generator):
             loss, given = " + ".join(weighed), ", ".join(leaves)
             line = f"grads = torch.autograd.grad({loss}, [{given}], materialize_grads=True)"
             if self.attempt(self.body, line, exact=False):
-                returned += [f"grads[{i}]" for i in range(len(leaves))]
+                returned += self.descend(leaves)
         parts = map(tuple, (self.setup, self.body, returned))
-        return Program(self.seed, *parts, ROUNDING[self.dtype])
+        return Program(self.seed, *parts, ROUNDING[self.dtype], processor_for(self.seed))
+
+    def descend(self, leaves):
+        """For each leaf, its gradient, or itself after an update in place."""
+        share, results = self.pick([0, 0.5, 1]), []
+        for position, name in enumerate(leaves):
+            line = f"{name}.detach().mul_(0.5).sub_(grads[{position}])"
+            updates = self.random.random() < share and self.attempt(self.body, line, exact=False)
+            results.append(f"{name}.detach()" if updates else f"grads[{position}]")
+        return results
 
     def first_shape(self):
+        if self.random.random() < 0.12:
+            return [self.pick([1, 2, 3]), self.pick(WIDE), *self.random.choices(range(3, 31), k=2)]
         while True:
             shape = [self.pick(SIZES) for _ in range(self.pick([1, 2, 2, 3, 3, 4, 4, 4, 4, 5]))]
             if len(shape) > 3:
@@ -76,13 +89,19 @@ class _Layers(Generator):
         if not x.ndim:
             return None
         inner = x.shape[-1]
-        outer, form = self.width(max(x.numel() // inner, inner)), self.random.randrange(6)
+        outer, form = self.width(max(x.numel() // inner, inner)), self.random.randrange(8)
         if form == 0:
             return f"{name}.mT @ {name} / {x.shape[-2]}" if x.ndim > 1 and inner < 700 else None
         if form == 1 and x.numel() * outer <= 4 * MAX_ELEMENTS:
             return f"{name} @ {self.tensor([*x.shape[:-2], inner, outer], summed=inner)}"
         if form == 2:
             return f"{name} @ {self.tensor([inner], summed=inner)}"
+        if form == 3:
+            gate, up = (self.tensor([outer, inner], summed=inner) for _ in range(2))
+            return f"F.silu(F.linear({name}, {gate})) * F.linear({name}, {up})"
+        if form == 4 and x.ndim > 1 and len(x) < 10 and inner < 300:
+            weights = (self.tensor([inner, inner], summed=inner) for _ in range(2))
+            return f"recur({name}, {', '.join(weights)})"
         bias = self.tensor([outer]) if self.pick([True, False]) else None
         return f"F.linear({name}, {self.tensor([outer, inner], summed=inner)}, {bias})"
 
@@ -93,6 +112,9 @@ class _Layers(Generator):
     def convolution(self, name, x):
         if x.ndim < 3 or x.shape[1] > 130:
             return None
+        if x.ndim == 4 and x.shape[1] in WIDE and self.random.random() < 0.6:
+            weight = self.tensor([self.pick(WIDE), x.shape[1], 3, 3], summed=9 * x.shape[1])
+            return f"F.conv2d({name}, {weight}, padding={self.per_axis(x, [0, 1, 1, 2])})"
         channels, size = x.shape[1], self.per_axis(x, [1, 2, 3, 3, 3, 3, 4, 5])
         groups = self.pick([1, 1, 1, channels, math.gcd(channels, 4)])
         each = self.pick([1, 1, 2]) if groups > 4 else min(self.width(x.numel() // channels), 130)

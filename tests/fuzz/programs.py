@@ -9,7 +9,7 @@ import functools
 import math
 import random
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -35,7 +35,14 @@ def data(seed, dtype, *shape):
     )
 
 
-_NAMES = {"torch": torch, "F": torch.nn.functional, "data": data, "noise": noise}
+def recur(steps, from_input, from_state):
+    states = [steps[0].tanh()]
+    for x in steps[1:]:
+        states.append((x @ from_input + states[-1] @ from_state).tanh())
+    return torch.stack(states)
+
+
+_NAMES = {"torch": torch, "F": torch.nn.functional, "data": data, "noise": noise, "recur": recur}
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,8 @@ class Program:
     returned: tuple[str, ...]
     rounding: float = 0.0
     """How far a result may be from eager's, as a share of its largest element or of 1."""
+    processor: tuple[int, int, int] | None = None
+    """Vector bytes, registers and threads that `cpu` writes code for, if not this machine's."""
 
     def instantiate(self):
         """The function, its arguments, and the buffers under all that it can reach."""
@@ -65,7 +74,8 @@ class Program:
     def __str__(self):
         body = [*self.body, f"return [{', '.join(self.returned)}]"]
         header = f"def program({', '.join(self.names('a'))}):"
-        return "\n".join([*self.setup, header, *(f"    {line}" for line in body)])
+        note = [f"# processor={self.processor}"] if self.processor else []
+        return "\n".join([*note, *self.setup, header, *(f"    {line}" for line in body)])
 
 
 def generate(seed):
@@ -74,7 +84,13 @@ def generate(seed):
 
 def generate_wide(seed):
     """With axes on both sides of a vector's width, and tensors that several threads share."""
-    return Generator(seed, sizes=(1, 2, 3, 7, 8, 9, 16, 17, 33, 64, 70, 300)).program()
+    program = Generator(seed, sizes=(1, 2, 3, 7, 8, 9, 16, 17, 33, 64, 70, 300)).program()
+    return replace(program, processor=processor_for(seed))
+
+
+def processor_for(seed):
+    """LLVM splits vectors that are too wide, so code for any of these runs anywhere."""
+    return [None, (64, 32, 48), (16, 32, 10), (32, 16, 7), (16, 16, 1)][seed % 5]
 
 
 def repeats_elements(x):

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import os
 import pathlib
 import re
 import sys
@@ -25,7 +26,9 @@ def parse_options():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--seeds", type=int, nargs="+", help="run only these")
     parser.add_argument("--devices", nargs="+", default=["ndarray", "cpu"])
-    parser.add_argument("--batch", type=int, default=25, help="programs in one compilation")
+    parser.add_argument(
+        "--batch", type=int, default=50, help="programs compiled at once"
+    )
     parser.add_argument("--reports", type=int, default=3, help="how many of a kind to cut down")
     return parser.parse_args()
 
@@ -37,14 +40,14 @@ def kind_of(fault):
 
 def main():
     options = parse_options()
+    os.environ["WHOLESTEP_CACHE_MB"] = "0"
     warnings.filterwarnings("ignore", module="<program>|<string>")
     seeds = options.seeds or range(options.first_seed, options.first_seed + options.count)
     matched, failed = collections.Counter(), collections.defaultdict(list)
     for start in tqdm(range(0, len(seeds), options.batch), mininterval=5, disable=None):
         programs = list(map(KINDS[options.kind], seeds[start : start + options.batch]))
         for device in options.devices:  # Each is given only what those before it got right.
-            batches = [[x] for x in programs] if device in ("ndarray", "tch") else [programs]
-            for program, fault in [x for batch in batches for x in faults(batch, device)]:
+            for program, fault in faults(programs, device):
                 programs.remove(program)
                 alike = failed[device, kind_of(fault)]
                 alike.append(program.seed)

@@ -18,9 +18,7 @@ from fuzz.programs import Program, generate, generate_wide
     ],
 )
 def test_random_programs_match_eager(make, device, count):
-    programs = list(map(make, range(count)))
-    batches = [programs] if device == "xla:cpu" else [[program] for program in programs]
-    found = [pair for batch in batches for pair in faults(batch, device)]
+    found = faults(list(map(make, range(count))), device)
     wrong = [report(program, fault, device) for program, fault in found if not is_refusal(fault)]
     assert not wrong, "\n".join(wrong)
     assert len(found) <= count // 10
@@ -34,11 +32,10 @@ def test_a_difference_is_found_in_a_batch_and_cut_down():
     setup = ("b0 = data(0, torch.float32, 3)", "a1 = b0")
     body = ("t0 = a1 * 2", "t1 = a1 + (type(a1) is torch.Tensor)")
     differing = Program(-1, setup, body, ("t0", "t1"))
-    ((program, fault),) = faults([Program(0, setup, (), ("a1",)), differing], "ndarray")
+    ((program, fault),) = faults([Program(0, setup, (), ("a1",)), differing], "cpu")
     text = report(program, fault, "ndarray")
     assert body[1] in text and body[0] not in text
 
 
-def test_programs_that_once_differed():
-    for seed in (3441, 7955, 9969, 10145):
-        assert not faults([generate(seed)], "ndarray")
+def test_programs_that_once_differed(lowered_device):
+    assert not faults(list(map(generate, (78, 3441, 7955, 9969, 10145))), lowered_device)
