@@ -85,16 +85,28 @@ class Builder:
 
     def build(self) -> list[Piece]:
         ends = self._ends()
-        self._homes = {under_reshapes(x): end for x, end in reversed(ends) if not end.replaces}
-        self._roots = {under_reshapes(x) for x, _ in ends}
+        self._homes = {x: end for x, end in reversed(ends) if not end.replaces}
+        self._roots = {x for x, _ in ends}
         stored = choose_stored(self._graph, self._target)
         for node in self._graph.nodes:
             self._orders[node] = preferred_order(node, self._orders)
             if node in stored and (node.size or node.parts):
                 self.reader.restart()
                 self._store(node)
+        # All of the old state is read before any is replaced, so that a swap works.
+        replacements = []
         for value, end in ends:
-            self._finish(value, end)
+            held = self._held.get(value)
+            if held is not None and held.buffer.place == end.place:
+                continue
+            if end.replaces is None:
+                self._finish(value, held, end)
+                continue
+            if held is None or value.op == "input" or self._is_state(held.buffer):
+                held = self._copy(value, tuple(range(value.ndim)))
+            replacements.append((value, held, end))
+        for replacement in replacements:
+            self._finish(*replacement)
         return self.pieces
 
     def _ends(self) -> list[tuple[Value, Buffer]]:
@@ -108,17 +120,9 @@ class Builder:
             ends.append(
                 (new, Buffer(old.dtype, old.size, old.place, old if self._uses[state] else None))
             )
-        return [(value, end) for value, end in ends if value.size]
+        return [(under_reshapes(value), end) for value, end in ends if value.size]
 
-    def _finish(self, value: Value, end: Buffer) -> None:
-        value = under_reshapes(value)
-        held = self._held.get(value)
-        if held is not None and held.buffer.place == end.place:
-            return
-        is_input = held is None or value.op == "input" or self._is_state(held.buffer)
-        if end.replaces and is_input:
-            # Through a temporary, so that no cycle of updates, such as a swap, can arise.
-            held = self._copy(value, tuple(range(value.ndim)))
+    def _finish(self, value: Value, held: Held | None, end: Buffer) -> None:
         self.reader.restart()
         domain, at = _whole(value.shape, None)
         read = self.reader.read(value, at) if held is None else load(held, at)
