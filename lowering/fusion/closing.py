@@ -12,7 +12,7 @@ from .bodies import Body
 from .expr import INNER, Access, Expr, Rewriter, make, picked, walk
 from .index import Axis, Index, of, strides_of, weighted_sum
 from .kernels import Factor, Kernel, Library, Loops, Parameter, Product, Store, View
-from .pieces import ROWS
+from .pieces import ROWS, Strided, Write
 from .reading import Buffer
 
 
@@ -32,7 +32,9 @@ def close(body: Body, shared: dict[Hashable, Kernel]) -> Closed:
     for buffer in body.buffers:
         numbers[buffer] = owners.setdefault(buffer.replaces or buffer, len(owners))
     lowest = [buffer.size for buffer in owners]
-    for access in (*body.loads, *body.writes, *main.operands, *main.results):
+    accesses: list[Access | Write | Strided] = [*body.loads, *body.writes]
+    accesses += [*main.operands, *main.results]
+    for access in accesses:
         number = numbers[access.buffer]
         lowest[number] = max(0, min(lowest[number], access.offset.low))
     written = {numbers[buffer] for buffer in body.written}

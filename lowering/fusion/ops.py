@@ -31,7 +31,7 @@ def _windows(x: Array, *, first: int, sliding: Sliding, starts: Shape) -> Array:
         picks.append(
             (start + np.arange(count)[:, None] * step + np.arange(taps) * gap).reshape(shape)
         )
-    return x[(*[slice(None)] * first, *picks)]
+    return x[(slice(None),) * first + tuple(picks)]
 
 
 def _mosaic(*parts: Array, shape: Shape, regions: Sequence[Placement]) -> Array:

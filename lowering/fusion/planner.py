@@ -9,17 +9,17 @@ from collections.abc import Callable, Hashable, Sequence
 
 from ...ir.graph import Graph
 from .bodies import Body, build_bodies
+from .building import Builder
 from .closing import Closed, close
 from .grouping import Group, group_pieces
 from .kernels import Kernel, Plan, Step, Target
 from .memory import plan_memory
-from .pieces import Builder
 
 
 def plan(graph: Graph, target: Target) -> Plan:
     """The graph has no composites but those that the target claims; see `rules` for the rest."""
-    builder = Builder(graph, target)
-    bodies = build_bodies(group_pieces(builder.build()))
+    work = Builder(graph, target).build()
+    bodies = build_bodies(group_pieces(work.pieces))
     shared: dict[Hashable, Kernel] = {}
     closed = [close(body, shared) for body in bodies]
     after = _dependencies(bodies)
@@ -29,7 +29,7 @@ def plan(graph: Graph, target: Target) -> Plan:
     scratch_bytes = plan_memory([bodies[i] for i in order], times, target.alignment)
     position = {old: new for new, old in enumerate(order)}
     steps = [_step(bodies[i], closed[i], sorted(position[x] for x in after[i])) for i in order]
-    return Plan(steps, builder.reader.constants, scratch_bytes)
+    return Plan(steps, work.reader.constants, scratch_bytes)
 
 
 def _dependencies(bodies: Sequence[Body]) -> list[set[int]]:

@@ -6,7 +6,7 @@ import functools
 import os
 import threading
 
-import llvmlite.binding as llvm
+import llvmlite.binding as llvm  # type: ignore[import-untyped]
 
 from ...lowering.cpu.machine import Machine
 

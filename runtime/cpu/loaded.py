@@ -33,8 +33,8 @@ class Loaded:
         words = []
         for name, tasks, places in code.steps:
             words += [addresses[name], tasks, len(places)]
-            for space, number, offset in places:
-                words += [self.first[space] + number, offset]
+            for region, number, offset in places:
+                words += [self.first[region] + number, offset]
         self.steps = np.array(words, np.int64)
         self.constants = np.frombuffer(code.constants, np.uint8)
         most_tasks = max((tasks for _, tasks, _ in code.steps), default=1)
@@ -68,7 +68,7 @@ class Frame:
             loaded.scratch.address + loaded.max_threads * loaded.per_thread
         )
         words[first[Space.CONSTANT]] = loaded.constants.ctypes.data
-        words[first[Space.STATE] : first[Space.STATE] + len(state)] = state
+        words[first[Space.STATE] : first[Space.STATE] + len(state)] = list(state)
         for number in range(loaded.numbers.size // 8):
             words[first[Space.NUMBER] + number] = ctypes.addressof(self._numbers) + 8 * number
         self._address = ctypes.addressof(words)

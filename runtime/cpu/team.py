@@ -15,6 +15,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 from ...lowering.cpu.scheduler import Board
 
@@ -68,8 +69,8 @@ class Team:
         """Without OpenMP: has each further thread call `help` with its number."""
         self._words[Board.OPEN] = threads
         while len(self._helpers) < threads - 1:
-            self._helpers.append(jobs := queue.SimpleQueue())
-            arguments = jobs, len(self._helpers)
+            self._helpers.append(queue.SimpleQueue())
+            arguments = self._helpers[-1], len(self._helpers)
             threading.Thread(target=_serve, args=arguments, name="wholestep", daemon=True).start()
         for jobs in self._helpers[: threads - 1]:
             if jobs.empty():
@@ -84,7 +85,7 @@ class Team:
         self.openmp, self._may_use_openmp = (0, 0), False
 
 
-def _address(function: ctypes._CFuncPtr) -> int:
+def _address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
