@@ -1,0 +1,52 @@
+"""Plans of random graphs compute what the graphs do, without a race, for any kind of target."""
+
+import pytest
+from plan_support import run_plan
+from random_graphs import RandomGraph
+
+from kernel_support import assert_agree, seeds
+from wholestep.ir.interpreter import run_graph
+from wholestep.ir.passes.rewrite import rewrite
+from wholestep.lowering.cpu.pipeline import plan_for_cpu, prepare
+from wholestep.lowering.fusion.kernels import Loops, Target
+from wholestep.lowering.fusion.planner import plan
+from wholestep.lowering.fusion.rules import rules
+
+_BATCH = 25
+
+
+def for_the_cpu(graph):
+    return plan_for_cpu(prepare(graph))
+
+
+def unsimplified_with_short_partial_sums(graph):
+    target = Target(lambda node: node.op == "scan", lambda rows, length, is_contiguous: 4)
+    return plan(rewrite(graph, rules), target)
+
+
+def with_a_library_and_batched_launches(graph):
+    target = Target(
+        lambda node: node.op in ("scan", "dot"),
+        lambda rows, length, is_contiguous: length if is_contiguous else 5,
+        inline_scalars=True,
+        result_order=lambda node, _: tuple(reversed(range(node.ndim))) if node.ndim == 3 else None,
+        batch=lambda kernel: len(kernel.inner) if isinstance(kernel, Loops) else None,
+    )
+    return plan(rewrite(graph, rules), target)
+
+
+@pytest.mark.parametrize("batch", seeds(6))
+@pytest.mark.parametrize(
+    "planner",
+    [for_the_cpu, unsimplified_with_short_partial_sums, with_a_library_and_batched_launches],
+)
+def test_a_plan_computes_what_its_graph_does(planner, batch):
+    for number in range(batch * _BATCH, (batch + 1) * _BATCH):
+        sketch = RandomGraph([number, len(planner.__name__)], (1, 2, 3, 4, 5, 6, 7), most=600)
+        graph = sketch.graph(sketch.outputs, sketch.updates)
+        try:
+            actual = run_plan(planner(graph), graph, *sketch.data)
+            assert_agree(actual, run_graph(graph, *sketch.data))
+        except Exception as error:
+            error.add_note(f"graph number {number}:\n{graph}")
+            raise
