@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 
 from .graph import Graph
 from .registry import OPS
@@ -54,11 +55,26 @@ def bytes_moved(node: Value) -> int:
     return result_bytes(node) + sum(map(_stored_bytes, node.operands))
 
 
-def _stored_bytes(value: Value) -> int:
-    viewed = value.type.nbytes
+def fused_bytes(nodes: Sequence[Value]) -> int:
+    """What one kernel for all of `nodes`, which are in order, reads and writes."""
+    computed = {node for node in nodes if node.op not in VIEW_OPS}
+    read = {
+        x: min(_stored_bytes(x), node.type.nbytes) if node.op == "gather" else _stored_bytes(x)
+        for node in computed or nodes[-1:]
+        for x in node.operands
+        if _viewed(x) not in computed and _viewed(x).op != "constant"
+    }
+    return sum(read.values()) + sum(map(result_bytes, nodes[-1:]))
+
+
+def _viewed(value: Value) -> Value:
     while value.op in VIEW_OPS and value.op != "result":
         value = value.operands[0]
-    return min(viewed, value.type.nbytes)
+    return value
+
+
+def _stored_bytes(value: Value) -> int:
+    return min(value.type.nbytes, _viewed(value).type.nbytes)
 
 
 def peak_temporary_bytes(graph: Graph) -> int:

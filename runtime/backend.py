@@ -96,6 +96,10 @@ class Backend(ABC):
     def compile(self, graph: Graph) -> Executable:
         """`graph` has no checks: the runtime has turned them into ordinary values."""
 
+    def remark(self, graph: Graph) -> str:
+        """Anything about how it runs `graph` that a user would not expect. For reports."""
+        return ""
+
     def code_version(self) -> str | None:
         """Stored code fits wherever this is equal. None if the back end stores no code."""
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -61,6 +62,7 @@ class _Step(NamedTuple):
     reads: Sequence[Value]
     gives: Sequence[Value | None]
     """None for a result that nothing uses."""
+    listing: Callable[[], str]
 
 
 class _Partitioned(Executable):
@@ -84,13 +86,18 @@ class _Partitioned(Executable):
             self.dead_after[last_reader[value]].append(value)
         self.read_early = set(last_reader)
 
+    def listing(self) -> str:
+        parts = [*(step.listing() for step in self.steps), self.last.listing()]
+        return "\n\n".join(filter(None, parts))
+
     def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
         return _Bound(self, state, orders)
 
 
 def _compiled_step(segment: Segment, compile: Callable[[Graph], Executable]) -> _Step:
-    bound = compile(segment.graph).bind([], [])
-    return _Step(lambda tensors: bound.run(tensors, ()), segment.arguments, segment.outputs)
+    executable = compile(segment.graph)
+    run = functools.partial(executable.bind([], []).run, numbers=())
+    return _Step(run, segment.arguments, segment.outputs, executable.listing)
 
 
 def _torch_step(node: Value, results: dict[int, Value]) -> _Step:
@@ -105,7 +112,8 @@ def _torch_step(node: Value, results: dict[int, Value]) -> _Step:
         # A branch may return a view of state, which the last segment must not be given.
         return computed if node.op == "foreign" else list(map(copy_of, computed))
 
-    return _Step(run, reads, [results.get(index) for index in range(len(node.parts))])
+    gives = [results.get(index) for index in range(len(node.parts))]
+    return _Step(run, reads, gives, lambda: f"# PyTorch runs {node.attrs.get('target', node.op)}")
 
 
 class _Bound(BoundExecutable):

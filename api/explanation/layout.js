@@ -7,19 +7,26 @@ const MOST_CHILDREN = 48;
 function buildTree(data) {
   const box = (kind, label) => ({ kind, label, children: [], edges: [], open: false });
   const groups = data.groups.map((group) => box(group.kind, group.label));
-  const leaves = data.ops.map((op) => ({ ...box("op", op.op), op }));
-  // A box joins its parent when its first op comes up, so children are in program order.
-  const attach = (child, index) => {
-    const parent = (child.parent = groups[index]);
-    parent.children.push(child);
-    if (!parent.parent && index) attach(parent, data.groups[index].parent);
-  };
+  const leaves = data.ops.map((op, position) => ({ ...box("op", op.op), op, position }));
+  const attach = (child, index) => (child.parent = groups[index]).children.push(child);
+  groups.forEach((group, index) => index && attach(group, data.groups[index].parent));
   leaves.forEach((leaf) => attach(leaf, leaf.op.group));
-  const root = groups[0] ?? box("graph", "graph");
+  const root = groups[0];
+  sortByPosition(root);
   tidy(root);
   leaves.forEach((leaf) => leaf.op.from.forEach((index) => connect(leaves[index], leaf)));
   root.open = true;
   return { root, leaves };
+}
+
+// A box stands where most of its arithmetic runs, though an optimizer's scalars may run first.
+function sortByPosition(box) {
+  if (box.op) return void (box.weight = box.op.flops + 1);
+  box.children.forEach(sortByPosition);
+  box.children.sort((a, b) => a.position - b.position);
+  const total = (term) => box.children.reduce((sum, child) => sum + term(child), 0);
+  box.weight = total((child) => child.weight);
+  box.position = total((child) => child.weight * child.position) / box.weight;
 }
 
 function tidy(box, depth = 0) {

@@ -9,7 +9,7 @@ const LINES_PER_BLOCK = 200;
 const HELP =
   "Click a box to open or close it. Boxes are grouped by pass, module and source line, and a " +
   "green one is a single kernel, into which the ops inside it are fused. The red bar is a box's " +
-  "share of the time. A dashed edge leads back to a module that is called again. " +
+  "share of the time. A dashed edge leads back to a box that has more to do later. " +
   "Views and constants are left out.";
 
 function add(parent, tag, attributes = {}, text = "") {

@@ -14,7 +14,7 @@ from ..ir.value import Value
 from ..runtime.backend import Launch
 from .program import Program
 from .text import printable
-from .timing import Timing
+from .timing import Timing, totals
 
 _Path = tuple[tuple[str, str], ...]
 """The kind and the label of each group around an op, from the outside in."""
@@ -89,35 +89,42 @@ def _path_of(source: Source | None) -> _Path:
 def _placed(program: Program) -> Iterator[_Placed]:
     """The ops of the kernels if the back end lists them, and otherwise the graph's own."""
     launches = program.executable.launches
-    if any(launch.nodes for launch in launches):
+    if program.timing.is_by_launch or any(launch.nodes for launch in launches):
         return _in_kernels(launches, program.timing)
     return _unfused(program.graph, program.timing)
 
 
 def _unfused(graph: Graph, timing: Timing) -> Iterator[_Placed]:
-    if timing.is_by_launch:  # Only each source's time is known.
-        totals: collections.defaultdict[Source | None, float] = collections.defaultdict(float)
-        for source, seconds in timing.shares:
-            totals[source] += seconds
-        counts = collections.Counter(node.source for node in filter(_is_drawn, graph.nodes))
-        times = [totals[node.source] / max(counts[node.source], 1) for node in graph.nodes]
-    else:
-        times = list(timing.seconds)
-    for node, seconds in zip(graph.nodes, times, strict=True):
+    for node, seconds in zip(graph.nodes, timing.seconds, strict=True):
         if _is_drawn(node):
             yield _Placed(node, _path_of(node.source), seconds)
 
 
 def _in_kernels(launches: Sequence[Launch], timing: Timing) -> Iterator[_Placed]:
-    """A kernel lies in the module of its costliest op."""
-    times = timing.seconds if timing.is_by_launch else [0.0] * len(launches)
+    """A kernel lies in the module, or at the line, that most of its arithmetic comes from."""
+    times = timing.seconds if timing.is_by_launch else _estimated(launches, timing)
     for index, (launch, seconds) in enumerate(zip(launches, times, strict=True)):
         nodes = list(filter(_is_drawn, launch.nodes)) or launch.nodes[-1:]  # Or it only copies.
         weights = [cost.flops(node) + 1 for node in nodes]
+        work: collections.Counter[_Path] = collections.Counter()
+        for node, weight in zip(nodes, weights, strict=True):
+            work[_path_of(node.source)] += weight
         kernel = "library" if launch.library else "kernel", f"#{index + 1} {launch.name}"
-        path = (*_path_of(next(iter(launch.sources), None)), kernel)
+        path = (*max(work, key=work.__getitem__, default=()), kernel)
         for node, weight in sorted(zip(nodes, weights, strict=True), key=lambda x: x[0].serial):
             yield _Placed(node, path, seconds * weight / sum(weights))
+
+
+def _estimated(launches: Sequence[Launch], timing: Timing) -> list[float]:
+    """Kernels that were not timed share each source's time by their arithmetic."""
+    seconds = totals([timing], lambda source: source)
+    work: collections.Counter[Source | None] = collections.Counter()
+    for node in (node for launch in launches for node in launch.nodes):
+        work[node.source] += cost.flops(node) + 1
+    return [
+        sum(seconds.get(x.source, 0) * (cost.flops(x) + 1) / work[x.source] for x in launch.nodes)
+        for launch in launches
+    ]
 
 
 class _Edges:

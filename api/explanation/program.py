@@ -43,6 +43,10 @@ class Program:
         return self.temporary_bytes + sum(value.type.nbytes for value in held)
 
     @cached_property
+    def remark(self) -> str:
+        return self.device.backend.remark(self.graph)
+
+    @cached_property
     def timing(self) -> Timing:
         with call_lock:
             return measure(self.graph, self.executable)

@@ -51,6 +51,7 @@ def facts(report: Report) -> Iterator[tuple[str, str]]:
     yield "fallbacks", ", ".join(report.fallbacks) or "none"
     if not (programs := report._programs):
         return
+    yield from (("note", x.remark) for x in programs if x.remark)
     yield (
         "nodes",
         " forward, ".join(f"{len(x.graph.nodes):,}" for x in programs)

@@ -7,7 +7,7 @@ import functools
 import sys
 import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from ..ir.value import Value
 from ..runtime.arrays import new_tensor
 from ..runtime.backend import Executable, Launch
 
+K = TypeVar("K")
 OUTSIDE_MODULES = "(outside any module)"
 NO_LINE = "(added by the compiler)"
 # On made-up data, a loop may never end, and someone else's kernel may do anything.
@@ -42,9 +43,9 @@ class Timing(NamedTuple):
     is_by_launch: bool
 
 
-def totals(timings: Sequence[Timing], key: Callable[[Source | None], str]) -> dict[str, float]:
+def totals(timings: Sequence[Timing], key: Callable[[Source | None], K]) -> dict[K, float]:
     """The slowest first."""
-    found: collections.defaultdict[str, float] = collections.defaultdict(float)
+    found: collections.defaultdict[K, float] = collections.defaultdict(float)
     for source, seconds in (share for timing in timings for share in timing.shares):
         found[key(source)] += seconds
     return {name: x for name, x in sorted(found.items(), key=lambda item: -item[1]) if x}
@@ -65,7 +66,7 @@ def measure(graph: Graph, executable: Executable) -> Timing:
         ]
         return Timing("measured for each kernel on this device", shares, seconds, True)
     library, seconds = _time_each_op(graph)
-    method = f"measured op by op on {library}'s CPU kernels, since this device times no kernels"
+    method = f"measured op by op on {library}'s CPU kernels, since its own could not be timed"
     if skipped := sorted({node.op for node in graph.nodes if node.op in _NOT_RUN}):
         method += f"; leaves out {', '.join(skipped)} ops"
     shares = [Share(node.source, x) for node, x in zip(graph.nodes, seconds, strict=True)]

@@ -41,6 +41,15 @@ class CpuBackend(Backend):
             return self._xla.compile(graph)
         return CpuExecutable(graph, generate(plan_for_cpu(prepared), machine))
 
+    def remark(self, graph: Graph) -> str:
+        from ...lowering.cpu.pipeline import prepare, uncovered
+
+        for node in uncovered(prepare(graph), llvm.host_machine()):
+            if node.source and node.op not in ("foreign", "result"):
+                op = f"{node.source.describe_op(node.op)} at {node.source}"
+                return f"XLA runs this graph, since no kernel is generated for {op}"
+        return ""
+
     def code_version(self) -> str:
         """XLA's code holds its own version, so that generated code fits with any JAX or none."""
         return f"{llvm.version()}, {llvm.host_machine().threads} threads, {host_processor()}"

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -22,10 +23,11 @@ from ...ir import ops
 from ...ir.graph import Graph, Role
 from ...ir.types import Array, Shape, TensorType
 from ...ir.value import Value
+from ...lowering.xla import prepare
 from ...lowering.xla.packing import PackedGraph
 from ..arrays import ALIGNMENT, as_array, memory_at, numpy_dtype, state_array, tensor_at
-from ..backend import ArrayCall, BoundExecutable, Executable
-from . import internals
+from ..backend import ArrayCall, BoundExecutable, Executable, Launch
+from . import internals, kernels
 from .buffers import Buffers
 from .compiler import compile_graph
 from .resident import adopted, can_ever_move, is_unaliased, move_if_safe, resident_under
@@ -39,6 +41,9 @@ _ADDRESSES_KEPT = 64
 
 
 class HostExecutable(Executable):
+    _unprepared: Graph | None = None
+    """Set if the code was stored, since `graph` is then only an outline."""
+
     def __init__(self, graph: Graph, code: bytes | None = None) -> None:
         self.graph, self.packed = graph, PackedGraph(graph)
         device, packed = internals.host_device(), self.packed.graph
@@ -69,6 +74,15 @@ class HostExecutable(Executable):
     def listing(self) -> str:
         return self.compiled.as_text() or ""
 
+    @functools.cached_property
+    def launches(self) -> Sequence[Launch]:  # type: ignore[override]
+        stored = self._unprepared
+        packed = self.packed if stored is None else PackedGraph(prepare(stored, "xla:cpu"))
+        return kernels.launches_in(self.listing(), packed.graph)
+
+    def time_launches(self) -> list[float] | None:
+        return kernels.profile(self, self.graph)
+
     def serialize(self) -> bytes:
         """One line with the version and what the passes did to the packing, then XLA's code."""
         position = {entry.value: index for index, entry in enumerate(self.graph.inputs)}
@@ -88,7 +102,9 @@ class HostExecutable(Executable):
             value = graph.inputs[position].value
             updates[value] = value if is_read else ops.full_like(value, 0)
         outputs = [ops.full_like(value, 0) for value in graph.outputs]
-        return HostExecutable(Graph(graph.inputs, outputs, updates), executable)
+        restored = HostExecutable(Graph(graph.inputs, outputs, updates), executable)
+        restored._unprepared = graph
+        return restored
 
 
 class _Bound(BoundExecutable):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -85,6 +85,26 @@ def deserialized(
     )
     described: Any = tuple(stages.ArgInfo(x, donated=False) for x in given), {}
     return stages.Compiled(executable.load(), [], described, jax.tree.structure([0] * len(results)))
+
+
+def traced(run: Callable[[], object]) -> list[tuple[str, float]]:
+    """Each event's name and start in nanoseconds. Empty while the user's own profile is taken.
+
+    `jax.profiler.trace` would initialize the user's JAX.
+    """
+    from jaxlib import _profiler
+
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level, options.enable_hlo_proto = 0, False
+    try:
+        session = _profiler.ProfilerSession(options)
+        try:
+            run()
+        finally:
+            planes = session.stop_and_get_profile_data().planes
+    except jax.errors.JaxRuntimeError:
+        return []
+    return [(x.name, x.start_ns) for plane in planes for line in plane.lines for x in line.events]
 
 
 def memory_holders(tensor: Tensor) -> tuple[int, int, int]:

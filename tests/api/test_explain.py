@@ -36,7 +36,7 @@ def explained(model, *args, device="ndarray"):
     return ws.explain(compiled)
 
 
-@pytest.mark.parametrize("device", ["ndarray", "cpu"])
+@pytest.mark.parametrize("device", ["ndarray", "cpu", "xla:cpu"])
 def test_work_memory_and_time_are_told_by_line_and_module(device):
     report = explained(Lopsided(), torch.ones(64, 4), device=device)
     assert report.flops == 64 * (2 * 4 * 512 + 512 + 2 * 512 * 1024 + 1024)
@@ -47,6 +47,37 @@ def test_work_memory_and_time_are_told_by_line_and_module(device):
     line = Lopsided.forward.__code__.co_firstlineno
     assert set(report.time_by_line) == {f"{__file__}:{line + 1}", f"{__file__}:{line + 2}"}
     assert "return getattr(self, self.name)(x)" in str(report) == repr(report)
+
+
+def ranked(x):
+    y = (x @ x).tanh()
+    return y.sort().values
+
+
+def test_the_kernels_of_xla_are_timed_even_if_they_come_from_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("WHOLESTEP_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("WHOLESTEP_CACHE_MB", "10")
+    line = ranked.__code__.co_firstlineno
+    for compilations in (1, 0):
+        report = explained(ranked, torch.ones(64, 64), device="xla:cpu")
+        assert report.compilations == compilations and report.launches >= 3
+        assert "measured for each kernel on this device" in str(report)
+        assert {f"{__file__}:{line + 1}", f"{__file__}:{line + 2}"} <= set(report.time_by_line)
+
+
+def test_a_graph_that_cpu_gives_to_xla_says_why():
+    report = explained(lambda x: x.tanh(), torch.ones(4, dtype=torch.complex64), device="cpu")
+    assert "since no kernel is generated for aten.tanh at test_explain.py:" in str(report)
+    assert "note" not in str(explained(torch.tanh, torch.ones(4), device="cpu"))
+
+
+def test_a_profile_of_the_users_own_is_left_running(tmp_path):
+    import jax
+
+    report = explained(ranked, torch.ones(4, 4), device="xla:cpu")
+    with jax.profiler.trace(tmp_path):
+        assert "measured op by op" in str(report)
+    assert list(tmp_path.rglob("*.xplane.pb"))
 
 
 def test_explaining_changes_no_state():
@@ -65,6 +96,17 @@ def test_the_ir_after_each_pass_and_the_generated_code():
     assert "softmax(" in passes["capture"] and len(passes) > 2
     assert "softmax(" not in report.passes[-1][1] and "exp(" in report.passes[-1][1]
     assert "HloModule" in report.code
+
+
+@pytest.mark.filterwarnings("ignore:.*has no lowering")
+def test_the_code_on_both_sides_of_a_fallback_is_listed():
+    doubled = torch.library.custom_op(
+        "explained::doubled", lambda x: x * 2, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    doubled.register_fake(torch.empty_like)
+    report = explained(lambda x: doubled(x.sin()).exp(), torch.ones(3), device="flex")
+    before, after = report.code.split(f"# PyTorch runs {report.fallbacks[0]}")
+    assert "sin(" in before and "exp(" in after and "explained.doubled" in str(report)
 
 
 def test_a_backward_pass_that_was_compiled_apart_is_included():
@@ -107,7 +149,7 @@ def test_names_stay_text_and_the_page_needs_no_network(tmp_path):
     assert "&lt;img" in report._repr_html_() and "<img" in str(report) and "\x1b" not in str(report)
 
 
-@pytest.mark.skipif(not os.environ.get("WHOLESTEP_TEST_BROWSER"), reason="run by make test-long")
+@pytest.mark.skipif(not os.environ.get("WHOLESTEP_TEST_BROWSER"), reason="run by make test-browser")
 def test_the_page_of_a_large_graph_in_a_browser(tmp_path):
     from playwright.sync_api import sync_playwright
 

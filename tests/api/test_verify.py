@@ -4,6 +4,7 @@ import runpy
 import tempfile
 import types
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -16,6 +17,8 @@ from support import assert_close, batch, state_of, trainer
 from wholestep.capture.rules import table
 from wholestep.ir import ops
 from wholestep.ir.passes.pipeline import CLEAN_UP
+from wholestep.lowering.cpu.functions import FLOAT32_FUNCTIONS
+from wholestep.lowering.triton.scalars import LIBDEVICE
 from wholestep.lowering.xla import products
 from wholestep.lowering.xla.primitives import LOWERINGS
 from wholestep.runtime.torch_kernels import KERNELS
@@ -123,7 +126,7 @@ def test_random_ops_raise_no_false_alarm():
         optimizer.step()
         return h.detach(), torch.multinomial(h.detach().flatten().softmax(0), 2)
 
-    report = ws.verify(step, torch.randn(2, 2, 4, 8), device="ndarray", steps=2)
+    report = ws.verify(step, torch.randn(2, 2, 4, 8), device="cpu", steps=2)
     assert report.ok, report
 
 
@@ -134,15 +137,26 @@ def test_rounding_that_adam_magnifies_raises_no_false_alarm():
     assert report.ok, report
 
 
-def test_a_wrong_lowering_is_named_and_reproduced(monkeypatch):
+@pytest.mark.parametrize(
+    ("device", "rules", "wrong"),
+    [
+        ("xla:cpu", LOWERINGS, lambda x: jax.lax.tanh(x) * 1.002),
+        ("cpu", FLOAT32_FUNCTIONS, FLOAT32_FUNCTIONS["erf"]),
+        ("triton:interpret", LIBDEVICE, "erf"),
+    ],
+    ids=["xla", "cpu", "triton"],
+)
+def test_a_wrong_lowering_is_named_and_reproduced(monkeypatch, device, rules, wrong):
+    if device.startswith("triton"):
+        pytest.importorskip("triton")
     twin, (x, y) = trainer(torch.optim.SGD, Net), batch()
+    assert ws.verify(torch.tanh, x, device=device, steps=1).ok
     with monkeypatch.context() as planted:
-        right = LOWERINGS["tanh"]
-        planted.setitem(LOWERINGS, "tanh", lambda x: right(x) * 1.002)
-        report = ws.verify(twin.step, x, y, device="xla:cpu")
+        planted.setitem(rules, "tanh", wrong)
+        report = ws.verify(twin.step, x, y, device=device)
         assert not report.ok and report.steps == 1
         assert (
-            "'xla:cpu' device gives wrong results for the IR op tanh, from aten.tanh in model"
+            f"'{device}' device gives wrong results for the IR op tanh, from aten.tanh in model"
             in report.cause
         )
         assert report.source.code == "return self.last(self.first(x).tanh())"
