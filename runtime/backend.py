@@ -100,6 +100,10 @@ class Backend(ABC):
         """Anything about how it runs `graph` that a user would not expect. For reports."""
         return ""
 
+    def tuned(self) -> Backend:
+        """The back end for `Options(tune=True)`, which may take longer to find faster code."""
+        return self
+
     def code_version(self) -> str | None:
         """Stored code fits wherever this is equal. None if the back end stores no code."""
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import functools
 import importlib
@@ -146,6 +147,11 @@ class Device:
     @functools.cached_property
     def backend(self) -> Backend:
         return self._factory(self._name)
+
+    def tuned(self) -> Device:
+        device = copy.copy(self)
+        device.backend = self.backend.tuned()
+        return device
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Device) and other._name == self._name

@@ -60,7 +60,7 @@ def _tilings(kernel: Product, settings: Settings) -> list[Tiling]:
     per_thread = 128 if held == 1 and target.capability >= 90 else 64 if held <= 2 else 32
     per_thread = per_thread if held <= 5 else 16
     sizes = kernel.rows.size, kernel.columns.size, math.prod(kernel.depth)
-    found: dict[Tiling, None] = {}
+    found: dict[Tiling, bool] = {}
     for tiling in table:
         pairs = zip(tiling, sizes, strict=False)
         rows, columns, depth = (max(16, min(edge, next_power_of_two(n))) for edge, n in pairs)
@@ -69,10 +69,11 @@ def _tilings(kernel: Product, settings: Settings) -> list[Tiling]:
         stages = min(tiling.stages, target.shared_bytes // stage_bytes, blocks(sizes[2], depth))
         stages = stages if target.platform == "cuda" else min(stages, 2)
         programs = kernel.batch.size * blocks(sizes[0], rows) * blocks(sizes[1], columns)
-        fits = rows * columns <= per_thread * warps * 32 and programs >= _ENOUGH_PROGRAMS
-        if fits or tiling is table[-1]:
-            found[Tiling(rows, columns, depth, warps, stages)] = None
-    return list(found)[:_TIMED_TILINGS]
+        if rows * columns <= per_thread * warps * 32 or tiling is table[-1]:
+            is_likely = programs >= _ENOUGH_PROGRAMS or tiling is table[-1]
+            found[Tiling(rows, columns, depth, warps, stages)] = is_likely
+    likely = [tiling for tiling, is_likely in found.items() if is_likely][:_TIMED_TILINGS]
+    return list(dict.fromkeys([*likely, *found])) if settings.tune else likely
 
 
 def _dtype(kernel: Product) -> DType:
@@ -131,7 +132,7 @@ class Products:
         assert isinstance(step.kernel, Product)
         kernel, work = on_real_numbers(step.kernel), Work.of([step])
         flops = 2 * math.prod((*(axis.size for axis in kernel[1:4]), *kernel.depth))
-        is_timed = flops >= MIN_TIMED_FLOPS
+        is_timed = flops >= MIN_TIMED_FLOPS or self._settings.tune
         read = {x.attr.buffer for x in expressions(kernel.stores) if x.op == "load"}
         key = kernel, updates_in_place(step, read)
         if key not in self._bodies:

@@ -23,6 +23,8 @@ class Settings(NamedTuple):
     target: Target
     tf32: bool = False
     deterministic: bool = False
+    tune: bool = False
+    """Whether every product is timed, in every tiling that fits the registers."""
 
 
 class Work(NamedTuple):

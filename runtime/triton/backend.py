@@ -19,21 +19,24 @@ from .machine import Machine
 
 
 class TritonBackend(Backend):
-    def __init__(self, target: Target, machine: Machine | None) -> None:
-        self._target, self._machine = target, machine
+    def __init__(self, target: Target, machine: Machine | None, tune: bool = False) -> None:
+        self._target, self._machine, self._tune = target, machine, tune
         self.tensor_devices = ("cuda" if machine is None else machine.device.type,)
 
     def compile(self, graph: Graph) -> Executable:
-        return TritonExecutable(graph, self._target, self._machine)
+        return TritonExecutable(graph, self._target, self._machine, tune=self._tune)
+
+    def tuned(self) -> Backend:
+        return TritonBackend(self._target, self._machine, tune=True)
 
     def code_version(self) -> str | None:
         if isinstance(self._machine, Interpreter):
             return None
-        _, tf32, deterministic = settings_now(self._target)
-        return f"triton {triton.__version__} {self._target} {tf32=} {deterministic=}"
+        _, tf32, deterministic, tune = settings_now(self._target, self._tune)
+        return f"triton {triton.__version__} {self._target} {tf32=} {deterministic=} {tune=}"
 
     def deserialize(self, graph: Graph, code: bytes) -> Executable:
-        return TritonExecutable(graph, self._target, self._machine, json.loads(code))
+        return TritonExecutable(graph, self._target, self._machine, json.loads(code), self._tune)
 
 
 def cross_backend(target: str) -> Backend:

@@ -31,9 +31,9 @@ MIN_RECORDED_CALLS = 5
 _PER_CALL = (Space.ARGUMENT, Space.OUTPUT)
 
 
-def settings_now(target: Target) -> Settings:
+def settings_now(target: Target, tune: bool) -> Settings:
     tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32" and target.platform == "cuda"
-    return Settings(target, tf32, torch.are_deterministic_algorithms_enabled())
+    return Settings(target, tf32, torch.are_deterministic_algorithms_enabled(), tune)
 
 
 def _library_settings() -> tuple[Any, ...]:
@@ -162,7 +162,7 @@ class Bound(BoundExecutable):
 
     def wants_rebinding(self) -> bool:
         loaded = self._loaded
-        now = settings_now(loaded.settings.target), _library_settings()
+        now = settings_now(loaded.settings.target, loaded.settings.tune), _library_settings()
         return not loaded.health.is_lost and now != (loaded.settings, self._library_settings)
 
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:

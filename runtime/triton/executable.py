@@ -36,19 +36,22 @@ class TritonExecutable(Executable):
         target: Target,
         machine: Machine | None,
         stored: Any = None,
+        tune: bool = False,
         inner: bool = False,
     ) -> None:
         """With no machine it is only compiled. An `inner` graph runs in the middle of another."""
         self._graph, self._target, self._machine, self._is_inner = graph, target, machine, inner
         self._health = Health()
-        self._build(settings_now(target), stored or {})
+        self._build(settings_now(target, tune), stored or {})
 
     def _build(self, settings: Settings, stored: Any) -> None:
         graph, target, machine = self._graph, self._target, self._machine
         program, inner = lower(graph, settings), []
 
         def compile_inner(graph: Graph) -> Function:
-            inner.append(TritonExecutable(graph, target, machine, stored, inner=True))
+            inner.append(
+                TritonExecutable(graph, target, machine, stored, settings.tune, inner=True)
+            )
             bound = machine and inner[-1].bind([], [])
             return lambda tensors: bound.run(tensors, ())
 
@@ -95,7 +98,8 @@ class TritonExecutable(Executable):
             raise DeviceError(
                 f"this code was only compiled for {self._target}. Load it on such a GPU to run it."
             )
-        if (settings := settings_now(self._target)) != self._loaded.settings:
+        settings = settings_now(self._target, self._loaded.settings.tune)
+        if settings != self._loaded.settings:
             self._build(settings, {})
         # The buffers may serve later calls outside inference mode, and on another stream.
         with self._machine.session(), torch.inference_mode(False), plain_kernels():

@@ -210,7 +210,6 @@ def test_a_fault_after_a_write_loses_the_state_for_good(machine):
 def timed(machine, monkeypatch):
     monkeypatch.setattr("wholestep.lowering.triton.products.MIN_TIMED_FLOPS", 0)
     machine.identity = "a test"
-    monkeypatch.setattr(backend.TritonBackend, "code_version", lambda _: None)
     return machine
 
 
@@ -240,6 +239,13 @@ def test_timings_are_kept_on_disk(timed, monkeypatch, tmp_path):
         timed.identity = identity
         assert "library call" in check(torch.mm, x, x).code
         assert timed.counts.timed == count
+
+
+@pytest.mark.parametrize(("tune", "forms"), [(False, 0), (True, 3)])
+def test_a_small_product_is_timed_only_when_asked(machine, tune, forms):
+    machine.identity, x = "a test", torch.randn(40, 40)
+    assert_close(ws.compile(torch.mm, DEVICE, options=ws.Options(tune=tune))(x, x), x @ x)
+    assert machine.counts.timed == forms
 
 
 def test_tuning_leaves_the_users_state_alone(timed):
