@@ -6,6 +6,7 @@ import logging
 import weakref
 from collections.abc import Mapping
 
+from ..ir import collector
 from ..ir.fingerprint import fingerprint
 from ..ir.graph import Graph
 from .backend import Backend, Executable
@@ -54,7 +55,8 @@ class Compiler:
                 return executable
             if disk.limit and (executable := _restored(backend, graph, disk.get(key))):
                 return executable
-        executable = backend.compile(graph)
+        with collector.paused():
+            executable = backend.compile(graph)
         self.compilations += 1
         if key is not None and disk.limit and (code := executable.serialize()) is not None:
             disk.put(key, code)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import call
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,6 +23,7 @@ from .loaded import Frame, Loaded
 from .team import team
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 GENERATED = b"wholestep kernels\n"
@@ -119,28 +121,35 @@ class _Bound(BoundExecutable):
                 tensor = twin
             addresses.append(tensor.data_ptr())
         self._frame = Frame(executable.loaded, addresses)
-        self._outputs = [
-            functools.partial(
-                torch.empty, x.shape, dtype=torch_dtype(x.dtype), device=torch.device("cpu")
-            )
-            for x in graph.outputs
-        ]
+        self._outputs = [_allocator(x.shape, torch_dtype(x.dtype)) for x in graph.outputs]
         self._threads = torch.get_num_threads
 
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
-        frame = self._frame
-        dense = [x if x.is_contiguous() else x.detach().contiguous() for x in arguments]
-        outputs = [allocate() for allocate in self._outputs]
+        frame, outputs, copies = self._frame, [*map(call, self._outputs)], []
         with team.lock:
-            words = frame.words
-            for word, tensor in enumerate(dense, frame.arguments):
+            words, word = frame.words, frame.arguments
+            for tensor in arguments:
+                if not tensor.is_contiguous():
+                    copies.append(tensor := tensor.detach().contiguous())
                 words[word] = tensor.data_ptr()
+                word += 1
             for word, tensor in enumerate(outputs, frame.outputs):
                 words[word] = tensor.data_ptr()
-            for tensor, order, twin, _ in self._staged:
-                np.copyto(as_array(twin), state_array(tensor, order))
-            frame.call(numbers, self._threads())
-            for tensor, order, twin, is_written in self._staged:
-                if is_written:
-                    np.copyto(state_array(tensor, order), as_array(twin))
+            (self._call_staged if self._staged else frame.call)(numbers, self._threads())
         return outputs
+
+    def _call_staged(self, numbers: Sequence[float], threads: int) -> None:
+        for tensor, order, twin, _ in self._staged:
+            np.copyto(as_array(twin), state_array(tensor, order))
+        self._frame.call(numbers, threads)
+        for tensor, order, twin, is_written in self._staged:
+            if is_written:
+                np.copyto(state_array(tensor, order), as_array(twin))
+
+
+def _allocator(shape: Shape, dtype: torch.dtype) -> Callable[[], Tensor]:
+    import torch
+
+    if not shape:  # A loss. This way has fewer arguments to parse, and takes half the time.
+        return functools.partial(torch.empty_like, torch.empty((), dtype=dtype, device="cpu"))
+    return functools.partial(torch.empty, shape, dtype=dtype, device=torch.device("cpu"))
