@@ -64,7 +64,7 @@ def _device_for(captured: CapturedGraph, settings: Settings) -> Device:
                 f"inputs with .to('{reachable[-1]}'), or choose another device.",
                 user_source(),
             )
-    return device
+    return device.tuned() if settings.options.tune else device
 
 
 def _compile(
