@@ -20,6 +20,10 @@ class ShardedBackend(Backend):
         executable.device_count = self._cluster.size
         return executable
 
+    def remark(self, graph: Graph) -> str:
+        split = "the batch and the state" if self._split_state else "the batch"
+        return f"XLA runs this graph, since it is sharded, and splits {split}"
+
     def _compile(self, graph: Graph) -> Executable:
         prepared = prepare_for_partitioner(graph, self._name, self._cluster.size)
         return ShardedExecutable(graph, prepared, self._cluster, self._split_state)

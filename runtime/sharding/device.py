@@ -47,12 +47,6 @@ class ShardedDevice(Device):
         self.strategy = strategy
 
     @property
-    def method(self) -> str:
-        """For a report: `cpu` and `flex` run other code here than they do alone."""
-        split = "the batch" if self.strategy == "data" else "the batch and the state"
-        return f"{self.strategy}: XLA compiles all kernels, and splits {split}"
-
-    @property
     def cluster(self) -> Cluster:
         from .cluster import cluster_for
 

@@ -94,8 +94,9 @@ def main():
     ours, eager = normalized_trainer(), normalized_trainer()
     step = ws.compile(ours.step, shard=os.environ.get("SHARD", "fsdp"))
     training_equals_eager(step, ours, eager)
-    faults_of_one_process_are_raised_in_both(step, ours)
-    arguments_and_draws_are_those_of_one_run()
+    if "MISTAKES" in os.environ:
+        faults_of_one_process_are_raised_in_both(step, ours)
+        arguments_and_draws_are_those_of_one_run()
     if RANK == 0:  # Alone, with no call that the other has to join.
         torch.save([ours.model.state_dict(), ours.optimizer.state_dict()], FOLDER / "checkpoint")
         torch.save(state_of(eager), FOLDER / "expected")

@@ -18,6 +18,7 @@ from support import assert_close, assert_same_state, batch, state_of, trainer
 from wholestep.ir import ops
 from wholestep.ir.graph import Graph, Input, Role
 from wholestep.ir.types import FLOAT32
+from wholestep.runtime.sharding import cluster
 from wholestep.runtime.sharding.layout import choose_layouts
 
 
@@ -84,6 +85,28 @@ def test_fsdp_leaves_a_quarter_of_the_state_on_each_device_and_resumes_on_one():
     assert_same_state(resumed, eager)
     del step
     assert bytes_by_device() == before
+
+
+@pytest.mark.parametrize("shard", ["data", "fsdp"])
+@pytest.mark.parametrize("name", [None, "cpu", "flex"])
+def test_the_usual_devices_shard_and_say_that_xla_runs_them(name, shard):
+    weight, x = torch.randn(8, 5), torch.randn(6, 5)
+    step = ws.compile(lambda x: weight.add_(x.mean(0)).sum(), device=name, shard=shard)
+    expected = weight + x.mean(0)
+    assert_close((step(x), weight), (expected.sum(), expected))
+    report = str(ws.explain(step))
+    assert f"device: {name or 'flex'} x 4" in report
+    assert "XLA runs this graph, since it is sharded" in report
+    assert ("and the state" in report) == (shard == "fsdp")
+
+
+def test_one_device_alone_gets_a_warning(monkeypatch):
+    first = jax.devices("cpu")[:1]
+    monkeypatch.setattr(jax, "devices", lambda platform: first)
+    monkeypatch.setattr(cluster, "cluster_for", cluster.cluster_for.__wrapped__)
+    with pytest.warns(ws.errors.WholestepWarning, match="has found one cpu device"):
+        step = ws.compile(ws.trace(torch.sin, torch.ones(3)), "cpu", shard="data")
+    assert ws.explain(step).devices == 1
 
 
 def test_a_check_that_fails_on_the_devices_changes_nothing():
@@ -171,7 +194,7 @@ def test_awkward_shapes_are_split_with_little_padding():
     ]
 
 
-@pytest.mark.parametrize("name", ["ndarray", "tch"])
+@pytest.mark.parametrize("name", ["ndarray", "tch", "triton:interpret"])
 def test_a_device_that_cannot_shard_says_so(name, monkeypatch):
     opening = re.escape(f"Distributed operations are not supported for device Device('{name}')")
     with pytest.raises(ws.errors.DeviceError, match=f"^{opening}"):

@@ -58,7 +58,7 @@ def assert_checkpoint_is_whole(folder):
 
 
 def test_two_processes_train_as_one_until_one_is_killed(tmp_path):
-    with job("1:SIGKILL", tmp_path, PATIENCE=str(PATIENCE)) as (survivor, _):
+    with job("1:SIGKILL", tmp_path, PATIENCE=str(PATIENCE), MISTAKES="1") as (survivor, _):
         # Not for its exit, which JAX holds back until the other's heartbeat is overdue.
         deadline = time.monotonic() + PATIENCE
         while survivor.poll() is None and time.monotonic() < deadline:
@@ -88,7 +88,7 @@ def test_the_survivor_of_any_loss_ends(ending, tmp_path):
 
 @long
 def test_torchrun_starts_a_job(tmp_path):
-    settings = environment(SHARD="data", PATIENCE=str(PATIENCE))
+    settings = environment(SHARD="data", MISTAKES="1", PATIENCE=str(PATIENCE))
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     place = ["--master-addr=127.0.0.1", f"--master-port={settings['MASTER_PORT']}"]
     command = [*launcher, *place, JOB, "finishes", tmp_path]
