@@ -1,5 +1,6 @@
 """Random IR graphs with state, whose values stay whole and small, so that results are exact."""
 
+import contextlib
 import math
 
 from kernel_support import Sketch
@@ -8,6 +9,10 @@ from wholestep.ir.graph import Role
 from wholestep.ir.types import BFLOAT16, FLOAT32, FLOAT64, INT32, INT64
 
 _LIMIT = 50
+
+
+class _TooLargeError(Exception):
+    pass
 
 
 class RandomGraph(Sketch):
@@ -21,9 +26,10 @@ class RandomGraph(Sketch):
         favoured = [self.choice(_STEPS) for _ in range(6)]
         for _ in range(self.between(2, 18)):
             x = self.choice(self._values[-2:] if self.between(0, 2) else self._values)
-            new = self.choice(self.choice([favoured, _STEPS]))(self, x)
-            if new is not None and 0 < new.size <= most:
-                self._values.append(new)
+            with contextlib.suppress(_TooLargeError):
+                new = self.choice(self.choice([favoured, _STEPS]))(self, x)
+                if new is not None and new.size <= most:
+                    self._values.append(new)
         self.outputs = [self._values[-1]] * self.between(0, 1)
         self.outputs += [self.choice(self._values) for _ in range(self.between(0, 3))]
         written = [self._state[n] for n in self.random.permutation(len(self._state))]
@@ -35,9 +41,13 @@ class RandomGraph(Sketch):
 
     def _shape(self, rank):
         shape = [self.choice(self._sizes) for _ in range(rank)]
-        return shape if math.prod(shape) <= self._most else shape[1:]
+        while math.prod(shape) > self._most:
+            shape.pop(0)
+        return shape
 
     def _fresh(self, shape):
+        if math.prod(shape) > self._most:
+            raise _TooLargeError
         kind = self.between(0, 6)
         if kind == 0:
             return ops.constant(self.random.integers(-4, 5, shape), FLOAT32)

@@ -6,12 +6,9 @@ from collections.abc import Callable
 
 from ...ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT64, DType, is_float
 from .builder import Register
-from .functions import FLOAT32_FUNCTIONS, per_lane
+from .functions import FLOAT32_FUNCTIONS, FLOAT64_FUNCTIONS, per_lane
 
-_FROM_C_LIBRARY = (
-    "exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc "
-    "lgamma pow atan2 nextafter"
-)
+_FROM_C_LIBRARY = ("lgamma", "pow", "nextafter")
 _INTRINSICS = {"floor": "floor", "ceil": "ceil", "round": "roundeven", "sqrt": "sqrt"}
 # Their result is an operand, a whole number or a bool, which needs no rounding to 16 bits.
 _EXACT = {"neg", "abs", "floor", "ceil", "round", "maximum", "minimum", "select", "bitcast"}
@@ -137,7 +134,7 @@ _OPS: dict[str, _Op] = {
     "le": _comparison("ole", "le"),
     "select": lambda _, condition, a, b: condition.choose(a, b),
 }
-SUPPORTED = {*_OPS, *_INTRINSICS, *_FROM_C_LIBRARY.split(), "cast", "bitcast"}
+SUPPORTED = {*_OPS, *_INTRINSICS, *FLOAT64_FUNCTIONS, *_FROM_C_LIBRARY, "cast", "bitcast"}
 COMBINERS = {
     "sum": "add",
     "prod": "mul",
@@ -160,8 +157,8 @@ def compute(op: str, dtype: DType, operand_dtype: DType, *operands: Register) ->
         result = _OPS[op](operand_dtype, *operands)
     elif op in _INTRINSICS:
         result = x.intrinsic(_INTRINSICS[op])
-    elif op in FLOAT32_FUNCTIONS and x.base == "float":
-        result = FLOAT32_FUNCTIONS[op](x)
+    elif op in (functions := FLOAT32_FUNCTIONS if x.base == "float" else FLOAT64_FUNCTIONS):
+        result = functions[op](*operands)
     else:
         result = per_lane(op, *operands)
     return result if op in _EXACT else _rounded(result, dtype)
