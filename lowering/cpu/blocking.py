@@ -7,7 +7,7 @@ wherever it lies. Either can take either part, so a large weight need not be pac
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..fusion.index import Axis, Index, axes_of
@@ -26,7 +26,9 @@ _MIN_DEPTH_BLOCK = 256
 _NEAR_BYTES = 512
 # Cycles for each element.
 _COPY, _TRANSPOSE, _GATHER, _STREAM, _ADD_UP = 0.35, 0.6, 1.0, 0.15, 0.25
+_FROM_FAR_CACHE = 1.2
 _TASK_CYCLES = 400
+_OUTWEIGHS = 2
 
 
 class Side(NamedTuple):
@@ -73,11 +75,16 @@ def _side(factor: Factor, axis: Axis) -> Side:
     return Side(factor.buffer, axis, Index(0, own), Index(factor.offset.constant, others))
 
 
-def _packing_cycles(side: Side, innermost_stride: int, lanes: int) -> float:
+def _extent(factor: Factor, kernel: Product) -> int:
+    reach = sum((size - 1) * abs(x) for size, x in zip(kernel.depth, factor.strides, strict=True))
+    return factor.offset.high - factor.offset.low + reach
+
+
+def _packing_cycles(side: Side, strides: Sequence[int], lanes: int) -> float:
     run = contiguous_run(side.axis, side.offset)
     if run == side.axis.size or run % lanes == 0:
         return _COPY
-    return _TRANSPOSE if innermost_stride == 1 else _GATHER
+    return _TRANSPOSE if 1 in strides else _GATHER
 
 
 def _sizes(total: int, unit: int, limit: int, most_parts: int) -> list[int]:
@@ -95,7 +102,9 @@ def _options(kernel: Product, machine: Machine, is_transposed: bool) -> Iterator
     first, second = pairs[::-1] if is_transposed else pairs
     scalars, vectors = _side(*first), _side(*second)
     summed = zip(kernel.depth, first[0].strides, second[0].strides, strict=True)
-    depth = merged(tuple(sorted(summed, key=lambda axis: (-abs(axis[2]), -abs(axis[1])))))
+    # Only the smaller operand can bear to be read out of order.
+    lead = 1 if _extent(first[0], kernel) > _OUTWEIGHS * _extent(second[0], kernel) else 2
+    depth = merged(tuple(sorted(summed, key=lambda axis: (-abs(axis[lead]), -abs(axis[3 - lead])))))
     dtype = kernel.parameters[scalars.buffer].dtype
     lanes, itemsize = machine.lanes(dtype), dtype.itemsize
     height, width, batches = scalars.axis.size, vectors.axis.size, kernel.batch.size
@@ -109,8 +118,12 @@ def _options(kernel: Product, machine: Machine, is_transposed: bool) -> Iterator
     is_near = abs(depth[-1][2]) * itemsize <= _NEAR_BYTES
     run = contiguous_run(vectors.axis, vectors.offset)
     packs_vectors = not is_near or run % (lanes if run == width else panel) > 0
-    per_scalar = _packing_cycles(scalars, depth[-1][1], lanes) if packs_scalars else _STREAM
-    per_vector = _packing_cycles(vectors, depth[-1][2], lanes) if packs_vectors else _STREAM
+    per_scalar = (
+        _packing_cycles(scalars, [x[1] for x in depth], lanes) if packs_scalars else _STREAM
+    )
+    per_vector = (
+        _packing_cycles(vectors, [x[2] for x in depth], lanes) if packs_vectors else _STREAM
+    )
     # Two multiply-adds start in each cycle, and each takes four.
     count = -(-width // lanes)
     full, rest = divmod(count, panel // lanes)
@@ -129,10 +142,12 @@ def _options(kernel: Product, machine: Machine, is_transposed: bool) -> Iterator
         fitting = max(_PANELS_BYTES // (columns * itemsize), _MIN_DEPTH_BLOCK)
         fitting = _MIN_DEPTH_BLOCK if packs_scalars else fitting
         passes = min(-(-terms // fitting), outermost)
+        held = -(-outermost // passes) * (terms // outermost) * columns * itemsize
+        slowed = fixed * (_FROM_FAR_CACHE if held > 2 * _PANELS_BYTES else 1)
         limit = height + unit if passes == 1 else _SUMS_BYTES // (columns * itemsize)
         for rows in _sizes(height, unit, limit, threads):
             down, across = -(-height // rows), -(-width // columns)
-            work = fixed + terms * (per_vector * width * down + per_scalar * height * across)
+            work = slowed + terms * (per_vector * width * down + per_scalar * height * across)
             work += height * width * _ADD_UP * (passes - 1)
             blocks = batches * down * across
             largest = work * min(rows, height) * min(columns, width) / (height * width)

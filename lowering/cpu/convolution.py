@@ -13,11 +13,11 @@ from ...ir.passes.rewrite import Rules
 from ...ir.types import Shape, widened
 from ...ir.value import Value
 from ..fusion.ops import mosaic, stored, windows
-from . import winograd
+from . import small_images, winograd
 from .images import channels_last, padded
 from .phases import phases
 
-rules = Rules(winograd.rules)
+rules = Rules(small_images.rules, winograd.rules)
 
 
 def _patches(x: Value, window: Window) -> Value:

@@ -119,6 +119,7 @@ class _Writer:
         strides = tuple(
             (x[0], x[which], unit * width) for x, unit in zip(depth, dense, strict=True)
         )
+        strides = tuple(sorted(strides, key=lambda axis: -abs(axis[1])))
         axis = Axis("p", side.axis.size)
         offset = side.offset.replace(lambda _: of(axis))
         lanes = width if width == TILE_ROWS else self.lanes

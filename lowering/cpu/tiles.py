@@ -20,6 +20,7 @@ _MAX_UNROLLED = 9
 _UNROLL = 4
 # Rows of an operand lie too far apart for the processor to fetch them ahead by itself.
 _ROWS_AHEAD = 8
+_FAR_ELEMENTS = 256
 _SHUFFLE_BYTES = 16
 """Shuffles are fast within this much of a vector."""
 
@@ -57,6 +58,9 @@ class Tile(NamedTuple):
         *a, b, c, accumulate = f.parameters
         base, lanes = self.base, self.lanes
         size = a.pop(0) if self.depth and not self.depth[0][0] else None
+        is_far = len(self.depth) > 1 and abs(self.depth[0][1]) > _FAR_ELEMENTS
+        is_short = math.prod(x[0] for x in self.depth[1:]) <= _MAX_UNROLLED
+        ahead = self.depth[0][1] * _ROWS_AHEAD if is_far and is_short else 0
         rows = (
             [(x, 0) for x in a]
             if self.row_stride is None
@@ -68,6 +72,8 @@ class Tile(NamedTuple):
         ) -> list[Register]:
             starts = {pointer: pointer.at(at_a, base) for pointer in a}
             start_b = b.at(at_b, base)
+            for pointer, offset in (rows[0], rows[-1]) if ahead else ():
+                prefetch(starts[pointer].at(offset + ahead, base))
             for step_a, step_b in steps:
                 vectors = [
                     start_b.at(step_b + n * lanes, base).load(base, lanes)
