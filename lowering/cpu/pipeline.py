@@ -15,7 +15,7 @@ from ..fusion.expr import neutral
 from ..fusion.kernels import Plan, Target
 from ..fusion.planner import plan
 from ..fusion.storage import VIEWS
-from . import attention, convolution, pooling
+from . import attention, convolution, pooling, sorting
 from .elementwise import SUPPORTED
 from .machine import Machine
 from .short_axes import widen_short_axes
@@ -26,7 +26,7 @@ _LONG_ROW, _ROW_CHUNK = 32768, 8192
 _LONG_COLUMN, _COLUMN_CHUNK = 256, 128
 # Each row of a wide array is a stream of its own, and a processor fetches only so many ahead.
 _WIDE, _STREAMS = 512, 16
-rules = Rules(fusion_rules.rules, pooling.rules, attention.rules)
+rules = Rules(fusion_rules.rules, pooling.rules, attention.rules, sorting.rules)
 
 
 @rules("dot")
@@ -56,12 +56,17 @@ def prepare(graph: Graph) -> Graph:
     return after_pass("widen short axes", widen_short_axes(graph))
 
 
+def _is_whole(node: Value) -> bool:
+    """Whether it has a kernel of its own, into which nothing is fused."""
+    return attention.is_claimed(node) or sorting.is_claimed(node)
+
+
 def uncovered(graph: Graph, machine: Machine) -> list[Value]:
     """The nodes of a prepared graph that there is no kernel for."""
     return [
         node
         for node in (*graph.nodes, *(root for root in graph.roots if root.op == "input"))
-        if (node.op not in _COVERED and not attention.is_claimed(node))
+        if (node.op not in _COVERED and not _is_whole(node))
         or any(
             is_complex(x.dtype) or (x.dtype == FLOAT16 and not machine.has_half)
             for x in (node, *node.operands)
@@ -80,8 +85,8 @@ def _chunk(rows: int, length: int, is_contiguous: bool) -> int:
 
 
 def _result_order(node: Value, number: int) -> Shape | None:
-    return attention.RESULT_ORDER if node.parts[number].ndim == 4 else None
+    return attention.RESULT_ORDER if node.parts and node.parts[number].ndim == 4 else None
 
 
 def plan_for_cpu(graph: Graph) -> Plan:
-    return plan(graph, Target(attention.is_claimed, _chunk, result_order=_result_order))
+    return plan(graph, Target(_is_whole, _chunk, result_order=_result_order))

@@ -15,8 +15,13 @@ from .loops import write_loops
 from .machine import Machine
 from .products import write_product
 from .scheduler import write_scheduler
+from .sorting import Sort
 
-_WHOLE_OPS: dict[str, type[Forward | Backward]] = {"attention": Forward, "attention_grad": Backward}
+_WHOLE_OPS: dict[str, type[Forward | Backward | Sort]] = {
+    "attention": Forward,
+    "attention_grad": Backward,
+    "argsort": Sort,
+}
 
 
 class Program(NamedTuple):

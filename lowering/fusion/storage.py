@@ -17,16 +17,8 @@ _CHEAP = (
     "eq ne lt le select cast bitcast"
 )
 _COSTS = dict.fromkeys(_CHEAP.split(), 1) | {"div": 4, "sqrt": 6, "rsqrt": 9, "pad": 2, "concat": 2}
-_COSTS |= {
-    "exp": 12,
-    "tanh": 14,
-    "erf": 16,
-    "log": 18,
-    "gather": 2,
-    "fma": 1,
-    "literal": 0,
-    "product": 0,
-}
+_COSTS |= {"exp": 12, "tanh": 14, "erf": 16, "expm1": 16, "log": 18, "log1p": 26}
+_COSTS |= {"gather": 2, "fma": 1, "literal": 0, "product": 0}
 _OTHER_COST = 60
 MAX_INLINED_PARTS = 4
 # Storing an element and loading it again takes about as long as this many additions.
