@@ -68,7 +68,7 @@ class Executable(ABC):
         """
 
     def bind_arrays(self, state: Sequence[Array]) -> ArrayCall:
-        """`bind` without torch. The arrays are C-contiguous, and each call updates them in place."""
+        """`bind` without torch. The arrays are C-contiguous, and calls update them in place."""
         raise DeviceError("this device runs only on torch tensors. For NumPy arrays, use 'cpu'.")
 
     def move_arrays(self, state: list[Array]) -> None:

@@ -58,7 +58,9 @@ class Compiler:
         with collector.paused():
             executable = backend.compile(graph)
         self.compilations += 1
-        if key is not None and disk.limit and (code := executable.serialize()) is not None:
+        # Compiling imports the generators, which may have been edited since the key was made.
+        is_kept = disk.limit and version == code_version(backend)
+        if key is not None and is_kept and (code := executable.serialize()) is not None:
             disk.put(key, code)
         return executable
 

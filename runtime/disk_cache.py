@@ -60,7 +60,13 @@ def _digest(key: str, code: bytes) -> bytes:
 
 def _is_trusted(status: os.stat_result) -> bool:
     """An entry is run, so it must not be one that another user could have written."""
-    return status.st_uid in (0, os.getuid()) and not status.st_mode & stat.S_IWOTH
+    is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return stat.S_ISREG(status.st_mode) and status.st_uid in (0, os.getuid()) and not is_shared
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    """A pipe in an entry's place would make a reader wait for ever."""
+    return os.open(path, flags | os.O_NONBLOCK)
 
 
 class DiskCache:
@@ -74,10 +80,9 @@ class DiskCache:
     def get(self, key: str) -> bytes | None:
         path = self.folder / f"{key}.code"
         try:
-            status = path.stat()
-            if not (stat.S_ISREG(status.st_mode) and _is_trusted(status)):
-                return None
-            with path.open("rb") as file:
+            with open(path, "rb", opener=_open_without_waiting) as file:
+                if not _is_trusted(os.fstat(file.fileno())):
+                    return None
                 digest, code = file.read(_DIGEST_BYTES), file.read()
         except OSError:
             return None

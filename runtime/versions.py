@@ -6,20 +6,9 @@ import functools
 import hashlib
 import platform
 import sys
-from pathlib import Path
 
-from .. import ir, lowering
 from .backend import Backend
-
-
-@functools.cache
-def compiler_digest() -> str:
-    """Of our own source: a version number would miss an edit or a checkout between releases."""
-    digest = hashlib.sha256()
-    for folder in map(Path, (*ir.__path__, *lowering.__path__, Path(__file__).parent)):
-        for path in sorted(folder.rglob("*.py")) or sorted(folder.rglob("*.pyc")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
+from .own_source import compiler_digest
 
 
 @functools.cache

@@ -1,9 +1,12 @@
 """Code that is stored and restored, calls on NumPy arrays, and the cache on disk."""
 
+import importlib
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +14,6 @@ import torch
 
 import wholestep as ws
 from support import assert_close, assert_same_state, batch, trainer
-from wholestep.runtime import versions
 from wholestep.runtime.cache import Compiler
 from wholestep.runtime.disk_cache import DiskCache
 
@@ -31,7 +33,7 @@ def compilations(device="xla:cpu"):
     return ws.explain(compiled).compilations
 
 
-@pytest.mark.parametrize("device", ["xla:cpu", "cpu"])
+@pytest.mark.parametrize("device", ["xla:cpu", "cpu", "flex"])
 def test_a_training_step_from_the_cache_trains_as_eager_does(folder, device):
     for expected in (1, 0):
         twin, eager = trainer(), trainer()
@@ -70,16 +72,36 @@ def test_a_damaged_entry_is_compiled_again_and_mended(folder):
     assert [compilations(), compilations()] == [1, 0]
 
 
-def test_another_compiler_source_does_not_get_old_code(folder, monkeypatch):
-    assert compilations() == 1
-    monkeypatch.setattr(versions, "compiler_digest", lambda: "edited")
-    assert compilations() == 1
+def test_an_edit_of_a_generator_is_never_served_old_code(folder, tmp_path):
+    """Not in a later process, and not through one that was running when the edit was made."""
+    package = tmp_path / "checkout" / "wholestep"
+    shutil.copytree(Path(ws.__file__).parent, package)
+    for layer in ("ir", "lowering", "runtime"):
+        source = Path(importlib.import_module(f"wholestep.{layer}").__file__).parent
+        shutil.copytree(source, package / layer, dirs_exist_ok=True)
+    ws.save(ws.trace(lambda x: x * 3, torch.ones(2)), package.parent / "f.wstep", targets=[])
+    script = """
+import sys, wholestep as ws
+if sys.argv[1] == "edit":
+    with open("wholestep/lowering/cpu/loops.py", "a") as file:
+        file.write("# Edited.")
+print(ws.load("f.wstep", "cpu")._compiler.compilations, ws.__file__)
+"""
+    for action, count in [("", 1), ("", 0), ("edit", 1), ("", 1), ("", 0)]:
+        command = [sys.executable, "-c", script, action]
+        done = subprocess.run(command, cwd=package.parent, capture_output=True, text=True)
+        assert (done.stdout, done.stderr) == (f"{count} {package / '__init__.py'}\n", "")
 
 
 def test_an_entry_that_anyone_could_have_written_is_not_run(folder):
     assert compilations() == 1
-    next(folder.iterdir()).chmod(0o666)
-    assert compilations() == 1
+    (entry,) = folder.iterdir()
+    for mode in (0o602, 0o620):
+        entry.chmod(mode)
+        assert compilations() == 1
+    entry.unlink()
+    os.mkfifo(entry)
+    assert [compilations(), compilations()] == [1, 0]
 
 
 def test_a_folder_that_cannot_be_written_is_harmless(folder):
