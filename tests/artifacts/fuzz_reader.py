@@ -106,12 +106,14 @@ def array_samples(folder):
 
 
 def fuzz(rounds, seed, folder):
-    whole, sections, samples = FIXTURE.read_bytes(), sections_of(FIXTURE), array_samples(folder)
+    whole, samples = FIXTURE.read_bytes(), array_samples(folder)
+    sections = [sections_of(x) for x in sorted(FIXTURE.parent.glob("*.wstep"))]
     path, outcomes = folder / "damaged", collections.Counter()
     for number in range(rounds):
         rng, kind = random.Random(f"{seed} {number}"), ("bytes", "sealed", "arrays")[number % 3]
+        path.unlink(missing_ok=True)
         if kind == "sealed":
-            write_sealed(path, damaged_sections(sections, rng))
+            write_sealed(path, damaged_sections(rng.choice(sections), rng))
         else:
             path.write_bytes(damaged_bytes(whole if kind == "bytes" else rng.choice(samples), rng))
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS_CAP)  # It ends the process.

@@ -1,7 +1,8 @@
-"""A file of the first format, which every later release has to read.
+"""Files of the first format, which every later release has to read.
 
-It was written from `Network` and `training` below, after one step. Never write it again: if this
-fails, the reader has to learn to translate what has changed.
+One was written from `Network` and `training` below, after one step, and holds native code. The
+other, from `every_op`, has each op of the first release. Never write them again: if this fails,
+the reader has to learn to translate what has changed.
 """
 
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from version_1_ops import every_op, rows
 
 import wholestep as ws
 from support import assert_close
@@ -81,3 +83,10 @@ def test_it_goes_on_training_as_eager_does(device, recwarn):
         draws += draw.tolist()
     assert_close(program.state_dict(), model.state_dict())
     assert draws == pytest.approx(DRAWS)
+
+
+def test_each_op_keeps_its_name_its_attributes_and_its_meaning():
+    program = ws.load(FIXTURE.with_name("version_1_ops.wstep"), device="ndarray")
+    for count in (6, 9):
+        actual, expected = program(rows(count)), every_op(rows(count))
+        assert_close(actual, expected, rtol=1e-4, atol=1e-4)
