@@ -7,6 +7,7 @@ the sizes are worked out symbolically, and they must agree with it.
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ from .numbers import size_of
 from .views import VIEWS, same
 
 Keywords = Sequence[tuple[str, Any]]
+_RESAMPLING_GRADIENT = re.compile(r"_?upsample_\w+_backward\.default")
 
 
 def infer(
@@ -38,6 +40,8 @@ def infer(
     if op.overloadpacket in VIEWS:
         bound = traits.bind(_plain(args), {name: _plain(x) for name, x in kwargs})
         found = VIEWS[op.overloadpacket](*bound)
+    elif _RESAMPLING_GRADIENT.fullmatch(op.__name__):  # Its kernel takes only plain ints.
+        found = Geometry.contiguous(tuple(_plain(args[2])))
     elif _is_in_place(traits) and isinstance(at_example, Meta):
         found = args[0].view
     elif torch.Tag.pointwise in op.tags and isinstance(at_example, Meta) and not traits.mutates:

@@ -50,6 +50,13 @@ def with_gradient(x):
     return torch.autograd.grad(loss, x)
 
 
+def resampled_gradient(x):
+    x = x.detach().requires_grad_()
+    modes = ("nearest", "bilinear", "bicubic")
+    loss = sum(F.interpolate(x[:, None], scale_factor=2, mode=m).sin().mean() for m in modes)
+    return torch.autograd.grad(loss, x)
+
+
 CARRIED = {
     "divisor": lambda x: x.sum(0) / x.shape[0] + x.sum(0) / len(x) + x.mean(),
     "floats": lambda x: x * x.numel() ** -0.5 + math.sqrt(x.size(1)) + math.log(x.size(0), 2),
@@ -79,6 +86,7 @@ CARRIED = {
     "alias": write_through_contiguous,
     "pad": padded_to_a_multiple,
     "gradient": with_gradient,
+    "resampled_gradient": resampled_gradient,
     "cond": lambda x: torch.cond(x.sum() > 0, lambda x: x.mean(1), lambda x: x[:, 0] * 2, (x,)),
 }
 
