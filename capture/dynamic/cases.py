@@ -35,6 +35,9 @@ def capture_dynamic(
 ) -> DynamicGraph:
     call = Flattened(args, kwargs)
     axes = named_axes(dynamic, function, args, kwargs, call, strict)
+    if not strict:  # A graph for an empty tensor is another graph, so that size is left as it is.
+        empty = {x.name for x in axes if call.tensors[x.position].shape[x.axis] == 0}
+        axes = [x for x in axes if x.name not in empty]
     try:
         example = Dimensions(axes, {}).sizes([x.shape for x in call.tensors])
     except GuardError as error:

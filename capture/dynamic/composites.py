@@ -15,7 +15,7 @@ from ..overrides import override
 aten = torch.ops.aten
 
 
-def _has_named_size(*tensors: Tensor) -> bool:
+def has_named_size(*tensors: Tensor) -> bool:
     return any(number_of(size) for x in tensors for size in x.shape)
 
 
@@ -24,9 +24,9 @@ def _interpolate(op: Any, _: Any, x: Tensor, size: list[int] | None, *options: A
     if (size is None) == (factors is None) or len(size or factors) != x.ndim - 2:
         return NotImplemented
     if size is not None:
-        is_named = _has_named_size(x) or any(map(number_of, size))
+        is_named = has_named_size(x) or any(map(number_of, size))
         return op(x, size, *aligned) if is_named else NotImplemented
-    if not _has_named_size(x):
+    if not has_named_size(x):
         return NotImplemented
     size = [torch.sym_int(n * factor) for n, factor in zip(x.shape[2:], factors, strict=True)]
     return op(x, size, *aligned, *factors)

@@ -42,6 +42,8 @@ def infer(
         found = VIEWS[op.overloadpacket](*bound)
     elif _RESAMPLING_GRADIENT.fullmatch(op.__name__):  # Its kernel takes only plain ints.
         found = Geometry.contiguous(tuple(_plain(args[2])))
+    elif op is torch.ops.aten.full.default:  # Its kernel takes no named size for the value.
+        found = Geometry.contiguous(tuple(_plain(args[0])))
     elif _is_in_place(traits) and isinstance(at_example, Meta):
         found = args[0].view
     elif torch.Tag.pointwise in op.tags and isinstance(at_example, Meta) and not traits.mutates:

@@ -21,8 +21,11 @@ from ..frames import Owner, user_source
 from ..internals import Op
 from ..memory import Cell, Place
 from ..replay.origins import Leaf
+from ..tensor import CapturedTensor
 from . import composites as composites
+from . import recurrent as recurrent
 from . import shapes
+from .indexing import take_named_indices
 from .numbers import SizeNumber
 from .views import same
 
@@ -56,6 +59,7 @@ class NamedSizes:
     @contextlib.contextmanager
     def active(self, recorder: Recorder) -> Iterator[None]:
         self._wrap = lambda size: SizeNumber(size, recorder).symbolic()
+        take_named_indices(CapturedTensor)
         assuming.facts = self.facts
         try:
             yield

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import wholestep as ws
 from support import assert_close
@@ -101,8 +102,23 @@ def test_stock_transformer_layers(training):
     assert_serves(function, make, {0: TEXT, 1: TEXT}, [(2, 5), (1, 1), (3, 4)])
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_a_recurrent_layer_serves_any_batch(kind):
-    layer = kind(3, 4, batch_first=True)
-    step = with_gradients(layer, lambda x: layer(x)[0].square().mean())
-    assert_serves(step, lambda n: [torch.randn(n, 2, 3)], {0: {0: "batch"}}, [[3], [1], [5]])
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (nn.LSTM, {"batch_first": True}),
+        (nn.LSTM, {"proj_size": 2, "bias": False, "bidirectional": True}),
+        (nn.GRU, {"num_layers": 2, "bidirectional": True}),
+        (nn.RNN, {"nonlinearity": "relu"}),
+    ],
+)
+def test_a_recurrent_layer_serves_any_batch(kind, options):
+    layer, axis = kind(3, 4, **options), 0 if options.get("batch_first") else 1
+
+    def loss(x):
+        return sum(y.flatten().cumsum(0).sin().mean() for y in tree_leaves(layer(x)))
+
+    def make(count):
+        return [torch.randn(2, count, 3).movedim(1, axis).contiguous()]
+
+    assert_serves(with_gradients(layer, loss), make, {0: {axis: "batch"}}, [[3], [1], [5]])

@@ -30,6 +30,7 @@ def shifted_write(x):
     y = x.clone()
     y[:, 1:] += x[:, :-1]
     y[-1, :, 0] = 5
+    y[..., x.shape[1] // 2, 1:] = 7
     return y
 
 
@@ -69,6 +70,7 @@ CARRIED = {
     "reshape": lambda x: x.transpose(0, 1).reshape(-1, 2),
     "slices": lambda x: (x[:, -1], x[:, 1:] * 2, x[:, :3] + 1, x[:, ::2] * 1, x[:, -2:] * 1),
     "index": lambda x: x[:, x.shape[1] - 1] + x.narrow(1, x.shape[1] // 2, 1).sum(1),
+    "mixed_index": lambda x: x[None, torch.tensor([0, 0]), x.shape[1] // 2, 1:],
     "arange": lambda x: x + torch.arange(x.shape[1])[:, None] + torch.arange(len(x), 0, -1).sum(),
     "mask": lambda x: (x @ x.mT).masked_fill(torch.ones(x.size(1), x.size(1)).triu(1) > 0, -9),
     "cat": lambda x: torch.cat([x, x[:, :1], x], 1).chunk(2, 2),
