@@ -16,7 +16,7 @@ from ..registry import OPS
 from ..source import Source
 from ..types import BOOL, DTYPES, Array, TensorType
 from ..value import Value
-from .text import MalformedError, decode_plain, encode_plain, expect, item, label
+from .text import MalformedError, NewerError, decode_plain, encode_plain, expect, item, label
 
 MAX_RANK = 32
 MAX_TENSOR_BYTES = 1 << 40
@@ -141,10 +141,9 @@ class Decoder:
         ]
         values = [entry.value for entry in inputs]
         for op, operands, types, source, *attrs in data["nodes"]:
-            if op not in OPS or op in _NEVER_STORED:
-                raise MalformedError(
-                    f"it has the op {op!r:.40}, which this release of wholestep does not know"
-                )
+            expect(op not in _NEVER_STORED, f"it has the op {op!r:.40}, which no file may hold")
+            if op not in OPS:
+                raise NewerError(f"it has the op {op!r:.40}, which this release does not know")
             parts = tuple(map(self.type, types)) if isinstance(types, list) else ()
             values.append(
                 Value(

@@ -24,6 +24,10 @@ class MalformedError(ValueError):
     """Says what is wrong, as a clause. Whoever reads the file adds its name."""
 
 
+class NewerError(MalformedError):
+    """The file is whole, but needs a later release."""
+
+
 def expect(condition: object, problem: str) -> None:
     if not condition:
         raise MalformedError(problem)

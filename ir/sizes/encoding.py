@@ -44,8 +44,8 @@ class _Decoder:
         match data:
             case ["real", "inf" | "-inf" | "nan" as spelled]:
                 return float(spelled)
-            case ["dim", str(name), example] if _is_int(example) and example > 0:
-                return formula("dim", name, example)
+            case ["dim", str(name), size] if name.isidentifier() and _is_int(size) and size > 0:
+                return formula("dim", name, size)
             case ["sum", *terms]:
                 return self._checked(polynomial(self._terms(terms, depth)))
             case [str(op), *args] if op in OPERATIONS and 1 <= len(args) <= 2 - (op == "round"):

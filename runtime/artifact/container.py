@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from ...ir.errors import ArtifactError
-from ...ir.file_form.text import MalformedError, expect
+from ...ir.file_form.text import MalformedError, NewerError, expect
 
 # As in PNG: a transfer that drops the eighth bit or converts line ends changes it.
 MAGIC = b"\x89WSTEP\r\n"
@@ -127,11 +127,11 @@ class Container:
         expect(len(start) == _START.size, "it is truncated")
         self.version = version = _START.unpack(start)[1]
         expect(version, "its version is damaged")
-        expect(
-            version <= VERSION,
-            f"it has version {version} of the format, which is newer than the version {VERSION} "
-            "that this release reads. Upgrade wholestep",
-        )
+        if version > VERSION:
+            raise NewerError(
+                f"it has version {version} of the format, which is newer than the version "
+                f"{VERSION} that this release reads"
+            )
         self._starts: dict[str, int] = {}
         self.sizes: dict[str, int] = {}
         position = _START.size

@@ -13,7 +13,15 @@ from typing import Any, BinaryIO, NamedTuple
 from ...ir.errors import ArtifactError, InvalidGraphError, WholestepError
 from ...ir.file_form import manifest
 from ...ir.file_form.contents import Contents
-from ...ir.file_form.text import MAX_TEXT_BYTES, MalformedError, dump, expect, label, parse
+from ...ir.file_form.text import (
+    MAX_TEXT_BYTES,
+    MalformedError,
+    NewerError,
+    dump,
+    expect,
+    label,
+    parse,
+)
 from ...ir.graph import Graph
 from ...ir.types import Array
 from . import weights
@@ -52,6 +60,8 @@ def faults_reported(doing: str, remedy: str = "") -> Iterator[None]:
         raise ArtifactError(f"{doing}: {error.strerror or error}.") from error
     except MemoryError as error:
         raise ArtifactError(f"{doing}: there is not enough memory for it.") from error
+    except NewerError as error:
+        raise ArtifactError(f"{doing}: {error}. Upgrade wholestep.") from None
     except MalformedError as error:
         raise ArtifactError(f"{doing}: {error}.{remedy}") from None
     except Exception as error:
