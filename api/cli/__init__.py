@@ -38,8 +38,19 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"wholestep: note: {message}", file=sys.stderr)
 
 
+def _parsed(argv: Sequence[str] | None) -> argparse.Namespace:
+    """argparse by itself takes no input files after an option."""
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(arguments, "inputs") or any(x.startswith("-") for x in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        arguments.inputs = [*arguments.inputs, *rest]
+    return arguments
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parsed(argv)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -49,6 +60,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except (WholestepError, OSError) as error:
         print(f"wholestep: {error}", file=sys.stderr)
+        return 1
+    except ModuleNotFoundError as error:  # In the small install.
+        package = (error.name or "").partition(".")[0]
+        print(f"wholestep: {arguments.command} needs: pip install {package}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

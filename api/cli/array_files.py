@@ -14,7 +14,7 @@ from ..ir.errors import ArtifactError
 from ..ir.file_form.text import expect
 from ..ir.types import BFLOAT16, Array, TensorType
 from ..runtime.artifact import weights
-from ..runtime.artifact.container import replacing
+from ..runtime.artifact.container import MAGIC, replacing
 from ..runtime.artifact.file import faults_reported, opened
 
 MAX_ARRAYS = 10_000
@@ -32,6 +32,8 @@ def read_arrays(path: str) -> dict[str, Array]:
         if start.startswith(b"PK"):
             expect(zipfile.is_zipfile(file), "it is truncated")
             return _read_npz(file)
+        if start.startswith(MAGIC):
+            raise ArtifactError(f"{path} is a program. Name it first, and then its inputs.")
         expect(start[8:] == b"{", "it is empty" if not start else "it holds no arrays")
         stream = _FileStream(file, size)
         return {

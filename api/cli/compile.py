@@ -1,4 +1,7 @@
-"""Capture a model or a training step, and save it as one .wstep file."""
+"""Capture a model or a training step, and save it as one .wstep file.
+
+The source may also be a .wstep file, whose code is then replaced. That needs no PyTorch.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from ..ir.errors import WholestepWarning
+from ..ir.errors import WholestepError, WholestepWarning
 from .inspect import description, summary
 from .output import add_json_option, print_report, stage
 from .sources import Example, add_source_arguments, failures_reported, is_pretrained, load_source
@@ -47,6 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _default_output(source: str) -> str:
+    if source.endswith(".wstep"):
+        return source
     name = Path(source.rpartition(":")[0] or source).resolve().name
     return f"{name.removesuffix('.pt2').removesuffix('.py')}.wstep"
 
@@ -62,13 +67,8 @@ def _dynamic(arguments: argparse.Namespace, example: Example) -> dict[Any, dict[
     return dynamic or None
 
 
-def run(arguments: argparse.Namespace) -> None:
-    from ..artifacts import save
-    from ..runtime.artifact import file
-    from ..runtime.artifact.container import require_writable
-
-    path = arguments.output or _default_output(arguments.source)
-    require_writable(path)
+def _captured(arguments: argparse.Namespace) -> tuple[Any, bool]:
+    """The graph, and whether it is of a model in training mode."""
     with stage(f"loading {arguments.source}"):
         function, args, kwargs = example = load_source(arguments)
 
@@ -84,10 +84,38 @@ def run(arguments: argparse.Namespace) -> None:
         torch.set_grad_enabled(not is_model),
     ):
         graph = trace(function, *args, kwargs=kwargs, dynamic=dynamic)
+    return graph, is_model and function.training  # type: ignore[attr-defined]
+
+
+def _saved(arguments: argparse.Namespace) -> Any:
+    from ..artifacts import load
+
+    if arguments.input or arguments.dynamic:
+        raise WholestepError(
+            f"the arguments of {arguments.source} were fixed at capture. To change them, compile "
+            "the model that it was made from."
+        )
+    with stage(f"loading {arguments.source}"):
+        return load(arguments.source, "ndarray")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from ..artifacts import save
+    from ..runtime.artifact import file
+    from ..runtime.artifact.container import require_writable
+    from ..runtime.artifact.targets import program_device
+
+    path, targets = arguments.output or _default_output(arguments.source), arguments.target
+    require_writable(path)
+    if arguments.source.endswith(".wstep"):
+        program, is_training = _saved(arguments), False
+        targets = targets or [program_device(None)]
+    else:
+        program, is_training = _captured(arguments)
     with stage("compiling and saving"):
-        save(graph, path, arguments.target)
+        save(program, path, targets)
     data = description(path, file.read(path, with_tensors=False, with_code=False))
-    if is_model and function.training and (data["draws_random_numbers"] or data["updated_tensors"]):  # type: ignore[attr-defined]
+    if is_training and (data["draws_random_numbers"] or data["updated_tensors"]):
         warnings.warn(
             "the model is in training mode. For inference, call its eval().",
             WholestepWarning,

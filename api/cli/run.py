@@ -37,8 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ..artifacts import save
+    from ..runtime.artifact.container import require_writable
     from .array_files import write_arrays
 
+    for path in filter(None, (arguments.output, arguments.save)):
+        require_writable(path)
     found = read_inputs(arguments.inputs)
     program = load_program(arguments)
     inputs = in_order(found, [entry.name for entry in program._arguments])

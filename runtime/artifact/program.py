@@ -29,7 +29,7 @@ from . import arguments as given
 from .file import Artifact, Code, faults_reported
 from .signature import Signature, mismatch, result_builder
 from .state import Call, Conditions, Hyperparameters, Seeds, Tensors, number_of
-from .targets import STABLEHLO, require_jax
+from .targets import STABLEHLO, misfit, require_jax
 
 MAX_SHAPES_KEPT = 64
 _INTERRUPTIBLE = contextlib.nullcontext()
@@ -102,10 +102,10 @@ class Program:
             with call_lock:
                 self._specialize(tuple(entry.value.shape for entry in self._arguments))
         if version is not None and not self._compiler.taken_from_stored:
-            stored = "; ".join(dict.fromkeys(f"'{x.target}' ({x.version})" for x in native))
+            cause = misfit(native, self._device, version)
             warnings.warn(
-                f"{self._path} is rebuilt from its IR, since its code for {stored} does not fit "
-                f"'{self._device}' ({version}). Save it again here to store code that does.",
+                f"{self._path} is rebuilt from its IR, since {cause}. To store code that fits, "
+                "save it again here, or run `wholestep compile` on it.",
                 WholestepWarning,
                 stacklevel=4,
             )

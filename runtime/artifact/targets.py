@@ -5,9 +5,10 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import re
+import warnings
 from collections.abc import Sequence
 
-from ...ir.errors import DeviceError
+from ...ir.errors import DeviceError, WholestepWarning
 from ...ir.fingerprint import fingerprint
 from ...ir.graph import Graph
 from ..backend import Backend
@@ -28,7 +29,26 @@ def program_device(device: object) -> Device:
     try:
         return Device("cpu")
     except DeviceError:
+        warnings.warn(
+            "the 'cpu' device is not enabled, so the program is for the slow 'ndarray' "
+            "interpreter. Install it with: pip install llvmlite",
+            WholestepWarning,
+            stacklevel=3,
+        )
         return Device("ndarray")
+
+
+def misfit(stored: Sequence[Code], device: Device, version: str) -> str:
+    """Why none of this code was used."""
+    own = [code.version.split(", ") for code in stored if code.target == device.name]
+    if not own:
+        targets = ", ".join(dict.fromkeys(f"'{code.target}'" for code in stored))
+        return f"its code is for {targets}, and not for '{device}'"
+    there, here = own[0], version.split(", ")
+    if here in own:
+        return f"its code for '{device}' does not load here"
+    was, now = ([x for x in a if x not in b] or a for a, b in ((there, here), (here, there)))
+    return f"its code is for {', '.join(was)}, and this is {', '.join(now)}"
 
 
 def require_jax(purpose: str) -> None:

@@ -76,7 +76,7 @@ def test_run_reads_and_writes_each_format(command, lookup, inputs, output):
     np.savez_compressed("named.npz", rows=ROWS, table=TABLE)
     np.savez("plain.npz", TABLE, ROWS)
     safetensors.numpy.save_file({"rows": ROWS, "table": TABLE}, "both.safetensors", {"a": "b"})
-    report = command(f"run lookup.wstep {inputs} -o {output}")
+    report = command(f"run lookup.wstep -o {output} {inputs}")
     written = dict((np.load if output.endswith("npz") else safetensors.numpy.load_file)(output))
     assert {x: y.tolist() for x, y in written.items()} == {"picked": [[4, 5], [0, 1]], "count": 2}
     assert [result["name"] for result in report["results"]] == ["picked", "count"]
@@ -100,6 +100,8 @@ def test_bad_inputs_get_one_message_and_write_nothing(command, lookup):
         ("tensor.pt", "cannot read tensor.pt: it is a zip archive of other things"),
         ("huge.npy", "cannot read huge.npy: it is truncated"),
         ("sources.py", "cannot read sources.py: it holds no arrays"),
+        ("lookup.wstep", "lookup.wstep is a program. Name it first"),
+        ("table.npy rows.npy --save no/x.wstep", "cannot write no/x.wstep: there is no folder"),
         ("table.npy rows.npy", "a .npy file holds one array, and the program gives 2"),
     ]:
         assert command(f"run lookup.wstep {inputs} -o out.npy", status=1).startswith(message)
@@ -120,6 +122,16 @@ def test_a_step_is_compiled_run_saved_and_timed(command):
     command("inspect sources.wstep --extract parts")
     stored = safetensors.numpy.load_file("parts/weights.safetensors")["0.weight"]
     assert_close(torch.from_numpy(stored), eager.model[0].weight)
+
+
+def test_a_saved_file_gets_code_for_this_machine_without_torch(command, lookup, monkeypatch):
+    monkeypatch.delenv("BURN_DEVICE")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert [x["name"] for x in command("compile lookup.wstep")["targets"]] == ["cpu"]
+    program = ws.load("lookup.wstep")
+    assert (program(TABLE, ROWS)["count"], program._compiler.compilations) == (2, 0)
+    assert "fixed at capture" in command("compile lookup.wstep --dynamic 0:0=n", status=1)
+    assert "pip install torch" in command("compile sources:training", status=1)
 
 
 def test_an_exported_program_is_compiled(command):

@@ -49,13 +49,14 @@ def python(script, *arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, **options)
 
 
-def test_stored_code_trains_in_a_process_that_cannot_import_torch(tmp_path):
+def test_stored_code_trains_in_a_process_that_has_neither_torch_nor_jax(tmp_path):
     eager, (x, y) = trainer(), batch()
     ws.save(ws.trace(trainer().step, x, y), tmp_path / "step.wstep")
     np.savez(tmp_path / "batch.npz", x=x, y=y)
     script = """
 import sys, warnings
-sys.modules["torch"] = None
+for name in ("torch", "scipy", "networkx", "safetensors", "tqdm", "xxhash"):
+    sys.modules[name] = None
 warnings.simplefilter("error")
 import numpy as np, wholestep as ws
 step = ws.load("step.wstep")
@@ -70,6 +71,12 @@ print([*losses, step._compiler.compilations])
     later = ws.load(tmp_path / "step.wstep")
     assert_close(later(x, y), eager.step(x, y))
     assert later._compiler.compilations == 0
+
+
+def test_without_llvmlite_the_interpreter_is_chosen_with_a_notice(path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llvmlite", None)
+    with pytest.warns(WholestepWarning, match="slow 'ndarray'.*pip install llvmlite"):
+        assert ws.load(path)(np.ones(3, "f")).tolist() == [2, 3, 4]
 
 
 def test_code_that_does_not_fit_is_rebuilt_with_a_notice(tmp_path, monkeypatch):
@@ -102,6 +109,7 @@ def test_every_cut_and_every_changed_byte_is_found(path):
     whole = path.read_bytes()
     flipped = (whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :] for i in range(len(whole)))
     for damaged in (*flipped, *(whole[:i] for i in range(len(whole))), whole + b"\0"):
+        path.unlink()  # Some file systems flush a file that is emptied and written again.
         path.write_bytes(damaged)
         with pytest.raises(ArtifactError, match=r"^cannot read .*small\.wstep"):
             file.read(str(path))
@@ -146,7 +154,7 @@ def test_other_files_are_named_for_what_they_are(path, tmp_path):
         ('["float32",3]', '["float32",1099511627776]', "limit of 1 TiB"),
         ('["float32",3]', '["float32"' + ",1" * 33 + "]", "limit of 32 axes"),
         ('["float32",3]', '["object",3]', "element type is unknown"),
-        ('["mul"', '["teleport"', "the op 'teleport', which this release"),
+        ('["mul"', '["teleport"', "the op 'teleport', which this release.*Upgrade wholestep.$"),
         ('["mul"', '["foreign"', "the op 'foreign'"),
         ('["mul",[0,1]', '["mul",[0,-1]', "index is out of range"),
         ('["mul"', '["lt"', "is declared as"),
