@@ -111,9 +111,10 @@ def _python(script: str, folder: Path) -> Any:
     prelude = "import time, numpy as np; ids, mask = np.load('ids.npy'), np.load('mask.npy')\n"
     settings = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "WHOLESTEP_CACHE_MB": "0"}
     command = [sys.executable, "-W", "error:model.wstep", "-c", prelude + script]
-    done = subprocess.run(
-        command, cwd=folder, env=os.environ | settings, capture_output=True, text=True
-    )
+    environment = os.environ | settings
+    # Or PyTorch's sides would spend most of their time compiling Python to bytecode.
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
     return (done.stdout.splitlines() or [""])[-1]
@@ -132,7 +133,7 @@ def prepare(folder: Path, sides: list[str]) -> None:
 
 def start(folder: Path, sides: list[str], rounds: int) -> None:
     times: dict[str, list[float]] = {side: [] for side in sides}
-    for side in sides * rounds:
+    for side in sides * rounds:  # In turns, so that a change in the machine's load hits all.
         started = time.time()
         times[side].append(float(_python(START[side] + _CHECK, folder)) - started)
     print("from process start to first result")
