@@ -6,10 +6,12 @@ import itertools
 
 import numpy as np
 
+from kernel_support import assert_agree
 from wholestep.ir.graph import Role
-from wholestep.ir.interpreter import kernel_for
+from wholestep.ir.interpreter import kernel_for, run_graph
 from wholestep.ir.registry import OPS
 from wholestep.ir.types import UINT8
+from wholestep.lowering.cpu.pipeline import plan_for_cpu, prepare
 from wholestep.lowering.fusion.closing import expressions
 from wholestep.lowering.fusion.index import Axis, Digit
 from wholestep.lowering.fusion.kernels import Library, Product, Space
@@ -37,6 +39,14 @@ def index_at(index, known):
 
 def grid(axes):
     return dict(zip(axes, np.indices([axis.size for axis in axes], sparse=True), strict=True))
+
+
+def checked_plan(sketch, outputs, updates=None, tolerance=0):
+    """The CPU's plan, once it has given the interpreter's results."""
+    graph = sketch.graph(outputs, updates)
+    plan = plan_for_cpu(prepare(graph))
+    assert_agree(run_plan(plan, graph, *sketch.data), run_graph(graph, *sketch.data), tolerance)
+    return plan
 
 
 def run_plan(plan, graph, *data):

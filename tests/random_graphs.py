@@ -7,6 +7,7 @@ from kernel_support import Sketch
 from wholestep.ir import ops
 from wholestep.ir.graph import Role
 from wholestep.ir.types import BFLOAT16, FLOAT32, FLOAT64, INT32, INT64
+from wholestep.lowering.fusion.ops import stored
 
 _LIMIT = 50
 
@@ -101,6 +102,9 @@ class RandomGraph(Sketch):
         if x.ndim:
             return self._small(x + ops.cast(ops.positions(x.shape, self._axis(x)), FLOAT32))
         return None
+
+    def hold(self, x):
+        return stored(x)
 
     def transpose(self, x):
         return ops.transpose(x, self.random.permutation(x.ndim).tolist())

@@ -1,10 +1,10 @@
 """Plans of random graphs compute what the graphs do, without a race, for any kind of target."""
 
 import pytest
-from plan_support import run_plan
-from random_graphs import RandomGraph
 
 from kernel_support import assert_agree, seeds
+from plan_support import run_plan
+from random_graphs import RandomGraph
 from wholestep.ir.interpreter import run_graph
 from wholestep.ir.passes.rewrite import rewrite
 from wholestep.lowering.cpu.pipeline import plan_for_cpu, prepare
