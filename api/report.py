@@ -112,7 +112,7 @@ def explain(compiled: object) -> Report:
     if found is None:
         raise WholestepError(
             "ws.explain takes what ws.compile returned, or ws.load, and got "
-            f"{type(compiled).__name__}."
+            f"{type(compiled).__name__}. Compile it, call the result once, and explain that."
         )
     function, device = getattr(found, "_function", None), found._device
     ir, executables = "", list[Any]()

@@ -27,9 +27,11 @@ def flops(node: Value) -> int:
         image = node if node.op == "conv" else operands[0]
         weight = node if node.op == "conv_weight_grad" else operands[1]
         return 2 * image.size * math.prod(weight.shape[1:])
-    if node.op == "attention":
+    if node.op.startswith("dropout_attention"):
+        operands = operands[1:]  # The seed.
+    if node.op in ("attention", "dropout_attention"):
         return _attention_flops(*operands[:3])
-    if node.op == "attention_grad":
+    if node.op in ("attention_grad", "dropout_attention_grad"):
         return 2 * _attention_flops(*operands[3:6])
     if node.op == "scatter":
         return operands[1].size

@@ -1,4 +1,7 @@
-"""Compile and call a model or a step once, and report on its graph, its costs and its time."""
+"""Compile and call a model or a step once, and report on its graph, its costs and its time.
+
+The source may also be a saved .wstep file, which needs no PyTorch.
+"""
 
 from __future__ import annotations
 
@@ -48,6 +51,10 @@ def _report(arguments: argparse.Namespace) -> Report:
     from ..report import compiled_behind, explain
 
     with stage(f"loading {arguments.source}"):
+        if arguments.source.endswith(".wstep"):
+            from ..artifacts import load
+
+            return explain(load(arguments.source, arguments.device))
         function, args, kwargs = load_source(arguments)
     from ..entry_points import compile
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 
+from ..ir.errors import WholestepError
 from .options import add_device_option, whole_number
 from .output import add_json_option, print_report, stage
 from .sources import add_source_arguments, failures_reported, load_source
@@ -18,6 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.source.endswith(".wstep"):
+        raise WholestepError(
+            f"{arguments.source} has no eager side to compare with. Give what it was compiled from."
+        )
     with stage(f"loading {arguments.source}"):
         function, args, kwargs = load_source(arguments)
     from ..verification.lockstep import verify

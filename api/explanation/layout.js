@@ -19,15 +19,18 @@ function buildTree(data) {
   return { root, leaves };
 }
 
-// A box stands where most of its arithmetic runs, though an optimizer's scalars may run first.
+// A box stands where a quarter of its arithmetic is done. Its first op would mislead, since an
+// optimizer's scalars run first, and so would its last, since a weight's gradient may wait.
 function sortByPosition(box) {
-  if (box.op) return void (box.weight = box.op.flops + 1);
-  box.children.forEach(sortByPosition);
-  box.children.sort((a, b) => a.position - b.position);
-  const total = (term) => box.children.reduce((sum, child) => sum + term(child), 0);
-  box.weight = total((child) => child.weight);
-  box.position = total((child) => child.weight * child.position) / box.weight;
+  if (box.op) return [box];
+  const leaves = box.children.flatMap(sortByPosition).sort(byPosition);
+  let left = leaves.reduce((sum, leaf) => sum + leaf.op.flops, 0) / 4;
+  box.position = leaves.find((leaf) => (left -= leaf.op.flops) <= 0)?.position;
+  box.children.sort(byPosition);
+  return leaves;
 }
+
+const byPosition = (a, b) => a.position - b.position;
 
 function tidy(box, depth = 0) {
   // "model" holding only "encoder" is one box, "model.encoder".

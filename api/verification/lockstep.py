@@ -16,6 +16,7 @@ from ..explanation.text import printable
 from ..ir.errors import WholestepError
 from ..ir.source import Source
 from ..report import compiled_behind
+from ..runtime.artifact.program import Program as LoadedProgram
 from ..runtime.devices import Device, requested_device
 from ..runtime.lock import call_lock
 from .diagnose import Failure, diagnose
@@ -90,12 +91,12 @@ def verify(
 def _own_compiled(function: Callable[..., Any], device: str | Device | None) -> CompiledFunction:
     """One whose new captures are not left in the user's."""
     given = compiled_behind(function)
-    if given is None and callable(function):
+    if given is None and callable(function) and not isinstance(function, LoadedProgram):
         given = compiled_behind(compile(function, device))
     if not isinstance(given, CompiledFunction):
         raise WholestepError(
             f"ws.verify needs a function or an nn.Module to run eagerly, and got "
-            f"{type(function).__name__}. For a graph, give it the code that was captured."
+            f"{type(function).__name__}. For a graph or a file, give the code that was captured."
         )
     chosen = given._settings.device if device is None else requested_device(device)
     own = CompiledFunction(given.captured_function(), replace(given._settings, device=chosen))

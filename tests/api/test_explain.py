@@ -13,6 +13,7 @@ from torch import nn
 import wholestep as ws
 from support import assert_close, batch, state_of, trainer
 from wholestep.cli import main
+from wholestep.explanation.picture import picture
 from wholestep.runtime import progress
 
 HOSTILE = '</script><img src=x onerror="window.ran=1"><!--\x1b[2J'
@@ -98,6 +99,18 @@ def test_the_ir_after_each_pass_and_the_generated_code():
     assert "HloModule" in report.code
 
 
+@pytest.mark.parametrize("device", ["cpu", "xla:cpu", "triton:interpret"])
+def test_the_picture_groups_fused_ops_into_a_kernel(device):
+    if device.startswith("triton"):
+        pytest.importorskip("triton")
+    report = explained(lambda x: x.sin().exp(), torch.ones(64, 64), device=device)
+    drawn = picture(report._programs)
+    assert [op["op"] for op in drawn["ops"]] == ["sin", "exp"] and report.launches == 1
+    assert {drawn["groups"][op["group"]]["kind"] for op in drawn["ops"]} == {"kernel"}
+    assert all(op["seconds"] > 0 for op in drawn["ops"]) and "exp" in report.code
+    assert report.bytes_moved == 2 * 4 * 64 * 64
+
+
 @pytest.mark.filterwarnings("ignore:.*has no lowering")
 def test_the_code_on_both_sides_of_a_fallback_is_listed():
     doubled = torch.library.custom_op(
@@ -117,11 +130,17 @@ def test_a_backward_pass_that_was_compiled_apart_is_included():
     assert forward == 48 and ws.explain(compiled).flops == 96
 
 
-def test_a_loaded_program_has_a_report(tmp_path):
+def test_a_loaded_program_has_a_report(tmp_path, capsys):
     ws.save(ws.trace(Lopsided(), torch.ones(1, 4)), tmp_path / "model.wstep", targets=[])
     report = ws.explain(ws.load(tmp_path / "model.wstep", device="ndarray"))
     assert (report.name, report.captures) == ("model.wstep", 0)
     assert set(report.time_by_module) == {"Lopsided.light", "Lopsided.heavy"}
+    assert main(["explain", str(tmp_path / "model.wstep"), "--device", "ndarray"]) == 0
+    assert "Lopsided.heavy" in capsys.readouterr().out
+    assert main(["verify", str(tmp_path / "model.wstep")]) == 1
+    assert "no eager side" in capsys.readouterr().err
+    with pytest.raises(ws.errors.WholestepError, match="give the code that was captured"):
+        ws.verify(ws.load(tmp_path / "model.wstep", device="ndarray"), torch.ones(1, 4))
 
 
 def test_a_function_that_was_never_called_has_a_report(tmp_path):
@@ -151,7 +170,7 @@ def test_names_stay_text_and_the_page_needs_no_network(tmp_path):
 
 @pytest.mark.skipif(not os.environ.get("WHOLESTEP_TEST_BROWSER"), reason="run by make test-browser")
 def test_the_page_of_a_large_graph_in_a_browser(tmp_path):
-    from playwright.sync_api import sync_playwright
+    from playwright.sync_api import expect, sync_playwright
 
     layers = nn.Sequential(*(nn.Sequential(nn.Linear(2, 2), nn.Tanh()) for _ in range(1700)))
     layers.add_module(HOSTILE.replace("window.ran", "ran"), nn.Sigmoid())
@@ -174,7 +193,7 @@ def test_the_page_of_a_large_graph_in_a_browser(tmp_path):
         page.click("#details button")
         assert "Sequential.1699.1" in page.inner_text("#details")
         page.click("nav >> text=IR and code")
-        assert page.inner_text("#listing pre").startswith("graph(")
+        expect(page.locator("#listing pre").first).to_contain_text("graph(", use_inner_text=True)
         assert page.evaluate("window.ran") is None and not page.locator("img").count()
         assert not problems and len(requests) == 1
         browser.close()

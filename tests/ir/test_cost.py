@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -22,9 +23,10 @@ def test_products_count_as_in_pytorchs_flop_counter():
     assert sum(map(cost.flops, products)) == counter.get_total_flops()
 
 
-def test_attention_counts_both_of_its_products():
+@pytest.mark.parametrize("rate", [0, 0.5])
+def test_attention_counts_both_of_its_products(rate):
     q = torch.randn(2, 3, 5, 8)
-    graph = ws.trace(F.scaled_dot_product_attention, q, q, q).ir
+    graph = ws.trace(F.scaled_dot_product_attention, q, q, q, kwargs={"dropout_p": rate}).ir
     assert sum(map(cost.flops, graph.nodes)) == 2 * (2 * 2 * 3 * 5 * 5 * 8)
 
 
