@@ -45,6 +45,13 @@ def _level_mb() -> float:
     return memory_mb("VmRSS")
 
 
+def _give_back_scratch() -> None:
+    """We keep a step's temporaries between calls. They count as the step's, as eager's do."""
+    from wholestep.runtime.cpu.team import team
+
+    team.give_back_scratch()
+
+
 def _clocks() -> list[float]:
     """Wall seconds, and the CPU seconds of this process with its children and of the machine."""
     user, nice, system = map(int, Path("/proc/stat").read_text().split()[1:4])
@@ -80,6 +87,8 @@ def start(name: str, side: str) -> Figures:
                 step(*batch)
                 figures = _since(before)
                 step(*batch)
+                if side == OURS:
+                    _give_back_scratch()
                 level = _level_mb()
                 for _ in range(MEMORY_STEPS):
                     step(*batch)

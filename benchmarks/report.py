@@ -1,4 +1,4 @@
-"""Makes the tables and the chart of docs/performance.md from the results that run.py has stored.
+"""Makes the chart and the tables of docs/performance.md and the README from stored results.
 
 A table replaces whatever stands between `<!-- bench:NAME -->` and `<!-- /bench -->`.
 """
@@ -78,6 +78,18 @@ def _speed(results: Results) -> str:
     columns["over the peer"] = lambda row: f"{gain(row, best_peer(row)):.2f}x"
     columns[f"over {ONNX}"] = lambda row: f"{gain(row, ONNX):.2f}x"
     return _table(results, columns)
+
+
+def _headline(results: Results) -> str:
+    """For the README."""
+    columns: dict[str, Callable[[Row], str]] = {
+        "over eager": lambda row: f"{gain(row, EAGER):.1f}x",
+        "over the best of eager and torch.compile": lambda r: f"{gain(r, best_peer(r)):.1f}x",
+        "over ONNX Runtime": lambda row: f"{gain(row, ONNX):.1f}x",
+        "first result, s": lambda row: f"{row['start'][OURS]['wall_s']:.1f}",
+        "torch.compile's": lambda row: _figure(row["start"][COMPILE], "wall_s", ".0f"),
+    }
+    return _table({name: row for name, row in results.items() if name in WORKLOADS}, columns)
 
 
 def _floor(results: Results) -> str:
@@ -253,8 +265,8 @@ def main() -> None:
     tables = sections(results)
     print("\n\n".join(tables.values()))
     if arguments.write_docs:
-        page = DOCS / "performance.md"
-        page.write_text(filled(page.read_text(), tables))
+        for page in (DOCS / "performance.md", DOCS.parent / "README.md"):
+            page.write_text(filled(page.read_text(), tables | {"headline": _headline(results)}))
         draw_chart(results, DOCS / "performance.svg")
 
 

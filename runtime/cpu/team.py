@@ -34,6 +34,10 @@ class Block:
                 self._pages.madvise(mmap.MADV_HUGEPAGE)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
 
+    def give_back(self) -> None:
+        """The address stays valid, and the contents are lost."""
+        self._pages.madvise(mmap.MADV_DONTNEED)
+
 
 class Team:
     def __init__(self) -> None:
@@ -56,6 +60,11 @@ class Team:
         block = min(fitting, key=lambda block: block.nbytes) if fitting else Block(nbytes)
         self._blocks.add(block)
         return block
+
+    def give_back_scratch(self) -> None:
+        with self.lock:
+            for block in self._blocks:
+                block.give_back()
 
     def find_openmp(self) -> None:
         if self._may_use_openmp and "torch" in sys.modules:
