@@ -7,7 +7,9 @@ from ...ir.graph import Graph
 from ...ir.passes import after_pass, expand_composites
 from ...ir.passes.attention_forms import simplify_attention
 from ...ir.passes.merge_products import merge_sibling_products, merge_summed_products
+from ...ir.passes.pipeline import CLEAN_UP
 from ...ir.passes.rewrite import Rules, rewrite
+from ...ir.registry import OPS
 from ...ir.types import FLOAT16, Shape, is_complex, widened
 from ...ir.value import Value
 from ..fusion import rules as fusion_rules
@@ -15,8 +17,9 @@ from ..fusion.expr import neutral
 from ..fusion.kernels import Plan, Target
 from ..fusion.planner import plan
 from ..fusion.storage import VIEWS
-from . import attention, convolution, pooling, sorting
+from . import attention, complex_parts, convolution, pooling, sorting
 from .elementwise import SUPPORTED
+from .islands import is_island, with_islands
 from .machine import Machine
 from .short_axes import widen_short_axes
 
@@ -47,7 +50,18 @@ def _scan_by_doubling(node: Value) -> Value:
     return ops.cast(x, node.dtype)
 
 
+def _lacks_kernel(node: Value) -> bool:
+    """Of a node as it was captured."""
+    is_rewritten = node.op in rules.by_op or OPS[node.op].expand is not None
+    is_known = node.op in _COVERED or is_rewritten
+    return not is_known or any(is_complex(x.dtype) for x in (node, *node.operands))
+
+
 def prepare(graph: Graph) -> Graph:
+    if any(node.op in ("real", "imag") for node in graph.nodes):
+        graph = after_pass("complex parts", rewrite(graph, Rules(CLEAN_UP, complex_parts.rules)))
+    if (divided := with_islands(graph, _lacks_kernel)) is not graph:
+        graph = after_pass("islands for XLA", divided)
     if any(node.op.startswith("conv") for node in graph.nodes):
         graph = after_pass("convolutions as products", rewrite(graph, convolution.rules))
     graph = after_pass("simplify attention", simplify_attention(graph))
@@ -58,14 +72,15 @@ def prepare(graph: Graph) -> Graph:
 
 def _is_whole(node: Value) -> bool:
     """Whether it has a kernel of its own, into which nothing is fused."""
-    return attention.is_claimed(node) or sorting.is_claimed(node)
+    return attention.is_claimed(node) or sorting.is_claimed(node) or node.op == "island"
 
 
 def uncovered(graph: Graph, machine: Machine) -> list[Value]:
     """The nodes of a prepared graph that there is no kernel for."""
+    own = (node for node in graph.nodes if not is_island(node))
     return [
         node
-        for node in (*graph.nodes, *(root for root in graph.roots if root.op == "input"))
+        for node in (*own, *(root for root in graph.roots if root.op == "input"))
         if (node.op not in _COVERED and not _is_whole(node))
         or any(
             is_complex(x.dtype) or (x.dtype == FLOAT16 and not machine.has_half)
@@ -85,7 +100,8 @@ def _chunk(rows: int, length: int, is_contiguous: bool) -> int:
 
 
 def _result_order(node: Value, number: int) -> Shape | None:
-    return attention.RESULT_ORDER if node.parts and node.parts[number].ndim == 4 else None
+    has_heads = attention.is_claimed(node) and node.parts[number].ndim == 4
+    return attention.RESULT_ORDER if has_heads else None
 
 
 def plan_for_cpu(graph: Graph) -> Plan:

@@ -10,7 +10,7 @@ from ..fusion.kernels import Kernel, Library, Plan, Product
 from .attention_backward import Backward
 from .attention_forward import Forward
 from .builder import Module
-from .entry import Written
+from .entry import Written, begin_kernel
 from .loops import write_loops
 from .machine import Machine
 from .products import write_product
@@ -60,6 +60,9 @@ def _kind(kernel: Kernel) -> str:
 
 
 def _write(module: Module, name: str, kernel: Kernel, machine: Machine) -> Written:
+    if isinstance(kernel, Library) and kernel.node.op == "island":
+        begin_kernel(module, name, 0)  # It does nothing. The runtime stops after it, and calls XLA.
+        return Written(1)
     if isinstance(kernel, Library):
         return _WHOLE_OPS[kernel.node.op](module, name, kernel, machine).write()
     if isinstance(kernel, Product):

@@ -1,4 +1,4 @@
-"""Generates kernels for a graph, or gives it to XLA if it has an op that we have none for."""
+"""Generates kernels for a graph. XLA gets the ops that we have none for, or the whole graph."""
 
 from __future__ import annotations
 
@@ -6,13 +6,18 @@ import functools
 import importlib.util
 import logging
 
+from ...ir import cost
 from ...ir.errors import DeviceError
+from ...ir.fingerprint import fingerprint
 from ...ir.graph import Graph
+from ...ir.registry import OPS
+from ...ir.value import Value
 from ..backend import Backend, Executable
 from ..versions import host_processor
 from . import llvm
-from .code import Code, generate
+from .code import Code, generate, plan_of
 from .executable import GENERATED, CpuExecutable
+from .islands import Island, island_kernels
 
 logger = logging.getLogger("wholestep")
 
@@ -27,27 +32,41 @@ class CpuBackend(Backend):
 
         return XlaBackend(self._name)
 
+    def _xla_for(self, node: Value) -> Backend:
+        if importlib.util.find_spec("jax") is None:  # A saved program is loaded without it.
+            raise DeviceError(
+                f"'cpu' has no kernel of its own for this program's {node.op}, and needs "
+                "XLA for it: pip install jax. The slow device 'ndarray' needs nothing."
+            )
+        logger.info("compiling with XLA, for %s at %s", node, node.source)
+        return self._xla
+
     def compile(self, graph: Graph) -> Executable:
         from ...lowering.cpu.pipeline import plan_for_cpu, prepare, uncovered
 
         prepared, machine = prepare(graph), llvm.host_machine()
         if missing := uncovered(prepared, machine):
-            if importlib.util.find_spec("jax") is None:  # A saved program is loaded without it.
-                raise DeviceError(
-                    f"'cpu' has no kernel of its own for this program's {missing[0].op}, and needs "
-                    "XLA for it: pip install jax. The slow device 'ndarray' needs nothing."
-                )
-            logger.info("compiling with XLA, for %s at %s", missing[0], missing[0].source)
-            return self._xla.compile(graph)
-        return CpuExecutable(graph, generate(plan_for_cpu(prepared), machine))
+            return self._xla_for(missing[0]).compile(graph)
+        plan, islands = plan_for_cpu(prepared), {}
+        compiled: dict[str, Executable] = {}
+        for step, kernel in island_kernels(plan).items():
+            inner = kernel.node.attrs["graph"]
+            if (digest := fingerprint(inner)) not in compiled:
+                compiled[digest] = self._xla_for(_costliest(inner)).compile(inner)
+            islands[step] = Island(kernel, compiled[digest])
+        return CpuExecutable(graph, generate(plan, machine), islands)
 
     def remark(self, graph: Graph) -> str:
         from ...lowering.cpu.pipeline import prepare, uncovered
 
-        for node in uncovered(prepare(graph), llvm.host_machine()):
+        prepared = prepare(graph)
+        whole = uncovered(prepared, llvm.host_machine())
+        parts = [_costliest(x.attrs["graph"]) for x in prepared.nodes if x.op == "island"]
+        for node in whole or parts:
             if node.source and node.op not in ("foreign", "result"):
                 op = f"{node.source.describe_op(node.op)} at {node.source}"
-                return f"XLA runs this graph, since no kernel is generated for {op}"
+                what = "this graph" if whole else f"{len(parts)} of this graph's steps"
+                return f"XLA runs {what}, since no kernel is generated for {op}"
         return ""
 
     def code_version(self) -> str:
@@ -55,9 +74,19 @@ class CpuBackend(Backend):
         return f"{llvm.version()}, {llvm.host_machine().threads} threads, {host_processor()}"
 
     def deserialize(self, graph: Graph, code: bytes) -> Executable:
-        if code[: len(GENERATED)] == GENERATED:
-            return CpuExecutable(graph, Code.from_bytes(code[len(GENERATED) :]))
-        return self._xla.deserialize(graph, code)
+        if code[: len(GENERATED)] != GENERATED:
+            return self._xla.deserialize(graph, code)
+        found = Code.from_bytes(code[len(GENERATED) :])
+        kernels = island_kernels(plan_of(graph)) if found.islands else {}
+        islands = {
+            step: Island(kernel, self._xla.deserialize(kernel.node.attrs["graph"], stored))
+            for (step, kernel), stored in zip(kernels.items(), found.islands, strict=True)
+        }
+        return CpuExecutable(graph, found, islands)
+
+
+def _costliest(graph: Graph) -> Value:
+    return max(graph.nodes, key=lambda node: (not OPS[node.op].elementwise, cost.flops(node)))
 
 
 def create(name: str) -> Backend:

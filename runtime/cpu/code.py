@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import struct
 import zlib
@@ -13,7 +14,7 @@ from ...lowering.cpu.machine import Machine
 from ...lowering.fusion.kernels import Plan, Space
 
 _ALIGNMENT = 64
-_HEADER = struct.Struct("<QQ")
+_HEADER = struct.Struct("<Q")
 
 
 class Code(NamedTuple):
@@ -23,18 +24,21 @@ class Code(NamedTuple):
     thread_scratch_bytes: int
     object_code: bytes
     constants: bytes
+    islands: Sequence[bytes] = ()
+    """XLA's code for each step that is an island."""
 
     def to_bytes(self) -> bytes:
-        table = zlib.compress(json.dumps(self[:3]).encode(), 1)
-        return b"".join([_HEADER.pack(len(table), len(self.object_code)), table, *self[3:]])
+        parts = [self.object_code, self.constants, *self.islands]
+        table = zlib.compress(json.dumps([*self[:3], [*map(len, parts)]]).encode(), 1)
+        return b"".join([_HEADER.pack(len(table)), table, *parts])
 
     @staticmethod
     def from_bytes(data: bytes) -> Code:
-        table_size, object_size = _HEADER.unpack_from(data)
-        start = _HEADER.size + table_size
-        steps, scratch, per_thread = json.loads(zlib.decompress(data[_HEADER.size : start]))
-        end = start + object_size
-        return Code(steps, scratch, per_thread, bytes(data[start:end]), bytes(data[end:]))
+        start = _HEADER.size + _HEADER.unpack_from(data)[0]
+        steps, scratch, per_thread, sizes = json.loads(zlib.decompress(data[_HEADER.size : start]))
+        spans = itertools.pairwise(itertools.accumulate(sizes, initial=start))
+        object_code, constants, *islands = (bytes(data[a:b]) for a, b in spans)
+        return Code(steps, scratch, per_thread, object_code, constants, islands)
 
 
 def plan_of(graph: Graph) -> Plan:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import call
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,7 @@ from ...lowering.fusion.kernels import Library, Plan, Step
 from ..arrays import as_array, overlapping, state_array, state_tensor, torch_dtype
 from ..backend import ArrayCall, BoundExecutable, Executable, Launch
 from .code import Code, plan_of
+from .islands import FrameWithIslands, Island
 from .llvm import host_machine
 from .loaded import Frame, Loaded
 from .team import team
@@ -41,16 +42,23 @@ def _flops(step: Step) -> int:
 
 
 class CpuExecutable(Executable):
-    def __init__(self, graph: Graph, code: Code) -> None:
-        self.graph, self.loaded = graph, Loaded(graph, code)
+    def __init__(
+        self, graph: Graph, code: Code, islands: Mapping[int, Island] | None = None
+    ) -> None:
+        self.graph, self.loaded, self._islands = graph, Loaded(graph, code), islands or {}
         self.scratch_bytes = code.scratch_bytes
+
+    def frame(self, state: Sequence[int]) -> Frame:
+        if self._islands:
+            return FrameWithIslands(self.loaded, state, self._islands)
+        return Frame(self.loaded, state)
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
         return _Bound(self, state, orders)
 
     def bind_arrays(self, state: Sequence[Array]) -> ArrayCall:
         return functools.partial(
-            self._call, Frame(self.loaded, [x.ctypes.data for x in state]), list(state)
+            self._call, self.frame([x.ctypes.data for x in state]), list(state)
         )
 
     def _call(
@@ -65,7 +73,8 @@ class CpuExecutable(Executable):
         return outputs
 
     def serialize(self) -> bytes:
-        return GENERATED + self.loaded.code.to_bytes()
+        islands = [x.executable.serialize() or b"" for x in self._islands.values()]
+        return GENERATED + self.loaded.code._replace(islands=islands).to_bytes()
 
     @functools.cached_property
     def _plan(self) -> Plan:
@@ -91,7 +100,7 @@ class CpuExecutable(Executable):
         arguments, state, numbers = (
             [np.ones(x.shape, x.dtype) for x in self.graph.inputs_of(role)] for role in Role
         )
-        frame = Frame(self.loaded, [x.ctypes.data for x in state])
+        frame = self.frame([x.ctypes.data for x in state])
         ends, runs = np.zeros((len(self.loaded.code.steps) + 1, 2), np.int64), []
         frame.words[Call.TIMES] = ends.ctypes.data
         for _ in range(_TIMED_CALLS):
@@ -120,7 +129,7 @@ class _Bound(BoundExecutable):
                 self._staged.append((tensor, order, twin, number in written))
                 tensor = twin
             addresses.append(tensor.data_ptr())
-        self._frame = Frame(executable.loaded, addresses)
+        self._frame = executable.frame(addresses)
         self._outputs = [_allocator(x.shape, torch_dtype(x.dtype)) for x in graph.outputs]
         self._threads = torch.get_num_threads
 

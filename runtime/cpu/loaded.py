@@ -30,8 +30,11 @@ class Loaded:
         for space, count in counts.items():
             self.first[space], self.size = self.size, self.size + count
         addresses = {name: self._library.address(name) for name in {x[0] for x in code.steps}}
-        words = []
+        words: list[int] = []
+        self.starts = []
+        """For each step, its first word in `steps`."""
         for name, tasks, places in code.steps:
+            self.starts.append(len(words))
             words += [addresses[name], tasks, len(places)]
             for region, number, offset in places:
                 words += [self.first[region] + number, offset]
