@@ -10,14 +10,13 @@ from ...ir.passes.merge_products import merge_sibling_products, merge_summed_pro
 from ...ir.passes.pipeline import CLEAN_UP
 from ...ir.passes.rewrite import Rules, rewrite
 from ...ir.registry import OPS
-from ...ir.types import FLOAT16, Shape, is_complex, widened
+from ...ir.types import FLOAT16, Shape, is_complex
 from ...ir.value import Value
 from ..fusion import rules as fusion_rules
-from ..fusion.expr import neutral
 from ..fusion.kernels import Plan, Target
 from ..fusion.planner import plan
 from ..fusion.storage import VIEWS
-from . import attention, complex_parts, convolution, pooling, sorting
+from . import attention, complex_parts, convolution, pooling, scans, sorting
 from .elementwise import SUPPORTED
 from .islands import is_island, with_islands
 from .machine import Machine
@@ -29,25 +28,13 @@ _LONG_ROW, _ROW_CHUNK = 32768, 8192
 _LONG_COLUMN, _COLUMN_CHUNK = 256, 128
 # Each row of a wide array is a stream of its own, and a processor fetches only so many ahead.
 _WIDE, _STREAMS = 512, 16
-rules = Rules(fusion_rules.rules, pooling.rules, attention.rules, sorting.rules)
+rules = Rules(fusion_rules.rules, pooling.rules, attention.rules, scans.rules, sorting.rules)
 
 
 @rules("dot")
 def _multiply_widely(node: Value) -> Value | None:
     a, b = (ops.cast(x, node.dtype) for x in node.operands)
     return None if a is node.operands[0] else ops.dot(a, b, **node.attrs)
-
-
-@rules("scan")
-def _scan_by_doubling(node: Value) -> Value:
-    (x,), kind, axis = node.operands, node.attrs["kind"], node.attrs["axis"]
-    x, distance = ops.cast(x, widened(x.dtype)), 1
-    combine = {"sum": ops.add, "prod": ops.mul, "max": ops.maximum, "min": ops.minimum}[kind]
-    while distance < x.shape[axis]:
-        shift = [(distance, -distance, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)]
-        x = combine(x, ops.pad(x, shift, neutral(kind, x.dtype).number))
-        distance *= 2
-    return ops.cast(x, node.dtype)
 
 
 def _lacks_kernel(node: Value) -> bool:
@@ -72,7 +59,7 @@ def prepare(graph: Graph) -> Graph:
 
 def _is_whole(node: Value) -> bool:
     """Whether it has a kernel of its own, into which nothing is fused."""
-    return attention.is_claimed(node) or sorting.is_claimed(node) or node.op == "island"
+    return attention.is_claimed(node) or sorting.is_claimed(node) or node.op in ("scan", "island")
 
 
 def uncovered(graph: Graph, machine: Machine) -> list[Value]:

@@ -14,13 +14,15 @@ from .entry import Written, begin_kernel
 from .loops import write_loops
 from .machine import Machine
 from .products import write_product
+from .scans import Scan
 from .scheduler import write_scheduler
 from .sorting import Sort
 
-_WHOLE_OPS: dict[str, type[Forward | Backward | Sort]] = {
+_WHOLE_OPS: dict[str, type[Forward | Backward | Scan | Sort]] = {
     "attention": Forward,
     "attention_grad": Backward,
     "argsort": Sort,
+    "scan": Scan,
 }
 
 
