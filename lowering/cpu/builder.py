@@ -281,7 +281,9 @@ class Module:
 
     def __str__(self) -> str:
         widths = (f'"{x}-vector-width"="{self._vector_bits}"' for x in ("prefer", "min-legal"))
-        attributes = f"attributes #0 = {{ nounwind {' '.join(widths)} }}"
+        # A frame that overflows the stack must fault, and not reach over the guard page.
+        probes = '"probe-stack"="inline-asm"'
+        attributes = f"attributes #0 = {{ nounwind {probes} {' '.join(widths)} }}"
         return "\n".join(
             [*self._declarations.values(), *map(str, self._functions.values()), attributes]
         )

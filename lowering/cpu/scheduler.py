@@ -114,7 +114,8 @@ def _help(f: Function, is_x86: bool) -> None:
         seen, spins = loop.carried
         announced = _observe(board, Board.ANNOUNCED)
         is_new = announced.compare("ne", seen)
-        with f.when(is_new):
+        # A thread that woke late may find a smaller team, which has no scratch memory for it.
+        with f.when(is_new & (_observe(board, Board.OPEN) > thread)):
             f.call("claim", [board, announced, thread, threads])
         _pause(spins, is_x86)
         loop.carried = [announced, is_new.choose(0, spins + 1)]

@@ -12,6 +12,10 @@ from ...lowering.cpu.machine import Machine
 
 # llvmlite has one context for the process.
 _lock = threading.Lock()
+# A fork waits for a compilation, whose locks would stay held in the child.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 @functools.cache

@@ -62,7 +62,6 @@ class Frame:
         self.arguments, self.outputs = first[Space.ARGUMENT], first[Space.OUTPUT]
         self._numbers = ctypes.create_string_buffer(loaded.numbers.size)
         words[Call.STEPS], words[Call.STEP_COUNT] = loaded.steps.ctypes.data, len(loaded.code.steps)
-        words[Call.BOARD] = team.board
         words[Call.THREAD_SCRATCH], words[Call.THREAD_SCRATCH_BYTES] = (
             loaded.scratch.address,
             loaded.per_thread,
@@ -96,6 +95,7 @@ class Frame:
 
     def _use(self, threads: int) -> None:
         self.words[Call.THREADS] = count = min(threads, self._loaded.max_threads)
-        self.words[Call.START_TEAM], self.words[Call.THREAD_NUMBER] = team.openmp
-        self._own_threads = count if count > 1 and not team.openmp[0] else 0
-        self._setting = threads, team.openmp
+        self.words[Call.START_TEAM], self.words[Call.THREAD_NUMBER] = openmp = team.openmp
+        self.words[Call.BOARD] = team.openmp_board if openmp[0] else team.board
+        self._own_threads = count if count > 1 and not openmp[0] else 0
+        self._setting = threads, openmp

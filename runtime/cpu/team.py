@@ -43,8 +43,9 @@ class Team:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         """Held for each call."""
-        self._board = Block(Board.SIZE * 8)
-        self.board = self._board.address
+        self._boards = Block(Board.SIZE * 8), Block(Board.SIZE * 8)
+        # Two, so that one of our threads that wakes late never joins OpenMP's under its number.
+        self.board, self.openmp_board = (block.address for block in self._boards)
         self._words = (ctypes.c_int64 * Board.SIZE).from_address(self.board)
         self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
         self._helpers: list[queue.SimpleQueue[Callable[[int], None]]] = []
@@ -54,11 +55,10 @@ class Team:
 
     def scratch(self, nbytes: int) -> Block:
         """Calls never overlap, so a block that is large enough serves any number of programs."""
-        fitting = [
-            block for block in self._blocks if nbytes <= block.nbytes <= 4 * nbytes + _HUGE_PAGE
-        ]
-        block = min(fitting, key=lambda block: block.nbytes) if fitting else Block(nbytes)
-        self._blocks.add(block)
+        with self.lock:
+            fitting = [x for x in self._blocks if nbytes <= x.nbytes <= 4 * nbytes + _HUGE_PAGE]
+            block = min(fitting, key=lambda block: block.nbytes) if fitting else Block(nbytes)
+            self._blocks.add(block)
         return block
 
     def give_back_scratch(self) -> None:
