@@ -25,6 +25,13 @@ _WORD = re.compile(r"\w{0,64}", re.ASCII)
 _NEVER_STORED = ("input", "foreign")
 
 
+class _StoredSource(Source):
+    @property
+    def code(self) -> str:
+        """A file of that name on this machine may be any other."""
+        return ""
+
+
 def encode_source(source: Source) -> list[Any]:
     """Without the folder, which is private, and means nothing on another machine."""
     return [os.path.basename(source.file), *source[1:]]
@@ -33,7 +40,7 @@ def encode_source(source: Source) -> list[Any]:
 def decode_source(data: Any) -> Source:
     match data:
         case [file, int(line), bool(backward), module, op] if "/" not in label(file):
-            return Source(file, line, backward, label(module), label(op))
+            return _StoredSource(file, line, backward, label(module), label(op))
     raise MalformedError("a source line is malformed")
 
 

@@ -209,9 +209,12 @@ class Program:
 
     def _wrong_shape(self, name: str, shape: Shape) -> GuardError:
         traced = next(x for x in self._contents.cases[0].graph.inputs if x.name == name)
+        remedy = "Pass that shape, or trace again and name the axis in dynamic=."
+        if (missing := traced.value.ndim - len(shape)) != 0:
+            remedy = "Pass that number of axes." + " x[None] makes a batch of 1." * (missing == 1)
         return GuardError(
             f"the shape of argument {name} changed from {traced.value.shape} to {tuple(shape)}. "
-            "Pass that shape, or trace again and name the axis in dynamic=."
+            + remedy
         )
 
     def _specialize(self, shapes: tuple[Shape, ...]) -> _Specialized:

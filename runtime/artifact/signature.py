@@ -52,7 +52,11 @@ class Signature:
             return args, []
         given = dict(zip(self._positional, args, strict=False))
         if len(args) > len(given):
-            raise self._wrong_call(f"it takes {len(given)} by position, and got {len(args)}")
+            is_keywords = isinstance(args[-1], Mapping) and set(args[-1]) & set(self._parameters)
+            remedy = ". Pass the mapping's items as keywords: program(**inputs)" * bool(is_keywords)
+            raise self._wrong_call(
+                f"it takes {len(given)} by position, and got {len(args)}{remedy}"
+            )
         for name in kwargs:
             if name in given or name not in self._parameters:
                 raise self._wrong_call(

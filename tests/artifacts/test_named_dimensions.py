@@ -53,3 +53,7 @@ def test_other_axes_stay_fixed_and_a_shared_name_is_one_size(reloaded):
         program(x[:, 1:], y)
     with pytest.raises(GuardError, match=r"'batch' is 3 in .*x.* but 2 in .*y"):
         program(x, y[1:])
+    with pytest.raises(GuardError, match=r"to \(40,\). Pass that number of axes. x\[None\]"):
+        program(x[0], y)
+    with pytest.raises(GuardError, match=r"as keywords: program\(\*\*inputs\)"):
+        program(x, y, {"x": x})
