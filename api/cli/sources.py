@@ -183,7 +183,9 @@ def _pretrained_model(name: str, has_inputs: bool) -> Example:
     # The checkpoint's own class has its head, which AutoModel would leave out.
     architecture = (config.architectures or ["AutoModel"])[0]
     model = getattr(transformers, architecture, transformers.AutoModel).from_pretrained(name).eval()
-    model.config.use_cache = False
+    for module in model.modules():  # A decoder may have a copy of its own.
+        if hasattr(getattr(module, "config", None), "use_cache"):
+            module.config.use_cache = False
     if has_inputs:
         return Example(model, (), {})
     size = getattr(config, "image_size", 224)
