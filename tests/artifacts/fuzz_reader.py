@@ -64,7 +64,7 @@ def damaged_bytes(data, rng):
 
 def damaged_json(text, rng):
     """Walks down at random, and there replaces, drops or repeats an item."""
-    root = table = json.loads(text)
+    root = table = json.loads(text) or {"extra": None}
     if "cases" in root and rng.random() < 0.6:
         table = rng.choice(root["cases"])
     while True:
