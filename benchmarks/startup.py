@@ -91,18 +91,19 @@ model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(15))).r
 ws.save(ws.trace(model, torch.ones(1, 4096)), "large.wstep")
 np.save("large.npy", model(torch.ones(1, 4096)).numpy())
 """
-# The peak counts from before wholestep is imported, so it includes the back end's own libraries.
+# Importing wholestep and LLVM takes the same memory for any model, so the peak is given both ways.
 _MEMORY = """
 import re
 def resident(field):
     return 1024 * int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
-before = resident("VmRSS")
+bare = resident("VmRSS")
 import wholestep as ws
-program = ws.load({path!r})
-loaded = resident("VmHWM") - before
+load, backend = ws.load, ws.Device("cpu").backend
+imported = resident("VmRSS")
+program = load({path!r})
 assert np.abs(program({arguments}) - np.load({expected!r})).max() < {tolerance}
 weights = sum(x.nbytes for x in program._contents.tensors.values())
-print([weights, loaded, resident("VmHWM") - before])
+print([weights, resident("VmHWM") - imported, resident("VmHWM") - bare])
 """
 
 
@@ -152,7 +153,7 @@ def steady(folder: Path) -> None:
 
 def memory(folder: Path) -> None:
     _python(_LARGE, folder)
-    print("peak memory beyond Python and NumPy, over the weights' size")
+    print("peak extra memory of loading and one call, over the weights' size")
     for path, arguments, expected in [
         ("model.wstep", "ids, mask", "expected.npy"),
         ("large.wstep", "np.ones((1, 4096), 'f')", "large.npy"),
@@ -160,8 +161,9 @@ def memory(folder: Path) -> None:
         script = _MEMORY.format(
             path=path, arguments=arguments, expected=expected, tolerance=TOLERANCE
         )
-        weights, loaded, called = json.loads(_python(script, folder))
-        print(f"  {weights / 1e6:5.0f} MB: {loaded / weights:.2f}, called {called / weights:.2f}")
+        weights, loading, whole = json.loads(_python(script, folder))
+        ratios = f"{loading / weights:.2f}, and {whole / weights:.2f} with the imports"
+        print(f"  {weights / 1e6:5.0f} MB: {ratios}")
     (folder / "large.wstep").unlink()
 
 
