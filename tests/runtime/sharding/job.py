@@ -100,8 +100,10 @@ def main():
     if RANK == 0:  # Alone, with no call that the other has to join.
         torch.save([ours.model.state_dict(), ours.optimizer.state_dict()], FOLDER / "checkpoint")
         torch.save(state_of(eager), FOLDER / "expected")
+        if ENDING == "dawdles":
+            time.sleep(2 * launch.HEARTBEAT_SECONDS)
     training_equals_eager(step, ours, eager)
-    if ENDING != "finishes":
+    if ":" in ENDING:
         lose_a_peer(step)
 
 

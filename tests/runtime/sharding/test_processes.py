@@ -87,6 +87,12 @@ def test_the_survivor_of_any_loss_ends(ending, tmp_path):
 
 
 @long
+def test_a_process_that_is_busy_elsewhere_is_waited_for(tmp_path):
+    with job("dawdles", tmp_path) as processes:
+        assert [process.wait(PATIENCE) for process in processes] == [0, 0]
+
+
+@long
 def test_torchrun_starts_a_job(tmp_path):
     settings = environment(SHARD="data", MISTAKES="1", PATIENCE=str(PATIENCE))
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
