@@ -1,6 +1,6 @@
 """Library models, compiled as modules and trained by an eager loop or by the Trainer.
 
-WHOLESTEP_TEST_ARCHITECTURES=1 runs every architecture, and on `cpu`.
+WHOLESTEP_TEST_ARCHITECTURES=1 runs every architecture.
 """
 
 import copy
@@ -28,16 +28,15 @@ def gradients(model, batches):
 def test_gradients_equal_eagers(name):
     model, make_batch = ARCHITECTURES[name]()
     batches = [make_batch() for _ in range(2)]
-    compiled = ws.compile(copy.deepcopy(model), ws.Autodiff("cpu" if ALL else "tch", "balanced"))
+    compiled = ws.compile(copy.deepcopy(model), ws.Autodiff("cpu", "balanced"))
     expected = gradients(model, batches)
     assert_close(gradients(compiled, batches), expected, rtol=0, atol=1e-4 * expected.abs().max())
     assert_close(compiled.state_dict(), model.state_dict(), rtol=1e-4, atol=1e-5)
     assert ws.explain(compiled).captures == 1
 
 
-def test_the_trainer_example_matches_eager(monkeypatch):
+def test_the_trainer_example_matches_eager():
     pytest.importorskip("accelerate")
-    monkeypatch.setenv("BURN_DEVICE", "cpu" if ALL else "ndarray")
     example = pathlib.Path(__file__).parents[2] / "examples" / "hugging_face_trainer.py"
     report = runpy.run_path(str(example))["main"]()
     # Training's forward and backward pass, and evaluation.
