@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Never
 
 from torch import nn
 
@@ -32,6 +32,7 @@ def compile(
     shard: str | None = None,
     dynamic: declaration.Declaration | None = None,
     options: Options | None = None,
+    **unknown: Never,
 ) -> Any:
     """Compiles a function, an `nn.Module` or a captured graph. Also works as a decorator.
 
@@ -40,6 +41,12 @@ def compile(
     `shard="data"` splits the batch over all devices, and `shard="fsdp"` the state too.
     `dynamic={0: {0: "batch"}}` names axes of arguments, whose sizes then need no new capture.
     """
+    if unknown:
+        raise WholestepError(
+            f"ws.compile takes no {_listed(unknown)}. Its settings are device=, shard=, dynamic= "
+            "and options=. It needs none of torch.compile's: the graph is always whole, and "
+            "device= chooses the back end."
+        )
     autodiff = device if isinstance(device, Autodiff) else None
     chosen = requested_device(device if autodiff is None else autodiff.device)
     shard = checked_strategy(shard, chosen)
@@ -74,11 +81,17 @@ def trace(
     kwargs: dict[str, Any] | None = None,
     dynamic: declaration.Declaration | None = None,
     options: Options | None = None,
+    **unknown: Never,
 ) -> CapturedGraph:
     """Captures one call without running it. A `Spec` may stand for any tensor argument.
 
     With `dynamic={0: {0: "batch"}}` (argument -> axis -> name), the graph serves other sizes too.
     """
+    if unknown:
+        raise WholestepError(
+            f"ws.trace takes no {_listed(unknown)}. Give the function's own keyword arguments as "
+            f"kwargs={{{next(iter(unknown))!r}: ...}}."
+        )
     _require_callable(function)
     args, kwargs = map_leaves(
         (args, kwargs or {}), lambda x: x.example() if isinstance(x, Spec) else x
@@ -89,6 +102,10 @@ def trace(
                 function, args, kwargs or {}, _checked(options).max_nodes, dynamic
             )
         return capture_call(function, args, kwargs or {}, _checked(options).max_nodes)
+
+
+def _listed(keywords: Iterable[str]) -> str:
+    return ", ".join(f"{name}=" for name in keywords)
 
 
 def _checked(options: Options | None) -> Options:

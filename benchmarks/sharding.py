@@ -52,9 +52,8 @@ def measure(name: str) -> None:
         workload, before = WORKLOADS[name](), bytes_by_device()
         step = steps[shard] = ws.compile(workload.step, device="xla:cpu", shard=shard)
         torch.testing.assert_close([step(*x) for x in batches], losses, rtol=1e-4, atol=0)
-        shares[shard] = max((bytes_by_device() - before).values(), default=0) / state_bytes(
-            workload
-        )
+        fullest = max((bytes_by_device() - before).values(), default=0)
+        shares[shard] = fullest / state_bytes(workload)
     seconds = collections.defaultdict(list)
     for shard in STRATEGIES * ROUNDS:
         start = time.process_time()
@@ -75,7 +74,7 @@ def measure(name: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["train_gpt2", "train_resnet18"])
+    parser.add_argument("workloads", nargs="*", default=["train_gpt2"])
     names = parser.parse_args().workloads
     if unknown := [x for x in names if x not in WORKLOADS or not x.startswith("train")]:
         parser.error(f"{', '.join(unknown)}: not among the training workloads of workloads.py")

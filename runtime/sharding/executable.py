@@ -30,7 +30,8 @@ class ShardedExecutable(Executable):
         self.graph, self.inputs, self.cluster = prepared, inputs_read(prepared), cluster
         self.layouts = choose_layouts(prepared, cluster.size, split_state)
         self.compiled = compile_sharded(prepared, self.layouts, cluster)
-        self.agreement = cluster.peers and Agreement(graph, self.inputs, cluster.peers, split_state)
+        peers = cluster.peers
+        self.agreement = Agreement(graph, self.inputs, peers, split_state) if peers else None
         self.device_count = cluster.size
         self.scratch_bytes = getattr(self.compiled.memory_analysis(), "temp_size_in_bytes", None)
 
@@ -86,8 +87,8 @@ class _Bound(BoundExecutable):
             torch.empty(value.shape, dtype=torch_dtype(value.dtype), device="cpu")
             for value in graph.outputs
         ]
-        for mirror in filter(None, mirrors):
-            mirror.digest = None  # The call uses its array up, even if it fails.
+        for donated in filter(None, mirrors):
+            donated.digest = None  # The call uses its array up, even if it fails.
         # No tensor is written until all of the step has succeeded.
         results = jax.block_until_ready(executable.compiled(*inputs))
         gather(results, [*written, *map(as_array, outputs)], executable.cluster)

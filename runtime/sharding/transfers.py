@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -23,11 +23,11 @@ def scatter(contents: Array, layout: Layout, cluster: Cluster, lasting: bool) ->
     shape = sharding.shard_shape(layout.stored)
 
     def piece(index: Any) -> Array:
-        found = contents[(*index, ...)]
+        found = _part(contents, index)
         if found.shape == shape and not lasting:
             return found
         padded = np.zeros(shape, contents.dtype)
-        padded[(*map(slice, found.shape), ...)] = found
+        _part(padded, map(slice, found.shape))[...] = found
         return padded
 
     return jax.make_array_from_callback(layout.stored, sharding, piece, contents.dtype)
@@ -59,8 +59,14 @@ def _copy_pieces(array: Any, target: Array) -> None:
     else:
         pieces = [(shard.index, shard.data) for shard in array.addressable_shards]
     for index, piece in pieces:
-        place = target[(*index, ...)]
-        place[...] = np.asarray(piece)[(*map(slice, place.shape), ...)]
+        place = _part(target, index)
+        place[...] = _part(np.asarray(piece), map(slice, place.shape))
+
+
+def _part(array: Array, slices: Iterable[slice]) -> Array:
+    """A view, also of an array with no axes."""
+    index: Any = (*slices, ...)
+    return array[index]
 
 
 def _groups(pairs: Sequence[tuple[Any, Array]]) -> Iterator[list[tuple[Any, Array]]]:

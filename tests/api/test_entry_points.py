@@ -11,6 +11,8 @@ import wholestep as ws
         (lambda: ws.compile("cpu"), "write device='cpu'"),
         (lambda: ws.compile(torch.sin, options={"max_nodes": 3}), r"ws\.Options"),
         (lambda: ws.trace(torch.sin, torch.ones(2), options=3), r"ws\.Options"),
+        (lambda: ws.compile(torch.sin, fullgraph=True), r"no fullgraph=\. .* torch\.compile"),
+        (lambda: ws.trace(torch.sin, input=torch.ones(2)), r"kwargs=\{'input': "),
         (lambda: ws.Options(max_nodes=0), "positive integer"),
         (lambda: ws.Spec(3, torch.float32), r"Spec\(\(8, 3\)"),
         (lambda: ws.explain(torch.sin), "takes what ws.compile returned"),
