@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
 import zipfile
@@ -19,6 +20,7 @@ from ..runtime.artifact.file import faults_reported, opened
 
 MAX_ARRAYS = 10_000
 MAX_UNPACKED_BYTES = 4 << 30
+_MAX_HEADER_BYTES = 1 << 16
 
 
 def read_arrays(path: str) -> dict[str, Array]:
@@ -43,13 +45,14 @@ def read_arrays(path: str) -> dict[str, Array]:
 
 def _read_npy(file: IO[bytes], size: int) -> Array:
     """The header is believed only as far as the file's length bears it out."""
-    is_first = np.lib.format.read_magic(file) == (1, 0)
+    start = io.BytesIO(file.read(_MAX_HEADER_BYTES))  # NumPy would allocate any stated length.
+    is_first = np.lib.format.read_magic(start) == (1, 0)
     read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
-    shape, _, dtype = read(file)
+    shape, _, dtype = read(start)
     expect(not dtype.hasobject, "it holds pickled Python objects, which are never loaded")
     nbytes = math.prod(shape) * dtype.itemsize
-    expect(nbytes <= size - file.tell(), "it is truncated")
-    expect(nbytes == size - file.tell(), "something follows its array")
+    expect(nbytes <= size - start.tell(), "it is truncated")
+    expect(nbytes == size - start.tell(), "something follows its array")
     file.seek(0)
     return np.lib.format.read_array(file, allow_pickle=False)
 

@@ -91,7 +91,10 @@ def test_bad_inputs_get_one_message_and_write_nothing(command, lookup):
     with open("huge.npy", "wb") as file:
         header = {"descr": "<f4", "fortran_order": False, "shape": (2**40,)}
         np.lib.format.write_array_header_1_0(file, header)
+    with open("long.npy", "wb") as file:
+        file.write(np.lib.format.magic(2, 0) + b"\xff" * 4)
     for inputs, message in [
+        ("long.npy", "cannot read long.npy: it is malformed"),
         ("table.npy", "no array was given for rows. The program takes table, rows."),
         ("rows.npy table.npy", "argument table is int64"),
         ("table.npy rows.npy rows.npy", "rows.npy gives an array too many"),
