@@ -97,7 +97,7 @@ def write_arrays(path: str, arrays: Mapping[str, Array]) -> None:
     wide = {name: x.astype("f") if x.dtype == BFLOAT16 else x for name, x in arrays.items()}
     with replacing(path) as file:
         if path.endswith(".npy"):
-            np.lib.format.write_array(file, *wide.values(), allow_pickle=False)
+            np.lib.format.write_array(file, next(iter(wide.values())), allow_pickle=False)
         elif path.endswith(".npz"):
             # Not `savez`, to which an array called "file" would be an option.
             with zipfile.ZipFile(file, "w") as archive:

@@ -128,7 +128,8 @@ def _python_callable(name: str, has_inputs: bool) -> Example:
     if callable(found) and not isinstance(found, nn.Module) and _takes_no_arguments(found):
         found = found()
     if isinstance(found, tuple | list) and len(found) in (2, 3) and callable(found[0]):
-        function, args, kwargs = (*found, {})[:3]
+        parts: list[Any] = [*found, {}]
+        function, args, kwargs = parts[:3]
         if isinstance(kwargs, dict):
             if len(found) == 2 and isinstance(args, dict):
                 return Example(function, (), args)

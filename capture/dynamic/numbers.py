@@ -38,8 +38,8 @@ class SizeNumber(Number):
 
     @property
     def facts(self) -> Facts:
-        facts = self.recorder.named.facts  # type: ignore[union-attr]
-        if assuming.facts is not facts or self.recorder.completed:
+        facts, named = assuming.facts, self.recorder.named
+        if facts is None or named is None or facts is not named.facts or self.recorder.completed:
             raise outside_scope()
         return facts
 
@@ -123,7 +123,7 @@ class SizeNumber(Number):
     def __getattr__(self, name: str) -> Any:
         return internals.size_node_attribute(self, name)
 
-    wrap_int = wrap_float = wrap_bool = wrap  # type: ignore[assignment]
+    wrap_int = wrap_float = wrap_bool = wrap
     guard_int = guard_float = guard_bool = guard_size_oblivious = expect_true = concrete
     int_ = bool_ = concrete
     str = _graph_repr = __repr__
@@ -181,8 +181,8 @@ def _about_layout(question: Callable[[Geometry], bool]) -> Callable[..., Number]
     """Answers as for large sizes. `NamedSizes.note_copy` covers what a size of 1 would change."""
 
     def answer(self: SizeNumber, sizes: Sequence[Any], strides: Sequence[Any]) -> Number:
-        view = Geometry(*(tuple(x.expression for x in numbers) for numbers in (sizes, strides)))
-        return self.wrap(question(view))
+        shape, steps = (tuple(x.expression for x in numbers) for numbers in (sizes, strides))
+        return self.wrap(question(Geometry(shape, steps)))
 
     return answer
 

@@ -36,7 +36,8 @@ def infer(
     """`wrap` makes an expression into what torch takes for a number."""
     at_example = meta.infer(op, *substitute((args, kwargs), example_of), default_dtype)
     traits = signature(op)
-    found, keeps_strides = NotImplemented, traits.is_view or traits.mutates
+    keeps_strides = traits.is_view or traits.mutates
+    found: Any = NotImplemented
     if op.overloadpacket in VIEWS:
         bound = traits.bind(_plain(args), {name: _plain(x) for name, x in kwargs})
         found = VIEWS[op.overloadpacket](*bound)

@@ -126,7 +126,7 @@ def _loose_weights(
 def _parameters(captured: CapturedGraph) -> list[Parameter]:
     (args, kwargs), positions = captured.assumptions.arguments, itertools.count()
     named = {x.origin.index: x.name for x in captured.tensors if isinstance(x.origin, Leaf)}
-    parameters = []
+    parameters: list[Parameter] = []
     for position, structure in enumerate(args):
         tree = argument_tree(structure, positions)
         own = (named.get(index) for index in tensor_names([Parameter("", tree, False)]))

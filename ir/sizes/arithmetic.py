@@ -141,7 +141,7 @@ def _remainder(a: Any, b: Any) -> Any:
         return a % b
     top, bottom = _cancelled(a, b)
     common = _exact_quotient(b, bottom)
-    return common * (_opaque("mod", top, bottom) if common == 1 else top % bottom)  # type: ignore[operator]
+    return common * (_opaque("mod", top, bottom) if common == 1 else top % bottom)
 
 
 def _cancelled(*values: Size | int) -> list[Any]:
@@ -220,10 +220,8 @@ def _bounds_by_terms(x: Size | int, known: Mapping[Formula, Bounds]) -> Bounds:
     for atoms, n in terms_of(shifted).items():
         excesses = [ranges[atom][1] - ranges[atom][0] for atom in atoms]
         if atoms and all(excesses):
-            low, high = (
-                low + min(n * math.prod(excesses), 0),
-                high + max(n * math.prod(excesses), 0),
-            )  # type: ignore[assignment]
+            reach: Any = n * math.prod(excesses)
+            low, high = low + min(reach, 0), high + max(reach, 0)
     return low, high
 
 

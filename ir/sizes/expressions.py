@@ -96,10 +96,10 @@ class Symbolic:
     def __deepcopy__(self, memo: object) -> Symbolic:
         return self
 
-    def __bool__(self) -> bool:
+    def __bool__(self: Any) -> bool:
         return decide(self if isinstance(self.example, bool) else compute("ne", self, 0))
 
-    def fixed(self) -> Any:
+    def fixed(self: Any) -> Any:
         """The example's value, at the cost of the constraint that it stays so."""
         decide(self if isinstance(self.example, bool) else compute("eq", self, self.example))
         return self.example

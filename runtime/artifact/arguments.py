@@ -84,7 +84,8 @@ def shares_memory(first: Any, second: Any) -> bool:
     if (is_tensor(first) and not first.is_cpu) or (is_tensor(second) and not second.is_cpu):
         storages = [x.untyped_storage().data_ptr() for x in (first, second) if is_tensor(x)]
         return len(storages) == 2 and storages[0] == storages[1]
-    return np.shares_memory(*(as_array(x) if is_tensor(x) else x for x in (first, second)))
+    first, second = (as_array(x) if is_tensor(x) else x for x in (first, second))
+    return np.shares_memory(first, second)
 
 
 def write_back(target: Any, value: Any) -> None:

@@ -98,7 +98,7 @@ class Program:
         native = [code for code in self._code if code.target != STABLEHLO]
         version = code_version(self._device.backend) if native else None
         # With named dimensions, the traced sizes may never be called.
-        if not self._contents.traced_sizes or version in (x.version for x in native):
+        if not self._contents.traced_sizes or any(x.version == version for x in native):
             with call_lock:
                 self._specialize(tuple(entry.value.shape for entry in self._arguments))
         if version is not None and not self._compiler.taken_from_stored:
@@ -267,7 +267,7 @@ class Program:
         contents = dataclasses.replace(
             self._contents,
             param_groups=self._hyperparameters.current(),
-            random_state=self._seeds and self._seeds.state(),
+            random_state=None if self._seeds is None else self._seeds.state(),
         )
         code = {(x.key, x.version): x for x in self._code}
         if self._specialized and (version := code_version(self._device.backend)) is not None:

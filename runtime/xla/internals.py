@@ -92,7 +92,7 @@ def traced(run: Callable[[], object]) -> list[tuple[str, float]]:
 
     `jax.profiler.trace` would initialize the user's JAX.
     """
-    from jaxlib import _profiler
+    from jaxlib import _profiler  # type: ignore[attr-defined]
 
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level, options.enable_hlo_proto = 0, False
