@@ -20,10 +20,10 @@ def print_report(arguments: argparse.Namespace, data: Any, text: str) -> None:
     print(json.dumps(data, indent=2) if arguments.json else text)
 
 
-def table(rows: Sequence[Sequence[object]], indent: str = "") -> str:
+def table(rows: Sequence[Sequence[object]]) -> str:
     cells = [list(map(str, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join((indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells)
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def size_text(nbytes: float) -> str:

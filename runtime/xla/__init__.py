@@ -1,1 +1,1 @@
-"""The XLA back ends: `cpu`, `xla` and `tpu`."""
+"""The `xla` and `tpu` back ends. `cpu` gives XLA the graphs that it has no kernels for."""
