@@ -135,7 +135,7 @@ class _Edges:
         self._latest: dict[Value, int] = {}  # Several kernels may each compute one op.
 
     def into(self, node: Value, index: int) -> tuple[list[int], list[str]]:
-        producers, inputs = {}, {}
+        producers, inputs = dict[int, None](), dict[str, None]()
         pending, seen = list(node.operands), set()
         while pending:
             if (value := pending.pop()) in self._latest:

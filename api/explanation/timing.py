@@ -60,7 +60,8 @@ def module_of(source: Source | None) -> str:
 
 
 def measure(graph: Graph, executable: Executable) -> Timing:
-    if executable.launches and (seconds := executable.time_launches()) is not None:
+    may_run = bool(executable.launches) and not _has_loop(graph)
+    if may_run and (seconds := executable.time_launches()) is not None:
         shares = [
             x for pair in zip(executable.launches, seconds, strict=True) for x in _split(*pair)
         ]
@@ -71,6 +72,11 @@ def measure(graph: Graph, executable: Executable) -> Timing:
         method += f"; leaves out {', '.join(skipped)} ops"
     shares = [Share(node.source, x) for node, x in zip(graph.nodes, seconds, strict=True)]
     return Timing(method, shares, seconds, False)
+
+
+def _has_loop(graph: Graph) -> bool:
+    inner = (x for node in graph.nodes for x in node.attrs.values() if isinstance(x, Graph))
+    return any(node.op == "while" for node in graph.nodes) or any(map(_has_loop, inner))
 
 
 def _split(launch: Launch, seconds: float) -> list[Share]:

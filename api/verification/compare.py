@@ -76,7 +76,7 @@ class _Pair:
         return float(errors.sum() if errors.dtype == bool else errors.max(initial=0))
 
     def _errors(self, other: Any) -> Array:
-        expected, actual = (np.atleast_1d(_array(x)) for x in (self._expected, other))
+        expected, actual = (_elements(x) for x in (self._expected, other))
         dtype = expected.dtype
         if kind(dtype) not in "fc":
             return expected != actual
@@ -85,7 +85,7 @@ class _Pair:
             size = np.abs(expected)
             if _type_of(self._before) == _type_of(self._expected):
                 last_digits = 4 * float(ml_dtypes.finfo(dtype).eps) / _tolerance(self._expected)
-                change = np.abs(expected - _wide(np.atleast_1d(_array(self._before))))
+                change = np.abs(expected - _wide(_elements(self._before)))
                 size = np.fmin(size, change + last_digits * size)
             # Some back ends flush denormal numbers to zero.
             floor = float(ml_dtypes.finfo(dtype).tiny) / _tolerance(self._expected)
@@ -99,7 +99,7 @@ class _Pair:
             return f"{_shown(actual)}, where {_shown(expected)} is expected"
         errors = self._errors(actual)
         worst = np.unravel_index(errors.argmax(), errors.shape)
-        got, wanted = (np.atleast_1d(_array(x))[worst] for x in (actual, expected))
+        got, wanted = (_elements(x)[worst] for x in (actual, expected))
         values = f"{got!s}, where {wanted!s} is expected"
         if not expected.ndim:
             return values
@@ -112,6 +112,12 @@ def _array(value: Any) -> Array | None:
         return as_array(value.detach().resolve_conj().resolve_neg().cpu())
     is_numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
     return np.asarray(value) if is_numeric or isinstance(value, float | complex) else None
+
+
+def _elements(value: Any) -> Array:
+    array = _array(value)
+    assert array is not None
+    return np.atleast_1d(array)
 
 
 def _type_of(value: Any) -> object:

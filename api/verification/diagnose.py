@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -91,9 +92,10 @@ def _with_constants(node: Value) -> Hashable:
 
 def _faulty_back_end(failure: Failure) -> Diagnosis | None:
     trial, device = failure.trial, failure.device
-    probe = _Probe(device)
+    stand_in = copy.copy(device)
+    stand_in.backend = probe = _Probe(device.backend)
     with as_recorded():
-        compiled = CompiledFunction(trial.function, replace(trial.settings, device=probe))
+        compiled = CompiledFunction(trial.function, replace(trial.settings, device=stand_in))
         trial.compiled(compiled, failure.before, failure.step)
     for case, place in probe.cases:
         if (fault := Shrinker(device, place).fault_in(case)) is None:
@@ -110,14 +112,12 @@ def _faulty_back_end(failure: Failure) -> Diagnosis | None:
     return None
 
 
-class _Probe(Device, Backend):
-    """Stands in for a device, and keeps each graph that it runs together with its inputs."""
+class _Probe(Backend):
+    """Stands in for a back end, and keeps each graph that it runs together with its inputs."""
 
-    def __init__(self, device: Device) -> None:
-        super().__init__(device.name)
+    def __init__(self, real: Backend) -> None:
         self.cases: list[tuple[Case, torch.device]] = []
-        self.backend, self.real = self, device.backend
-        self.tensor_devices = self.real.tensor_devices
+        self.real, self.tensor_devices = real, real.tensor_devices
 
     def compile(self, graph: Graph) -> Executable:
         return _Recorded(graph, self)
@@ -152,7 +152,7 @@ class _Recorded(Executable, BoundExecutable):
 
 def _faulty_capture_rule(failure: Failure) -> Diagnosis | None:
     """Captures each op of an eager run alone, and gives it the operands that eager did."""
-    reference, found = reference_for(failure.device), []
+    reference, found = reference_for(failure.device), list[Diagnosis]()
 
     def inspect(op: Op, args: Any, kwargs: dict[str, Any], source: Source | None) -> None:
         if found:

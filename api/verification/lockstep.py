@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Never
 
 from ..capture.context import active
 from ..capture.frames import user_source
@@ -65,12 +65,18 @@ def verify(
     kwargs: dict[str, Any] | None = None,
     device: str | Device | None = None,
     steps: int = 3,
+    **unknown: Never,
 ) -> Verification:
     """Calls `function` eagerly and compiled, `steps` times each, and then puts all state back.
 
     It compares results, gradients, optimizer state and every other tensor and plain Python value
     that the function reaches. A compiled function is tried with the captures that it already has.
     """
+    for name in unknown:
+        raise WholestepError(
+            f"ws.verify takes no {name}=. Give the function's own keyword arguments as "
+            f"kwargs={{{name!r}: ...}}."
+        )
     if type(steps) is not int or steps < 1:
         raise WholestepError(f"steps is {steps!r}. Give a positive integer.")
     if active.recorder is not None:

@@ -46,6 +46,7 @@ class Trial:
             start.restore()
         self._draws = any(isinstance(number, Seed) for number in captured.numbers)
         # Capture also finds what no reference of the user's leads to, as in a library's globals.
+        reached: dict[str, Any]
         reached = {x.name: x.origin.tensor for x in captured.tensors if isinstance(x.origin, Fixed)}
         optimizers = [guard.optimizer for guard in captured.assumptions.optimizers]
         reached |= {f"optimizer {index}": x for index, x in enumerate(optimizers)}
@@ -167,7 +168,7 @@ def _nothing_compiled() -> Iterator[None]:
             return compiled.captured_function()(*args, **kwargs)
         return _call_compiled(compiled, *args, **kwargs)
 
-    CompiledFunction.__call__ = call  # type: ignore[method-assign, assignment]
+    CompiledFunction.__call__ = call  # type: ignore[method-assign]
     try:
         yield
     finally:

@@ -47,9 +47,7 @@ def _launch(name: str, nodes: Sequence[Value], library: bool) -> Launch:
 
 
 def profile(executable: Executable, graph: Graph) -> list[float] | None:
-    """The seconds of each launch. None if a loop might never end, or the profiler is in use."""
-    if any("while" in launch.ops or "cond" in launch.ops for launch in executable.launches):
-        return None
+    """The seconds of each launch, or None if the profiler is in use."""
     arguments, state, numbers = (
         [np.ones(x.shape, x.dtype) for x in graph.inputs_of(role)] for role in Role
     )

@@ -72,6 +72,13 @@ def test_a_graph_that_cpu_gives_to_xla_says_why():
     assert "note" not in str(explained(torch.tanh, torch.ones(4), device="cpu"))
 
 
+def test_a_loop_that_would_not_end_on_made_up_data_is_not_timed():
+    def shrink(x):
+        return torch.while_loop(lambda y: y.sum() > 0.5, lambda y: (y * y,), (x.abs(),))
+
+    assert "leaves out while ops" in str(explained(shrink, torch.full((4,), 0.5), device="cpu"))
+
+
 def test_a_profile_of_the_users_own_is_left_running(tmp_path):
     import jax
 

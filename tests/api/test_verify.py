@@ -101,7 +101,8 @@ def test_state_that_cannot_be_put_back_does_not_pass_for_rounding():
 
 def test_a_small_error_in_an_update_is_found(monkeypatch):
     monkeypatch.setitem(KERNELS, "sqrt", lambda x: x.sqrt() * (1.01 if x.dim() else 1))
-    report = ws.verify(trainer(make_model=Net).step, *batch(), device="tch", steps=1)
+    step = ws.compile(trainer(make_model=Net).step, device="tch", options=ws.Options(tune=True))
+    report = ws.verify(step, *batch(), steps=1)
     assert "the IR op sqrt" in report.cause and report.source.code == "optimizer.step()"
 
 
@@ -213,5 +214,7 @@ def test_misuse_says_what_to_give():
     x = torch.ones(1)
     with pytest.raises(ws.errors.WholestepError, match="positive integer"):
         ws.verify(torch.sin, x, steps=0)
+    with pytest.raises(ws.errors.WholestepError, match="kwargs={'input'"):
+        ws.verify(torch.sin, input=x)
     with pytest.raises(ws.errors.WholestepError, match="needs a function"):
         ws.verify(ws.trace(torch.sin, x), x)
