@@ -1,1 +1,1 @@
-"""Capture with named dimensions. See docs/dynamic_shapes.md."""
+"""Capture with named dimensions. See docs/named_dimensions.md."""
