@@ -214,7 +214,7 @@ def test_misuse_says_what_to_give():
     x = torch.ones(1)
     with pytest.raises(ws.errors.WholestepError, match="positive integer"):
         ws.verify(torch.sin, x, steps=0)
-    with pytest.raises(ws.errors.WholestepError, match="kwargs={'input'"):
+    with pytest.raises(ws.errors.WholestepError, match="own keyword arguments"):
         ws.verify(torch.sin, input=x)
     with pytest.raises(ws.errors.WholestepError, match="needs a function"):
         ws.verify(ws.trace(torch.sin, x), x)
