@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -107,15 +108,16 @@ class Outputs:
             view = view._replace(offset=view.offset - start)
             autograd = "base's" if autograd == "refuses" and not external.written else autograd
             return TensorRecipe(external.origin, view, tensor.dtype, tensor.is_conj(), autograd)
+        output = functools.partial(TensorRecipe, autograd=autograd, device=tensor.device)
         if external is None and sharing[cell] > 1 and not tensor.is_neg():
             if cell not in wholes:
                 wholes[cell] = self.add(cell.contents)
-            return TensorRecipe(wholes[cell], view, tensor.dtype, tensor.is_conj(), autograd)
+            return output(wholes[cell], view, tensor.dtype, tensor.is_conj())
         value = recorder.read(tensor)
         if view.memory_order() is None:
-            return TensorRecipe(self.add(value), autograd=autograd)
+            return output(self.add(value))
         position = self.add(geometry.in_memory_order(value, view))
-        return TensorRecipe(position, view._replace(offset=0), tensor.dtype, autograd=autograd)
+        return output(position, view._replace(offset=0), tensor.dtype)
 
 
 def _constant(value: Any) -> Builder:

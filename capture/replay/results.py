@@ -46,9 +46,13 @@ class TensorRecipe:
     autograd: Literal["none", "leaf", "refuses", "base's"] = "none"
     wanting: Sequence[Origin] = ()
     """If it refuses: the inputs that require grad. `autograd.grad` only runs what leads to them."""
+    device: torch.device | None = None
+    """Of an output. A back end gives them all on one device, and a step may have moved some."""
 
     def build(self, outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> Tensor:
         tensor = outputs[self.base] if isinstance(self.base, int) else self.base.fetch(leaves)
+        if self.device is not None and tensor.device != self.device:
+            tensor = tensor.to(self.device)
         if self.view is not None:
             tensor = self._view_of(tensor if self.autograd == "base's" else tensor.detach())
         if self.autograd == "leaf":
