@@ -31,7 +31,7 @@ class _BuiltIn(NamedTuple):
 
 _BUILT_IN = {
     "flex": _BuiltIn(("jax", "llvmlite", "torch"), "flex:create"),
-    "cpu": _BuiltIn(("jax", "llvmlite"), "cpu.backend:create"),
+    "cpu": _BuiltIn(("llvmlite",), "cpu.backend:create"),
     "xla": _BuiltIn(("jax",), "xla.backend:create"),
     "tpu": _BuiltIn(("jax", "libtpu"), "xla.backend:create"),
     "ndarray": _BuiltIn((), "ndarray:create"),
@@ -104,7 +104,8 @@ def _find_factory(name: str, given: str) -> Callable[[str], Backend]:
             f"These are enabled: {enabled}.",
         )
     known = list(dict.fromkeys([*_BUILT_IN, "xla:cuda", *_RESERVED, *plugins]))
-    (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
+    spelled = "cuda" if name.startswith("gpu") else name  # By its letters, that would be wgpu.
+    (nearest,) = difflib.get_close_matches(spelled, known, n=1, cutoff=0)
     raise DeviceError(
         f"Unknown {ENVIRONMENT_VARIABLE} override: '{given}'. Did you mean '{nearest}'? "
         f"The known names are {', '.join(known)}. These are enabled: {enabled}."

@@ -105,6 +105,11 @@ def test_xla_runs_on_a_platform_of_jax(name):
     assert device_used(name) == name
 
 
+def test_gpu_is_taken_to_mean_cuda():
+    with raises_opening("Unknown BURN_DEVICE override: 'gpu'. Did you mean 'cuda'?"):
+        ws.Device("gpu")
+
+
 def test_an_unknown_name_is_quoted_with_the_nearest_and_the_list(monkeypatch):
     monkeypatch.setenv("BURN_DEVICE", "NDaray")
     with raises_opening("Unknown BURN_DEVICE override: 'NDaray'.") as raised:
@@ -129,7 +134,9 @@ def test_a_known_name_that_nothing_provides_is_not_enabled(monkeypatch, name):
         ws.compile(torch.neg)
 
 
-@pytest.mark.parametrize(("name", "package"), [("cpu", "jax"), ("flex", "jax"), ("tpu", "libtpu")])
+@pytest.mark.parametrize(
+    ("name", "package"), [("cpu", "llvmlite"), ("flex", "jax"), ("tpu", "libtpu")]
+)
 def test_a_missing_package_is_named_and_the_device_is_not_replaced(monkeypatch, name, package):
     monkeypatch.setitem(sys.modules, package, None)  # Python's mark for "cannot be imported".
     with not_enabled(name) as raised:
@@ -142,6 +149,8 @@ def test_the_default_is_the_first_that_is_installed(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     assert ws.default_device().name == "cpu"
     monkeypatch.setitem(sys.modules, "jax", None)
+    assert ws.default_device().name == "cpu"
+    monkeypatch.setitem(sys.modules, "llvmlite", None)
     assert ws.default_device().name == "ndarray"
 
 
