@@ -69,7 +69,8 @@ class _Splitter(Rewriter):
 
 
 def on_real_numbers(kernel: KernelT) -> KernelT:
-    if not any(is_complex(x.dtype) for x in (*kernel.parameters, *expressions(kernel.stores))):
+    dtypes = [x.dtype for x in kernel.parameters] + [x.dtype for x in expressions(kernel.stores)]
+    if not any(map(is_complex, dtypes)):
         return kernel
     splitter, stores = _Splitter({}), []
     for store in kernel.stores:

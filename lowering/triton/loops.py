@@ -116,7 +116,7 @@ def choose_tiling(nests: Sequence[Nest], in_place: bool) -> Tiling:
         tile = min(first, max((512 if is_heavy else 1024) // span, 1)), span
     sizes = [[nest.axes[i].size for nest in nests] for i in range(len(tile))]
     masked = tuple(any(n % edge for n in own) for own, edge in zip(sizes, tile, strict=True))
-    looped = nest.form in ("rows", "columns") and max(sizes[1]) > tile[1]
+    looped = nest.form in ("rows", "columns") and max(sizes[-1]) > tile[-1]
     peeled = nest.form == "flat" and first >= _LARGE and any(n % _VECTOR for n in sizes[0])
     return Tiling(tile, masked, looped, peeled, in_place)
 

@@ -10,7 +10,7 @@ from ...ir.graph import Graph
 from ...ir.passes import after_pass, expand_composites, simplify
 from ...ir.passes.attention_forms import simplify_attention
 from ...ir.passes.merge_products import merge_sibling_products, merge_summed_products
-from ...ir.passes.rewrite import Rules, merge_common_subexpressions
+from ...ir.passes.rewrite import Rules, merge_common_subexpressions, rewrite
 from ...ir.value import Value
 from ..fusion import kernels, planner
 from ..fusion import rules as planner_rules
@@ -25,7 +25,8 @@ _SCRATCH_ALIGNMENT = 256
 
 
 def prepare(graph: Graph) -> Graph:
-    graph = after_pass("simplify attention", simplify_attention(simplify(graph)))
+    graph = rewrite(simplify(graph), rules.views)
+    graph = after_pass("simplify attention", simplify_attention(graph))
     graph = after_pass("expand", expand_composites(graph, rules.is_claimed, rules.rules))
     graph = after_pass("merge products", merge_summed_products(merge_sibling_products(graph)))
     own = Rules(planner_rules.rules, rules.rules)

@@ -31,6 +31,8 @@ _PLANNED = VIEWS | {
 _PLANNED |= {"reduce", "dot", "gather", "scatter"}
 _MAX_INLINED_COST = 32
 rules = Rules()
+views = Rules()
+"""For before attention is simplified."""
 
 
 def _infer_library_conv(a: TensorType, b: TensorType, *, kind: str, **attrs: object) -> TensorType:
@@ -90,6 +92,24 @@ def _library_has(node: Value) -> bool:
         and all(before == after >= 0 for before, after in window.padding)
         and window.output_shape(image.shape[2:]) == result.shape[2:]
     )
+
+
+@views("transpose")
+def _cancel_around_a_split(node: Value) -> Value | None:
+    """Such a pair lies between a key's gradient and its sum over a group of heads."""
+    (split,) = node.operands
+    if split.op != "reshape" or (inner := split.operands[0]).op != "transpose" or not node.size:
+        return None
+    sources: dict[int, int] = {}
+    parts = iter((axis, size) for axis, size in enumerate(split.shape) if size > 1)
+    for source, left in zip(inner.attrs["order"], inner.shape, strict=True):
+        while left > 1:
+            axis, size = next(parts)
+            if left % size:
+                return None
+            sources[axis], left = source, left // size
+    places = [(sources[axis], axis) for axis in node.attrs["order"] if axis in sources]
+    return ops.reshape(inner.operands[0], node.shape) if places == sorted(places) else None
 
 
 @rules(*CONVOLUTIONS)

@@ -26,6 +26,7 @@ from .loading import define, language_lock
 Stored = Mapping[str, Mapping[str, str]]
 """By a kernel's digest and a file's suffix, the file in base 64."""
 _MAX_THREADS = 16
+_MAX_REGISTERS = 255
 
 
 class _Function(triton.JITFunction):
@@ -47,11 +48,15 @@ def _compile(code: Code, source: Any, target: Target) -> Any:
         options["enable_reflect_ftz"] = False  # PyTorch keeps denormals.
     # Each stage of a pipelined loop holds its own tiles in shared memory.
     for stages in range(code.stages, 0, -1):
-        kernel = triton.compile(
-            source, internals.gpu_target(target), options | {"num_stages": stages}
-        )
-        if kernel.metadata.shared <= target.shared_bytes:
-            return kernel
+        options["num_stages"] = stages
+        kernel = triton.compile(source, internals.gpu_target(target), options)
+        if kernel.metadata.shared > target.shared_bytes:
+            continue
+        if target.platform == "cuda" and _spilled_on_nvidia(kernel):
+            # Unless it is told a limit, ptxas spills to fit more blocks on a multiprocessor.
+            options["maxnreg"] = _MAX_REGISTERS
+            return triton.compile(source, internals.gpu_target(target), options)
+        return kernel
     raise DeviceError(
         f"the generated kernel {code.name} needs {kernel.metadata.shared} bytes of shared memory, "
         f"and {target} has {target.shared_bytes}. Use device='xla:cuda', and please report this."
@@ -98,23 +103,35 @@ def store(kernels: Mapping[str, Any]) -> Stored:
 
 class Resources(NamedTuple):
     shared_bytes: int
-    registers: int
     spilled_bytes: int
-    """Per thread. On NVIDIA this is the whole stack frame, spilled or not."""
+    """Per thread."""
     tensor_cores: bool
+
+
+def _largest(pattern: str, text: str) -> int:
+    return max(map(int, re.findall(pattern, text)))
+
+
+def _spilled_on_nvidia(kernel: Any) -> int:
+    def output(*command: str) -> str:
+        done = subprocess.run(command, check=True, capture_output=True, text=True)
+        return done.stdout + done.stderr
+
+    files = {Path(name).suffix: path for name, path in kernel.metadata_group.items()}
+    stack = _largest(r"STACK:(\d+)", output(internals.cuobjdump(), "-res-usage", files[".cubin"]))
+    if not stack or ".ptx" not in files:
+        return stack
+    # A stack may also hold an array, as for the sine of a huge angle. Only ptxas can tell.
+    report = output(*internals.ptxas_command(kernel), "-v", files[".ptx"], "-o", os.devnull)
+    return _largest(r"(\d+) bytes spill stores", report)
 
 
 def resources(kernel: Any) -> Resources:
     """Of a kernel that was compiled here."""
     if "amdgcn" in kernel.asm:
-        text = kernel.asm["amdgcn"]
-        patterns = r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)"
-        matrix_ops = re.search(r"\bv_(mfma|wmma)_", text)
+        spilled = _largest(r"\.private_segment_fixed_size:\s+(\d+)", kernel.asm["amdgcn"])
+        matrix_ops = re.search(r"\bv_(mfma|wmma)_", kernel.asm["amdgcn"])
     else:
-        (cubin,) = (x for x in internals.binary_files(kernel).values() if x.endswith(".cubin"))
-        command = [internals.cuobjdump(), "-res-usage", cubin]
-        text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-        patterns = r"REG:(\d+)", r"STACK:(\d+)"
+        spilled = _spilled_on_nvidia(kernel)
         matrix_ops = re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", kernel.asm["ptx"])
-    registers, spilled = (max(map(int, re.findall(pattern, text))) for pattern in patterns)
-    return Resources(kernel.metadata.shared, registers, spilled, matrix_ops is not None)
+    return Resources(kernel.metadata.shared, spilled, matrix_ops is not None)

@@ -19,12 +19,12 @@ from ...ir.types import Shape, TensorType
 from ...lowering.fusion.kernels import Place, Space
 from ...lowering.triton.program import Call, Settings
 from ...lowering.triton.target import Target
-from ..arrays import state_array, state_tensor
+from ..arrays import overlapping, state_array, state_tensor
 from ..backend import BoundExecutable
 from .frame import Frame, Slot, empty, tables_of
 from .library import Library, can_be_recorded
 from .machine import Action, Machine
-from .staging import HostPack, is_addressable, overlapping
+from .staging import HostPack, is_addressable
 
 MIN_RECORDED_CALLS = 5
 """A recording needs fixed addresses, and so copies of arguments and results."""

@@ -52,7 +52,9 @@ class TritonExecutable(Executable):
             inner.append(
                 TritonExecutable(graph, target, machine, stored, settings.tune, inner=True)
             )
-            bound = machine and inner[-1].bind([], [])
+            if machine is None:
+                return list  # It is only compiled, and never called.
+            bound = inner[-1].bind([], [])
             return lambda tensors: bound.run(tensors, ())
 
         library, picks = Library(compile_inner), stored.get("picks", {})
@@ -140,7 +142,8 @@ class TritonExecutable(Executable):
     def serialize(self) -> bytes | None:
         if self._machine is not None and self._machine.identity is None:
             return None
-        picks, kernels = {}, {}
+        picks: dict[str, str] = {}
+        kernels: dict[str, Any] = {}
         for part in self._parts():
             built = {name: x for name, x in part.kernels.items() if name not in part._stored}
             picks |= part._picks

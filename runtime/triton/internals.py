@@ -12,6 +12,7 @@ import numpy as np
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import compiler as nvidia
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime import interpreter
 
@@ -48,6 +49,14 @@ def kernel_from_files(source: Any, paths: dict[str, str], digest: str) -> Any:
 
 def cuobjdump() -> str:
     return str(triton.knobs.nvidia.cuobjdump.path)
+
+
+def ptxas_command(kernel: Any) -> list[str]:
+    """With the options of Triton's own that bear on registers."""
+    capability = kernel.metadata.target.arch
+    options = ["-lineinfo", "--fmad=false", "--regAllocOptLevel=2"]
+    arch = nvidia.sm_arch_from_capability(capability)
+    return [nvidia.get_ptxas(capability).path, *options, f"--gpu-name={arch}"]
 
 
 def block(data: Any, dtype: Any, shape: tuple[int, ...]) -> Any:

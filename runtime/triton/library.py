@@ -72,6 +72,9 @@ def _product(result: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = 
 
 def _convolution(node: Value, result: Tensor, a: Tensor, b: Tensor) -> Tensor:
     window, kind = node.attrs["window"], node.attrs["kind"]
+    if result.is_cpu:
+        # With few channels, oneDNN's channels-last gradient of a strided 1x1 weight is wrong.
+        a, b, result = a.contiguous(), b.contiguous(), result.contiguous()
     padding = [before for before, _ in window.padding]
     settings = (
         window.stride,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -22,25 +22,6 @@ def is_addressable(tensor: Tensor, machine: Machine) -> bool:
         and tensor.data_ptr() % ALIGNMENT == 0
         and not (tensor.is_conj() or tensor.is_neg())
     )
-
-
-def overlapping(tensors: Sequence[Tensor], written: set[int]) -> set[int]:
-    """Those that may share memory with another, where one of the two is written."""
-    spans = []
-    for number, x in enumerate(tensors):
-        if x.numel():
-            last = sum(
-                (size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)
-            )
-            spans.append((x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize, number))
-    clusters: list[set[int]] = []
-    reach = 0
-    for start, end, number in sorted(spans):
-        if start >= reach:
-            clusters.append(set())
-        clusters[-1].add(number)
-        reach = max(reach, end)
-    return {x for found in clusters if len(found) > 1 and found & written for x in found}
 
 
 class HostPack:

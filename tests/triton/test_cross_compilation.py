@@ -1,5 +1,6 @@
 """Compiling for GPUs that are not there. `make gpu-compile` does so for the nine workloads."""
 
+import dataclasses
 import json
 
 import pytest
@@ -33,6 +34,17 @@ def test_a_bfloat16_block_compiles_to_tensor_core_instructions(target):
     calls = kernels_of(program_of(block, x, x.clone(), target=target), every_form=False)
     faults, summary = faults_of(calls, Target.named(target))
     assert faults == [] and ", 2 on tensor cores, 0 spill" in summary
+
+
+def test_a_spill_is_found_and_the_stack_of_a_sine_is_none():
+    def faults():
+        return faults_of([call], Target.named("cuda:sm_90"))[0]
+
+    (call,) = program_of(torch.sin, torch.empty(512)).calls({})
+    assert faults() == []
+    (call,) = program_of(lambda x: x - x.sum(), torch.empty(4096, dtype=torch.float64)).calls({})
+    call = call._replace(code=dataclasses.replace(call.code, warps=1))
+    assert "spills" in faults()[0]
 
 
 def test_a_kernel_beyond_the_shared_memory_is_refused(monkeypatch):

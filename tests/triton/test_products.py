@@ -1,5 +1,7 @@
 """Tiled products, flash attention and library calls, against eager."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -105,7 +107,16 @@ def test_a_spelled_out_mask_becomes_a_flag_only_if_it_is_causal(diagonal):
 
     code = check(with_gradients(attend), *attention_inputs(20, 20, 2), **SUMS).code
     assert ("tl.load(bias" in code) == (diagonal == 1)
-    assert "key_head = head // 2" in code
+    assert "key_head = head // 2" in code and "for member in range(2)" in code
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 2, 3, 5), (2, 4, 3, 2, 5), (2, 2, 6, 2, 5)])
+def test_transposes_around_a_reshape_cancel_only_where_they_undo_each_other(shape):
+    def f(x):
+        y = x.transpose(1, 2).contiguous().view(shape)
+        return [y.permute(0, *order, 4).contiguous() for order in itertools.permutations((1, 2, 3))]
+
+    check(f, torch.randn(2, 6, 4, 5))
 
 
 LIBRARY = {
@@ -122,6 +133,14 @@ def test_library_calls_are_listed_and_are_no_fallbacks(name):
     report = check(function, *map(torch.randn, shapes), **SUMS)
     assert any("library call" in line and name in line for line in report.code.splitlines())
     assert "call a library" in str(report)
+
+
+def test_the_gradient_of_a_narrow_strided_convolution_between_two_others():
+    f = with_gradients(lambda x, a, b, c: F.conv2d(F.conv2d(F.conv2d(x, a), b, stride=2), c))
+    compiled = ws.compile(f, DEVICE)
+    for _ in range(5):
+        arguments = torch.randn(4, 4, 10, 10), *torch.randn(3, 4, 4, 1, 1)
+        assert_close(compiled(*arguments), f(*arguments), rtol=1e-3, atol=1e-3)
 
 
 @torch.library.custom_op("triton_tests::halve", mutates_args=())
