@@ -1,5 +1,7 @@
 """Runs programs in Triton's interpreter, and looks at the kernels that were generated for them."""
 
+import os
+
 import torch
 
 import wholestep as ws
@@ -10,6 +12,8 @@ from wholestep.lowering.triton.target import Target
 from wholestep.runtime.checked import without_checks
 
 DEVICE = "triton:interpret"
+IS_CHOSEN = DEVICE in os.environ.get("WHOLESTEP_TEST_DEVICES", "")
+"""Under `make test-triton`, which has time for the slow tests."""
 
 
 def check(function, *args, launches=None, **tolerances):

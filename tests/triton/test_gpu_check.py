@@ -12,7 +12,7 @@ import gpu_check
 import gpu_jobs
 import wholestep as ws
 from gpu_check import COMPILE, EAGER, OURS, Findings, verdict
-from triton_support import DEVICE
+from triton_support import DEVICE, IS_CHOSEN
 from workloads import WORKLOADS
 
 SCRIPT = [sys.executable, gpu_check.__file__]
@@ -100,7 +100,7 @@ def test_without_a_gpu_it_says_so():
         gpu_check.main([])
 
 
-@pytest.mark.skipif(DEVICE not in os.environ.get("WHOLESTEP_TEST_DEVICES", ""), reason="slow")
+@pytest.mark.skipif(not IS_CHOSEN, reason="make test-triton runs it")
 def test_a_rehearsal_runs_from_start_to_end():
     options = ["--rehearse", "--workloads", "train_mlp", "--seconds", "3000"]
     output = subprocess.run([*SCRIPT, *options], check=True, capture_output=True, text=True).stdout

@@ -1,17 +1,14 @@
 """Random programs and the nine small workloads in the interpreter. `make test-triton` runs more."""
 
-import os
-
 import pytest
 from fuzz.comparison import faults, is_refusal, report
 from fuzz.programs import generate
 
 import gpu_check
 import gpu_jobs
-from triton_support import DEVICE
+from triton_support import DEVICE, IS_CHOSEN
 
 IN_CI = ("train_mlp", "train_pinn", "train_gru", "train_llama", "infer_resnet18", "infer_minilm")
-IS_CHOSEN = DEVICE in os.environ.get("WHOLESTEP_TEST_DEVICES", "")
 
 
 @pytest.mark.parametrize("name", gpu_check.WORKLOADS if IS_CHOSEN else IN_CI)
