@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 import wholestep as ws
 from gpu_check import WORKLOADS as NINE
+from gpu_workloads import build
 from wholestep.lowering.triton.pipeline import lower
 from wholestep.lowering.triton.program import Call, Choice, KernelCall, Program, Settings
 from wholestep.lowering.triton.target import Target
@@ -121,6 +122,7 @@ def main() -> int:
     parser.add_argument("--targets", nargs="+", default=TARGETS)
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"], help="to compile")
     parser.add_argument("--every-form", action="store_true", help="also those that tuning may pick")
+    parser.add_argument("--gpu-sized", action="store_true", help="compile those of gpu_check.py")
     options = parser.parse_args()
     if not options.compile:
         print("| workload | eager launches | ours | ratio | library | eager MB | ours | ratio |")
@@ -133,7 +135,10 @@ def main() -> int:
     failed = False
     for name in options.workloads:
         for dtype in options.dtypes:
-            graph = graph_of(WORKLOADS[name](), getattr(torch, dtype))
+            if options.gpu_sized:
+                graph = graph_of(build(name, small=False, bfloat16=dtype == "bfloat16"))
+            else:
+                graph = graph_of(WORKLOADS[name](), getattr(torch, dtype))
             for target in map(Target.named, options.targets):
                 calls = kernels_of(lower(graph, Settings(target)), options.every_form)
                 faults, summary = faults_of(calls, target)
