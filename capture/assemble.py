@@ -339,7 +339,7 @@ class _Assembly:
                     vars(guard.optimizer).get(name, {}), f"the optimizer's {name}"
                 )
         for leaf in self.recorder.gradients.leaves.values():
-            if not any(getattr(leaf, name) for name in internals.TENSOR_HOOKS):
+            if not internals.has_hooks(leaf):
                 assumed.hookless.append(leaf)
                 continue
             for name in internals.TENSOR_HOOKS:

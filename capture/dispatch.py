@@ -83,7 +83,7 @@ class Call:
             return self._prim()
         if traits.mutates and (pure := schemas.functional_form(op)) is not None:
             return self._store_result_of(pure)
-        if (decomposition := table.decomposition_for(op)) is not None:
+        if (decomposition := internals.decomposition(op)) is not None:
             result = self._as_other_ops(decomposition)
             if result is not NotImplemented:
                 return result if traits.mutates else self._unshared(result)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...ir.errors import ArtifactError
-from ...ir.file_form.contents import SEED, Hyperparameter, Weight
+from ...ir.file_form.contents import SEED, TWISTER_WORDS, Hyperparameter, Weight
 from ...ir.file_form.text import is_plain
 from ...ir.types import Shape, TensorType
 from ..dtypes import ir_dtype
@@ -20,7 +20,6 @@ from ..geometry import Geometry
 from ..replay.aliasing import Located, SpanIndex, overlaps, span_of
 from ..replay.optimizers import Entry
 
-_TWISTER_WORDS = 624
 _TWISTER_START = 3  # In 64-bit words of `torch.get_rng_state()`: after the seed, `left` and `next`.
 
 
@@ -152,5 +151,5 @@ def random_state() -> list[int]:
     """The default generator's, so that a loaded step draws the seeds that a compiled one would."""
     state = torch.get_rng_state()
     left = int(state[8:12].view(torch.int32))
-    words = state.view(torch.int64)[_TWISTER_START : _TWISTER_START + _TWISTER_WORDS]
-    return [*words.tolist(), _TWISTER_WORDS + 1 - left]
+    words = state.view(torch.int64)[_TWISTER_START : _TWISTER_START + TWISTER_WORDS]
+    return [*words.tolist(), TWISTER_WORDS + 1 - left]

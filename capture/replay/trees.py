@@ -142,7 +142,7 @@ class Flattened:
                 extras = _extras(value)
             self.tensors.append(value)
             self.strides.append(value.stride())
-            autograd = value.requires_grad and (value.is_leaf, _has_hooks(value))
+            autograd = value.requires_grad and (value.is_leaf, internals.has_hooks(value))
             return "tensor", value.shape, value.dtype, value.device, autograd, extras
         if isinstance(value, _BY_VALUE):
             return "value", type(value), value
@@ -206,10 +206,6 @@ def _extras(tensor: Tensor) -> dict[str, Any] | None:
             user_source(),
         )
     return plain_attributes(tensor) or None
-
-
-def _has_hooks(tensor: Tensor) -> bool:
-    return any(getattr(tensor, name) for name in internals.TENSOR_HOOKS)
 
 
 def map_leaves(

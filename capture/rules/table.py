@@ -17,7 +17,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from ...ir.value import Value
-from .. import internals
 from ..internals import Op, OpPacket
 from ..schemas import signature
 from .layouts import pointwise_layout
@@ -98,7 +97,3 @@ def equivalent_for(op: Op) -> Callable[..., Any] | None:
         if op.__name__.startswith(prefix):
             return make(op)
     return None
-
-
-def decomposition_for(op: Op) -> Callable[..., Any] | None:
-    return internals.decomposition(op)

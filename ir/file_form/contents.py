@@ -29,6 +29,8 @@ Tree: TypeAlias = list[Any]
 SEED = "seed"
 """The number input that is drawn afresh for each call."""
 
+TWISTER_WORDS = 624
+
 
 def spelling(value: Any) -> str:
     if isinstance(value, np.ndarray):
@@ -114,6 +116,6 @@ class Contents:
     param_groups: Sequence[Mapping[str, Any]]
     hyperparameters: Mapping[str, Hyperparameter]
     random_state: Sequence[int] | None
-    """A Mersenne Twister's 624 words and its position, if the program draws a seed."""
+    """A Mersenne Twister's words and its position, if the program draws a seed."""
     differentiated: Sequence[int] = ()
     """The arguments that required grad at capture."""

@@ -10,12 +10,10 @@ from ..graph import Graph, Role
 from ..passes import bind_dims
 from ..types import TensorType
 from ..verifier import verify
-from .contents import SEED, Case, Contents, Hyperparameter, Parameter, Tree, Weight
+from .contents import SEED, TWISTER_WORDS, Case, Contents, Hyperparameter, Parameter, Tree, Weight
 from .dimensions import decode_dimensions, encode_dimensions
 from .graphs import Decoder, Encoder, encode_source, require_within_limits
 from .text import MalformedError, decode_plain, encode_plain, expect, item, label
-
-_TWISTER_WORDS = 624
 
 
 def encode(contents: Contents) -> tuple[dict[str, Any], bytes]:
@@ -119,7 +117,7 @@ def _check(contents: Contents) -> None:
         expect(isinstance(value, int | float), "a hyperparameter is not a number")
     if (words := contents.random_state) is not None:
         whole = all(word.__class__ is int and 0 <= word < 1 << 32 for word in words)
-        fits = whole and len(words) == _TWISTER_WORDS + 1 and words[-1] <= _TWISTER_WORDS
+        fits = whole and len(words) == TWISTER_WORDS + 1 and words[-1] <= TWISTER_WORDS
         expect(fits, "its random state is malformed")
     for case in contents.cases:
         _check_case(case, contents)

@@ -1,1 +1,1 @@
-"""The `xla` and `tpu` back ends. `cpu` gives XLA the graphs that it has no kernels for."""
+"""The `xla` and `tpu` back ends. `cpu` gives XLA what it has no kernels for."""
