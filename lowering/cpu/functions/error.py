@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..builder import Register
 from .arithmetic import FORMATS, at_most, bits_of, fma, from_bits, polynomial, saturating
-from .exponential import scaled_exp
+from .exponential import exp_of_nonpositive, scaled_exp
 
 _ERF_ABOVE = (1.12837915, 0.190783846, 0.0527902883, 0.00377961006, 0.000284808649, 2.04197096e-06)
 _ERF_BELOW = (1, 0.502410501, 0.114257529, 0.0149974389, 0.00116521298, 3.80040793e-05)
@@ -22,6 +22,21 @@ _ERF = (
     -1.6208483801871705e-07,
     1.3720064546777686e-08,
     -7.795898827002142e-10,
+)
+# erfc(x) * exp(x**2) in powers of (x - 1) / (x + 3), from 1 to 6, as exactly as `erf` needs it.
+_ERF_TAIL = (
+    0.427583576155807,
+    -1.0928480591356133,
+    1.3770969228185614,
+    -1.2234841077406673,
+    0.7239166905936415,
+    -0.22394702769046423,
+    -0.02236896552037392,
+    0.04261948611662593,
+    -0.0020590757274938057,
+    -0.008807470259331603,
+    0.0011019442070100477,
+    0.001323545830194959,
 )
 # erfc(x) * exp(x**2) * (1 + 2 * x), which stays near 1, in powers of (x - pivot) / (x + pivot).
 _TAIL = {
@@ -84,6 +99,8 @@ def erfc(x: Register) -> Register:
 def erf(x: Register) -> Register:
     if x.base == "float":
         return saturating(x, _ERF_ABOVE, _ERF_BELOW, 3.92)
-    size = x.intrinsic("fabs")
-    near = fma(polynomial(size * size, _ERF), size, size)
-    return (size < 1).choose(near, x.like(1) - _tail(size)).intrinsic("copysign", x)
+    size = at_most(x.intrinsic("fabs"), 6)
+    square = size * size
+    near = fma(polynomial(square, _ERF), size, size)
+    far = fma(-polynomial((size - 1) / (size + 3), _ERF_TAIL), exp_of_nonpositive(-square), 1)
+    return (size < 1).choose(near, far).intrinsic("copysign", x)

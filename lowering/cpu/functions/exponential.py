@@ -88,7 +88,7 @@ def exp(x: Register) -> Register:
 
 
 def exp_of_nonpositive(x: Register) -> Register:
-    """For a softmax's float32 weights. What would be subnormal is zero."""
+    """For a softmax's weights. What would be subnormal in float32 is zero."""
     format, (count, reduced) = FORMATS[x.base], _reduce(x)
     power = from_bits(count.apply("shl", format.fraction_bits) + format.one)
     return (x < -87).choose(0, polynomial(reduced, _EXP[x.base]) * power)
