@@ -19,13 +19,13 @@ class _TooLargeError(Exception):
 class RandomGraph(Sketch):
     """Axes take their lengths from `sizes`. No value has over `most` elements."""
 
-    def __init__(self, seed, sizes, most):
+    def __init__(self, seed, sizes, most, steps=18):
         super().__init__(seed)
         self._sizes, self._most = [self.choice(sizes) for _ in range(3)], most
         self._values, self._state = [], []
         self._values.append(self._fresh(self._shape(self.between(1, 3))))
         favoured = [self.choice(_STEPS) for _ in range(6)]
-        for _ in range(self.between(2, 18)):
+        for _ in range(self.between(2, steps)):
             x = self.choice(self._values[-2:] if self.between(0, 2) else self._values)
             with contextlib.suppress(_TooLargeError):
                 new = self.choice(self.choice([favoured, _STEPS]))(self, x)

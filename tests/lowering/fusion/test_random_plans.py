@@ -42,7 +42,8 @@ def with_a_library_and_batched_launches(graph):
 )
 def test_a_plan_computes_what_its_graph_does(planner, batch):
     for number in range(batch * _BATCH, (batch + 1) * _BATCH):
-        sketch = RandomGraph([number, len(planner.__name__)], (1, 2, 3, 4, 5, 6, 7), most=600)
+        seed, steps = [number, len(planner.__name__)], 18 if number % 5 else 100
+        sketch = RandomGraph(seed, range(1, 8), most=600, steps=steps)
         graph = sketch.graph(sketch.outputs, sketch.updates)
         try:
             actual = run_plan(planner(graph), graph, *sketch.data)
