@@ -37,4 +37,5 @@ FLOAT64_FUNCTIONS: dict[str, Callable[..., Register]] = {
     "erf": error.erf,
     "erfc": error.erfc,
 }
-FLOAT32_FUNCTIONS = FLOAT64_FUNCTIONS | {"pow": exponential.float32_power}
+FLOAT32_FUNCTIONS = dict(FLOAT64_FUNCTIONS)
+FLOAT32_FUNCTIONS["pow"] = exponential.float32_power
