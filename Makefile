@@ -103,6 +103,6 @@ gpu-compile: .venv/.dev
 
 # Every test that takes a device, the random programs and OpInfo, in Triton's interpreter.
 test-triton: .venv/.dev
-	WHOLESTEP_TEST_DEVICES=triton:interpret $(BIN)/python -m pytest -q -k triton
+	WHOLESTEP_TEST_DEVICES=triton:interpret $(BIN)/python -m pytest -q -k "triton and not other_back_ends"
 	$(BIN)/python tests/fuzz/run.py --devices triton:interpret --count 500
 	$(BIN)/python tests/conformance/sweep.py --device triton:interpret --samples 1 --results build/triton.jsonl

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...ir.ops.attention import ATTENTION_OPS, operand_names
+from ...ir.ops.attention import operand_names
 from ...ir.ops.random import GAMMA, ROUNDS
 from ...ir.types import FLOAT32, DType, widened
 from ...ir.value import Value
@@ -18,7 +18,6 @@ from .program import KernelCall, Settings, Strided, Work, kernel_call
 from .scalars import literal, type_name
 from .target import Target
 
-OPS = ATTENTION_OPS
 ROW_MAJOR = (0, 2, 1, 3)
 """Results lie as [batch, length, heads, width], which is how the next product reads them."""
 _MINUS_INFINITY = 'float("-inf")'

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ...ir import cost
 from ...ir.graph import Graph
+from ...ir.ops.attention import ATTENTION_OPS
 from ...ir.passes import after_pass, expand_composites, simplify
 from ...ir.passes.attention_forms import simplify_attention
 from ...ir.passes.merge_products import merge_sibling_products, merge_summed_products
@@ -90,7 +91,7 @@ def _whole_op(step: Step, settings: Settings, workspace: Place) -> Sequence[Call
 
     node, work = kernel.node, Work.of([step])._replace(flops=_flops(kernel.node))
     operands, results = (tuple(map(strided, side)) for side in (kernel.operands, kernel.results))
-    if node.op in attention.OPS:
+    if node.op in ATTENTION_OPS:
         return attention.calls(node, operands, results, work, settings, workspace)
     if node.op == "scan" and not rules.is_fallback(node):
         return [scan(node, operands[0], results[0], work)]

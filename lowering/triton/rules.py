@@ -6,6 +6,7 @@ import numpy as np
 
 from ...ir import ops
 from ...ir.graph import Graph
+from ...ir.ops.attention import ATTENTION_OPS
 from ...ir.passes.rewrite import Rules
 from ...ir.passes.substitute import substitute
 from ...ir.registry import OPS, define
@@ -49,7 +50,7 @@ define(
 
 def is_claimed(node: Value) -> bool:
     """Whether a composite stays whole."""
-    if node.op in attention.OPS:
+    if node.op in ATTENTION_OPS:
         return attention.supports(node)
     return node.op == "library_conv" or (node.op in CONVOLUTIONS and _library_has(node))
 
@@ -72,7 +73,7 @@ def is_whole(node: Value, deterministic: bool) -> bool:
 
 
 def result_order(node: Value, number: int) -> Shape | None:
-    if node.op in attention.OPS and node.parts[number].ndim == 4:
+    if node.op in ATTENTION_OPS and node.parts[number].ndim == 4:
         return attention.ROW_MAJOR
     is_image = node.op == "library_conv" and node.attrs["kind"] != "conv_weight_grad"
     return _channels_last(node.ndim) if is_image and node.ndim > 3 else None
