@@ -12,7 +12,7 @@ from fuzz.programs import data, generate
 import wholestep as ws
 from support import assert_close
 
-COUNT = int(os.environ.get("WHOLESTEP_TEST_PROGRAMS", 40))
+COUNT = int(os.environ.get("WHOLESTEP_TEST_PROGRAMS", 60))
 
 
 def gradients(program, wrap):
