@@ -55,7 +55,7 @@ def test_stored_code_trains_in_a_process_that_has_neither_torch_nor_jax(tmp_path
     np.savez(tmp_path / "batch.npz", x=x, y=y)
     script = """
 import sys, warnings
-for name in ("torch", "scipy", "networkx", "safetensors", "tqdm", "xxhash"):
+for name in ("torch", "jax", "jaxlib", "scipy", "networkx", "safetensors", "tqdm", "xxhash"):
     sys.modules[name] = None
 warnings.simplefilter("error")
 import numpy as np, wholestep as ws
@@ -103,6 +103,13 @@ def test_the_weights_are_safetensors_with_tied_ones_once(tmp_path):
     expected = {key: x for key, x in model.state_dict().items() if key != "1.weight"}
     assert_close(safetensors.torch.load(sections_of(tmp_path / "tied.wstep")["weights"]), expected)
     assert str(Path(__file__).parent).encode() not in (tmp_path / "tied.wstep").read_bytes()
+
+
+def test_an_error_names_its_line_and_quotes_no_file_of_this_machine(reloaded, monkeypatch):
+    program = reloaded(ws.trace(lambda rows: torch.ones(2)[rows], torch.tensor([0])))
+    monkeypatch.chdir(Path(__file__).parent)
+    with pytest.raises(IndexError, match=r"at test_files.py:\d+$"):
+        program(np.array([2]))
 
 
 def test_every_cut_and_every_changed_byte_is_found(path):
