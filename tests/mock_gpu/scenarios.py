@@ -7,12 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from mock_gpu.device import MockGpu
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gpu_check
 import wholestep as ws
 from agreement import Reference, results
 from gpu_workloads import build
-from support import assert_close
+from support import assert_close, batch, small_model, trainer
 from wholestep.runtime.triton.gpu import Gpu
 
 pytestmark = pytest.mark.filterwarnings("error::wholestep.errors.WholestepWarning")
@@ -81,13 +83,60 @@ def test_a_workload_is_captured_on_gpu_tensors_and_replayed(gpu, name, bfloat16)
     batches = [eager.batch() for _ in range(3)]
     wide = twin()
     wide.model.double()
-    widened = [[x.double() if x.is_floating_point() else x for x in batch] for batch in batches]
+    widened = [[x.double() if x.is_floating_point() else x for x in each] for each in batches]
     reference = Reference(batches, results(wide.step, widened), results(eager.step, batches))
     step = ws.compile(twin("cuda", bfloat16).step)
-    found = results(lambda *batch: step(*(x.cuda() for x in batch)).cpu(), batches)
+    found = results(lambda *given: step(*(x.cuda() for x in given)).cpu(), batches)
     assert reference.distance(found) <= reference.bound + bfloat16 * 2**-8
     assert (ws.explain(step).captures, ws.explain(step).fallbacks) == (1, [])
     assert [entry[0] for entry in gpu.log].count("replay") == 2
+
+
+class Through(nn.Module):
+    """Gives a layer the rank that it needs, and keeps its first result."""
+
+    def __init__(self, layer, call=lambda layer, x: layer(x)):
+        super().__init__()
+        self.layer, self.call = layer, call
+
+    def forward(self, x):
+        result = self.call(self.layer, x.view(8, 5, 8))
+        return (result[0] if isinstance(result, tuple) else result).flatten(1)
+
+
+LAYERS = {
+    "lstm": lambda: Through(nn.LSTM(8, 4, batch_first=True)),
+    "rms norm": lambda: Through(nn.RMSNorm(8)),
+    "group norm": lambda: Through(nn.GroupNorm(5, 5)),
+    "instance norm": lambda: Through(nn.InstanceNorm1d(5, affine=True)),
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(40, 3)),
+    "depthwise": lambda: Through(nn.Conv1d(5, 5, 3, groups=5)),
+    "transposed": lambda: Through(nn.ConvTranspose1d(5, 2, 3, stride=2)),
+    "encoder": lambda: Through(nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)),
+    "checkpoint": lambda: Through(
+        nn.Linear(8, 8), lambda layer, x: checkpoint(layer, x, use_reentrant=False)
+    ),
+}
+
+
+def assert_trains_as_on_the_cpu(make_model, optimizer, on_the_gpu):
+    eager = trainer(optimizer, make_model)
+    with torch.backends.cudnn.flags(enabled=False):  # Moving an LSTM would start cuDNN.
+        ours = trainer(functools.partial(optimizer, **on_the_gpu), lambda: make_model().cuda())
+    step = ws.compile(ours.step)
+    for x, y in [batch() for _ in range(3)]:
+        assert_close(step(x.cuda(), y.cuda()).cpu(), eager.step(x, y).detach())
+    assert ws.explain(step).fallbacks == []
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_that_has_its_own_gpu_kernel(gpu, name):
+    assert_trains_as_on_the_cpu(LAYERS[name], functools.partial(torch.optim.SGD, lr=0.1), {})
+
+
+@pytest.mark.parametrize("form", ["fused", "capturable"])
+def test_an_optimizer_that_keeps_its_counters_on_the_gpu(gpu, form):
+    assert_trains_as_on_the_cpu(small_model, torch.optim.AdamW, {form: True})
 
 
 def test_products_are_tuned_and_launches_are_timed(gpu, monkeypatch):
