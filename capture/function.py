@@ -41,7 +41,7 @@ def capture_call(
             return _record(
                 recorder, function, Boundary(call, {}, {}, backward=backward), args, kwargs
             )
-    except RuntimeError as error:
+    except (RuntimeError, IndexError) as error:
         recorder.explain(error)
         raise
     finally:
@@ -72,9 +72,10 @@ def _record(
                 given[id(value)] = value
             else:
                 leaf = Leaf(position)
-                external, given[id(value)] = recorder.argument(value, leaf)
+                external, captured = recorder.argument(value, leaf)
+                given[id(value)] = captured
                 if boundary.backward is not None:
-                    given[id(value)] = boundary.backward.argument(external, given[id(value)])
+                    given[id(value)] = boundary.backward.argument(external, captured)
                 boundary.names[external] = name
                 boundary.stand_ins[id(given[id(value)])] = leaf
         return given[id(value)]

@@ -37,7 +37,7 @@ TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 bump_versions: Callable[[Sequence[Tensor]], None] = _C._increment_version
 dict_version: Callable[[dict[Any, Any]], int] = _C._dynamo.guards.dict_version
 """Changes whenever the dict does, on every Python that torch supports."""
-zero_all: Callable[[Sequence[Tensor]], object] = torch._foreach_zero_
+zero_all: Callable[[list[Tensor]], object] = torch._foreach_zero_
 storage_use_count: Callable[[int], int] = _C._storage_Use_Count
 tensor_use_count: Callable[[Tensor], int] = TensorBase._use_count
 base_of: Callable[[Tensor], Tensor | None] = TensorBase._base.__get__

@@ -359,7 +359,8 @@ def _expired(cls: type) -> type:
 
 def expire(symbolic: Any) -> None:
     """Outside a capture, torch's kernels would take the number for NaN without a word."""
-    set_class(symbolic, _expired(type(symbolic)))
+    cls: Any = type(symbolic)
+    set_class(symbolic, _expired(cls))
 
 
 def number_of(value: object) -> Number | None:

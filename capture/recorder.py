@@ -101,6 +101,12 @@ class Recorder:
         """Raises our own error in place of one that torch words in terms of its internals."""
         if error is not None and internals.is_data_access(error):
             raise no_value(next(self.ids), read_at=raised_at(error)) from error
+        if isinstance(error, IndexError) and "(got CapturedInt)" in str(error):
+            raise CaptureError(
+                "the step indexes a tensor with a number from .item(), which exists only when the "
+                "compiled program runs. Leave out the .item(): a 0-d tensor works as an index.",
+                raised_at(error),
+            ) from error
 
     def close(self) -> None:
         """Puts every real tensor and object back as it was. No op is recorded after this."""
@@ -199,7 +205,8 @@ class Recorder:
         return CapturedTensor.at(self.externals.add(external).home, self)
 
     def argument(self, example: Tensor, leaf: Leaf) -> tuple[External, CapturedTensor]:
-        external = External.of(example, leaf, self.named and self.named.view_of(example, leaf))
+        view = None if self.named is None else self.named.view_of(example, leaf)
+        external = External.of(example, leaf, view)
         with torch.inference_mode(example.is_inference()):
             stand_in = self.stand_in(external)
             stand_in.requires_grad = example.requires_grad

@@ -75,7 +75,7 @@ class Selection(CapturedTensor):
         raise copy.copy(self.refusal)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         flat = (y for x in (*args, *kwargs.values()) for y in (x if _is_list(x) else [x]))
         first = next(x for x in flat if isinstance(x, Selection))

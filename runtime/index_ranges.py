@@ -76,7 +76,7 @@ def _allow(element: int | None, *all_bounds: Bounds) -> bool:
 
 def _on_inputs(in_range: Value) -> list[Bounds] | None:
     pending = [Bounds(in_range.operands[0], in_range.attrs["low"], in_range.attrs["high"])]
-    found = []
+    found: list[Bounds] = []
     for _ in range(_MAX_STEPS):
         if not pending:
             return found

@@ -47,7 +47,7 @@ KERNELS |= {
     "reshape": lambda x, *, shape: x.reshape(shape),
     "transpose": lambda x, *, order: x.permute(order),
     "broadcast": lambda x, *, shape: x.expand(shape),
-    "slice": lambda x, *, region: x[_index(region)],
+    "slice": lambda x, *, region: x[ops.slices_of(region)],
     "concat": lambda *parts, axis: torch.cat(parts, axis),
     "reverse": lambda x, *, axes: x.flip(axes),
     "in_range": lambda index, *, low, high: ((index >= low) & (index < high)).all(),
@@ -132,13 +132,9 @@ def _rem(a: Tensor, b: Tensor) -> Tensor:
     return torch.fmod(a, _safe_divisor(b) if _is_integer(a) else b)
 
 
-def _index(region: ops.Region) -> tuple[slice, ...]:
-    return tuple(slice(start, start + count * step, step) for start, count, step in region)
-
-
 def _updated(x: Tensor, update: Tensor, *, region: ops.Region) -> Tensor:
     result = copy_of(x)
-    result[_index(region)] = update
+    result[ops.slices_of(region)] = update
     return result
 
 

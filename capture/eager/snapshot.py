@@ -152,7 +152,9 @@ class Snapshot:
             if (saved := self._saved.get(id(tensor))) is not None:
                 for key, ours in ((name, tensor), (f"{name}.grad", saved.grad)):
                     new = theirs.get(key)
-                    if _has_contents(ours) and isinstance(new, Tensor) and new.shape == ours.shape:
+                    if ours is None or not _has_contents(ours):
+                        continue
+                    if isinstance(new, Tensor) and new.shape == ours.shape:
                         overwrite(ours, new)
 
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ...ir import ops
-from ...ir.types import INT64, UINT8, TensorType
+from ...ir.types import INT64, TensorType
 from ...ir.value import Value
 from .. import internals
 from .operands import Operand, as_value, checked_index, require_at_run_time, wide
 from .self_typed import self_typed
-from .table import FAMILIES, aten, rule
+from .table import FAMILIES, aten, equivalent, rule
 
 NONE, MEAN, SUM = range(3)
 """torch's codes for `reduction=`."""
@@ -34,6 +37,14 @@ def _class_weights(
     return target, ops.select(counted, ops.gather(wide(weight), [target], [0]), 0)
 
 
+@equivalent(aten.nll_loss_forward, aten.nll_loss2d_forward)
+def _require_integer_labels(x: Tensor, target: Tensor, *_: Any, **__: Any) -> Any:
+    """The meta kernel would speak of a gather."""
+    if target.dtype not in (torch.int64, torch.uint8):
+        raise RuntimeError(f"expected target dtype to be Long or Byte, but got {target.dtype}")
+    return NotImplemented
+
+
 @rule(aten.nll_loss_forward, aten.nll_loss2d_forward)
 def nll_loss(
     out: list[TensorType],
@@ -43,8 +54,6 @@ def nll_loss(
     reduction: int,
     ignored: int,
 ) -> tuple[Value, Value]:
-    if target.dtype not in (INT64, UINT8):
-        raise RuntimeError(f"expected target dtype to be Long or Byte, but got {target.dtype}")
     x, axis = wide(x), min(x.ndim - 1, 1)
     target = ops.reshape(target, x.shape[:axis] + x.shape[axis + 1 :])
     classes, weights = _class_weights(x, target, weight, ignored)

@@ -56,7 +56,7 @@ def install(patch: Callable[..., Any]) -> None:
     def step_if_finite(
         recorder: Recorder, _: Any, __: Any, optimizer: Any, notes: Any, *args: Any, **kw: Any
     ) -> None:
-        overflowed = sum(notes["found_inf_per_device"].values()) != 0
+        overflowed: Any = sum(notes["found_inf_per_device"].values()) != 0
         _step_unless(recorder, recorder.read(overflowed), optimizer, args, kw)
 
     @patch(scaler_class, "update")

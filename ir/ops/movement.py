@@ -69,13 +69,13 @@ def _padded_shape(shape: Shape, padding: Padding) -> Shape:
     )
 
 
-def _index(region: Region) -> tuple[slice, ...]:
+def slices_of(region: Region) -> tuple[slice, ...]:
     return tuple(slice(start, start + count * step, step) for start, count, step in region)
 
 
 def _update_slice(x: Array, update: Array, *, region: Region) -> Array:
     result = np.array(x)
-    result[_index(region)] = update
+    result[slices_of(region)] = update
     return result
 
 
@@ -87,7 +87,7 @@ def _pad(x: Array, fill: Array, *, padding: Padding) -> Array:
 define("reshape", _infer_reshape, lambda x, *, shape: x.reshape(shape))
 define("transpose", _infer_transpose, lambda x, *, order: x.transpose(order))
 define("broadcast", _infer_broadcast, lambda x, *, shape: np.full(shape, x, x.dtype))
-define("slice", _infer_slice, lambda x, *, region: x[_index(region)])
+define("slice", _infer_slice, lambda x, *, region: x[slices_of(region)])
 define("update_slice", _infer_update_slice, _update_slice)
 define("concat", _infer_concat, lambda *parts, axis: np.concatenate(parts, axis))
 define("pad", _infer_pad, _pad)

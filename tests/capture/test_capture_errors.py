@@ -318,6 +318,16 @@ def test_a_refused_capture_leaves_the_model_and_optimizer_as_they_were():
         assert_same_state(ours, eager)
 
 
+def test_an_item_as_an_index_is_refused_with_the_form_that_works():
+    with raises_at(errors.CaptureError, "the step indexes a tensor with a number", "argmax"):
+        ws.trace(lambda x: x[x.argmax().item()], SPEC)
+
+
+def test_labels_of_the_wrong_type_are_named():
+    with pytest.raises(RuntimeError, match="target dtype to be Long"):
+        ws.trace(torch.nn.functional.cross_entropy, torch.ones(2, 3), torch.ones(2))
+
+
 def test_pytorchs_own_errors_pass_through():
     with pytest.raises(RuntimeError, match=r"dim|shape|size") as caught:
         ws.compile(torch.mm, "ndarray")(torch.ones(2, 3), torch.ones(4, 5))
