@@ -8,7 +8,8 @@ import wholestep as ws
 # No test, and no process that one starts, uses the user's cache. Those of the cache turn it on.
 os.environ["WHOLESTEP_CACHE_MB"] = "0"
 
-BACKENDS = [name for name in ("ndarray", "cpu", "tch", "flex") if name in map(str, ws.devices())]
+_ENABLED = set(map(str, ws.devices()))
+BACKENDS = [x for x in ("ndarray", "cpu", "tch", "flex", "xla:cpu") if x.split(":")[0] in _ENABLED]
 CHOSEN = os.environ.get("WHOLESTEP_TEST_DEVICES", "").split()
 """Devices to test in place of the usual ones."""
 INTERPRETER = pytest.param("triton:interpret", marks=pytest.mark.interpreted)

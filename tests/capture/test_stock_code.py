@@ -95,6 +95,24 @@ def test_a_write_to_a_numpy_argument_is_refused():
         ws.compile(step, device="ndarray")(np.zeros(3))
 
 
+@pytest.mark.parametrize("size", [3, 5000])
+def test_writes_pass_between_arrays_and_their_tensors(device, size):
+    def story(wrap):
+        arrays = held, given, reached = [np.ones(size, np.float32) for _ in range(3)]
+        state = torch.from_numpy(held)
+
+        @wrap
+        def step(x):
+            torch.from_numpy(reached).add_(state.add_(1))
+            return x.mul_(2) + torch.from_numpy(held)
+
+        for count in range(3):
+            held[0], given[1], reached[2] = count, 7 * count, -count
+            yield step(torch.from_numpy(given)), *map(torch.tensor, arrays)
+
+    assert_same_story(story, device, captures=1)
+
+
 def test_a_tensor_from_numpy_sees_later_writes_to_the_array():
     def step(x):
         array = np.zeros(3, np.float32)

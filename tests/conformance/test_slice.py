@@ -15,6 +15,8 @@ ENTRIES = 12
         ("cpu", torch.float32, "forward"),
         ("cpu", torch.float32, "gradients"),
         ("cpu", torch.int64, "forward"),
+        ("cpu", torch.float16, "forward"),
+        ("xla:cpu", torch.float32, "forward"),
         ("ndarray", torch.bfloat16, "forward"),
         ("ndarray", torch.complex64, "forward"),
         ("ndarray", torch.float64, "inplace"),

@@ -220,9 +220,7 @@ def learning_to_adapt():
     net = mlp(3, 1)
 
     def error(weights, x):
-        return (
-            (torch.func.functional_call(net, weights, x) - x.sin().prod(-1, True)).square().mean()
-        )
+        return F.mse_loss(torch.func.functional_call(net, weights, x), x.sin().prod(-1, True))
 
     def task(support, query):
         weights = dict(net.named_parameters())

@@ -1,6 +1,6 @@
 """Unmodified models from transformers and timm, with no fallback.
 
-They run on `ndarray`, since XLA takes long to compile them. WHOLESTEP_TEST_MODELS=cpu runs that.
+They run on `cpu`, or on the device that WHOLESTEP_TEST_MODELS names.
 """
 
 import copy
@@ -13,7 +13,7 @@ from models.architectures import ARCHITECTURES
 import wholestep as ws
 from support import assert_close
 
-DEVICE = os.environ.get("WHOLESTEP_TEST_MODELS", "ndarray")
+DEVICE = os.environ.get("WHOLESTEP_TEST_MODELS", "cpu")
 pytestmark = pytest.mark.parametrize("name", ARCHITECTURES)
 
 
@@ -26,11 +26,18 @@ def assert_as_accurate_as_eager(actual, eager, exact):
         assert (actual[key] - wanted).abs().max() <= allowed, key
 
 
+def assert_compiled_once_and_whole(compiled, caplog):
+    report = ws.explain(compiled)
+    assert (report.captures, report.fallbacks) == (1, [])
+    assert "compiling with XLA" not in caplog.text
+
+
 def widened(batch):
     return {key: x.double() if x.is_floating_point() else x for key, x in batch.items()}
 
 
-def test_inference_matches_eager(name):
+def test_inference_matches_eager(name, caplog):
+    caplog.set_level("INFO", "wholestep")
     model, make_batch = ARCHITECTURES[name]()
     compiled = ws.compile(model.eval(), device=DEVICE)
     with torch.no_grad():
@@ -38,8 +45,7 @@ def test_inference_matches_eager(name):
             actual, expected = compiled(**batch), model(**batch)
             assert type(actual) is type(expected) and actual.keys() == expected.keys()
             assert_close([actual["logits"], actual["loss"]], [expected["logits"], expected["loss"]])
-    report = ws.explain(compiled)
-    assert (report.captures, report.fallbacks) == (1, [])
+    assert_compiled_once_and_whole(compiled, caplog)
 
 
 def training_step(model):
@@ -61,7 +67,8 @@ def outcome(model, loss):
     return {"loss": loss.detach(), **model.state_dict(), **grads}
 
 
-def test_training_steps_match_eager(name):
+def test_training_steps_match_eager(name, caplog):
+    caplog.set_level("INFO", "wholestep")
     model, make_batch = ARCHITECTURES[name]()
     eager, exact = copy.deepcopy(model), copy.deepcopy(model).double()
     step = ws.compile(training_step(model), device=DEVICE)
@@ -72,5 +79,4 @@ def test_training_steps_match_eager(name):
             outcome(eager, eager_step(batch)),
             outcome(exact, exact_step(widened(batch))),
         )
-    report = ws.explain(step)
-    assert (report.captures, report.fallbacks) == (1, [])
+    assert_compiled_once_and_whole(step, caplog)

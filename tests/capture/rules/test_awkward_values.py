@@ -94,6 +94,19 @@ def test_order_with_nans_and_ties(lowered_device):
     assert_matches_eager(ordered, x, device=lowered_device)
 
 
+def test_nans_and_infinities_in_rows_longer_than_a_vector(lowered_device):
+    x = torch.randn(9, 37)
+    x[0, 0] = x[1, 20] = x[2, 36] = x[3] = math.nan
+    x[4], x[5, 3], x[6], x[7, ::2] = -math.inf, math.inf, 0, -math.inf
+
+    def reduced(x):
+        names = "max min argmax cummax logsumexp nansum softmax log_softmax cumsum cumprod var prod"
+        results = [getattr(torch, name)(x, axis) for name in names.split() for axis in (0, 1)]
+        return results, torch.max_pool2d(x[None], 2), torch.layer_norm(x, [37]), x @ x.T
+
+    assert_matches_eager(reduced, x, device=lowered_device, rtol=1e-4, atol=1e-5)
+
+
 def test_special_functions_reach_double_precision():
     """Against SciPy, since several of eager's float64 kernels have only float32's precision."""
     same = {name: name for name in ["i0e", "i1e", "i1", "erfcx", "digamma", "log_ndtr"]}
