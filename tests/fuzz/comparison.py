@@ -84,9 +84,7 @@ def faults(programs, device):
     """Each failing program and its fault. Programs share a compilation until one of them fails."""
     batches = collections.defaultdict(list)
     for program in programs:
-        # `cpu` has no kernel for a sort, and would give the whole batch to XLA.
-        route = program.processor, ".sort(" in str(program)
-        batches[program if device in ("ndarray", "tch") else route].append(program)
+        batches[program if device in ("ndarray", "tch") else program.processor].append(program)
     return [pair for batch in batches.values() for pair in _bisected(batch, device)]
 
 

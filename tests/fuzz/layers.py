@@ -28,7 +28,7 @@ class _Layers(Generator):
         self.differentiates = self.random.random() < 0.75
         self.attempt(self.body, f"t0 = {self.tensor(self.first_shape(), 'a')}")
         makers = [self.product, self.convolution, self.pointwise] * 3 + [self.movement] * 3
-        makers += [self.reduction, self.norm] * 2 + [self.pooling, self.indexing, self.attention]
+        makers += [self.reduction, self.norm, self.attention] * 2 + [self.pooling, self.indexing]
         for index in range(1, self.random.randint(3, 9)):
             names = self.live("t")
             name = self.pick([*names, *names[-1:] * 6])
@@ -164,6 +164,8 @@ class _Layers(Generator):
                 f"{name} - {name}.{method}({axes}, keepdim=True{options})",
                 f"{name}.{self.pick(['softmax', 'log_softmax'])}({self.axis(x)})",
                 f"{name}.cumsum({self.axis(x)}) / 16",
+                f"{name}.sort(dim={self.axis(x)}, stable=True)[0]" if self.may_kink else None,
+                f"torch.fft.irfft(torch.fft.rfft({name}) * (1 + 0.5j), dim={self.axis(x)})",
             ]
         )
 
@@ -182,10 +184,14 @@ class _Layers(Generator):
     def attention(self, name, x):
         if x.ndim < 3 or x.shape[-2] > 300 or x.numel() * 65 > 20 * MAX_ELEMENTS:
             return None
-        shape = [*x.shape[:-2], self.pick([1, 7, 32, 65]), x.shape[-1]]
+        heads = math.gcd(x.shape[-3], self.pick([0, 1, 2]))
+        shape = [*x.shape[:-3], heads, self.pick([1, 7, 32, 65, 257]), x.shape[-1]]
         keys = self.pick([name, self.tensor(shape)])
-        causal = self.pick([True, False])
-        return f"F.scaled_dot_product_attention({name}, {keys}, {keys}.cos(), is_causal={causal})"
+        values = self.pick([f"{keys}.cos()", f"{keys}[..., ::2]"])
+        scores = [*x.shape[:-1], self.scope[keys].shape[-2]]
+        bias = self.tensor([self.pick([1, n]) for n in scores[:-1]] + scores[-1:])
+        mask = self.pick(["None", "is_causal=True", bias, f"{bias} > 0"])
+        return f"F.scaled_dot_product_attention({name}, {keys}, {values}, {mask}, enable_gqa=True)"
 
     def movement(self, name, x):
         axis = self.axis(x)

@@ -154,6 +154,8 @@ class Generator:
     def program(self):
         for index in range(self.random.randint(1, 3)):
             self.buffer(index)
+        if not self.live():  # Each view was expanded beyond the limit.
+            self.attempt(self.setup, f"a{len(self.setup)} = b0")
         differentiates = self.random.random() < 0.2
         prefixes = "t" if differentiates else "ast"
         if differentiates:

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gc
 import os
 import pathlib
 import re
@@ -26,9 +27,7 @@ def parse_options():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--seeds", type=int, nargs="+", help="run only these")
     parser.add_argument("--devices", nargs="+", default=["ndarray", "cpu"])
-    parser.add_argument(
-        "--batch", type=int, default=50, help="programs compiled at once"
-    )
+    parser.add_argument("--batch", type=int, default=50, help="programs compiled at once")
     parser.add_argument("--reports", type=int, default=3, help="how many of a kind to cut down")
     return parser.parse_args()
 
@@ -42,6 +41,7 @@ def main():
     options = parse_options()
     os.environ["WHOLESTEP_CACHE_MB"] = "0"
     warnings.filterwarnings("ignore", module="<program>|<string>")
+    gc.freeze()  # Each full collection would walk all of torch.
     seeds = options.seeds or range(options.first_seed, options.first_seed + options.count)
     matched, failed = collections.Counter(), collections.defaultdict(list)
     for start in tqdm(range(0, len(seeds), options.batch), mininterval=5, disable=None):
