@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import argparse
 import gc
+import itertools
+import os
 import time
 import warnings
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 import wholestep as ws
 from measure import memory_mb
-from wholestep.lowering.xla import prepare
+from wholestep.ir.graph import Graph
+from wholestep.lowering.cpu.pipeline import plan_for_cpu, prepare
+from wholestep.runtime.cpu.code import generate
+from wholestep.runtime.cpu.llvm import host_machine
 from workloads import WORKLOADS
+
+T = TypeVar("T")
 
 
 def _resident_mb() -> str:
@@ -45,28 +55,57 @@ def many_shapes() -> None:
                 print(f"after {count} batch sizes: {_resident_mb()}", flush=True)
 
 
-def growth() -> None:
+def _recurrence(nodes: int) -> Graph:
+    """One weight, used again and again, and its gradient."""
     weight = torch.ones(8, 8, requires_grad=True)
 
-    def unrolled(x: torch.Tensor, length: int) -> None:
-        for _ in range(length):
+    def unrolled(x: torch.Tensor) -> None:
+        for _ in range(nodes // 7):
             x = (x @ weight).sin()
         x.sum().backward()
 
-    ws.trace(unrolled, torch.ones(8, 8), 2)
-    for nodes in (5_000, 50_000):
-        start = time.process_time()
-        graph = ws.trace(unrolled, torch.ones(8, 8), nodes // 7).ir  # Seven nodes a turn.
-        captured = time.process_time()
-        prepare(graph, "cpu")
-        capture, passes = captured - start, time.process_time() - captured
-        print(
-            f"{len(graph.nodes):,} nodes: capture {capture:.1f} s, passes {passes:.1f} s",
-            flush=True,
-        )
+    return ws.trace(unrolled, torch.ones(8, 8)).ir
 
+
+def _deep_network(nodes: int) -> Graph:
+    """Many parameters, and their update."""
+    layers = [(torch.nn.Linear(8, 8), torch.nn.Tanh()) for _ in range(nodes // 15)]
+    model = torch.nn.Sequential(*itertools.chain(*layers))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def step(x: torch.Tensor) -> None:
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+
+    return ws.trace(step, torch.ones(4, 8)).ir
+
+
+def _timed(function: Callable[..., T], *arguments: object) -> tuple[T, str]:
+    start = time.process_time()
+    return function(*arguments), f"{time.process_time() - start:.1f} s"
+
+
+def growth() -> None:
+    for make in (_recurrence, _deep_network):
+        make(30)
+        for nodes in (5_000, 50_000):
+            graph, capture = _timed(make, nodes)
+            prepared, passes = _timed(prepare, graph)
+            plan, planning = _timed(plan_for_cpu, prepared)
+            _, code = _timed(generate, plan, host_machine())
+            print(
+                f"{make.__name__[1:]}, {len(graph.nodes):,} nodes: capture {capture}, "
+                f"passes {passes}, planning {planning}, machine code {code}",
+                flush=True,
+            )
+
+
+PARTS = {part.__name__: part for part in (many_steps, many_shapes, growth)}
 
 if __name__ == "__main__":
-    many_steps()
-    many_shapes()
-    growth()
+    os.environ["WHOLESTEP_CACHE_MB"] = "0"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    for name in parser.parse_args().parts:
+        PARTS[name]()
