@@ -25,6 +25,14 @@ An entry has the status of its worst sample. *Refused* is an `UnsupportedOpError
 from eager's. The share is of the entries that were run and not excluded. Where *run* is less than
 *entries*, the others have no result, and a combination without a row was not run.
 {inherited}
+## What runs on XLA
+
+`cpu` and `flex` generate their own kernels, and give XLA the ops that have none: FFTs,
+factorizations, most complex arithmetic, a few special functions, `torch.cond` and
+`torch.while_loop`. XLA gets those ops alone if the rest of the graph has enough arithmetic, and
+otherwise the whole graph, as with OpInfo's small samples. That is no fallback to PyTorch. *On XLA*
+counts the passing entries for which it happened, and the tables below name them.
+
 ## Method
 
 - Up to *samples* of each entry's samples are chosen with a seed, so most entries have samples that
@@ -37,7 +45,8 @@ from eager's. The share is of the entries that were run and not excluded. Where 
   CPU. A float result outside it passes only if it is within that tolerance of eager's float64
   result, or at most {factor} times as far from that as eager's own largest error.
 - Where a result is not unique, something that is unique is compared, such as the product of the
-  factors or the element that an index points at: {invariants}.
+  factors or the element that an index points at:
+  {invariants}.
 - Random ops are tested by their distributions, in tests/capture/rules/test_random_distributions.py.
 
 To run a part, for example while adding a rule:
@@ -102,7 +111,8 @@ def _summary(run, records):
     share = f"{counts['pass']} of {comparable} ({counts['pass'] / max(comparable, 1):.1%})"
     samples = "all" if mode == "errors" else min(x["limit"] for x in records.values())
     failures = (counts[status] for status in ("refused", "crash", "WRONG"))
-    return [*run, samples, total, len(records), counts["excluded"], share, *failures]
+    on_xla = sum(x["status"] == "pass" and x["through_xla"] for x in records.values())
+    return [*run, samples, total, len(records), counts["excluded"], share, on_xla, *failures]
 
 
 def _details(run, records):
@@ -112,6 +122,8 @@ def _details(run, records):
             groups[record["status"].lower(), _reason(record)].append(name)
         elif record["fallbacks"]:
             groups["pass", "on PyTorch's kernel"].append(name)
+        elif record["through_xla"] and run[0] != "flex":
+            groups["pass", "on XLA"].append(name)
     rows = [[*cause, _names(names)] for cause, names in sorted(groups.items())]
     table = _table(["status", "reason", "entries"], rows)
     return f"\n### {' '.join(run)}\n\n{table}\n" if rows else ""
@@ -119,11 +131,11 @@ def _details(run, records):
 
 def page(records):
     runs, inherited = _by_run(records)
-    header = "device dtype mode samples entries run excluded pass refused crash wrong"
+    header = "device,dtype,mode,samples,entries,run,excluded,pass,on XLA,refused,crash,wrong"
     introduction = _INTRODUCTION.format(
         version=torch.__version__.split("+")[0],
         total=len(opinfo_entries.entries()),
-        table=_table(header.split(), [_summary(*item) for item in runs.items()]),
+        table=_table(header.split(","), [_summary(*item) for item in runs.items()]),
         inherited=inherited,
         factor=opinfo_judge.ROUNDING_FACTOR,
         invariants=_names(opinfo_entries.INVARIANTS),
