@@ -50,6 +50,7 @@ def installed() -> Iterator[None]:
     global _captures
     with _lock:
         if _captures == 0:
+            internals.settle_before_patching()
             for install in (_tensors, _objects, _optimizers, _randomness, _numbers, _stock):
                 install()
         _captures += 1

@@ -266,3 +266,10 @@ def size_node_attribute(node: Any, name: str) -> Any:
     if name not in found:
         raise AttributeError(f"a named size has no attribute {name!r}")
     return found[name]
+
+
+def settle_before_patching() -> None:
+    """What torch sets up on first use must see its own attributes, and not our patches."""
+    torch.overrides.get_default_nowrap_functions()
+    if torch.__version__ < "2.14":  # Its meta kernels import Dynamo, which reads them all.
+        import torch._dynamo as _  # noqa: F401
