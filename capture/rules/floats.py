@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ...ir import ops
 from ...ir.types import FLOAT64, INT64, TensorType, is_complex, is_float
 from ...ir.value import Value
 from .operands import Operand, as_value, promoted, wide
-from .table import aten, rule
+from .table import aten, equivalent, rule
 
 _FRACTION_BITS, _EXPONENT_OF_HALF = 52, 1022
 
@@ -121,3 +124,11 @@ def polar(out: TensorType, size: Value, angle: Value) -> Value:
 @rule(aten._conj_physical, aten.conj_physical)
 def conjugate(out: TensorType, x: Value) -> Value:
     return ops.conj(x)
+
+
+@equivalent(aten._conj)
+def conjugate_number(x: Tensor | complex) -> Any:
+    """The gradient of `x * 1j` conjugates the number, which arrives here as it is."""
+    if isinstance(x, Tensor):
+        return NotImplemented
+    return torch.full((), x.conjugate(), dtype=torch.complex128, device="cpu")

@@ -117,6 +117,13 @@ def test_fourier_transforms(norm):
     assert_cases_match_eager(cases, "ndarray")
 
 
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_gradients_through_a_complex_python_number(shape):
+    functions = [lambda x: x * (1 + 2j), lambda x: x / 3j, lambda x: (2 - 1j) ** x, lambda x: x**1j]
+    inputs = torch.rand(shape) + 1, torch.randn(shape, dtype=torch.complex64)
+    assert_cases_match_eager([(f, x) for f in functions for x in inputs], "ndarray")
+
+
 def test_a_spectrogram(device):
     def spectrogram(x):
         power = torch.stft(x, 8, 3, window=torch.hann_window(8), return_complex=True).abs() ** 2
