@@ -18,6 +18,8 @@ STATUSES = ("pass", "excluded", "refused", "crash", "WRONG")
 ROUNDING_FACTOR = 4
 """Outside the tolerance, a result may be this many times as far from float64's as eager's is."""
 _CLEAR_ERRORS = (ws.errors.UnsupportedOpError, ws.errors.CaptureError)
+_FIXED_SHAPES = "a graph's shapes are fixed"
+"""In the message of a call whose data would need another shape."""
 
 
 class Verdict(NamedTuple):
@@ -206,7 +208,7 @@ def _run(cases, device, verbose):
     try:
         results = compiled(groups)
     except Exception as error:
-        if isinstance(error, _CLEAR_ERRORS):
+        if isinstance(error, _CLEAR_ERRORS) or _FIXED_SHAPES in str(error):
             verdict = Verdict("refused", _first_sentence(error), len(cases))
             if len(cases) == 1:
                 return verdict

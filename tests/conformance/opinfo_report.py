@@ -21,9 +21,13 @@ a CPU.
 {table}
 
 An entry has the status of its worst sample. *Refused* is an `UnsupportedOpError` or a
-`CaptureError`, *crash* is any other exception, and *wrong* is a value, shape or dtype that differs
-from eager's. The share is of the entries that were run and not excluded. Where *run* is less than
-*entries*, the others have no result, and a combination without a row was not run.
+`CaptureError`, or a call that raises because its data would need another shape. *Crash* is any
+other exception, and *wrong* is a value, shape or dtype that differs from eager's. The share is of
+the entries that were run and not excluded. Where *run* is less than *entries*, the others have no
+result, and a combination without a row was not run.
+
+`make conformance` gives the first two rows. Results accumulate, so each other row is one more run,
+as in `make conformance ARGS="--device cpu --samples 1 --dtype int64 --mode forward"`.
 {inherited}
 ## What runs on XLA
 

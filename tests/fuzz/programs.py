@@ -289,7 +289,9 @@ class Generator:
         size, either = x.shape[axis] if x.ndim else 1, self.pick([other, other, scalar])
         return self.pick(
             [
-                *(f"{name} {operator} {either}" for operator in ("+", "-", "*", "*", ">", "==")),
+                *(f"{name} {operator} {either}" for operator in ("+", "-", "*", "*")),
+                # As operators, Python may swap their sides; docs/contract.md lists the effect.
+                *(f"{name}.{method}({either})" for method in ("gt", "eq")),
                 f"{scalar} - {name}",
                 f"{name} {self.pick(['//', '%', '/'])} {self.pick([2, -2, 4, 0.5])}",
                 f"{name} {self.pick('&|^')} {other}",

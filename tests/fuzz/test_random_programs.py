@@ -38,4 +38,4 @@ def test_a_difference_is_found_in_a_batch_and_cut_down():
 
 
 def test_programs_that_once_differed(lowered_device):
-    assert not faults(list(map(generate, (78, 3441, 7955, 9969, 10145))), lowered_device)
+    assert not faults(list(map(generate, (78, 3441, 6892, 7955, 9969, 10145))), lowered_device)
