@@ -29,7 +29,10 @@ def write_loops(module: Module, name: str, kernel: Loops, machine: Machine) -> W
 
 class _Writer:
     def __init__(self, module: Module, name: str, kernel: Loops, machine: Machine) -> None:
-        self.f, pointers, self.task, _ = begin_kernel(module, name, len(kernel.parameters))
+        self.f, pointers, self.task, self._scratch = begin_kernel(
+            module, name, len(kernel.parameters)
+        )
+        self._scratch_bytes = 0
         self.kernel, self.scope = kernel, Scope(self.f, pointers)
         self.roots, self.exprs = roots_of(kernel.stores), expressions(kernel.stores)
         offsets = [x.attr.offset for x in self.exprs if x.op == "load"]
@@ -48,11 +51,21 @@ class _Writer:
         self.tasks = 1 if is_serial else machine.tasks_for(cycles)
 
     def write(self) -> Written:
+        tasks = self._write_tasks()
+        return Written(tasks, self._scratch_bytes)
+
+    def _reserve(self, nbytes: int) -> Register:
+        """Not on the stack, which may be small."""
+        start = self._scratch.at(self._scratch_bytes, "i8")
+        self._scratch_bytes += -(-nbytes // 64) * 64
+        return start
+
+    def _write_tasks(self) -> int:
         self.scope.evaluate(self.roots)
         outer = self.kernel.outer
         if self.tasks == 1:
             self._nest(self.scope, outer, self.roots, self._row)
-            return Written(1)
+            return 1
         count, units = 0, 1
         while count < len(outer) and units % self.tasks and units < 8 * self.tasks:
             units *= outer[count].size
@@ -67,9 +80,9 @@ class _Writer:
             scope = self.scope.inside(dict(zip(outer, map(flat.index, at), strict=False)))
             scope.evaluate(self.roots)
             self._nest(scope, outer[count:], self.roots, self._row)
-        return Written(tasks)
+        return tasks
 
-    def _share_vector_axis(self) -> Written:
+    def _share_vector_axis(self) -> int:
         *others, axis = self.kernel.outer
         vectors = axis.size // self.width
         tasks = max(1, min(self.tasks, vectors))
@@ -85,7 +98,7 @@ class _Writer:
             return []
 
         self._nest(self.scope, others, self.roots, along)
-        return Written(tasks)
+        return tasks
 
     def _nest(
         self,
@@ -146,7 +159,7 @@ class _Writer:
             now = {x for x in needed(roots, known) if _is_worth_keeping(x, axis)}
             again = {arg for x in needed(later, known | now) for arg in x.args} | set(later)
             saved = {
-                x: self.f.allocate(register_type(x.dtype), axis.size)
+                x: self._reserve(axis.size * x.dtype.itemsize)
                 for x in self.exprs
                 if x in now & again
             }

@@ -1,6 +1,9 @@
 """Generated code on tensors and arrays as callers have them, and in stored form."""
 
 import gc
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -88,3 +91,20 @@ def test_a_huge_machine_gets_no_more_tasks_than_can_be_announced():
     graph = sketch.graph([ops.exp(x), ops.matmul(x, x), attended])
     tasks = [tasks for _, tasks, _ in Program(graph, HOST._replace(threads=1000)).code.steps]
     assert MAX_TASKS // 2 < min(tasks) <= max(tasks) <= MAX_TASKS
+
+
+def test_kernels_fit_a_small_stack():
+    """Each of these rows is worth keeping from one pass to the next."""
+    script = """
+import concurrent.futures, threading
+from kernel_support import Program, Sketch, assert_agree, ops, run_graph
+sketch = Sketch()
+x = sketch.argument((2, 16384), ops.constant(0.0).dtype)
+rows = [ops.exp(x * (n / 10)) for n in range(1, 9)]
+graph = sketch.graph([sum(row / ops.reduce_sum(row, [1], keep=True) for row in rows)])
+program = Program(graph)
+threading.stack_size(256 << 10)
+found = concurrent.futures.ThreadPoolExecutor().submit(program.run, *sketch.data).result()
+assert_agree(found, run_graph(graph, *sketch.data), 1e-12)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
