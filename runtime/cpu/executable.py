@@ -94,7 +94,8 @@ class CpuExecutable(Executable):
         named = {
             x.name: step.kernel for x, step in zip(self.launches, self._plan.steps, strict=True)
         }
-        return "\n\n".join(name + format_kernel(kernel) for name, kernel in named.items())
+        texts = [name + format_kernel(kernel) for name, kernel in named.items()]
+        return "\n\n".join([*texts, *(x.executable.listing() for x in self._islands.values())])
 
     def time_launches(self) -> list[float]:
         arguments, state, numbers = (

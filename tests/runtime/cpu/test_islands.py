@@ -72,6 +72,7 @@ def test_stored_code_holds_its_islands(tmp_path):
     program = ws.load(tmp_path / "model.wstep", device="cpu")
     torch.testing.assert_close(torch.from_numpy(program(x.numpy())), forward(x))
     assert ws.explain(program).compilations == 0
+    assert "HloModule" in ws.explain(program).code
 
 
 def test_a_failed_factorization_leaves_the_state_as_it_was():
