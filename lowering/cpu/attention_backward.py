@@ -8,7 +8,7 @@ from __future__ import annotations
 from .attention_blocks import F32, Blocks, Matrix
 from .blocking import TILE_ROWS
 from .builder import Register
-from .entry import Written
+from .entry import Written, share_of
 from .functions import exp_of_nonpositive
 from .tiles import Tile
 
@@ -29,7 +29,7 @@ class Backward(Blocks):
         self._score_grads = self.rows(_KEY_BLOCK, self.block + _SPARE)
         units = self.batch * self.key_heads
         tasks = min(units, self.machine.tasks_for(self.cycles(5)))
-        with f.loop(*(((self.task + n) * units) // tasks for n in (0, 1))) as loop:
+        with f.loop(*share_of(self.task, units, tasks)) as loop:
             self._key_head(loop.counter // self.key_heads, loop.counter % self.key_heads)
         return Written(tasks, self.scratch_bytes)
 

@@ -6,7 +6,7 @@ import math
 
 from .attention_blocks import F32, Blocks, Matrix
 from .builder import Register
-from .entry import Written
+from .entry import Written, share_of
 from .functions import FLOAT32_FUNCTIONS, exp_of_nonpositive
 
 _KEY_BLOCK = 240
@@ -20,7 +20,7 @@ class Forward(Blocks):
         self._peaks, self._totals = self.reserve(self.block), self.reserve(self.block)
         units = self.batch * self.heads * blocks
         tasks = min(units, self.machine.tasks_for(self.cycles(2)))
-        start, stop = (((self.task + n) * units) // tasks for n in (0, 1))
+        start, stop = share_of(self.task, units, tasks)
         with f.loop(start, stop) as loop:
             unit = loop.counter
             batch, head = unit // (blocks * self.heads), unit // blocks % self.heads

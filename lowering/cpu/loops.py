@@ -12,7 +12,7 @@ from ..fusion.kernels import Loops, Store
 from ..fusion.storage import cost_of
 from .builder import Module, Register
 from .elementwise import combine, memory_type, register_type
-from .entry import Written, begin_kernel
+from .entry import Written, begin_kernel, share_of
 from .machine import Machine
 from .scope import Scope, needed, roots_of
 
@@ -73,7 +73,7 @@ class _Writer:
         if outer[count - 1] == self.vector:
             return self._share_vector_axis()
         tasks, shared = min(self.tasks, units), Axis("unit", units)
-        start, stop = (self.task * units) // tasks, ((self.task + 1) * units) // tasks
+        start, stop = share_of(self.task, units, tasks)
         with self.f.loop(start, stop) as loop:
             flat = self.scope.inside({shared: loop.counter})
             at = unflatten(of(shared), tuple(axis.size for axis in outer[:count]))
@@ -89,7 +89,7 @@ class _Writer:
 
         def along(scope: Scope, _: list[Register]) -> list[Register]:
             if vectors:
-                start, stop = (((self.task + n) * vectors) // tasks * self.width for n in (0, 1))
+                start, stop = (x * self.width for x in share_of(self.task, vectors, tasks))
                 with self.f.loop(start, stop, self.width) as loop:
                     self._row(scope.inside({axis: loop.counter}, self.width), [])
             if rest := axis.size % self.width:

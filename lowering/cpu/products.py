@@ -12,7 +12,7 @@ from ..fusion.kernels import Product
 from .blocking import STRIP_ROWS, TILE_ROWS, Side, choose_blocking
 from .builder import Module, Register
 from .elementwise import register_type
-from .entry import Written, begin_kernel
+from .entry import Written, begin_kernel, share_of
 from .machine import Machine
 from .scope import Scope, roots_of
 from .tiles import Depth, Pack, Tile, merged
@@ -56,7 +56,7 @@ class _Writer:
         blocks = batch.size * down * across
         scope = Scope(f, self.pointers)
         scope.evaluate(roots_of(self.kernel.stores))
-        with f.loop(*(((self.task + n) * blocks) // plan.tasks for n in (0, 1))) as block:
+        with f.loop(*share_of(self.task, blocks, plan.tasks)) as block:
             scope = scope.inside({batch: block.counter // (down * across)})
             # The result's rows vary slowest, so that a thread gets those that it had before.
             if plan.is_transposed:

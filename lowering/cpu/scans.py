@@ -14,7 +14,7 @@ from ..fusion.kernels import Library
 from ..fusion.ops import stored
 from .builder import Module, Register
 from .elementwise import combine, compute, from_memory, memory_type, to_memory
-from .entry import Written, begin_kernel
+from .entry import Written, begin_kernel, share_of
 from .machine import Machine
 
 rules = Rules()
@@ -41,7 +41,7 @@ class Scan:
         f, strips = self.f, -(-self.inner // _COLUMNS)
         units, (whole, rest) = self.outer * strips, divmod(self.inner, _COLUMNS)
         tasks = min(units, self.machine.tasks_for(units * self.length * 4))
-        with f.loop(*(((self.task + n) * units) // tasks for n in (0, 1))) as loop:
+        with f.loop(*share_of(self.task, units, tasks)) as loop:
             strip = loop.counter % strips
             start = loop.counter // strips * (self.length * self.inner) + strip * _COLUMNS
             if whole:

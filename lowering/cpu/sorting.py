@@ -11,7 +11,7 @@ from ...ir.value import Value
 from ..fusion.kernels import Library
 from .builder import Module, Register
 from .elementwise import register_type
-from .entry import Written, begin_kernel
+from .entry import Written, begin_kernel, share_of
 from .machine import Machine
 
 rules = Rules()
@@ -62,7 +62,7 @@ class Sort:
     def write(self) -> Written:
         f, length = self.f, self.length
         tasks = min(self.rows, self.machine.tasks_for(self.rows * length * _CYCLES_PER_KEY))
-        with f.loop(*(((self.task + n) * self.rows) // tasks for n in (0, 1))) as row:
+        with f.loop(*share_of(self.task, self.rows, tasks)) as row:
             source, order = (
                 self.pointers[view.buffer].at(row.counter * view.strides[0] + view.offset, base)
                 for view, base in ((self.keys, self.base), (self.order, "i64"))
