@@ -79,7 +79,7 @@ fuzz-sizes: .venv/.dev
 # Real models on `cpu`, pretrained weights (downloaded), a tensor of over 2**31 elements, gradients
 # on every back end, and jobs of several processes that lose one.
 test-long: .venv/.dev
-	WHOLESTEP_TEST_MODELS=cpu WHOLESTEP_TEST_PRETRAINED=1 $(BIN)/python -m pytest -q tests/models tests/test_docs.py
+	WHOLESTEP_TEST_MODELS=xla:cpu WHOLESTEP_TEST_PRETRAINED=1 $(BIN)/python -m pytest -q tests/models tests/test_docs.py
 	WHOLESTEP_LARGE_TESTS=1 $(BIN)/python -m pytest -q tests/api/test_pitfalls.py -k 32_bits
 	WHOLESTEP_TEST_DEVICES="cpu xla:cpu tch triton:interpret" $(BIN)/python -m pytest -q tests/autodiff
 	WHOLESTEP_TEST_ARCHITECTURES=1 $(BIN)/python -m pytest -q tests/autodiff/test_real_models.py
