@@ -55,6 +55,19 @@ def test_the_examples_run_and_print_what_the_page_says(page, tmp_path, monkeypat
             assert doctest.OutputChecker().check_output(example["output"], printed, flags), printed
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
 def test_the_reference_has_every_public_name_option_and_command():
     reference = (ROOT / "docs" / "api.md").read_text()
     wanted = [f"ws.{name}" for name in ws.__all__] + [f"wholestep {name}" for name in COMMANDS]
