@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from ..fusion.closing import expressions
-from ..fusion.expr import Expr, neutral
+from ..fusion.expr import Expr, neutral, walk
 from ..fusion.index import Axis, Index, of, unflatten
 from ..fusion.kernels import Loops, Store
 from ..fusion.storage import cost_of
@@ -14,7 +14,7 @@ from .builder import Module, Register
 from .elementwise import combine, memory_type, register_type
 from .entry import Written, begin_kernel, share_of
 from .machine import Machine
-from .scope import Scope, needed, roots_of
+from .scope import Scope, roots_of
 
 _MAX_KEPT_ROW = 16384
 _MIN_KEPT_COST = 4
@@ -156,8 +156,8 @@ class _Writer:
         axis, known = self.kernel.inner[-1], {*scope.values, *kept}
         reloaded, saved = dict(kept), {}
         if self.kernel.inner == (self.vector,) and axis.size <= _MAX_KEPT_ROW:
-            now = {x for x in needed(roots, known) if _is_worth_keeping(x, axis)}
-            again = {arg for x in needed(later, known | now) for arg in x.args} | set(later)
+            now = {x for x in walk(roots, known) if _is_worth_keeping(x, axis)}
+            again = {arg for x in walk(later, known | now) for arg in x.args} | set(later)
             saved = {
                 x: self._reserve(axis.size * x.dtype.itemsize)
                 for x in self.exprs
@@ -195,7 +195,7 @@ class _Writer:
 
 
 def _waits(roots: Sequence[Expr], scope: Scope) -> bool:
-    return any(x.op == "reduce" for x in needed(roots, scope.values))
+    return any(x.op == "reduce" for x in walk(roots, scope.values))
 
 
 def _is_worth_keeping(x: Expr, axis: Axis) -> bool:

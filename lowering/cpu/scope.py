@@ -5,26 +5,14 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ...ir.types import DType, is_float
-from ..fusion.expr import Access, Bound, Expr, picked
+from ..fusion.expr import Access, Bound, Expr, picked, walk
 from ..fusion.index import Atom, Axis, Digit, Index, Pick
 from ..fusion.kernels import Store
 from .builder import Function, Register
 from .elementwise import combine, compute, from_memory, memory_type, register_type, to_memory
-
-
-def needed(roots: Iterable[Expr], known: Container[Expr]) -> list[Expr]:
-    """What remains to be computed for `roots`, arguments first."""
-    done: dict[Expr, None] = {}
-    stack = [root for root in roots if root not in known][::-1]
-    while stack:
-        if waiting := [x for x in stack[-1].args if x not in done and x not in known]:
-            stack += reversed(waiting)
-        else:
-            done[stack.pop()] = None
-    return list(done)
 
 
 def roots_of(stores: Sequence[Store]) -> list[Expr]:
@@ -52,7 +40,7 @@ class Scope:
     def evaluate(self, roots: Iterable[Expr]) -> None:
         """Computes all under `roots` for which the counters and the reductions are at hand."""
         values, bound = self.values, self._counters.keys()
-        for x in needed(roots, values):
+        for x in walk(roots, values):
             is_ready = bound >= x.axes and all(arg in values for arg in x.args)
             if is_ready and x.op not in ("reduce", "product"):
                 values[x] = self._compute(x)

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,15 +132,15 @@ def pick(value: Expr, size: int) -> Index:
     return of(Pick(value, size))
 
 
-def walk(roots: Iterable[Expr]) -> list[Expr]:
-    """`roots` and all under them, arguments first, in an order that their structure decides."""
+def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
+    """`roots` and all under them down to the `known`, arguments first, in a repeatable order."""
     done: dict[Expr, None] = {}
-    stack = list(roots)[::-1]
+    stack = [root for root in roots if root not in known][::-1]
     while stack:
         top = stack[-1]
         if top in done:
             stack.pop()
-        elif waiting := [arg for arg in top.args if arg not in done]:
+        elif waiting := [arg for arg in top.args if arg not in done and arg not in known]:
             stack += reversed(waiting)
         else:
             done[stack.pop()] = None

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...ir.types import FLOAT32, INT32, INT64
 from ..fusion.closing import expressions
-from ..fusion.expr import Bound, Expr, Rewriter, picked
+from ..fusion.expr import Bound, Expr, Rewriter, picked, walk
 from ..fusion.index import Atom, Axis, Digit, Index, of, unflatten
 from ..fusion.kernels import Store
 from . import scalars
@@ -74,17 +74,7 @@ class Expressions:
 
     def missing(self, roots: Iterable[Expr]) -> list[Expr]:
         """What has yet to be computed for `roots`, arguments first."""
-        found: dict[Expr, None] = {}
-        stack = list(roots)[::-1]
-        while stack:
-            top = stack[-1]
-            if top in found or top in self.names:
-                stack.pop()
-            elif waiting := [x for x in top.args if x not in found and x not in self.names]:
-                stack += reversed(waiting)
-            else:
-                found[stack.pop()] = None
-        return list(found)
+        return walk(roots, self.names)
 
     def compute(self, roots: Iterable[Expr]) -> None:
         for x in self.missing(roots):
