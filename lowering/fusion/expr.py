@@ -132,7 +132,7 @@ def pick(value: Expr, size: int) -> Index:
     return of(Pick(value, size))
 
 
-def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
+def walk(roots: Iterable[Expr], known: Container[Any] = ()) -> list[Expr]:
     """`roots` and all under them down to the `known`, arguments first, in a repeatable order."""
     done: dict[Expr, None] = {}
     stack = [root for root in roots if root not in known][::-1]
