@@ -17,6 +17,7 @@ from ..ir.errors import CaptureError
 from ..ir.value import Value
 from . import geometry, internals
 from .context import current
+from .dynamic.indexing import SUBSCRIPTS
 from .frames import user_source
 from .geometry import Geometry
 from .memory import Cell
@@ -171,6 +172,8 @@ _subscript = _Subscript()
 
 def _is_subscripting(frame: FrameType) -> bool:
     code = frame.f_code
+    if code in SUBSCRIPTS:
+        return True
     if code.co_name == "__torch_function__" and code.co_argcount > 1:
         function = frame.f_locals.get(code.co_varnames[1])
         if getattr(function, "__name__", "") in ("__getitem__", "__setitem__"):

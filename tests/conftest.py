@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ import wholestep as ws
 
 # No test, and no process that one starts, uses the user's cache. Those of the cache turn it on.
 os.environ["WHOLESTEP_CACHE_MB"] = "0"
+# A shell ignores Ctrl-C in a job that it starts in the background, and some tests send one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _ENABLED = set(map(str, ws.devices()))
 BACKENDS = [x for x in ("ndarray", "cpu", "tch", "flex", "xla:cpu") if x.split(":")[0] in _ENABLED]

@@ -38,7 +38,18 @@ def _selected(x: Tensor, index: Any) -> tuple[Tensor, Any]:
     return x, tuple(rest)
 
 
+def _get_item(x: Tensor, index: Any) -> Tensor:
+    return Tensor.__getitem__(*_selected(x, index))
+
+
+def _set_item(x: Tensor, index: Any, value: Any) -> None:
+    Tensor.__setitem__(*_selected(x, index), value)
+
+
+SUBSCRIPTS = (_get_item.__code__, _set_item.__code__)
+"""A frame that runs one of these stands for the user's own brackets."""
+
+
 @functools.cache
 def take_named_indices(cls: Any) -> None:
-    cls.__getitem__ = lambda x, index: Tensor.__getitem__(*_selected(x, index))
-    cls.__setitem__ = lambda x, index, value: Tensor.__setitem__(*_selected(x, index), value)
+    cls.__getitem__, cls.__setitem__ = _get_item, _set_item

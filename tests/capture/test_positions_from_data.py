@@ -164,3 +164,16 @@ def test_selections_under_different_masks_are_not_combined():
     compiled = ws.compile(lambda x: (x[x > 0] + x[x < 0]).sum(), device="ndarray")
     with pytest.raises(ws.errors.CheckFailedError, match="another mask"):
         compiled(torch.tensor([1.0, -1.0]))
+
+
+def test_a_tensor_index_beside_and_after_named_dimensions():
+    def pick(x, i):
+        y = x.clone()
+        y[i] = x[x.shape[0] - 1]
+        return y + x[i]
+
+    x, i = torch.randn(5, 3), torch.tensor(2)
+    for dynamic in ({0: {0: "rows"}}, None):
+        torch.testing.assert_close(
+            ws.compile(pick, device="ndarray", dynamic=dynamic)(x, i), pick(x, i)
+        )

@@ -173,7 +173,7 @@ def test_a_fault_during_the_update_is_reported_and_further_calls_are_refused():
     state = torch.zeros(LARGE)
     step = incrementer(state)
     step()
-    bound = step._replays[0]._binding._memory.executable
+    bound = step._replays[0]._binding._memory.executable._buffers
     run = bound._compiled
 
     def fail_after_running(*arrays):
