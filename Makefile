@@ -76,7 +76,7 @@ fuzz-files: .venv/.dev
 fuzz-sizes: .venv/.dev
 	$(BIN)/python tests/dynamic/opinfo_sizes.py $(ARGS)
 
-# Real models on `cpu`, pretrained weights (downloaded), a tensor of over 2**31 elements, gradients
+# Real models on XLA, pretrained weights (downloaded), a tensor of over 2**31 elements, gradients
 # on every back end, and jobs of several processes that lose one.
 test-long: .venv/.dev
 	WHOLESTEP_TEST_MODELS=xla:cpu WHOLESTEP_TEST_PRETRAINED=1 $(BIN)/python -m pytest -q tests/models tests/test_docs.py

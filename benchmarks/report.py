@@ -53,6 +53,7 @@ def _table(results: Results, columns: dict[str, Callable[[Row], str]]) -> str:
         except KeyError:
             return ""
 
+    columns = {x: of for x, of in columns.items() if any(cell(of, r) for r in results.values())}
     lines = [["workload", *columns], ["---", *["---:"] * len(columns)]]
     for name, row in results.items():
         if any(cells := [cell(column, row) for column in columns.values()]):
@@ -251,7 +252,7 @@ def draw_chart(results: Results, path: Path) -> None:
     axes.set_yticks(middles, timed)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(bars.values(), bars, loc="lower right", frameon=False)
+    axes.legend(bars.values(), bars, loc="center right", frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):
         figure.savefig(path, bbox_inches="tight", metadata={"Date": None})
 

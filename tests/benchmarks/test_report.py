@@ -59,7 +59,7 @@ def test_the_page_gets_its_tables_and_the_chart_its_bars(tmp_path):
     results = {"train_mlp": with_peers(1, 8, 4)}
     page = "Before\n<!-- bench:speed -->\nstale\n<!-- /bench -->\nAfter"
     page = report.filled(page, report.sections(results))
-    assert "| train_mlp | 8.00 | 4.00 | wrong |  | 1.00 | 8.00x | 4.00x |  |" in page
+    assert "| train_mlp | 8.00 | 4.00 | wrong | 1.00 | 8.00x | 4.00x |\n" in page
     assert "stale" not in page and page.endswith("After")
     report.draw_chart(results, tmp_path / "chart.svg")
     assert "8.00x" in (tmp_path / "chart.svg").read_text()
