@@ -51,6 +51,8 @@ counts the passing entries for which it happened, and the tables below name them
 - Where a result is not unique, something that is unique is compared, such as the product of the
   factors or the element that an index points at:
   {invariants}.
+- The gradient of a sort is not unique among equal elements, and is compared all the same. So
+  `msort` counts as wrong in bfloat16, where the sample has many ties and eager is not stable.
 - Random ops are tested by their distributions, in tests/capture/rules/test_random_distributions.py.
 
 To run a part, for example while adding a rule:
