@@ -7,6 +7,7 @@ import functools
 import logging
 import types
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -75,7 +76,7 @@ def _compile(
     return executable
 
 
-class Compiled:
+class Compiled(ABC):
     """What a compiled function and a compiled graph have in common."""
 
     def __init__(self, settings: Settings) -> None:
@@ -90,6 +91,22 @@ class Compiled:
         self._causes: list[str] = []
         self._device = settings.device
         self._fallbacks: dict[str, None] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if active.recorder is not None:
+            return self._call_during_capture(args, kwargs)
+        if is_transforming():
+            raise _under_a_transform()
+        if self._settings.shard is None:
+            return self._call(args, kwargs)
+        with _lock:
+            return call_on_global_batch(self._call, self._settings, args, kwargs)
+
+    @abstractmethod
+    def _call_during_capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    @abstractmethod
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
     def _add(self, captured: CapturedGraph, any_strides: bool) -> Replay:
         self._device = _device_for(captured, self._settings)
@@ -136,15 +153,9 @@ class CompiledFunction(Compiled):
     def captured_function(self) -> Callable[..., Any]:
         return self._function
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if active.recorder is not None:  # It becomes part of the enclosing graph.
-            return self._function(*args, **kwargs)
-        if is_transforming():
-            raise _under_a_transform()
-        if self._settings.shard is None:
-            return self._call(args, kwargs)
-        with _lock:
-            return call_on_global_batch(self._call, self._settings, args, kwargs)
+    def _call_during_capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """It becomes part of the enclosing graph."""
+        return self._function(*args, **kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self._flatten(args, kwargs)
@@ -232,15 +243,8 @@ class CompiledGraph(Compiled):
             self._count_capture("the given graph")
         self._keywords = [name for name, _ in captured.assumptions.arguments[1]]
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if active.recorder is not None:
-            raise _inside_capture()
-        if is_transforming():
-            raise _under_a_transform()
-        if self._settings.shard is None:
-            return self._call(args, kwargs)
-        with _lock:
-            return call_on_global_batch(self._call, self._settings, args, kwargs)
+    def _call_during_capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise _inside_capture()
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs and kwargs.keys() == set(self._keywords):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workloads import Workload, inference, training
+from workloads import Workload, burgers_loss, inference, training
 
 _BUILDERS: dict[str, Callable[[bool], Workload]] = {}
 
@@ -69,16 +69,8 @@ def train_pinn(small: bool) -> Workload:
     count, width, depth = (12, 8, 1) if small else (65536, 128, 3)
     hidden = [layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.Tanh())]
     model = nn.Sequential(nn.Linear(2, width), nn.Tanh(), *hidden, nn.Linear(width, 1))
-
-    def loss(points: Tensor) -> Tensor:
-        points = points.detach().requires_grad_()
-        u = model(points)
-        (du,) = torch.autograd.grad(u.sum(), points, create_graph=True)
-        (ddu,) = torch.autograd.grad(du[:, 0].sum(), points, create_graph=True)
-        return (du[:, 1] + u[:, 0] * du[:, 0] - 0.01 * ddu[:, 0]).square().mean()
-
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
-    return training(model, loss, optimizer, lambda: (torch.rand(count, 2),))
+    return training(model, burgers_loss(model), optimizer, lambda: (torch.rand(count, 2),))
 
 
 class _Recurrent(nn.Module):

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from .graph import Graph
+from .ops.convolution import CONVOLUTION_OPS
 from .registry import OPS
 from .value import Value
 
@@ -23,7 +24,7 @@ def flops(node: Value) -> int:
         return 0
     if node.op == "dot":
         return 2 * node.size * math.prod(operands[0].shape[i] for i in node.attrs["contract"][0])
-    if node.op in ("conv", "conv_input_grad", "conv_weight_grad"):
+    if node.op in CONVOLUTION_OPS:
         image = node if node.op == "conv" else operands[0]
         weight = node if node.op == "conv_weight_grad" else operands[1]
         return 2 * image.size * math.prod(weight.shape[1:])

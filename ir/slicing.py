@@ -2,9 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+
 from .graph import Graph, Input, Role
 from .ops import placeholder
 from .value import Value, results
+
+
+class Cut:
+    """Copies of `nodes`, which come in order. Any other value becomes an argument, or `stays`."""
+
+    def __init__(
+        self, nodes: Iterable[Value], stays: Callable[[Value], bool] = lambda _: False
+    ) -> None:
+        self.arguments: list[Value] = []
+        self._copies: dict[Value, Value] = {}
+        self._stays = stays
+        for node in nodes:
+            self._copies[node] = node.with_operands(tuple(map(self.copy_of, node.operands)))
+
+    def copy_of(self, value: Value) -> Value:
+        if value not in self._copies:
+            if self._stays(value):
+                return value
+            self.arguments.append(value)
+            self._copies[value] = placeholder(value.dtype, value.shape)
+        return self._copies[value]
+
+    def inputs(self, name: str) -> list[Input]:
+        numbered = enumerate(self.arguments)
+        return [Input(self._copies[x], Role.ARGUMENT, f"{name}{n}") for n, x in numbered]
+
+
+def is_constant(value: Value) -> bool:
+    """Or a broadcast of one."""
+    return (value.operands[0] if value.op == "broadcast" else value).op == "constant"
 
 
 def _whole(node: Value) -> tuple[Value, ...]:
@@ -27,16 +59,10 @@ def neighbourhood(node: Value, depth: int) -> tuple[Graph, list[Value]]:
         depth -= 1
         operands = dict.fromkeys(x for user in level for x in user.operands)
         level = [x for x in operands if x not in inside and _belongs(x, depth)]
-    nodes = sorted(inside, key=lambda value: value.serial)
-    outside = list(dict.fromkeys(x for user in nodes for x in user.operands if x not in inside))
-    copies = {value: placeholder(value.dtype, value.shape) for value in outside}
-    inputs = [Input(copies[x], Role.ARGUMENT, f"x{index}") for index, x in enumerate(outside)]
-    for user in nodes:
-        copies[user] = user.with_operands(tuple(copies[x] for x in user.operands))
-    return Graph(inputs, _whole(copies[node])), outside
+    cut = Cut(sorted(inside, key=lambda value: value.serial))
+    return Graph(cut.inputs("x"), _whole(cut.copy_of(node))), cut.arguments
 
 
 def _belongs(value: Value, depth_left: int) -> bool:
     """Constants stay constants, since passes look at them. Several results cannot be an input."""
-    is_literal = (value.operands[0] if value.op == "broadcast" else value).op == "constant"
-    return value.op != "input" and (depth_left > 0 or is_literal or bool(value.parts))
+    return value.op != "input" and (depth_left > 0 or is_constant(value) or bool(value.parts))

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from ..ir import ops
-from ..ir.graph import Graph, Input, Role
+from ..ir.graph import Graph, Role
+from ..ir.slicing import Cut
 from ..ir.value import Value
 
 
@@ -69,21 +69,8 @@ def _stages(graph: Graph, outside: Collection[Value]) -> tuple[dict[Value, int],
 
 def _segment(nodes: Iterable[Value], ends: Graph) -> Segment:
     """`ends` has the inputs that the segment keeps as they are, and its roots."""
-    copies = {entry.value: entry.value for entry in ends.inputs}
-    arguments: list[Value] = []
-
-    def copy_of(value: Value) -> Value:
-        if value not in copies:
-            if is_literal(value):
-                copies[value] = value
-            else:
-                arguments.append(value)
-                copies[value] = ops.placeholder(value.dtype, value.shape)
-        return copies[value]
-
-    for node in nodes:
-        copies[node] = node.with_operands(tuple(map(copy_of, node.operands)))
-    copied = ends.map_roots(copy_of)
-    inputs = [Input(copies[x], Role.ARGUMENT, f"value{i}") for i, x in enumerate(arguments)]
-    graph = Graph([*inputs, *ends.inputs], copied.outputs, copied.updates)
-    return Segment(graph, arguments, list(ends.outputs))
+    kept = {entry.value for entry in ends.inputs}
+    cut = Cut(nodes, stays=lambda value: value in kept or is_literal(value))
+    copied = ends.map_roots(cut.copy_of)
+    graph = Graph([*cut.inputs("value"), *ends.inputs], copied.outputs, copied.updates)
+    return Segment(graph, cut.arguments, list(ends.outputs))

@@ -17,7 +17,7 @@ from ..capture.eager.snapshot import Snapshot
 from ..capture.function import capture_call
 from ..capture.replay.origins import Fixed, Seed
 from ..capture.replay.trees import split
-from ..compiled import CompiledFunction
+from ..compiled import Compiled, CompiledFunction
 from ..ir.options import Options
 from ..runtime.devices import Device
 from ..settings import Settings
@@ -163,8 +163,8 @@ def _nothing_compiled() -> Iterator[None]:
     """A compiled function or module inside the step runs its original, on this thread."""
     thread = threading.get_ident()
 
-    def call(compiled: CompiledFunction, /, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == thread:
+    def call(compiled: Compiled, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(compiled, CompiledFunction) and threading.get_ident() == thread:
             return compiled.captured_function()(*args, **kwargs)
         return _call_compiled(compiled, *args, **kwargs)
 

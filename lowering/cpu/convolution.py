@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 
 from ...ir import ops
+from ...ir.ops.convolution import CONVOLUTION_OPS
 from ...ir.ops.window import Window
 from ...ir.passes.rewrite import Rules
 from ...ir.types import Shape, widened
@@ -52,7 +53,7 @@ def _filters(weight: Value, groups: int) -> Value:
     return _in_groups(ops.cast(weight, widened(weight.dtype)), 0, groups)
 
 
-@rules("conv", "conv_input_grad", "conv_weight_grad")
+@rules(*CONVOLUTION_OPS)
 def _of_nothing(node: Value) -> Value | None:
     return None if all(x.size for x in (node, *node.operands)) else ops.full_like(node, 0)
 

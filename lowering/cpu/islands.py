@@ -9,11 +9,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from ...ir import cost, ops
-from ...ir.graph import Graph, Input, Role
+from ...ir import cost
+from ...ir.graph import Graph
 from ...ir.interpreter import Interpreter
 from ...ir.passes.substitute import substitute
 from ...ir.registry import define
+from ...ir.slicing import Cut, is_constant
 from ...ir.source import built_at
 from ...ir.types import is_complex
 from ...ir.value import Value, apply, results
@@ -46,7 +47,7 @@ def with_islands(graph: Graph, lacks_kernel: Callable[[Value], bool]) -> Graph:
         changes[node] = max(crossings, default=0)
         if is_out:
             outside.add(node)
-            if not _is_literal(node):
+            if not is_constant(node):
                 groups[changes[node]].append(node)
     if not groups or any(is_complex(root.dtype) for root in graph.roots):
         return graph
@@ -67,22 +68,7 @@ def with_islands(graph: Graph, lacks_kernel: Callable[[Value], bool]) -> Graph:
     return substitute(graph, replacements)
 
 
-def _is_literal(value: Value) -> bool:
-    return (value.operands[0] if value.op == "broadcast" else value).op == "constant"
-
-
 def _gathered(members: Sequence[Value], leaving: Collection[Value]) -> dict[Value, Value]:
-    inputs: dict[Value, Value] = {}
-    copies: dict[Value, Value] = {}
-
-    def copy_of(x: Value) -> Value:
-        if x in copies or _is_literal(x):
-            return copies.get(x, x)
-        return inputs.setdefault(x, ops.placeholder(x.dtype, x.shape))
-
-    for node in members:
-        copies[node] = node.with_operands(tuple(map(copy_of, node.operands)))
-    outputs = [node for node in members if node in leaving]
-    entries = [Input(x, Role.ARGUMENT, f"value{n}") for n, x in enumerate(inputs.values())]
-    island = apply("island", *inputs, graph=Graph(entries, [copies[x] for x in outputs]))
-    return dict(zip(outputs, results(island), strict=True))
+    cut, outputs = Cut(members, stays=is_constant), [node for node in members if node in leaving]
+    inner = Graph(cut.inputs("value"), [*map(cut.copy_of, outputs)])
+    return dict(zip(outputs, results(apply("island", *cut.arguments, graph=inner)), strict=True))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from ..fusion.closing import expressions
-from ..fusion.expr import Expr, neutral, walk
+from ..fusion.expr import Expr, neutral, roots_of, walk
 from ..fusion.index import Axis, Index, of, unflatten
 from ..fusion.kernels import Loops, Store
 from ..fusion.storage import cost_of
@@ -14,7 +14,7 @@ from .builder import Module, Register
 from .elementwise import combine, memory_type, register_type
 from .entry import Written, begin_kernel, share_of
 from .machine import Machine
-from .scope import Scope, roots_of
+from .scope import Scope
 
 _MAX_KEPT_ROW = 16384
 _MIN_KEPT_COST = 4

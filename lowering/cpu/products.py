@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import math
 
-from ..fusion.expr import make
+from ..fusion.expr import make, roots_of
 from ..fusion.index import Axis, of, strides_of
 from ..fusion.kernels import Product
 from .blocking import STRIP_ROWS, TILE_ROWS, Side, choose_blocking
@@ -14,7 +14,7 @@ from .builder import Module, Register
 from .elementwise import register_type
 from .entry import Written, begin_kernel, share_of
 from .machine import Machine
-from .scope import Scope, roots_of
+from .scope import Scope
 from .tiles import Depth, Pack, Tile, merged
 
 _LINE = 16

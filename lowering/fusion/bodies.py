@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from ...ir.types import DType
-from .expr import Access, Expr, Rewriter, make, picked, walk
+from .expr import Access, Expr, Rewriter, make, roots_of, walk
 from .grouping import Group
 from .index import Axis, Index
 from .pieces import ROWS, Write
@@ -16,7 +16,7 @@ from .reading import Buffer
 class Body:
     def __init__(self, group: Group, writes: list[Write]) -> None:
         self.group, self.main, self.writes = group, group.main, writes
-        self.exprs = walk([*(x.value for x in writes), *picked(x.offset for x in writes)])
+        self.exprs = walk(roots_of(writes))
         self.loads: list[Access] = [x.attr for x in self.exprs if x.op == "load"]
         self.written = {x.buffer for x in writes} | {x.buffer for x in self.main.results}
         strided = [x.buffer for x in (*self.main.operands, *self.main.results)]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...ir.types import DType
 from .axes import split_axis
 from .bodies import Body
-from .expr import INNER, Access, Expr, Rewriter, make, picked, walk
+from .expr import INNER, Access, Expr, Rewriter, make, roots_of, walk
 from .index import Axis, Index, of, strides_of, weighted_sum
 from .kernels import Factor, Kernel, Library, Loops, Parameter, Product, Store, View
 from .pieces import ROWS, Strided, Write
@@ -89,7 +89,7 @@ def _moved(stores: Sequence[Store], axes: Mapping[Axis, Index]) -> tuple[Store, 
 
 def expressions(stores: Sequence[Store]) -> list[Expr]:
     """All that the stores need, arguments first."""
-    return walk([*(x.value for x in stores), *picked(x.offset for x in stores)])
+    return walk(roots_of(stores))
 
 
 def _loops(

@@ -19,7 +19,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -102,6 +102,19 @@ def make(op: str, dtype: DType, args: tuple[Expr, ...] = (), attr: Any = None) -
 
 def picked(indices: Iterable[Index]) -> tuple[Expr, ...]:
     return tuple([x.value for index in indices for x in index.atoms() if isinstance(x, Pick)])
+
+
+class _Written(Protocol):
+    @property
+    def value(self) -> Expr: ...
+
+    @property
+    def offset(self) -> Index: ...
+
+
+def roots_of(stores: Sequence[_Written]) -> list[Expr]:
+    """What they store, and what their offsets are picked by."""
+    return [*(store.value for store in stores), *picked(store.offset for store in stores)]
 
 
 def literal(number: Any, dtype: DType) -> Expr:

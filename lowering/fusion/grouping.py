@@ -6,7 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
-from .expr import Rewriter, picked, walk
+from .expr import Rewriter, roots_of, walk
 from .index import Axis, Index, of
 from .pieces import ROWS, Domain, Piece
 from .reading import Buffer
@@ -34,8 +34,7 @@ class Group:
         self.rank: tuple[int, ...] = (number,)
         """Sorting by rank gives a valid order."""
         self.joined_to: Group | None = None
-        roots = [write.value for write in piece.writes]
-        exprs = walk([*roots, *picked(write.offset for write in piece.writes)])
+        exprs = walk(roots_of(piece.writes))
         self.size = len(exprs)
         self.loads: Offsets = {}
         for load in (x.attr for x in exprs if x.op == "load"):

@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
+from ...ir import cost
 from ...ir.graph import Graph
 from .bodies import Body, build_bodies
 from .building import Builder
@@ -84,6 +85,8 @@ def _step(body: Body, closed: Closed, after: list[int]) -> Step:
         for x in body.exprs
         if x.args and x.op != "load"
     )
+    if body.main.results:
+        flops += cost.flops(body.main.nodes[0])
     if body.main.product is not None:
         flops += 2 * rows * math.prod(body.main.product[3])
     return Step(

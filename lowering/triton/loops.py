@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..fusion.closing import expressions
-from ..fusion.expr import INNER, Expr, picked
+from ..fusion.expr import INNER, Expr, roots_of
 from ..fusion.index import Axis, Index
 from ..fusion.kernels import Loops, Store
 from . import scalars
@@ -211,7 +211,7 @@ class _Reductions:
                     out.write(f"{name} = {scalars.COMBINERS[x.attr]}({name}, {self._term(x)})")
             for x, name in zip(sums, partial, strict=True):
                 out.names[x] = out.define(self._total(x, name))
-        self._hoist([*(x.value for x in self._stores), *picked(x.offset for x in self._stores)])
+        self._hoist(roots_of(self._stores))
         along = [x for x in self._stores if self._terms in x.offset.axes()]
         if along:
             with out.block(loop):

@@ -7,6 +7,7 @@ import numpy as np
 from ...ir import ops
 from ...ir.graph import Graph
 from ...ir.ops.attention import ATTENTION_OPS
+from ...ir.ops.convolution import CONVOLUTION_OPS
 from ...ir.passes.rewrite import Rules
 from ...ir.passes.substitute import substitute
 from ...ir.registry import OPS, define
@@ -18,7 +19,6 @@ from ..fusion.storage import VIEWS, cost_of, under_reshapes
 from . import attention
 from .complex_pairs import lacks_real_form
 
-CONVOLUTIONS = ("conv", "conv_input_grad", "conv_weight_grad")
 _PLANNED = VIEWS | {
     "input",
     "constant",
@@ -52,7 +52,7 @@ def is_claimed(node: Value) -> bool:
     """Whether a composite stays whole."""
     if node.op in ATTENTION_OPS:
         return attention.supports(node)
-    return node.op == "library_conv" or (node.op in CONVOLUTIONS and _library_has(node))
+    return node.op == "library_conv" or (node.op in CONVOLUTION_OPS and _library_has(node))
 
 
 def is_fallback(node: Value) -> bool:
@@ -113,7 +113,7 @@ def _cancel_around_a_split(node: Value) -> Value | None:
     return ops.reshape(inner.operands[0], node.shape) if places == sorted(places) else None
 
 
-@rules(*CONVOLUTIONS)
+@rules(*CONVOLUTION_OPS)
 def _call_library(node: Value) -> Value | None:
     if not _library_has(node):
         return None

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from ...ir import ops, types
 from ...ir.ops import Window
+from ...ir.ops.convolution import CONVOLUTION_OPS
 from ...ir.passes.rewrite import Rules
 from ...ir.registry import OPS
 from ...ir.types import Shape
@@ -24,13 +25,12 @@ _MAX_EXPANDED_TAPS = 27
 _MAX_CONVOLUTION_TAPS = 49
 _MAX_PATCH_BYTES = 256 << 20
 _MIN_COPIED_ELEMENTS = 1 << 16
-_CONVOLUTIONS = ("conv", "conv_input_grad", "conv_weight_grad")
 
 
 def is_claimed(node: Value) -> bool:
     if node.op == "sum_pool":
         return math.prod(node.attrs["window"].size) > _MAX_EXPANDED_TAPS
-    return node.op in _CONVOLUTIONS and types.is_float(node.dtype) and _is_too_large(node)
+    return node.op in CONVOLUTION_OPS and types.is_float(node.dtype) and _is_too_large(node)
 
 
 def _is_too_large(node: Value) -> bool:

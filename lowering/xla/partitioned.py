@@ -10,6 +10,7 @@ from __future__ import annotations
 from ...ir import ops, types
 from ...ir.graph import Graph
 from ...ir.interpreter import unsupported
+from ...ir.ops.convolution import CONVOLUTION_OPS
 from ...ir.passes import after_pass, expand_composites
 from ...ir.value import Value
 from . import composites
@@ -22,7 +23,7 @@ from .windows import keep_windows_whole
 
 
 def _is_claimed(node: Value) -> bool:
-    is_convolution = node.op in ("conv", "conv_input_grad", "conv_weight_grad")
+    is_convolution = node.op in CONVOLUTION_OPS
     return (is_convolution and types.is_float(node.dtype)) or composites.is_claimed(node)
 
 

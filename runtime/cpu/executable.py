@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...ir import cost
 from ...ir.graph import Graph, Role
 from ...ir.types import Array, Shape
 from ...lowering.cpu.scheduler import Call
-from ...lowering.fusion.kernels import Library, Plan, Step
+from ...lowering.fusion.kernels import Plan
 from ..arrays import as_array, overlapping, state_array, state_tensor, torch_dtype
 from ..backend import ArrayCall, BoundExecutable, Executable, Launch
 from .code import Code, plan_of
@@ -35,10 +34,6 @@ _TIMED_CALLS = 5
 def _threads() -> int:
     torch = sys.modules.get("torch")
     return host_machine().threads if torch is None else torch.get_num_threads()
-
-
-def _flops(step: Step) -> int:
-    return cost.flops(step.kernel.node) if isinstance(step.kernel, Library) else step.flops
 
 
 class CpuExecutable(Executable):
@@ -84,7 +79,7 @@ class CpuExecutable(Executable):
     @property
     def launches(self) -> Sequence[Launch]:  # type: ignore[override]
         return [
-            Launch(name, step.ops, step.sources, _flops(step), step.bytes_moved, nodes=step.nodes)
+            Launch(name, step.ops, step.sources, step.flops, step.bytes_moved, nodes=step.nodes)
             for step, (name, _, _) in zip(self._plan.steps, self.loaded.code.steps, strict=False)
         ]
 
@@ -135,7 +130,8 @@ class _Bound(BoundExecutable):
         self._threads = torch.get_num_threads
 
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
-        frame, outputs, copies = self._frame, [*map(call, self._outputs)], []
+        frame, outputs = self._frame, [*map(call, self._outputs)]
+        copies = []  # Keeps them alive during the call.
         with team.lock:
             words, word = frame.words, frame.arguments
             for tensor in arguments:
