@@ -71,24 +71,24 @@ fuzz: .venv/.dev
 	$(BIN)/python tests/fuzz/run.py $(ARGS)
 
 fuzz-files: .venv/.dev
-	$(BIN)/python tests/artifacts/fuzz_reader.py $(ARGS)
+	$(BIN)/python tests/runtime/artifact/fuzz_reader.py $(ARGS)
 
 fuzz-sizes: .venv/.dev
-	$(BIN)/python tests/dynamic/opinfo_sizes.py $(ARGS)
+	$(BIN)/python tests/capture/dynamic/opinfo_sizes.py $(ARGS)
 
 # Real models on XLA, pretrained weights (downloaded), a tensor of over 2**31 elements, gradients
 # on every back end, and jobs of several processes that lose one.
 test-long: .venv/.dev
 	WHOLESTEP_TEST_MODELS=xla:cpu WHOLESTEP_TEST_PRETRAINED=1 $(BIN)/python -m pytest -q tests/models tests/test_docs.py
 	WHOLESTEP_LARGE_TESTS=1 $(BIN)/python -m pytest -q tests/api/test_pitfalls.py -k 32_bits
-	WHOLESTEP_TEST_DEVICES="cpu xla:cpu tch triton:interpret" $(BIN)/python -m pytest -q tests/autodiff
-	WHOLESTEP_TEST_ARCHITECTURES=1 $(BIN)/python -m pytest -q tests/autodiff/test_real_models.py
+	WHOLESTEP_TEST_DEVICES="cpu xla:cpu tch triton:interpret" $(BIN)/python -m pytest -q tests/capture/autodiff
+	WHOLESTEP_TEST_ARCHITECTURES=1 $(BIN)/python -m pytest -q tests/capture/autodiff/test_real_models.py
 	WHOLESTEP_TEST_SHARDING=1 $(BIN)/python -m pytest -q -s tests/runtime/sharding
 
 # The page that ws.explain saves, in a real browser. Needs chromium on PATH.
 test-browser: .venv/.dev
 	$(BIN)/python -m pip install --no-compile --editable '.[dev,browser]'
-	WHOLESTEP_TEST_BROWSER=1 $(BIN)/python -m pytest -q tests/api/test_explain.py -k browser
+	WHOLESTEP_TEST_BROWSER=1 $(BIN)/python -m pytest -q tests/api/explanation/test_explain.py -k browser
 
 # Installs nothing: with no .venv, it uses the packages that $(PYTHON) has.
 gpu-check:

@@ -12,7 +12,7 @@ from .runtime.devices import Device, default_device, devices
 
 if TYPE_CHECKING:
     from .artifacts import load, save
-    from .capture.replay.captured import CapturedGraph
+    from .capture.binding.captured import CapturedGraph
     from .capture.scope import CaptureDevice
     from .capture.spec import Spec
     from .entry_points import compile, trace
@@ -41,7 +41,7 @@ __all__ = [
 # These need torch, which `import wholestep` does not load.
 _LAZY = {
     "CaptureDevice": ".capture.scope",
-    "CapturedGraph": ".capture.replay.captured",
+    "CapturedGraph": ".capture.binding.captured",
     "Spec": ".capture.spec",
     "compile": ".entry_points",
     "trace": ".entry_points",

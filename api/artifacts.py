@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 from . import __version__
 from .ir.errors import ArtifactError, CaptureError
-from .ir.file_form.contents import Contents
-from .ir.file_form.manifest import traced_graph
+from .ir.program.file_form.contents import Contents
+from .ir.program.file_form.manifest import traced_graph
 from .ir.types import Array
 from .runtime.artifact import file
 from .runtime.artifact.arguments import to_array
 from .runtime.artifact.container import MAX_SECTIONS, replacing
 from .runtime.artifact.program import Program
 from .runtime.artifact.targets import STABLEHLO, compile_targets, program_device
+from .runtime.call.lock import call_lock
 from .runtime.devices import Device, requested_device
-from .runtime.lock import call_lock
 
 if TYPE_CHECKING:
-    from .capture.replay.captured import CapturedGraph
+    from .capture.binding.captured import CapturedGraph
 
 
 def save(
@@ -75,9 +75,9 @@ def _parts(program: Any) -> tuple[Contents, Callable[[str], Array], Sequence[fil
     if isinstance(program, Program):
         return *program._current(), program._device.name
     if sys.modules.get("torch") is not None:
+        from .capture.binding.captured import CapturedGraph
         from .capture.context import active
         from .capture.export.program import export
-        from .capture.replay.captured import CapturedGraph
 
         if isinstance(program, CapturedGraph):
             if active.recorder is not None:

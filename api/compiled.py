@@ -14,19 +14,19 @@ from typing import Any
 import torch
 
 from .capture.autodiff.captured import DifferentiableGraph, no_gradient_error
+from .capture.binding.call import Replay
+from .capture.binding.captured import CapturedGraph
+from .capture.binding.flattener import Flattener
+from .capture.binding.origins import Leaf
+from .capture.binding.results import no_backward_error
+from .capture.binding.slots import MismatchError
+from .capture.binding.trees import Flattened
 from .capture.context import active
 from .capture.dynamic.cases import capture_dynamic
 from .capture.dynamic.graph import DynamicGraph
 from .capture.frames import user_source
 from .capture.function import capture_call
 from .capture.internals import is_transforming
-from .capture.replay.call import Replay
-from .capture.replay.captured import CapturedGraph
-from .capture.replay.flattener import Flattener
-from .capture.replay.origins import Leaf
-from .capture.replay.results import no_backward_error
-from .capture.replay.slots import MismatchError
-from .capture.replay.trees import Flattened
 from .differentiable import with_backward
 from .global_batch import call_on_global_batch
 from .ir.errors import CaptureError, DeviceError, GuardError, WholestepWarning
@@ -34,9 +34,9 @@ from .ir.graph import Graph
 from .ir.options import Options
 from .ir.passes.check_finite import check_finite
 from .runtime.backend import Executable
-from .runtime.cache import Compiler
+from .runtime.cache.compiler import Compiler
+from .runtime.call.lock import call_lock as _lock
 from .runtime.devices import Device, host_device
-from .runtime.lock import call_lock as _lock
 from .runtime.progress import progress
 from .runtime.sharding.device import ShardedDevice
 from .settings import Settings

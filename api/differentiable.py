@@ -12,9 +12,9 @@ from .autodiff_device import Autodiff
 from .capture.autodiff.captured import DifferentiableGraph
 from .capture.autodiff.node import Link
 from .capture.autodiff.programs import BackwardPrograms
-from .capture.replay.captured import CapturedGraph
-from .capture.replay.executable import Executable
-from .capture.replay.results import TensorRecipe
+from .capture.binding.captured import CapturedGraph
+from .capture.binding.executable import Executable
+from .capture.binding.results import TensorRecipe
 from .ir.graph import Graph
 
 

@@ -9,18 +9,18 @@ from typing import Any, Never
 from torch import nn
 
 from .autodiff_device import Autodiff
+from .capture.binding.captured import CapturedGraph
+from .capture.binding.trees import map_leaves
 from .capture.dynamic import declaration
 from .capture.dynamic.cases import capture_dynamic
 from .capture.function import capture_call
-from .capture.replay.captured import CapturedGraph
-from .capture.replay.trees import map_leaves
 from .capture.spec import Spec
 from .compiled import CompiledFunction, CompiledGraph
 from .compiled_module import compiled_module
 from .ir.errors import CaptureError, WholestepError
 from .ir.options import Options
+from .runtime.call.lock import call_lock
 from .runtime.devices import Device, requested_device
-from .runtime.lock import call_lock
 from .runtime.sharding.device import checked_strategy
 from .settings import Settings
 

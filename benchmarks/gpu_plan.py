@@ -22,8 +22,8 @@ from gpu_workloads import build
 from wholestep.lowering.triton.pipeline import lower
 from wholestep.lowering.triton.program import Call, Choice, KernelCall, Program, Settings
 from wholestep.lowering.triton.target import Target
-from wholestep.runtime.checked import without_checks
-from wholestep.runtime.triton import binaries
+from wholestep.runtime.backends.triton import binaries
+from wholestep.runtime.call.checked import without_checks
 from workloads import WORKLOADS, Workload
 
 TARGETS = ("cuda:sm_80", "cuda:sm_90", "rocm:gfx942")

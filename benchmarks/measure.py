@@ -47,7 +47,7 @@ def _level_mb() -> float:
 
 def _give_back_scratch() -> None:
     """We keep a step's temporaries between calls. They count as the step's, as eager's do."""
-    from wholestep.runtime.cpu.team import team
+    from wholestep.runtime.backends.cpu.team import team
 
     team.give_back_scratch()
 

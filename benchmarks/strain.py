@@ -17,8 +17,8 @@ import wholestep as ws
 from measure import memory_mb
 from wholestep.ir.graph import Graph
 from wholestep.lowering.cpu.pipeline import plan_for_cpu, prepare
-from wholestep.runtime.cpu.code import generate
-from wholestep.runtime.cpu.llvm import host_machine
+from wholestep.runtime.backends.cpu.code import generate
+from wholestep.runtime.backends.cpu.llvm import host_machine
 from workloads import WORKLOADS
 
 T = TypeVar("T")

@@ -16,20 +16,13 @@ from ..ir.graph import Graph, Input, Role
 from ..ir.value import Value, ancestors
 from . import internals
 from .autodiff.recording import BackwardRecording
-from .context import suspended
-from .dtypes import torch_dtype
-from .export.modules import outermost_modules
-from .externals import External
-from .frames import user_source
-from .geometry import Geometry
-from .outputs import Outputs
-from .recorder import Recorder
-from .replay import effects
-from .replay.aliasing import Located, SpanIndex, overlaps
-from .replay.captured import Assumptions, CapturedGraph, ReboundSlot, TensorInput
-from .replay.guards import TensorTraits
-from .replay.optimizers import Entry
-from .replay.origins import (
+from .binding import effects
+from .binding.aliasing import Located, SpanIndex, overlaps
+from .binding.captured import Assumptions, CapturedGraph, ReboundSlot, TensorInput
+from .binding.guards import TensorTraits
+from .binding.modules import outermost_modules
+from .binding.optimizers import Entry
+from .binding.origins import (
     Fixed,
     GradOf,
     IsFirstStep,
@@ -39,9 +32,16 @@ from .replay.origins import (
     OptimizerTensor,
     Origin,
 )
-from .replay.results import TensorRecipe
-from .replay.slots import Slot
-from .replay.trees import Flattened
+from .binding.results import TensorRecipe
+from .binding.slots import Slot
+from .binding.trees import Flattened
+from .context import suspended
+from .dtypes import torch_dtype
+from .externals import External
+from .frames import user_source
+from .geometry import Geometry
+from .outputs import Outputs
+from .recorder import Recorder
 from .tensor import CapturedTensor
 from .tracking.gradients import GradRecord, get_grad
 from .tracking.python_writes import PythonWrites

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from torch import Tensor
+
 from ..ir.errors import OutsideScopeError
 from ..ir.source import Source
 from . import internals
@@ -14,6 +16,12 @@ from .frames import user_source
 
 if TYPE_CHECKING:
     from .recorder import Recorder
+
+
+class StandIn(Tensor):
+    """A tensor that a capture has made. It has no data, and is of no use outside that capture."""
+
+    made_at: Source | None
 
 
 class _Active(threading.local):

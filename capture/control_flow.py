@@ -14,12 +14,12 @@ from ..ir.errors import CaptureError, UncapturedRandomnessError, UnsupportedOpEr
 from ..ir.graph import Check
 from ..ir.types import BOOL
 from ..ir.value import Value
+from .binding.trees import map_leaves
 from .foreign import all_passed
 from .frames import user_source
 from .geometry import Geometry
 from .numbers import SYMBOLIC, Number
 from .regions import Enclosure, Region, as_graphs
-from .replay.trees import map_leaves
 
 if TYPE_CHECKING:
     from .recorder import Recorder

@@ -11,13 +11,13 @@ from ..ir.errors import CaptureError
 from ..ir.types import DType
 from ..ir.value import Value
 from . import geometry, internals
+from .binding.aliasing import Span, SpanIndex, span_of
+from .binding.origins import Origin
+from .binding.trees import require_plain
 from .dtypes import ir_dtype
 from .frames import user_source
 from .geometry import Geometry
 from .memory import Cell, Place
-from .replay.aliasing import Span, SpanIndex, span_of
-from .replay.origins import Origin
-from .replay.trees import require_plain
 
 
 class External:

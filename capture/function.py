@@ -13,14 +13,14 @@ from ..ir.errors import PythonWriteError
 from . import internals
 from .assemble import Boundary, assemble
 from .autodiff.recording import BackwardRecording
+from .binding.captured import CapturedGraph
+from .binding.effects import RefillArgument, refillable
+from .binding.origins import Leaf
+from .binding.trees import Flattened, map_leaves, split
 from .context import suspended
 from .dynamic.sizes import NamedSizes
 from .frames import user_source
 from .recorder import Recorder
-from .replay.captured import CapturedGraph
-from .replay.effects import RefillArgument, refillable
-from .replay.origins import Leaf
-from .replay.trees import Flattened, map_leaves, split
 
 
 def capture_call(

@@ -1,8 +1,8 @@
-"""Where a view lies within a real tensor. `ir/strided.py` reads and writes through views."""
+"""Where a view lies within a real tensor. `ir/ops/strided.py` reads and writes through views."""
 
 from __future__ import annotations
 
-from ..ir.strided import Geometry, in_memory_order, read, write
+from ..ir.ops.strided import Geometry, in_memory_order, read, write
 
 __all__ = ["Geometry", "in_memory_order", "packed", "read", "write"]
 

@@ -23,16 +23,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..ir.errors import CaptureError, PythonWriteError
+from ..ir.interrupts import Uninterrupted
 from ..ir.sizes.expressions import assuming
 from . import control_flow, internals, number_functions, stock
+from .binding.trees import Flattened
 from .context import active, suspended
 from .dynamic import numbers as size_numbers
 from .frames import user_source
 from .host import no_value
 from .internals import TensorBase
 from .numbers import SYMBOLIC
-from .replay.interrupts import Uninterrupted
-from .replay.trees import Flattened
 from .tracking import idioms, randomness
 
 if TYPE_CHECKING:

@@ -16,12 +16,12 @@ from torch import Tensor
 from ..ir.errors import CaptureError
 from ..ir.value import Value
 from . import geometry
+from .binding.origins import Leaf
+from .binding.results import TensorRecipe
+from .binding.trees import split, split_object
 from .frames import user_source
 from .memory import Cell
 from .numbers import number_of
-from .replay.origins import Leaf
-from .replay.results import TensorRecipe
-from .replay.trees import split, split_object
 from .tensor import CapturedTensor
 
 if TYPE_CHECKING:

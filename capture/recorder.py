@@ -15,11 +15,15 @@ from torch import Tensor
 from ..ir import ops
 from ..ir.errors import CaptureError, NodeLimitError, ScopeActiveError, ScopeCompletedError
 from ..ir.graph import Check, Graph
+from ..ir.interrupts import Uninterrupted
 from ..ir.passes import simplify
 from ..ir.passes.rewrite import Rules, rewrite
 from ..ir.source import origin
 from ..ir.value import Value
 from . import interception, internals, overrides
+from .binding.guards import ambient_modes
+from .binding.origins import Fixed, Leaf, NumberOrigin, Origin
+from .binding.trees import plain_attributes
 from .context import active, outside_scope, suspended
 from .dispatch import RecordingMode
 from .dtypes import to_array
@@ -28,12 +32,9 @@ from .externals import External, Externals, show_write
 from .frames import OpSources, raised_at, user_source
 from .geometry import Geometry
 from .host import HostValues, no_value
+from .interrupts import InterruptedBetweenOps
 from .memory import Cell, Place
 from .numbers import Number, expire, number_of
-from .replay.guards import ambient_modes
-from .replay.interrupts import InterruptedBetweenOps, Uninterrupted
-from .replay.origins import Fixed, Leaf, NumberOrigin, Origin
-from .replay.trees import plain_attributes
 from .tensor import CapturedTensor
 from .tracking.gradients import Gradients
 from .tracking.objects import ObjectWatcher

@@ -15,15 +15,15 @@ from ..ir import errors
 from ..ir.options import Options
 from ..ir.value import ancestors
 from .assemble import Boundary, assemble
+from .binding.captured import CapturedGraph
+from .binding.origins import Leaf, Seed
+from .binding.trees import Flattened, plain_attributes
 from .context import active, outside_scope, suspended
 from .externals import External
 from .frames import user_source
 from .interception import record_functions_in
 from .numbers import number_of
 from .recorder import Recorder
-from .replay.captured import CapturedGraph
-from .replay.origins import Leaf, Seed
-from .replay.trees import Flattened, plain_attributes
 from .spec import Spec
 from .tensor import CapturedTensor
 from .tracking.objects import names_used

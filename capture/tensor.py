@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from ..ir.source import Source, origin
+from ..ir.source import origin
 from . import internals
-from .context import active, outside_scope
+from .context import StandIn, active, outside_scope
 from .dtypes import torch_dtype
 from .host import no_value
 from .memory import Place
@@ -17,13 +17,12 @@ if TYPE_CHECKING:
     from .recorder import Recorder
 
 
-class CapturedTensor(Tensor):
+class CapturedTensor(StandIn):
     """Has eager's shape, strides, type and device, takes part in autograd, and holds no data."""
 
     place: Place
     recorder: Recorder
     capture_id: int
-    made_at: Source | None
 
     __torch_function__ = internals.NO_TORCH_FUNCTION
 

@@ -1,3 +1,3 @@
 """Devices, back ends and executables: all that runs a graph."""
 
-from . import own_source as own_source  # Notes how the files stand before more of them are loaded.
+from .cache import own_source as own_source  # Notes the files before more of them are loaded.

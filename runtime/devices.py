@@ -24,7 +24,7 @@ _HOST_ORDER = ("flex", "cpu", "ndarray")
 class _BuiltIn(NamedTuple):
     packages: tuple[str, ...]
     factory: str
-    """`module:callable`, in this package. It takes the device's full name and gives a Backend."""
+    """`module:callable`, in `backends`. It takes the device's full name and gives a Backend."""
     device_files: tuple[str, ...] = ()
     """One of these exists where the hardware's driver does. Asking torch would import it."""
 
@@ -35,7 +35,7 @@ _BUILT_IN = {
     "xla": _BuiltIn(("jax",), "xla.backend:create"),
     "tpu": _BuiltIn(("jax", "libtpu"), "xla.backend:create"),
     "ndarray": _BuiltIn((), "ndarray:create"),
-    "tch": _BuiltIn(("torch",), "tch:create"),
+    "tch": _BuiltIn(("torch",), "torch.tch:create"),
     "cuda": _BuiltIn(("triton", "torch"), "triton.backend:create", ("/dev/nvidiactl", "/dev/dxg")),
     "rocm": _BuiltIn(("triton", "torch"), "triton.backend:create", ("/dev/kfd", "/dev/dxg")),
     "triton:interpret": _BuiltIn(("triton", "torch"), "triton.backend:create"),
@@ -70,7 +70,8 @@ def _built_in_factory(feature: str) -> Callable[[str], Backend] | None:
     if entry.device_files and not any(map(os.path.exists, entry.device_files)):
         return None
     module, _, attribute = entry.factory.partition(":")
-    return lambda name: getattr(importlib.import_module(f".{module}", __package__), attribute)(name)
+    path = f"{__package__}.backends.{module}"
+    return lambda name: getattr(importlib.import_module(path), attribute)(name)
 
 
 def not_enabled(name: str, remedy: str) -> DeviceError:

@@ -13,14 +13,14 @@ from wholestep.ir import ops
 from wholestep.ir.graph import Graph, Input, Role
 from wholestep.ir.interpreter import run_graph
 from wholestep.ir.types import BOOL, FLOAT32, UINT8, is_float
+from wholestep.lowering.cpu.emit.scheduler import Call
 from wholestep.lowering.cpu.machine import Machine
 from wholestep.lowering.cpu.pipeline import plan_for_cpu, prepare, uncovered
-from wholestep.lowering.cpu.scheduler import Call
 from wholestep.lowering.fusion.kernels import Space
-from wholestep.runtime.cpu.code import generate
-from wholestep.runtime.cpu.llvm import host_machine
-from wholestep.runtime.cpu.loaded import Frame, Loaded
-from wholestep.runtime.cpu.team import team
+from wholestep.runtime.backends.cpu.code import generate
+from wholestep.runtime.backends.cpu.llvm import host_machine
+from wholestep.runtime.backends.cpu.loaded import Frame, Loaded
+from wholestep.runtime.backends.cpu.team import team
 
 ROUNDS = int(os.environ.get("WHOLESTEP_KERNEL_ROUNDS", "1"))
 """Multiplies the number of random cases."""

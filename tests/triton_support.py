@@ -9,7 +9,7 @@ from support import assert_matches_eager
 from wholestep.lowering.triton.pipeline import lower
 from wholestep.lowering.triton.program import Settings
 from wholestep.lowering.triton.target import Target
-from wholestep.runtime.checked import without_checks
+from wholestep.runtime.call.checked import without_checks
 
 DEVICE = "triton:interpret"
 IS_CHOSEN = DEVICE in os.environ.get("WHOLESTEP_TEST_DEVICES", "")

@@ -12,7 +12,7 @@ from typing import IO
 import numpy as np
 
 from ..ir.errors import ArtifactError
-from ..ir.file_form.text import expect
+from ..ir.program.file_form.text import expect
 from ..ir.types import BFLOAT16, Array, TensorType
 from ..runtime.artifact import weights
 from ..runtime.artifact.container import MAGIC, replacing

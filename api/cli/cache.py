@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import argparse
 
-from ..runtime.disk_cache import DiskCache
+from ..runtime.cache.disk import DiskCache
 from .output import add_json_option, print_report, size_text, table
 
 

@@ -59,8 +59,8 @@ def _extract(path: str, artifact: Artifact, folder: str) -> list[str]:
 
 
 def description(path: str, artifact: Artifact) -> dict[str, Any]:
-    from ..ir.file_form.contents import result_names
-    from ..ir.file_form.text import encode_plain
+    from ..ir.program.file_form.contents import result_names
+    from ..ir.program.file_form.text import encode_plain
     from ..runtime.artifact.signature import Signature
 
     contents = artifact.contents

@@ -9,8 +9,8 @@ from ..ir import cost
 from ..ir.graph import Graph
 from ..ir.passes.watch import stages_of
 from ..runtime.backend import Executable
+from ..runtime.call.lock import call_lock
 from ..runtime.devices import Device
-from ..runtime.lock import call_lock
 from .timing import Timing, measure
 
 

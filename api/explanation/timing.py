@@ -115,7 +115,7 @@ def _numpy_kernel(graph: Graph) -> Callable[[Sequence[Any]], object]:
 
 
 def _torch_kernel(graph: Graph) -> Callable[[Sequence[Any]], object]:
-    from ..runtime.torch_kernels import torch_interpreter
+    from ..runtime.backends.torch.kernels import torch_interpreter
 
     return torch_interpreter(graph, graph.inputs_of(Role.ARGUMENT))
 

@@ -13,10 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..capture.eager.modes import EachOp, HostCopies, blur, computed_by
-from ..capture.eager.snapshot import Snapshot
+from ..capture.binding.trees import Flattened
 from ..capture.internals import Op
-from ..capture.replay.trees import Flattened
 from ..compiled import CompiledFunction
 from ..ir.errors import CaptureError, UnsupportedOpError
 from ..ir.fingerprint import attr_key
@@ -30,7 +28,9 @@ from ..runtime.backend import Backend, BoundExecutable, Executable
 from ..runtime.devices import Device
 from . import reproducer
 from .compare import BLUR_SHARES, Values, mismatches
+from .eager_modes import EachOp, HostCopies, blur, computed_by
 from .shrink import Case, Shrinker, reference_for
+from .snapshot import Snapshot
 from .trial import Outcome, Trial, run_alone
 
 

@@ -17,8 +17,8 @@ from ..ir.errors import WholestepError
 from ..ir.source import Source
 from ..report import compiled_behind
 from ..runtime.artifact.program import Program as LoadedProgram
+from ..runtime.call.lock import call_lock
 from ..runtime.devices import Device, requested_device
-from ..runtime.lock import call_lock
 from .diagnose import Failure, diagnose
 from .trial import Trial
 

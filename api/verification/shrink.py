@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..capture.eager.modes import blur
 from ..ir import ops
 from ..ir.graph import Graph, Role
 from ..ir.passes import simplify
@@ -21,6 +20,7 @@ from ..ir.value import Value
 from ..runtime.backend import Executable
 from ..runtime.devices import Device
 from .compare import BLUR_SHARES, Mismatch, mismatches
+from .eager_modes import blur
 
 Compile = Callable[[Graph], Executable]
 _DEPTHS = (1, 2, 4, 8, 16, 64)

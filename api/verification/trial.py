@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..capture.eager.modes import GraphDraws, OtherRounding, blur
-from ..capture.eager.snapshot import Snapshot
+from ..capture.binding.origins import Fixed, Seed
+from ..capture.binding.trees import split
 from ..capture.function import capture_call
-from ..capture.replay.origins import Fixed, Seed
-from ..capture.replay.trees import split
 from ..compiled import Compiled, CompiledFunction
 from ..ir.options import Options
 from ..runtime.devices import Device
 from ..settings import Settings
 from .compare import BLUR_SHARES, Mismatch, Values, mismatches
+from .eager_modes import GraphDraws, OtherRounding, blur
+from .snapshot import Snapshot
 
 
 class Outcome(NamedTuple):

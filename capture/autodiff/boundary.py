@@ -13,11 +13,11 @@ from torch import Tensor
 from ...ir.errors import CaptureError
 from ...ir.types import Shape
 from .. import internals
+from ..binding.results import TensorRecipe
+from ..binding.trees import plain_attributes
 from ..externals import External
 from ..frames import user_source
 from ..recorder import Recorder
-from ..replay.results import TensorRecipe
-from ..replay.trees import plain_attributes
 from ..tensor import CapturedTensor
 from .captured import Kind, Root
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from ...ir.errors import DeviceError
 from ...ir.graph import Graph
 from ...ir.types import Shape
+from ..binding.captured import CapturedGraph
 from ..frames import user_source
-from ..replay.captured import CapturedGraph
 
 if TYPE_CHECKING:
     from .programs import BackwardPrograms

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ...ir.errors import GuardError
+from ...ir.interrupts import Uninterrupted
 from .. import internals
 from ..frames import user_source
-from ..replay.interrupts import Uninterrupted
 from .captured import Kind, no_gradient_error
 from .programs import BackwardPrograms
 

@@ -13,7 +13,7 @@ from ...ir.graph import Graph
 from ...ir.passes import simplify
 from ...ir.types import Shape
 from ...ir.value import ancestors
-from ..replay.executable import Executable
+from ..binding.executable import Executable
 from .captured import BackwardPass
 
 _PROGRAMS_KEPT = 32

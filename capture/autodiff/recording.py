@@ -12,12 +12,12 @@ from ...ir.errors import CaptureError
 from ...ir.graph import Check, Graph, Input, Role
 from ...ir.types import BOOL
 from ...ir.value import Value, ancestors
+from ..binding.captured import CapturedGraph
+from ..binding.origins import Fixed, Leaf
+from ..binding.results import TensorRecipe
 from ..externals import External
 from ..geometry import Geometry
 from ..recorder import Recorder
-from ..replay.captured import CapturedGraph
-from ..replay.origins import Fixed, Leaf
-from ..replay.results import TensorRecipe
 from ..tensor import CapturedTensor
 from .boundary import GradientBoundary
 from .captured import BackwardPass, DifferentiableGraph, Refusal, Root, Target

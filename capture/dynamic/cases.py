@@ -7,15 +7,15 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from ...ir.dimensions import Constraint, Dimensions, NamedAxis
 from ...ir.errors import CaptureError, GuardError, WholestepWarning
+from ...ir.ops.strided import Geometry
 from ...ir.passes.bind_dims import with_sizes
 from ...ir.sizes import named_dim
+from ...ir.sizes.dimensions import Constraint, Dimensions, NamedAxis
 from ...ir.sizes.expressions import compute
-from ...ir.strided import Geometry
+from ..binding.trees import Flattened
 from ..frames import raised_at, user_source
 from ..function import capture_call
-from ..replay.trees import Flattened
 from .declaration import Declaration, named_axes
 from .graph import Case, DynamicGraph
 from .sizes import NamedSizes

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ir.resampling import MODES
+from ...ir.ops.resampling import MODES
 from ..numbers import number_of
 from ..overrides import override
 

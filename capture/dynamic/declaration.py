@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from ...ir.dimensions import NamedAxis
 from ...ir.errors import CaptureError
+from ...ir.sizes.dimensions import NamedAxis
+from ..binding.trees import Flattened, split
 from ..frames import user_source
 from ..function import parameter_names
-from ..replay.trees import Flattened, split
 
 Declaration: TypeAlias = Mapping[Any, Mapping[Any, Any]]
 

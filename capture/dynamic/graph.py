@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from ...ir.dimensions import Dimensions, choose, describe
 from ...ir.errors import GuardError, InvalidGraphError
+from ...ir.ops.strided import Geometry
 from ...ir.passes import bind_dims
 from ...ir.sizes import bind
-from ...ir.strided import Geometry
+from ...ir.sizes.dimensions import Dimensions, choose, describe
 from ..autodiff.captured import DifferentiableGraph
-from ..replay.captured import CapturedGraph
-from ..replay.guards import ambient_modes, mode_difference
-from ..replay.slots import MismatchError
-from ..replay.trees import Flattened, argument_difference
+from ..binding.captured import CapturedGraph
+from ..binding.guards import ambient_modes, mode_difference
+from ..binding.slots import MismatchError
+from ..binding.trees import Flattened, argument_difference
 
 
 @dataclass(frozen=True, eq=False)

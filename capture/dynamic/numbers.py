@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from ...ir import ops
+from ...ir.ops.strided import Geometry
 from ...ir.sizes import Symbolic, example_of
 from ...ir.sizes.expressions import assuming, compute, typical
 from ...ir.sizes.facts import Facts
-from ...ir.strided import Geometry
 from ...ir.value import Value
 from .. import internals
 from ..context import outside_scope

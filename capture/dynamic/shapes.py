@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ir.ops.strided import Geometry
 from ...ir.sizes import Symbolic, example_of
 from ...ir.sizes.expressions import substitute
-from ...ir.strided import Geometry
 from ...ir.types import Shape
 from .. import internals, meta
 from ..context import suspended

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ...ir.dimensions import NamedAxis
+from ...ir.ops.strided import Geometry
 from ...ir.sizes import Size, named_dim, names_in
+from ...ir.sizes.dimensions import NamedAxis
 from ...ir.sizes.expressions import assuming, substitute
 from ...ir.sizes.facts import Facts
-from ...ir.strided import Geometry
 from ...ir.types import Shape
 from .. import meta
+from ..binding.origins import Leaf
 from ..frames import Owner, user_source
 from ..internals import Op
 from ..memory import Cell, Place
-from ..replay.origins import Leaf
 from ..tensor import CapturedTensor
 from . import composites as composites
 from . import recurrent as recurrent

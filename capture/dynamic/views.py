@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from ...ir.ops.strided import Geometry
 from ...ir.sizes import Size, example_of, maximum, minimum
 from ...ir.sizes.expressions import assuming, compute, decide
-from ...ir.strided import Geometry
 from ..internals import OpPacket
 
 aten = torch.ops.aten

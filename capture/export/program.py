@@ -12,21 +12,21 @@ import torch
 from torch import Tensor
 
 from ...ir import ops
-from ...ir.dimensions import Dimensions
 from ...ir.errors import ArtifactError, GuardError
-from ...ir.file_form.contents import SEED, Case, Contents, Parameter, Tree, tensor_names
 from ...ir.graph import Input, Role
 from ...ir.passes import simplify
+from ...ir.program.file_form.contents import SEED, Case, Contents, Parameter, Tree, tensor_names
 from ...ir.sizes import named_dim
+from ...ir.sizes.dimensions import Dimensions
+from ..binding import effects
+from ..binding.captured import CapturedGraph
+from ..binding.modules import checkpoint
+from ..binding.origins import Fixed, Leaf
+from ..binding.slots import MismatchError
+from ..binding.trees import map_leaves
 from ..dtypes import ir_dtype
 from ..frames import user_source
-from ..replay import effects
-from ..replay.captured import CapturedGraph
-from ..replay.origins import Fixed, Leaf
-from ..replay.slots import MismatchError
-from ..replay.trees import map_leaves
 from .holdings import Holdings, random_state, shared_memory
-from .modules import checkpoint
 from .trees import argument_tree, result_tree
 from .wiring import Wiring
 from .writes import ComputedNumber, Writes

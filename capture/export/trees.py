@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from ...ir.errors import ArtifactError
-from ...ir.file_form.contents import Tree, array_spelling, spelling
-from ...ir.file_form.text import encode_plain, is_plain
-from ..replay.trees import Branch, _Identity, _Spelled, split, split_object
+from ...ir.program.file_form.contents import Tree, array_spelling, spelling
+from ...ir.program.file_form.text import encode_plain, is_plain
+from ..binding.trees import Branch, _Identity, _Spelled, split, split_object
 
 _SPELLED_RESULTS = (torch.dtype, torch.device, type, enum.Enum)
 

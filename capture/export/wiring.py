@@ -10,20 +10,20 @@ from torch import Tensor
 
 from ...ir import ops
 from ...ir.errors import ArtifactError
-from ...ir.file_form.contents import SEED
 from ...ir.graph import Graph, Input, Role
 from ...ir.passes.rewrite import Rules, rewrite
+from ...ir.program.file_form.contents import SEED
 from ...ir.sizes import is_symbolic
 from ...ir.types import FLOAT64, INT64, DType, Shape
 from ...ir.value import Value, ancestors
 from .. import geometry
+from ..binding import origins
+from ..binding.captured import CapturedGraph, TensorInput
+from ..binding.optimizers import Entry
+from ..binding.results import TensorRecipe
+from ..binding.trees import Flattened
 from ..dtypes import ir_dtype, torch_dtype
 from ..geometry import Geometry
-from ..replay import origins
-from ..replay.captured import CapturedGraph, TensorInput
-from ..replay.optimizers import Entry
-from ..replay.results import TensorRecipe
-from ..replay.trees import Flattened
 from .holdings import Held, Holdings
 
 

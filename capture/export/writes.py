@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ...ir import ops
 from ...ir.types import FLOAT64, INT64
-from ..replay import effects
-from ..replay.optimizers import Entry
-from ..replay.origins import Fixed, GradOf, Origin
-from ..replay.slots import MISSING, MismatchError, Slot
-from ..replay.trees import split
+from ..binding import effects
+from ..binding.optimizers import Entry
+from ..binding.origins import Fixed, GradOf, Origin
+from ..binding.slots import MISSING, MismatchError, Slot
+from ..binding.trees import split
 from .wiring import Wiring, entry_key, first_call_differs
 
 

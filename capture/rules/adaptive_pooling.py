@@ -6,7 +6,8 @@ import functools
 import math
 from typing import Any
 
-from ...ir import ops, resampling
+from ...ir import ops
+from ...ir.ops import resampling
 from ...ir.types import INT64, Shape, TensorType
 from ...ir.value import Value
 from .operands import checked_index, wide

@@ -1,4 +1,4 @@
-"""`F.interpolate` in every mode. `ir/resampling.py` has the arithmetic."""
+"""`F.interpolate` in every mode. `ir/ops/resampling.py` has the arithmetic."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ir import resampling
+from ...ir.ops import resampling
 from ...ir.types import TensorType
 from ...ir.value import Value
 from .table import aten, equivalent, rule

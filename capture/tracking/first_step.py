@@ -20,11 +20,11 @@ from ...ir.fingerprint import attr_key
 from ...ir.types import TensorType
 from ...ir.value import Value
 from .. import internals, numbers
+from ..binding.optimizers import Entry, TensorSeed, entries, number_type
+from ..binding.origins import IsFirstStep, OptimizerNumber, OptimizerTensor
 from ..dtypes import torch_dtype
 from ..externals import External
 from ..memory import Cell
-from ..replay.optimizers import Entry, TensorSeed, entries, number_type
-from ..replay.origins import IsFirstStep, OptimizerNumber, OptimizerTensor
 from .gradients import get_grad, set_grad
 
 if TYPE_CHECKING:

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ...ir import ops
 from .. import internals
+from ..binding.origins import GradOf
+from ..binding.results import no_backward_error
 from ..externals import External
 from ..geometry import Geometry
 from ..internals import TensorBase
-from ..replay.origins import GradOf
-from ..replay.results import no_backward_error
 from ..tensor import CapturedTensor
 
 if TYPE_CHECKING:

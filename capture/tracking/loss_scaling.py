@@ -13,11 +13,11 @@ from ...ir import ops
 from ...ir.errors import CaptureError
 from ...ir.value import Value, ancestors
 from .. import numbers
+from ..binding.slots import Slot
 from ..context import suspended
 from ..externals import External
 from ..frames import user_source
 from ..memory import Cell
-from ..replay.slots import Slot
 from ..rules.operands import require_at_run_time
 
 if TYPE_CHECKING:

@@ -17,11 +17,11 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..binding.slots import MISSING, Slot, contents
 from ..context import active
 from ..frames import Owner, owner_of
 from ..internals import MODULE_TABLES
 from ..numbers import number_of
-from ..replay.slots import MISSING, Slot, contents
 from ..tensor import CapturedTensor
 from .randomness import PYTHON_GENERATORS, python_state
 

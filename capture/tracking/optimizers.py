@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 
 from ...ir.errors import CaptureError, PythonWriteError
 from .. import numbers
+from ..binding.optimizers import Entry, OptimizerGuard, Seeds, entries, number_type
+from ..binding.origins import OptimizerNumber, OptimizerTensor
 from ..context import suspended
 from ..frames import user_source
 from ..interception import record_functions_in
 from ..internals import OPTIMIZER_HOOKS
-from ..replay.optimizers import Entry, OptimizerGuard, Seeds, entries, number_type
-from ..replay.origins import OptimizerNumber, OptimizerTensor
 from .first_step import FirstStep, Snapshot, is_host_readable
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from ...ir.errors import PythonWriteError
+from ..binding.slots import MISSING, Slot, Unchanged
 from ..frames import user_source
 from ..internals import MODULE_HOOKS, MODULE_TABLES
-from ..replay.slots import MISSING, Slot, Unchanged
 from ..tensor import CapturedTensor
 from . import settings
 from .objects import ATOMS, Table, holds_tensor

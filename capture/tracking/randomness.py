@@ -15,9 +15,9 @@ from ...ir.errors import SeedingError, UncapturedRandomnessError
 from ...ir.types import Shape
 from ...ir.value import Value
 from .. import internals
+from ..binding.origins import Seed
 from ..context import active, suspended
 from ..frames import user_source
-from ..replay.origins import Seed
 
 if TYPE_CHECKING:
     from ..recorder import Recorder

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from torch import Tensor
 
-from ..replay.slots import Slot
+from ..binding.slots import Slot
 
 MAX_ENTRIES = 64
 """A larger container is data rather than settings, and too slow to compare on every call."""

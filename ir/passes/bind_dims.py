@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from .. import ops
-from .. import resampling as resampling
-from .. import strided as strided
-from ..deferred import DEFERRED
 from ..errors import InvalidGraphError
 from ..graph import Graph
+from ..ops import resampling as resampling
+from ..ops import strided as strided
+from ..ops.deferred import DEFERRED
 from ..registry import OPS
 from ..sizes import Symbolic
 from ..source import built_at, origin

@@ -16,11 +16,13 @@ from ..fusion import rules as fusion_rules
 from ..fusion.kernels import Plan, Target
 from ..fusion.planner import plan
 from ..fusion.storage import VIEWS
-from . import attention, complex_parts, convolution, pooling, scans, sorting
-from .elementwise import SUPPORTED
+from . import complex_parts
+from .emit import scans, sorting
+from .emit.elementwise import SUPPORTED
 from .islands import is_island, with_islands
 from .machine import Machine
-from .short_axes import widen_short_axes
+from .passes import attention, convolution, pooling
+from .passes.short_axes import widen_short_axes
 
 _COVERED = {*SUPPORTED, *VIEWS, "constant", "iota", "concat", "pad", "update_slice", "stored"}
 _COVERED |= {"reduce", "dot", "gather", "scatter", "mosaic", "mix", "input", "result"}

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 from ...ir.fingerprint import attr_key
 from ..fusion.kernels import Kernel, Library, Plan, Product
-from .attention_backward import Backward
-from .attention_forward import Forward
-from .builder import Module
-from .entry import Written, begin_kernel
-from .loops import write_loops
+from .attention.backward import Backward
+from .attention.forward import Forward
+from .emit.builder import Module
+from .emit.entry import Written, begin_kernel
+from .emit.loops import write_loops
+from .emit.scans import Scan
+from .emit.scheduler import write_scheduler
+from .emit.sorting import Sort
 from .machine import Machine
-from .products import write_product
-from .scans import Scan
-from .scheduler import write_scheduler
-from .sorting import Sort
+from .products.kernel import write_product
 
 _WHOLE_OPS: dict[str, type[Forward | Backward | Scan | Sort]] = {
     "attention": Forward,

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from ...ir.types import DType
 from .axes import split_axis
-from .bodies import Body
 from .expr import INNER, Access, Expr, Rewriter, make, roots_of, walk
 from .index import Axis, Index, of, strides_of, weighted_sum
 from .kernels import Factor, Kernel, Library, Loops, Parameter, Product, Store, View
-from .pieces import ROWS, Strided, Write
-from .reading import Buffer
+from .planning.bodies import Body
+from .planning.pieces import ROWS, Strided, Write
+from .planning.reading import Buffer
 
 
 class Closed(NamedTuple):

@@ -9,12 +9,12 @@ from collections.abc import Callable, Hashable, Sequence
 
 from ...ir import cost
 from ...ir.graph import Graph
-from .bodies import Body, build_bodies
-from .building import Builder
 from .closing import Closed, close
-from .grouping import Group, group_pieces
 from .kernels import Kernel, Plan, Step, Target
-from .memory import plan_memory
+from .planning.bodies import Body, build_bodies
+from .planning.building import Builder
+from .planning.grouping import Group, group_pieces
+from .planning.memory import plan_memory
 
 
 def plan(graph: Graph, target: Target) -> Plan:

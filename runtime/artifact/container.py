@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from ...ir.errors import ArtifactError
-from ...ir.file_form.text import MalformedError, NewerError, expect
+from ...ir.program.file_form.text import MalformedError, NewerError, expect
 
 # As in PNG: a transfer that drops the eighth bit or converts line ends changes it.
 MAGIC = b"\x89WSTEP\r\n"

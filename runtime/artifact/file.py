@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
 from ...ir.errors import ArtifactError, InvalidGraphError, WholestepError
-from ...ir.file_form import manifest
-from ...ir.file_form.contents import Contents
-from ...ir.file_form.text import (
+from ...ir.graph import Graph
+from ...ir.program.file_form import manifest
+from ...ir.program.file_form.contents import Contents
+from ...ir.program.file_form.text import (
     MAX_TEXT_BYTES,
     MalformedError,
     NewerError,
@@ -22,7 +23,6 @@ from ...ir.file_form.text import (
     label,
     parse,
 )
-from ...ir.graph import Graph
 from ...ir.types import Array
 from . import weights
 from .container import Container, Section, write_sections

@@ -11,20 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.dimensions import choose, describe
 from ...ir.errors import GuardError, InvalidGraphError, WholestepWarning
-from ...ir.file_form import manifest
-from ...ir.file_form.contents import SEED, Case, Contents, result_names
 from ...ir.fingerprint import fingerprint
 from ...ir.graph import Graph, Role
+from ...ir.interrupts import Uninterrupted
 from ...ir.ops import inverse_order
+from ...ir.program.file_form import manifest
+from ...ir.program.file_form.contents import SEED, Case, Contents, result_names
 from ...ir.sizes import bind
+from ...ir.sizes.dimensions import choose, describe
 from ...ir.types import Array, Shape
 from ..arrays import new_tensor
-from ..cache import Compiler
+from ..cache.compiler import Compiler
+from ..cache.versions import code_key, code_version
+from ..call.lock import call_lock
 from ..devices import Device
-from ..lock import Uninterrupted, call_lock
-from ..versions import code_key, code_version
 from . import arguments as given
 from .file import Artifact, Code, faults_reported
 from .signature import Signature, mismatch, result_builder
@@ -228,7 +229,7 @@ class Program:
     def _call_under_jax(
         self, values: Sequence[Any], repeated: Sequence[tuple[str, int, Any]]
     ) -> Any:
-        from ..xla.export import call_under_jax
+        from .under_jax import call_under_jax
 
         for name, index, _ in repeated:
             self._require_same(name, index, False)
@@ -250,7 +251,7 @@ class Program:
     def stablehlo(self, **sizes: int) -> str:
         """The program as StableHLO text. A named dimension has its traced size unless given one."""
         require_jax("StableHLO")
-        from ..xla.export import stablehlo_text
+        from .under_jax import stablehlo_text
 
         first, example = self._contents.cases[0], self._contents.traced_sizes
         for name, size in sizes.items():

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...ir.errors import GuardError
-from ...ir.file_form.contents import Parameter, Tree, spelling, tensors_in
-from ...ir.file_form.text import decode_plain
+from ...ir.program.file_form.contents import Parameter, Tree, spelling, tensors_in
+from ...ir.program.file_form.text import decode_plain
 
 Builder = Callable[[Sequence[Any]], Any]
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from ...ir.errors import DeviceError, GuardError
-from ...ir.file_form.contents import Contents
 from ...ir.graph import Graph, Role
 from ...ir.interpreter import Interpreter
+from ...ir.program.file_form.contents import Contents
 from ...ir.types import FLOAT64, Array, DType
 from ..backend import Executable
-from ..checked import CheckedExecutable
+from ..call.checked import CheckedExecutable
 from ..devices import Device
 from .arguments import to_array, to_tensor
 

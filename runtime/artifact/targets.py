@@ -12,10 +12,10 @@ from ...ir.errors import DeviceError, WholestepWarning
 from ...ir.fingerprint import fingerprint
 from ...ir.graph import Graph
 from ..backend import Backend
-from ..checked import without_checks
+from ..cache.disk import DiskCache
+from ..cache.versions import code_key, code_version
+from ..call.checked import without_checks
 from ..devices import Device, requested_device
-from ..disk_cache import DiskCache
-from ..versions import code_key, code_version
 from .file import Code
 
 STABLEHLO = "stablehlo"
@@ -61,7 +61,7 @@ def _backend(target: str) -> Backend:
         return Device(target).backend
     if missing := [x for x in ("triton", "torch") if importlib.util.find_spec(x) is None]:
         raise DeviceError(f"the target '{target}' needs: pip install {' '.join(missing)}")
-    return importlib.import_module("..triton.backend", __package__).cross_backend(target)
+    return importlib.import_module("..backends.triton.backend", __package__).cross_backend(target)
 
 
 def compile_targets(graph: Graph, targets: Sequence[str], known: Sequence[Code]) -> list[Code]:
@@ -80,7 +80,7 @@ def compile_targets(graph: Graph, targets: Sequence[str], known: Sequence[Code])
             found.setdefault(key, Code(target, version, key, data))
     if STABLEHLO in targets:
         require_jax(f"the target '{STABLEHLO}'")
-        from ..xla.export import portable_stablehlo
+        from .under_jax import portable_stablehlo
 
         found[STABLEHLO] = Code(STABLEHLO, "portable", "", portable_stablehlo(graph))
     return list(found.values())

@@ -12,8 +12,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ...ir.file_form.graphs import require_valid_elements, require_within_limits
-from ...ir.file_form.text import MAX_TEXT_BYTES, dump, expect, parse
+from ...ir.program.file_form.graphs import require_valid_elements, require_within_limits
+from ...ir.program.file_form.text import MAX_TEXT_BYTES, dump, expect, parse
 from ...ir.types import DTYPES, Array, TensorType, is_complex, real_dtype, short_name
 from ..arrays import aligned_empty, bytes_of
 

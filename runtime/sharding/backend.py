@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...ir.graph import Graph
 from ...lowering.xla.partitioned import prepare_for_partitioner
 from ..backend import Backend, Executable
-from ..flex import with_fallbacks
+from ..backends.flex import with_fallbacks
 from .cluster import Cluster
 from .executable import ShardedExecutable
 

@@ -12,7 +12,7 @@ from jax import lax
 from ...ir.graph import Graph
 from ...ir.value import Value
 from ...lowering.xla import jax_function
-from ..xla.compiler import compile_lowered
+from ..backends.xla.compiler import compile_lowered
 from .cluster import Cluster
 from .layout import Layout
 

@@ -8,7 +8,7 @@ from fuzz.programs import repeats_elements
 
 import wholestep as ws
 from support import assert_close
-from wholestep.runtime.cpu import llvm
+from wholestep.runtime.backends.cpu import llvm
 
 
 def _strides(x):

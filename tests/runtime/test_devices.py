@@ -12,7 +12,7 @@ from support import assert_close
 from wholestep.errors import DeviceError
 
 PLUGIN = """
-from wholestep.runtime.ndarray import NdarrayBackend
+from wholestep.runtime.backends.ndarray import NdarrayBackend
 
 compiled = []
 

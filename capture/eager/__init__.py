@@ -1,1 +1,0 @@
-"""Runs a step eagerly so that it can be compared with its graph: repeatably, and op by op."""

@@ -1,0 +1,224 @@
+"""What both directions of attention do to a block of queries and a block of keys.
+
+Scores are held transposed, with the queries along the vectors. So a softmax never sums across
+lanes, and keys and values need no packing. A *panel* is as many queries as one tile is wide.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ....ir.ops.attention import operand_names
+from ....ir.types import FLOAT32
+from ...fusion.index import Axis, of
+from ...fusion.kernels import Library, View
+from ..emit.builder import Function, Module, Register
+from ..emit.entry import begin_kernel
+from ..machine import Machine
+from ..products.blocking import TILE_ROWS
+from ..products.tiles import Pack, Tile, merged
+
+F32 = "float"
+_QUERY_BLOCK = 64
+_LINE = 16
+
+
+def rounded_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+class Matrix(NamedTuple):
+    """One head of an operand or a result."""
+
+    start: Register
+    rows: int
+    columns: int
+    row_stride: int
+    column_stride: int
+
+
+class Rows(NamedTuple):
+    """Copies rows into rows that are contiguous. Those after `last` repeat that one."""
+
+    columns: int
+    lanes: int
+    row_stride: int
+    column_stride: int
+    target_stride: int
+
+    def call(self, source: Register, count: Register, last: Register, target: Register) -> None:
+        name = source.function.module.shared(self, ["ptr", "i64", "i64", "ptr"], self._write)
+        source.function.call(name, [source, count, last, target])
+
+    def _write(self, f: Function) -> None:
+        source, count, last, target = f.parameters
+        with f.loop(0, count) as row:
+            read = source.at(row.counter.intrinsic("smin", last) * self.row_stride, F32)
+            written = target.at(row.counter * self.target_stride, F32)
+            if self.column_stride != 1:
+                with f.loop(0, self.columns) as column:
+                    value = read.at(column.counter * self.column_stride, F32).load(F32)
+                    written.at(column.counter, F32).store(value)
+                return
+            for first in range(0, self.columns, self.lanes):
+                lanes = min(self.lanes, self.columns - first)
+                written.at(first, F32).store(read.at(first, F32).load(F32, lanes))
+
+
+class Blocks:
+    def __init__(self, module: Module, name: str, kernel: Library, machine: Machine) -> None:
+        self.f, self._pointers, self.task, self._scratch = begin_kernel(
+            module, name, len(kernel.parameters)
+        )
+        self.machine, self.results, self.scratch_bytes = machine, kernel.results, 0
+        self.views = dict(zip(operand_names(kernel.node), kernel.operands, strict=True))
+        self.is_causal, self.scale = kernel.node.attrs["causal"], kernel.node.attrs["scale"]
+        self.batch, self.heads, self.length, self.key_width = self.views["query"].shape
+        _, self.key_heads, self.key_count, self.value_width = self.views["value"].shape
+        self.group, self.lanes = self.heads // self.key_heads, machine.lanes(FLOAT32)
+        self.panel = min(self.lanes * machine.registers // 8, rounded_up(self.length, self.lanes))
+        self.block = rounded_up(min(_QUERY_BLOCK, self.length), self.panel)
+        self.key_rows = rounded_up(self.key_count, TILE_ROWS)
+        self.keys, self.values = (
+            self.rows(self.key_rows, width) for width in (self.key_width, self.value_width)
+        )
+        self.queries = self.reserve(self.block * self.key_width)
+        self._bias = self.reserve(self.block * self.key_rows * ("bias" in self.views))
+        self._turned = self.rows(self.panel, max(self.key_width, self.value_width))
+
+    def cycles(self, products: float) -> float:
+        scores = self.batch * self.heads * self.length * self.key_count / (1 + self.is_causal)
+        return scores * products * (self.key_width + self.value_width) / (4 * self.lanes)
+
+    def reserve(self, elements: int) -> Register:
+        start = self._scratch.at(self.scratch_bytes, "i8")
+        self.scratch_bytes += (rounded_up(elements, _LINE) + _LINE) * FLOAT32.itemsize
+        return start
+
+    def rows(self, count: int, width: int) -> Matrix:
+        """Scratch memory, in which each row is whole vectors."""
+        stride = rounded_up(width, self.lanes)
+        return Matrix(self.reserve(count * stride), count, width, stride, 1)
+
+    def head(self, view: View, batch: Register, head: Register) -> Matrix:
+        """A bias may lack its first axes, and a log-sum-exp lacks the last."""
+        shape, strides = view.shape, view.strides
+        if view is self.views.get("bias"):
+            shape = self.batch, self.heads, self.length, self.key_count
+            strides = (*[0] * (4 - len(strides)), *strides)
+        shape, strides = (*shape, 1)[:4], (*strides, 0)[:4]
+        start = batch * strides[0] + head * strides[1] + view.offset
+        return Matrix(self._pointers[view.buffer].at(start, F32), *shape[2:], *strides[2:])
+
+    def copy(self, source: Matrix, first: Register, count: Register, target: Matrix) -> None:
+        """To the start of `target`."""
+        rows = Rows(
+            min(source.columns, target.columns),
+            self.lanes,
+            source.row_stride,
+            source.column_stride,
+            target.row_stride,
+        )
+        last = self.f.constant(source.rows - 1) - first
+        rows.call(source.start.at(first * source.row_stride, F32), count, last, target.start)
+
+    def load_keys(self, batch: Register, key_head: Register) -> None:
+        """Close together, as in their own array each row may fall into one set of the cache."""
+        first, count = self.f.constant(0), self.f.constant(self.key_rows)
+        for name, target in (("key", self.keys), ("value", self.values)):
+            self.copy(self.head(self.views[name], batch, key_head), first, count, target)
+
+    def to_panels(
+        self, source: Matrix, first: Register, count: Register, panels: Register, depth: int = 0
+    ) -> None:
+        """Each panel is [`depth` or the source's columns, queries]."""
+        axis, panel = Axis("p", source.rows), self.panel
+        strides = merged(((source.columns, source.column_stride, panel),))
+        spacing = (depth or source.columns) * panel
+        pack = Pack(F32, self.lanes, axis, of(axis) * source.row_stride, strides, panel, spacing)
+        pack.call(source.start, first, (count + (panel - 1)) // panel * panel, panels)
+
+    def from_panel(self, panel: Register, target: Matrix, first: Register) -> None:
+        """Writes those of the panel's queries that exist."""
+        f, axis, turned = self.f, Axis("p", target.columns), self._turned
+        strides = ((self.panel, 1, turned.row_stride),)
+        turn = Pack(F32, self.lanes, axis, of(axis) * self.panel, strides, turned.row_stride, 0)
+        turn.call(panel, f.constant(0), f.constant(target.columns), turned.start)
+        place = target._replace(start=target.start.at(first * target.row_stride, F32))
+        self.copy(turned, f.constant(0), self.count_from(first, self.panel), place)
+
+    def count_from(self, first: Register, most: int) -> Register:
+        return (self.f.constant(self.length) - first).intrinsic("smin", most)
+
+    def load_queries(self, batch: Register, head: Register, first: Register) -> Register:
+        """With their bias. Returns how many there are."""
+        count = self.count_from(first, self.block)
+        self.to_panels(self.head(self.views["query"], batch, head), first, count, self.queries)
+        if "bias" in self.views:
+            bias = self.head(self.views["bias"], batch, head)
+            self.to_panels(bias, first, count, self._bias, self.key_rows)
+        return count
+
+    def keys_seen(self, end: Register) -> Register:
+        """By the queries before `end`."""
+        everything = self.f.constant(self.key_count)
+        return end.intrinsic("smin", everything) if self.is_causal else everything
+
+    @contextlib.contextmanager
+    def each_panel(
+        self, first: Register, count: Register, key: Register, most_keys: int
+    ) -> Iterator[tuple[Register, Register]]:
+        """Its place in the block, and how many keys from `key` on it sees, if it sees any."""
+        with self.f.loop(0, count, self.panel) as loop:
+            end = first + (loop.counter + self.panel).intrinsic("smin", count)
+            keys = (self.keys_seen(end) - key).intrinsic("smin", most_keys)
+            with self.f.when(keys > 0):
+                yield loop.counter, keys
+
+    def multiply_rows(
+        self, rows: Matrix, key: Register, keys: Register, panel: Register, scores: Matrix
+    ) -> None:
+        """scores[key, query] = rows[key] . panel[:, query], for whole tiles of keys."""
+        depth, vectors = merged(((rows.columns, 1, self.panel),)), self.panel // self.lanes
+        tile = Tile(F32, TILE_ROWS, rows.row_stride, vectors, self.lanes, depth, scores.row_stride)
+        with self.f.loop(0, keys, TILE_ROWS) as loop:
+            row = rows.start.at((key + loop.counter) * rows.row_stride, F32)
+            target = scores.start.at(loop.counter * scores.row_stride, F32)
+            tile.call([row], panel, target, self.f.constant(False, "i1"))
+
+    def weigh_rows(
+        self, rows: Matrix, key: Register, keys: Register, weights: Matrix, panel: Register
+    ) -> None:
+        """panel[:, query] (+)= the sum over keys of weights[key, query] * rows[key]."""
+        depth, vectors = ((0, rows.row_stride, weights.row_stride),), self.panel // self.lanes
+        start, first = rows.start.at(key * rows.row_stride, F32), 0
+        for height, count in _tile_heights(rows.columns):
+            tile = Tile(F32, height, 1, vectors, self.lanes, depth, self.panel)
+            with self.f.loop(first, first + height * count, height) as loop:
+                target = panel.at(loop.counter * self.panel, F32)
+                tile.call([start.at(loop.counter, F32)], weights.start, target, key > 0, keys)
+            first += height * count
+
+    def score(self, product: Register, first: Register, at: Register, key: Register) -> Register:
+        """Scaled, biased and masked. `at` is the panel's place in the block from `first`."""
+        if "bias" in self.views:
+            bias = self._bias.at(at * self.key_rows + key * self.panel, F32).load(F32, self.panel)
+            score = product.intrinsic("fmuladd", self.scale, bias)
+        else:
+            score = product * self.scale
+        if not self.is_causal:
+            return score
+        ahead = (key - first - at).convert("trunc", "i32")
+        return (self.f.counting(self.panel).convert("trunc", "i32") < ahead).choose(
+            -math.inf, score
+        )
+
+
+def _tile_heights(rows: int) -> list[tuple[int, int]]:
+    """Each with how many tiles have it. All are nearly full: a low one waits for its own sums."""
+    tiles = -(-rows // TILE_ROWS)
+    height, higher = divmod(rows, tiles)
+    return [pair for pair in ((height + 1, higher), (height, tiles - higher)) if pair[1]]

@@ -1,0 +1,88 @@
+"""Attention with a running softmax (Dao et al., 2022), so that no matrix of scores is stored."""
+
+from __future__ import annotations
+
+import math
+
+from ..emit.builder import Register
+from ..emit.entry import Written, share_of
+from ..emit.functions import FLOAT32_FUNCTIONS, exp_of_nonpositive
+from .blocks import F32, Blocks, Matrix
+
+_KEY_BLOCK = 240
+
+
+class Forward(Blocks):
+    def write(self) -> Written:
+        f, blocks = self.f, -(-self.length // self.block)
+        self._scores = self.rows(_KEY_BLOCK, self.panel)
+        self._sums = self.reserve(self.block * self.value_width)
+        self._peaks, self._totals = self.reserve(self.block), self.reserve(self.block)
+        units = self.batch * self.heads * blocks
+        tasks = min(units, self.machine.tasks_for(self.cycles(2)))
+        start, stop = share_of(self.task, units, tasks)
+        with f.loop(start, stop) as loop:
+            unit = loop.counter
+            batch, head = unit // (blocks * self.heads), unit // blocks % self.heads
+            with f.when(unit.compare("eq", start) | (unit % (blocks * self.group) < 1)):
+                self.load_keys(batch, head // self.group)
+            self._query_block(batch, head, unit % blocks * self.block)
+        return Written(tasks, self.scratch_bytes)
+
+    def _query_block(self, batch: Register, head: Register, first: Register) -> None:
+        f, count = self.f, self.load_queries(batch, head, first)
+        with (
+            f.loop(0, self.keys_seen(first + count), _KEY_BLOCK) as loop,
+            self.each_panel(first, count, loop.counter, _KEY_BLOCK) as (at, keys),
+        ):
+            key, queries = loop.counter, self.queries.at(at * self.key_width, F32)
+            self.multiply_rows(self.keys, key, keys, queries, self._scores)
+            self._exponentiate(first, at, key, keys)
+            sums = self._sums.at(at * self.value_width, F32)
+            self.weigh_rows(self.values, key, keys, self._scores, sums)
+        output, log_totals = (self.head(view, batch, head) for view in self.results)
+        with f.loop(0, count, self.panel) as loop:
+            self._finish(loop.counter, first + loop.counter, output, log_totals)
+
+    def _exponentiate(self, first: Register, at: Register, key: Register, keys: Register) -> None:
+        """Turns scores into weights, and brings what earlier keys gave to the new peak."""
+        f, panel = self.f, self.panel
+        peaks, totals = self._peaks.at(at, F32), self._totals.at(at, F32)
+        before = (key > 0).choose(peaks.load(F32, panel), -math.inf)
+        with f.loop(0, keys, carried=[before]) as loop:
+            place = self._scores.start.at(loop.counter * panel, F32)
+            score = self.score(place.load(F32, panel), first, at, key + loop.counter)
+            place.store(score)
+            loop.carried = [(score > loop.carried[0]).choose(score, loop.carried[0])]
+        peaks.store(loop.carried[0])
+        peak = _finite(loop.carried[0])
+        fading = exp_of_nonpositive(before - peak)
+        with f.when(key > 0):
+            self._scale_sums(at, fading)
+        with f.loop(0, keys, carried=[f.constant(0, F32, panel)]) as loop:
+            place = self._scores.start.at(loop.counter * panel, F32)
+            weight = exp_of_nonpositive(place.load(F32, panel) - peak)
+            place.store(weight)
+            loop.carried = [loop.carried[0] + weight]
+        totals.store((key > 0).choose(totals.load(F32, panel) * fading, 0) + loop.carried[0])
+
+    def _scale_sums(self, at: Register, factor: Register) -> None:
+        with self.f.loop(0, self.value_width) as loop:
+            place = self._sums.at(at * self.value_width + loop.counter * self.panel, F32)
+            place.store(place.load(F32, self.panel) * factor)
+
+    def _finish(self, at: Register, first: Register, output: Matrix, log_totals: Matrix) -> None:
+        f, peaks = self.f, self._peaks.at(at, F32)
+        total = self._totals.at(at, F32).load(F32, self.panel)
+        total = total.compare("oeq", 0).choose(1, total)
+        self._scale_sums(at, total.like(1) / total)
+        self.from_panel(self._sums.at(at * self.value_width, F32), output, first)
+        peaks.store(_finite(peaks.load(F32, self.panel)) + FLOAT32_FUNCTIONS["log"](total))
+        with f.loop(0, self.count_from(first, self.panel)) as loop:
+            place = log_totals.start.at((first + loop.counter) * log_totals.row_stride, F32)
+            place.store(peaks.at(loop.counter, F32).load(F32))
+
+
+def _finite(peak: Register) -> Register:
+    """For a query that sees no key."""
+    return peak.compare("oeq", -math.inf).choose(0, peak)

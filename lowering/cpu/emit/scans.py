@@ -1,0 +1,74 @@
+"""Running sums, products and extremes, one element after another.
+
+Floats accumulate in float64, as in PyTorch. So a running sum of probabilities never decreases.
+"""
+
+from __future__ import annotations
+
+import math
+
+from ....ir.passes.rewrite import Rules
+from ....ir.types import FLOAT64, is_complex, is_float
+from ....ir.value import Value, apply
+from ...fusion.kernels import Library
+from ...fusion.ops import stored
+from ..machine import Machine
+from .builder import Module, Register
+from .elementwise import combine, compute, from_memory, memory_type, to_memory
+from .entry import Written, begin_kernel, share_of
+
+rules = Rules()
+_COLUMNS = 16
+
+
+@rules("scan")
+def _on_dense_memory(node: Value) -> Value | None:
+    (x,) = node.operands
+    if x.op == "stored" or is_complex(x.dtype):
+        return None
+    return apply("scan", stored(x), **node.attrs)
+
+
+class Scan:
+    def __init__(self, module: Module, name: str, kernel: Library, machine: Machine) -> None:
+        self.f, self.pointers, self.task, _ = begin_kernel(module, name, len(kernel.parameters))
+        self.kernel, self.node, self.machine = kernel, kernel.node, machine
+        axis, shape = self.node.attrs["axis"], self.node.shape
+        self.outer, self.length = math.prod(shape[:axis]), shape[axis]
+        self.inner = math.prod(shape[axis + 1 :])
+
+    def write(self) -> Written:
+        f, strips = self.f, -(-self.inner // _COLUMNS)
+        units, (whole, rest) = self.outer * strips, divmod(self.inner, _COLUMNS)
+        tasks = min(units, self.machine.tasks_for(units * self.length * 4))
+        with f.loop(*share_of(self.task, units, tasks)) as loop:
+            strip = loop.counter % strips
+            start = loop.counter // strips * (self.length * self.inner) + strip * _COLUMNS
+            if whole:
+                with f.when(strip < whole):
+                    self._strip(start, _COLUMNS)
+            if rest:
+                with f.when(strip.compare("eq", whole)):
+                    self._strip(start, rest)
+        return Written(tasks)
+
+    def _strip(self, start: Register, lanes: int) -> None:
+        dtype, base = self.node.dtype, memory_type(self.node.dtype)
+        wide = FLOAT64 if is_float(dtype) else dtype
+        source, target = (
+            self.pointers[view.buffer].at(start + view.offset, base)
+            for view in (*self.kernel.operands, *self.kernel.results)
+        )
+
+        def advance(offset: Register | int, total: Register | None) -> Register:
+            term = from_memory(source.at(offset, base).load(base, lanes), dtype)
+            term = term if wide == dtype else compute("cast", wide, dtype, term)
+            total = term if total is None else combine(self.node.attrs["kind"], wide, total, term)
+            result = total if wide == dtype else compute("cast", dtype, wide, total)
+            target.at(offset, base).store(to_memory(result, dtype))
+            return total
+
+        first = advance(0, None)
+        if self.length > 1:
+            with self.f.loop(1, self.length, carried=[first]) as loop:
+                loop.carried = [advance(loop.counter * self.inner, loop.carried[0])]

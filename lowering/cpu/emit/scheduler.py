@@ -1,0 +1,189 @@
+"""The native code that runs a program's steps in order, on a team of threads.
+
+The leader announces a step, and every thread claims tasks until none is left. Nobody waits for a
+thread that has claimed nothing, so one that wakes late, or never, costs only its share.
+"""
+
+from __future__ import annotations
+
+import time
+from enum import IntEnum
+
+from ..machine import MAX_TASKS
+from .builder import Function, Module, Register
+
+_LINE_WORDS = 16
+_SPINS_BEFORE_YIELDING = 4096
+
+
+class Call(IntEnum):
+    """The 64-bit words that `run` takes a pointer to. The buffers' addresses follow them.
+
+    A step is its kernel, its tasks, its number of parameters, and for each of those a word of the
+    call and an offset in bytes.
+    """
+
+    STEPS = 0
+    STEP_COUNT = 1
+    BOARD = 2
+    THREADS = 3
+    THREAD_SCRATCH = 4
+    THREAD_SCRATCH_BYTES = 5
+    START_TEAM = 6
+    """OpenMP's `GOMP_parallel`, or 0 if the caller has started the other threads on `help`."""
+    THREAD_NUMBER = 7
+    TIMES = 8
+    """If not 0, where a `timespec` is written at the start and after each step."""
+    BUFFERS = 9
+
+
+class Board(IntEnum):
+    """The words that a team shares."""
+
+    ANNOUNCED = 0
+    """A number that grows with each step, times 256, plus the step's tasks."""
+    OPEN = 1
+    KERNEL = 2
+    POINTERS = 3
+    THREAD_SCRATCH = 4
+    THREAD_SCRATCH_BYTES = 5
+    FINISHED = _LINE_WORDS
+    CLAIMS = 2 * _LINE_WORDS
+    SIZE = CLAIMS + MAX_TASKS * _LINE_WORDS
+
+
+def write_scheduler(module: Module, most_parameters: int, is_x86: bool) -> None:
+    _claim(module.function("claim", ["ptr", "i64", "i64", "i64"]))
+    _help(module.function("help", ["ptr", "i64", "i64"]), is_x86)
+    _lead(module.function("lead", ["ptr"]), most_parameters, is_x86)
+    _member(module.function("member", ["ptr"]))
+    _run(module.function("run", ["ptr"]))
+
+
+def _word(words: Register, number: Register | int, base: str = "i64") -> Register:
+    return words.at(number, "i64").load(base)
+
+
+def _observe(words: Register, number: Register | int) -> Register:
+    return words.function.emit(
+        f"load atomic i64, {words.at(number, 'i64')} acquire, align 8", "i64"
+    )
+
+
+def _publish(words: Register, number: int, value: Register) -> None:
+    words.function.lines.append(f"store atomic {value}, {words.at(number, 'i64')} release, align 8")
+
+
+def _update(how: str, words: Register, number: Register | int, value: Register) -> Register:
+    return words.function.emit(f"atomicrmw {how} {words.at(number, 'i64')}, {value} acq_rel", "i64")
+
+
+def _pause(spins: Register, is_x86: bool) -> None:
+    if is_x86:
+        spins.function.call("llvm.x86.sse2.pause", [])
+    with spins.function.when(spins > _SPINS_BEFORE_YIELDING):
+        spins.function.call("sched_yield", [], "i32")
+
+
+def _claim(f: Function) -> None:
+    """Each thread starts at its own share, whose data its cache is likely to hold."""
+    board, announced, thread, threads = f.parameters
+    tasks = announced & MAX_TASKS
+    first = (thread * tasks).apply("udiv", threads)
+    with f.loop(0, tasks) as loop:
+        task = (first + loop.counter).apply("urem", tasks)
+        claim = task * _LINE_WORDS + Board.CLAIMS
+        # The step is read only after a claim, which keeps the leader from going on to the next.
+        with (
+            f.when(_observe(board, claim) < announced),
+            f.when(_update("max", board, claim, announced) < announced),
+        ):
+            start = thread * _word(board, Board.THREAD_SCRATCH_BYTES)
+            scratch = _word(board, Board.THREAD_SCRATCH, "ptr").at(start, "i8")
+            f.call(
+                _word(board, Board.KERNEL, "ptr").name,
+                [_word(board, Board.POINTERS, "ptr"), task, scratch],
+            )
+            _update("add", board, Board.FINISHED, f.constant(1))
+
+
+def _help(f: Function, is_x86: bool) -> None:
+    board, thread, threads = f.parameters
+    zero = f.constant(0)
+    with f.loop(0, lambda: _observe(board, Board.OPEN) > thread, carried=[zero, zero]) as loop:
+        seen, spins = loop.carried
+        announced = _observe(board, Board.ANNOUNCED)
+        is_new = announced.compare("ne", seen)
+        # A thread that woke late may find a smaller team, which has no scratch memory for it.
+        with f.when(is_new & (_observe(board, Board.OPEN) > thread)):
+            f.call("claim", [board, announced, thread, threads])
+        _pause(spins, is_x86)
+        loop.carried = [announced, is_new.choose(0, spins + 1)]
+
+
+def _lead(f: Function, most_parameters: int, is_x86: bool) -> None:
+    (call,), zero = f.parameters, f.constant(0)
+    board, threads, times = (
+        _word(call, Call.BOARD, "ptr"),
+        _word(call, Call.THREADS),
+        _word(call, Call.TIMES),
+    )
+    scratch, pointers = _word(call, Call.THREAD_SCRATCH, "ptr"), f.allocate("ptr", most_parameters)
+    board.at(Board.POINTERS, "i64").store(pointers)
+    board.at(Board.THREAD_SCRATCH, "i64").store(scratch)
+    board.at(Board.THREAD_SCRATCH_BYTES, "i64").store(_word(call, Call.THREAD_SCRATCH_BYTES))
+    _note_time(times, zero)
+    with f.loop(0, _word(call, Call.STEP_COUNT), carried=[_word(call, Call.STEPS, "ptr")]) as steps:
+        (step,) = steps.carried
+        kernel, tasks, count = _word(step, 0, "ptr"), _word(step, 1), _word(step, 2)
+        with f.loop(0, count) as parameter:
+            entry = step.at(parameter.counter * 2 + 3, "i64")
+            pointer = _word(call, _word(entry, 0), "ptr").at(_word(entry, 1), "i8")
+            pointers.at(parameter.counter, "ptr").store(pointer)
+        is_shared = (tasks > 1) & (threads > 1)
+        with f.when(is_shared ^ 1), f.loop(0, tasks) as task:
+            f.call(kernel.name, [pointers, task.counter, scratch])
+        with f.when(is_shared):
+            board.at(Board.KERNEL, "i64").store(kernel)
+            _publish(board, Board.FINISHED, zero)
+            announced = (_word(board, Board.ANNOUNCED) | MAX_TASKS) + 1 + tasks
+            _publish(board, Board.ANNOUNCED, announced)
+            f.call("claim", [board, announced, zero, threads])
+            with f.loop(0, lambda: _observe(board, Board.FINISHED) < tasks) as waiting:
+                _pause(waiting.counter, is_x86)
+        _note_time(times, steps.counter + 1)
+        steps.carried = [step.at(count * 2 + 3, "i64")]
+    _publish(board, Board.OPEN, zero)
+
+
+def _note_time(times: Register, number: Register) -> None:
+    f = times.function
+    with f.when(times.compare("ne", 0)):
+        place = times.convert("inttoptr", "ptr").at(number * 2, "i64")
+        f.call("clock_gettime", [f.constant(time.CLOCK_MONOTONIC, "i32"), place], "i32")
+
+
+def _member(f: Function) -> None:
+    (call,) = f.parameters
+    thread = f.call(_word(call, Call.THREAD_NUMBER, "ptr").name, [], "i32").convert("zext", "i64")
+    with f.when(thread.compare("eq", 0)):
+        f.call("lead", [call])
+    with f.when(thread > 0):
+        f.call("help", [_word(call, Call.BOARD, "ptr"), thread, _word(call, Call.THREADS)])
+
+
+def _run(f: Function) -> None:
+    (call,) = f.parameters
+    threads, start_team = _word(call, Call.THREADS), _word(call, Call.START_TEAM)
+    uses_openmp = (threads > 1) & start_team.compare("ne", 0)
+    with f.when(uses_openmp):
+        _publish(_word(call, Call.BOARD, "ptr"), Board.OPEN, threads)
+        arguments = [
+            Register(f, "@member", "ptr"),
+            call,
+            threads.convert("trunc", "i32"),
+            f.constant(0, "i32"),
+        ]
+        f.call(start_team.convert("inttoptr", "ptr").name, arguments)
+    with f.when(uses_openmp ^ 1):
+        f.call("lead", [call])

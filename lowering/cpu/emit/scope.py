@@ -1,0 +1,159 @@
+"""Evaluates a kernel's expressions inside some of its loops, each as early as it can be."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+
+from ....ir.types import DType, is_float
+from ...fusion.expr import Access, Bound, Expr, roots_of, walk
+from ...fusion.index import Atom, Axis, Digit, Index, Pick
+from ...fusion.kernels import Store
+from .builder import Function, Register
+from .elementwise import combine, compute, from_memory, memory_type, register_type, to_memory
+
+
+class Scope:
+    def __init__(self, f: Function, pointers: Sequence[Register] = ()) -> None:
+        self.f, self._pointers = f, pointers
+        self.values: dict[Expr, Register] = {}
+        self._counters: dict[Axis, Register] = {}
+        self._atoms: dict[Atom, Register] = {}
+        self._vector: Axis | None = None
+        self.lanes = 1
+
+    def inside(self, counters: Mapping[Axis, Register], lanes: int = 1) -> Scope:
+        """With `lanes`, the one counter is the first of that many neighbours."""
+        inner = copy.copy(self)
+        inner.values, inner._atoms = dict(self.values), dict(self._atoms)
+        inner._counters = {**self._counters, **counters}
+        if lanes > 1:
+            (inner._vector,), inner.lanes = counters, lanes
+        return inner
+
+    def evaluate(self, roots: Iterable[Expr]) -> None:
+        """Computes all under `roots` for which the counters and the reductions are at hand."""
+        values, bound = self.values, self._counters.keys()
+        for x in walk(roots, values):
+            is_ready = bound >= x.axes and all(arg in values for arg in x.args)
+            if is_ready and x.op not in ("reduce", "product"):
+                values[x] = self._compute(x)
+
+    def _compute(self, x: Expr) -> Register:
+        if x.op == "literal":
+            number = float(x.number) if is_float(x.dtype) else int(x.number)
+            return self.f.constant(number, register_type(x.dtype))
+        if x.op == "load":
+            return from_memory(self._load(x.attr, memory_type(x.dtype)), x.dtype)
+        if x.op == "index":
+            return self.index(x.attr)
+        if x.op == "within":
+            return self._holds(x.attr)
+        return compute(x.op, x.dtype, x.args[-1].dtype, *[self.values[arg] for arg in x.args])
+
+    def index(self, index: Index, first_lane: bool = False) -> Register:
+        """`first_lane` is for an index that has a stride along the vector."""
+        terms = [
+            (self._counters[atom] if first_lane and isinstance(atom, Axis) else self._atom(atom))
+            * factor
+            for atom, factor in index.terms
+        ]
+        if not terms:
+            return self.f.constant(index.constant)
+        return functools.reduce(operator.add, sorted(terms, key=lambda x: x.lanes)) + index.constant
+
+    def _atom(self, atom: Atom) -> Register:
+        if atom not in self._atoms:
+            if isinstance(atom, Pick):
+                value = (
+                    self.values[atom.value].intrinsic("smax", 0).intrinsic("smin", atom.size - 1)
+                )
+            elif isinstance(atom, Digit):
+                value = self._digit(atom)
+            elif atom == self._vector:
+                value = self._counters[atom] + self.f.counting(self.lanes)
+            else:
+                value = self._counters[atom]
+            self._atoms[atom] = value
+        return self._atoms[atom]
+
+    def _digit(self, digit: Digit) -> Register:
+        value = self.index(digit.base)
+        is_short = value.lanes > 1 and digit.base.high < 1 << 31  # Vectors divide only in 32 bits.
+        value = (value.convert("trunc", "i32") if is_short else value) // digit.unit
+        value = value % digit.size if digit.wraps else value
+        return value.convert("zext", "i64") if is_short else value
+
+    def _holds(self, bound: Bound) -> Register:
+        position = self.index(bound.position)
+        if (
+            position.lanes > 1
+            and max(-bound.position.low, bound.position.high, bound.size) < 1 << 31
+        ):
+            position = position.convert("trunc", "i32")
+        return position.compare("ult", bound.size)
+
+    def _stride(self, offset: Index) -> int | None:
+        return 0 if self._vector is None else offset.stride(self._vector)
+
+    def _load(self, access: Access, base: str) -> Register:
+        f, stride, lanes = self.f, self._stride(access.offset), self.lanes
+        guards = [self._holds(guard) for guard in access.guards]
+        mask = functools.reduce(operator.and_, guards) if guards else None
+        is_uniform = mask is None or mask.lanes == 1
+        is_plain = (
+            stride in (0, 1) if mask is not None and is_uniform else is_uniform or stride == 1
+        )
+        is_plain &= stride is not None
+        pointer = self._pointers[access.buffer].at(self.index(access.offset, is_plain), base)
+        if mask is not None and is_uniform and is_plain:
+            pointer, mask = mask.choose(pointer, f.allocate(base, lanes)), None
+            loaded = pointer.load(base, lanes if stride else 1)
+            return f.emit(f"freeze {loaded}", base, loaded.lanes)
+        if is_plain and mask is None:
+            assert stride is not None
+            if stride in (0, 1):
+                return pointer.load(base, lanes if stride else 1)
+            return f.join([pointer.at(lane * stride, base).load(base) for lane in range(lanes)])
+        mask = f.constant(True, "i1", lanes) if mask is None else mask.spread(lanes)
+        return masked_load(pointer if is_plain else pointer.spread(lanes), mask, base)
+
+    def store(self, store: Store) -> None:
+        dtype, stride = store.value.dtype, self._stride(store.offset)
+        value = self.values[store.value].spread(1 if stride == 0 else self.lanes)
+        start = self.index(store.offset, stride is not None)
+        pointer = self._pointers[store.buffer].at(start, memory_type(dtype))
+        if stride in (0, 1):
+            return _write(pointer, value, dtype, store.combine)
+        for lane in range(self.lanes):
+            place = (
+                pointer.lane(lane)
+                if stride is None
+                else pointer.at(lane * stride, memory_type(dtype))
+            )
+            _write(place, value.lane(lane), dtype, store.combine)
+        return None
+
+    def run(self, stores: Sequence[Store]) -> None:
+        self.evaluate(roots_of(stores))
+        for store in stores:
+            self.store(store)
+
+
+def masked_load(pointer: Register, mask: Register, base: str) -> Register:
+    """From one address on, or from an address for each lane. Zero where the mask is false."""
+    f = pointer.function
+    zero = f.constant(0, base, mask.lanes)
+    name = (
+        f"llvm.masked.{'load' if pointer.lanes == 1 else 'gather'}.{zero.mangled}.{pointer.mangled}"
+    )
+    return f.call(name, [pointer, f.constant(1, "i32"), mask, zero], base, mask.lanes)
+
+
+def _write(pointer: Register, value: Register, dtype: DType, kind: str | None) -> None:
+    if kind is not None and kind != "set":
+        old = from_memory(pointer.load(memory_type(dtype), value.lanes), dtype)
+        value = combine(kind, dtype, old, value)
+    pointer.store(to_memory(value, dtype))

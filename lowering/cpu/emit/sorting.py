@@ -1,0 +1,126 @@
+"""A stable `argsort`: short rows by counting what comes before each key, long ones by radix."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ....ir import ops
+from ....ir.passes.rewrite import Rules
+from ....ir.types import INT32, INT64, is_complex, is_float, widened
+from ....ir.value import Value
+from ...fusion.kernels import Library
+from ..machine import Machine
+from .builder import Module, Register
+from .elementwise import register_type
+from .entry import Written, begin_kernel, share_of
+
+rules = Rules()
+_SHORT_ROW = 64
+_BUCKETS = 256
+_CYCLES_PER_KEY = 30
+
+
+def is_claimed(node: Value) -> bool:
+    if node.op != "argsort":
+        return False
+    return node.ndim == 2 and node.attrs["axis"] == 1 and node.operands[0].dtype in (INT32, INT64)
+
+
+@rules("argsort")
+def _on_rows_of_integers(node: Value) -> Value | None:
+    (x,), axis = node.operands, node.attrs["axis"]
+    if not x.size:
+        return ops.full_like(node, 0)
+    if is_claimed(node) or is_complex(x.dtype):
+        return None
+    keys = ops.move_axis(_as_integers(x), axis, -1)
+    order = ops.argsort(ops.reshape(keys, (x.size // x.shape[axis], x.shape[axis])), 1)
+    return ops.move_axis(ops.reshape(order, keys.shape), -1, axis)
+
+
+def _as_integers(x: Value) -> Value:
+    """In the same order. The two zeros are equal, and NaN comes last."""
+    if is_float(x.dtype):
+        x = ops.cast(x, widened(x.dtype))
+        bits = ops.bitcast(x, INT64 if x.dtype.itemsize == 8 else INT32)
+        highest = np.iinfo(bits.dtype).max
+        return ops.select(ops.is_nan(x), highest, ops.select(bits < 0, -(bits & highest), bits))
+    if x.dtype == np.uint64:
+        return ops.bitcast(x, INT64) ^ np.iinfo(INT64).min
+    return ops.cast(x, INT32 if np.can_cast(x.dtype, INT32) else INT64)
+
+
+class Sort:
+    def __init__(self, module: Module, name: str, kernel: Library, machine: Machine) -> None:
+        self.f, self.pointers, self.task, self.scratch = begin_kernel(
+            module, name, len(kernel.parameters)
+        )
+        (self.keys,), (self.order,), self.machine = kernel.operands, kernel.results, machine
+        self.dtype = kernel.node.operands[0].dtype
+        self.base, (self.rows, self.length) = register_type(self.dtype), self.keys.shape
+
+    def write(self) -> Written:
+        f, length = self.f, self.length
+        tasks = min(self.rows, self.machine.tasks_for(self.rows * length * _CYCLES_PER_KEY))
+        with f.loop(*share_of(self.task, self.rows, tasks)) as row:
+            source, order = (
+                self.pointers[view.buffer].at(row.counter * view.strides[0] + view.offset, base)
+                for view, base in ((self.keys, self.base), (self.order, "i64"))
+            )
+            with f.loop(0, length) as loop:
+                key = source.at(loop.counter * self.keys.strides[1], self.base).load(self.base)
+                self.scratch.at(loop.counter, self.base).store(key)
+            (self._by_counting if length <= _SHORT_ROW else self._by_radix)(order)
+        return Written(tasks, 3 * length * INT64.itemsize)
+
+    def _by_counting(self, order: Register) -> None:
+        f, base, length = self.f, self.base, self.length
+        if length == 1:
+            return order.store(f.constant(0))
+        others, places = self.scratch.load(base, length), f.counting(length)
+        with f.loop(0, length) as loop:
+            key = self.scratch.at(loop.counter, base).load(base)
+            is_earlier = places.convert("trunc", "i32") < loop.counter.convert("trunc", "i32")
+            is_before = ((others < key) | (others.compare("eq", key) & is_earlier)).convert(
+                "zext", "i32"
+            )
+            rank = f.call(f"llvm.vector.reduce.add.{is_before.mangled}", [is_before], "i32")
+            order.at(rank.convert("zext", "i64"), "i64").store(loop.counter)
+        return None
+
+    def _by_radix(self, order: Register) -> None:
+        """A byte at a time, back and forth. There is an even number, so it ends in `order`."""
+        f, base, length = self.f, self.base, self.length
+        starts, spare_keys, spare_order = (
+            f.allocate("i64", _BUCKETS),
+            *(self.scratch.at(n * length, "i64") for n in (1, 2)),
+        )
+        with f.loop(0, length) as loop:
+            order.at(loop.counter, "i64").store(loop.counter)
+        sides = [self.scratch, order, spare_keys, spare_order]
+        with f.loop(0, self.dtype.itemsize * 8, 8, sides) as byte:
+            keys, places, next_keys, next_places = byte.carried
+
+            def start_of(key: Register) -> Register:
+                unsigned = key ^ np.iinfo(self.dtype).min
+                wide = unsigned if base == "i64" else unsigned.convert("zext", "i64")
+                return starts.at(wide.apply("lshr", byte.counter) & (_BUCKETS - 1), "i64")
+
+            with f.loop(0, _BUCKETS) as loop:
+                starts.at(loop.counter, "i64").store(f.constant(0))
+            with f.loop(0, length) as loop:
+                count = start_of(keys.at(loop.counter, base).load(base))
+                count.store(count.load("i64") + 1)
+            with f.loop(0, _BUCKETS, carried=[f.constant(0)]) as loop:
+                start = starts.at(loop.counter, "i64")
+                following = loop.carried[0] + start.load("i64")
+                start.store(loop.carried[0])
+                loop.carried = [following]
+            with f.loop(0, length) as loop:
+                key = keys.at(loop.counter, base).load(base)
+                start = start_of(key)
+                place = start.load("i64")
+                start.store(place + 1)
+                next_keys.at(place, base).store(key)
+                next_places.at(place, "i64").store(places.at(loop.counter, "i64").load("i64"))
+            byte.carried = [next_keys, next_places, keys, places]

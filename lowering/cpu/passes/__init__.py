@@ -1,0 +1,1 @@
+"""Rewrites of a graph into the forms that the CPU's kernels compute."""

@@ -1,0 +1,227 @@
+"""Matrix products, convolutions among them. The epilogue runs on a strip while it is in cache."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+
+from ...fusion.expr import make, roots_of
+from ...fusion.index import Axis, of, strides_of
+from ...fusion.kernels import Product
+from ..emit.builder import Module, Register
+from ..emit.elementwise import register_type
+from ..emit.entry import Written, begin_kernel, share_of
+from ..emit.scope import Scope
+from ..machine import Machine
+from .blocking import STRIP_ROWS, TILE_ROWS, Side, choose_blocking
+from .tiles import Depth, Pack, Tile, merged
+
+_LINE = 16
+"""In elements. Added to strides that would otherwise be large powers of two."""
+
+
+def write_product(module: Module, name: str, kernel: Product, machine: Machine) -> Written:
+    return _Writer(module, name, kernel, machine).write()
+
+
+class _Writer:
+    def __init__(self, module: Module, name: str, kernel: Product, machine: Machine) -> None:
+        self.f, self.pointers, self.task, scratch = begin_kernel(
+            module, name, len(kernel.parameters)
+        )
+        self.kernel, self.plan = kernel, choose_blocking(kernel, machine)
+        plan = self.plan
+        self.dtype = kernel.parameters[plan.scalars.buffer].dtype
+        self.base, self.lanes = register_type(self.dtype), machine.lanes(self.dtype)
+        self.passes = -(-plan.depth[0][0] // plan.depth_block)
+        self.terms = terms = plan.depth_block * math.prod(size for size, _, _ in plan.depth[1:])
+        self.panel_stride = terms * plan.panel_width + _LINE
+        self.sums_stride = plan.columns + _LINE
+        strips = -(-plan.rows // STRIP_ROWS) if self.passes > 1 else 1
+        sizes = [
+            plan.columns // plan.panel_width * self.panel_stride * plan.packs_vectors,
+            terms * STRIP_ROWS * plan.packs_scalars,
+            strips * STRIP_ROWS * self.sums_stride,
+            plan.columns * STRIP_ROWS * plan.is_transposed,
+        ]
+        starts = [sum(sizes[:number]) for number in range(len(sizes))]
+        self.panels, self.strip, self.sums, self.turned = (scratch.at(x, self.base) for x in starts)
+        self.scratch_bytes = sum(sizes) * self.dtype.itemsize
+
+    def write(self) -> Written:
+        f, plan, batch = self.f, self.plan, self.kernel.batch
+        height, width = plan.scalars.axis.size, plan.vectors.axis.size
+        down, across = -(-height // plan.rows), -(-width // plan.columns)
+        blocks = batch.size * down * across
+        scope = Scope(f, self.pointers)
+        scope.evaluate(roots_of(self.kernel.stores))
+        with f.loop(*share_of(self.task, blocks, plan.tasks)) as block:
+            scope = scope.inside({batch: block.counter // (down * across)})
+            # The result's rows vary slowest, so that a thread gets those that it had before.
+            if plan.is_transposed:
+                row, column = block.counter % down, block.counter // down % across
+            else:
+                row, column = block.counter // across % down, block.counter % across
+            self.row, self.column = row * plan.rows, column * plan.columns
+            self.rows = (f.constant(height) - self.row).intrinsic("smin", plan.rows)
+            self.columns = (f.constant(width) - self.column).intrinsic("smin", plan.columns)
+            with f.loop(0, self.passes) as depth_pass:
+                self._pass(scope, depth_pass.counter)
+        return Written(plan.tasks, self.scratch_bytes)
+
+    def _variants(self, number: Register) -> list[tuple[Register | None, Depth]]:
+        """The depth of a pass, which is less for the last, each with when it applies."""
+        (size, a, b), inner, block = self.plan.depth[0], self.plan.depth[1:], self.plan.depth_block
+        if size % block == 0:
+            return [(None, ((block, a, b), *inner))]
+        is_last = number.compare("eq", self.passes - 1)
+        return [(is_last ^ 1, ((block, a, b), *inner)), (is_last, ((size % block, a, b), *inner))]
+
+    def _when(self, condition: Register | None) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if condition is None else self.f.when(condition)
+
+    def _pass(self, scope: Scope, number: Register) -> None:
+        f, plan, base = self.f, self.plan, self.base
+        scalars, vectors = (
+            self.pointers[side.buffer].at(
+                scope.index(side.batch_offset) + number * (plan.depth_block * stride), base
+            )
+            for side, stride in zip((plan.scalars, plan.vectors), plan.depth[0][1:], strict=True)
+        )
+        variants = self._variants(number)
+        for condition, depth in variants if plan.packs_vectors else ():
+            with self._when(condition):
+                pack = self._pack(plan.vectors, depth, 2, plan.panel_width, self.panel_stride)
+                pack.call(vectors, self.column, self.columns, self.panels)
+        with f.loop(0, self.rows, STRIP_ROWS) as strip:
+            first, count = (
+                self.row + strip.counter,
+                (self.rows - strip.counter).intrinsic("smin", STRIP_ROWS),
+            )
+            sums = (
+                self.sums.at(strip.counter * self.sums_stride, base)
+                if self.passes > 1
+                else self.sums
+            )
+            for condition, depth in variants:
+                with self._when(condition):
+                    if plan.packs_scalars:
+                        width = plan.strip_width
+                        pack = self._pack(plan.scalars, depth, 1, width, self.terms * width)
+                        pack.call(scalars, first, count, self.strip)
+                    self._multiply(depth, scalars, vectors, first, count, sums, number > 0)
+            with f.when(number.compare("eq", self.passes - 1)):
+                self._finish(scope, sums, first, count)
+
+    def _pack(self, side: Side, depth: Depth, which: int, width: int, panel_stride: int) -> Pack:
+        dense = strides_of(tuple(axis[0] for axis in depth))
+        strides = tuple(
+            (x[0], x[which], unit * width) for x, unit in zip(depth, dense, strict=True)
+        )
+        strides = tuple(sorted(strides, key=lambda axis: -abs(axis[1])))
+        axis = Axis("p", side.axis.size)
+        offset = side.offset.replace(lambda _: of(axis))
+        lanes = width if width == TILE_ROWS else self.lanes
+        return Pack(self.base, lanes, axis, offset, merged(strides), width, panel_stride)
+
+    def _multiply(
+        self,
+        depth: Depth,
+        scalars: Register,
+        vectors: Register,
+        first: Register,
+        count: Register,
+        sums: Register,
+        accumulate: Register,
+    ) -> None:
+        f, plan, base, side = self.f, self.plan, self.base, self.plan.scalars
+        dense = strides_of(tuple(axis[0] for axis in depth))
+        depth = merged(
+            tuple(
+                (
+                    size,
+                    unit * plan.strip_width if plan.packs_scalars else a,
+                    unit * plan.panel_width if plan.packs_vectors else b,
+                )
+                for (size, a, b), unit in zip(depth, dense, strict=True)
+            )
+        )
+        row_stride = 1 if plan.packs_scalars else side.offset.stride(side.axis)
+        per_panel, all_vectors = (
+            plan.panel_width // self.lanes,
+            -(-plan.vectors.axis.size // self.lanes),
+        )
+        with f.loop(0, count, TILE_ROWS) as tile:
+            rows = self._tile_rows(scalars, first, tile.counter)
+            heights = _cases(count - tile.counter, side.axis.size, TILE_ROWS)
+            with f.loop(0, self.columns, plan.panel_width) as panel:
+                source = self._panel(vectors, panel.counter)
+                target = sums.at(tile.counter * self.sums_stride + panel.counter, base)
+                left = (self.columns - panel.counter + (self.lanes - 1)) // self.lanes
+                for (is_height, height), (is_width, width) in itertools.product(
+                    heights, _cases(left, all_vectors, per_panel)
+                ):
+                    with self._when(is_height), self._when(is_width):
+                        routine = Tile(
+                            base, height, row_stride, width, self.lanes, depth, self.sums_stride
+                        )
+                        routine.call(rows[:height], source, target, accumulate)
+
+    def _panel(self, vectors: Register, column: Register) -> Register:
+        plan = self.plan
+        if plan.packs_vectors:
+            return self.panels.at(column // plan.panel_width * self.panel_stride, self.base)
+        at = Scope(self.f).inside({plan.vectors.axis: self.column + column})
+        return vectors.at(at.index(plan.vectors.offset), self.base)
+
+    def _tile_rows(self, scalars: Register, first: Register, tile: Register) -> list[Register]:
+        """A pointer for each row, or only for the first if they are evenly spaced."""
+        plan, side = self.plan, self.plan.scalars
+        if plan.packs_scalars:
+            spacing = self.terms if plan.strip_width == TILE_ROWS else 1
+            return [self.strip.at(tile * spacing, self.base)]
+        is_even = side.offset.stride(side.axis) is not None
+        scopes = (
+            Scope(self.f).inside({side.axis: first + tile + n})
+            for n in range(1 if is_even else TILE_ROWS)
+        )
+        return [scalars.at(scope.index(side.offset), self.base) for scope in scopes]
+
+    def _finish(self, scope: Scope, sums: Register, first: Register, count: Register) -> None:
+        f, kernel, base = self.f, self.kernel, self.base
+        spans, stride = [(first, count), (self.column, self.columns)], self.sums_stride
+        if self.plan.is_transposed:
+            axis, depth = Axis("p", STRIP_ROWS), ((self.plan.columns, 1, STRIP_ROWS),)
+            turn = Pack(base, self.lanes, axis, of(axis) * stride, depth, STRIP_ROWS, 0)
+            turn.call(sums, f.constant(0), count, self.turned)
+            spans, sums, stride = spans[::-1], self.turned, STRIP_ROWS
+        (top, height), (left, width) = spans
+        step = min(2 * self.lanes, 16)
+        rest = kernel.columns.size % step
+
+        def run(row: Scope, line: Register, column: Register, lanes: int) -> None:
+            inner = row.inside({kernel.columns: left + column}, lanes)
+            inner.values[make("product", self.dtype)] = line.at(column, base).load(base, lanes)
+            inner.run(kernel.stores)
+
+        whole = width - width % step if rest else width
+        with f.loop(0, height) as loop:
+            row, line = (
+                scope.inside({kernel.rows: top + loop.counter}),
+                sums.at(loop.counter * stride, base),
+            )
+            row.evaluate(roots_of(kernel.stores))
+            if kernel.columns.size >= step:
+                with self._when(whole > 0 if rest else None), f.loop(0, whole, step) as across:
+                    run(row, line, across.counter, step)
+            if rest:
+                with f.when(whole < width):
+                    run(row, line, whole, rest)
+
+
+def _cases(left: Register, total: int, full: int) -> list[tuple[Register | None, int]]:
+    """The sizes that a piece of `total` can have, each with when it does."""
+    if total % full == 0 or total < full:
+        return [(None, min(total, full))]
+    return [(left > full - 1, full), (left < full, total % full)]

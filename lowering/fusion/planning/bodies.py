@@ -1,0 +1,83 @@
+"""A group's work as one list of writes, in which its pieces hand values over without memory."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from ....ir.types import DType
+from ..expr import Access, Expr, Rewriter, make, roots_of, walk
+from ..index import Axis, Index
+from .grouping import Group
+from .pieces import ROWS, Write
+from .reading import Buffer
+
+
+class Body:
+    def __init__(self, group: Group, writes: list[Write]) -> None:
+        self.group, self.main, self.writes = group, group.main, writes
+        self.exprs = walk(roots_of(writes))
+        self.loads: list[Access] = [x.attr for x in self.exprs if x.op == "load"]
+        self.written = {x.buffer for x in writes} | {x.buffer for x in self.main.results}
+        strided = [x.buffer for x in (*self.main.operands, *self.main.results)]
+        touched = [*strided, *(x.buffer for x in self.loads), *(x.buffer for x in writes)]
+        self.buffers = list(dict.fromkeys(touched))
+
+    def overwritable(self) -> Iterator[tuple[Buffer, list[Buffer]]]:
+        """Each buffer that it writes, and those that it reads only where it writes that one."""
+        offsets: defaultdict[Buffer, set[Index]] = defaultdict(set)
+        for load in self.loads:
+            offsets[load.buffer].add(load.offset)
+        for buffer in (*self.written, *(x.buffer for x in self.main.operands)):
+            offsets.pop(buffer, None)
+        counts = Counter(write.buffer for write in self.writes)
+        for new, offset, _, _ in () if self.main.overwrites else self.writes:
+            if counts[new] == 1:
+                alike = (x for x in offsets if x.size == new.size and x.dtype == new.dtype)
+                yield new, [old for old in alike if offsets[old] == {offset}]
+
+
+def build_bodies(groups: Sequence[Group]) -> list[Body]:
+    """From the last group to the first, so that it is known which writes are ever loaded."""
+    writers = Counter(buffer for group in groups for buffer in group.written())
+    needed: set[Buffer] = set()
+    bodies = []
+    for group in reversed(groups):
+        writes = [x for x in _forwarded(group) if x.buffer.place is not None or x.buffer in needed]
+        body = Body(group, _without_duplicates(writes, writers))
+        if body.written:
+            needed.update(body.buffers)
+            bodies.append(body)
+    return bodies[::-1]
+
+
+def _forwarded(group: Group) -> list[Write]:
+    if len(group.pieces) == 1:
+        return group.main.writes
+    in_hand: dict[tuple[Buffer, Index], Expr] = {}
+
+    def load(dtype: DType, at: Access) -> Expr:
+        return in_hand.get((at.buffer, at.offset)) or make("load", dtype, attr=at)
+
+    writes = []
+    for _, piece, row in sorted(group.pieces, key=lambda entry: entry[0]):
+        moved = Rewriter({Axis(ROWS, piece.domain.rows): row}, load)
+        for buffer, offset, value, _ in piece.writes:
+            writes.append(Write(buffer, moved.index(offset), moved.expr(value)))
+            in_hand[buffer, writes[-1].offset] = writes[-1].value
+    return writes
+
+
+def _without_duplicates(writes: list[Write], writers: Counter[Buffer]) -> list[Write]:
+    """A temporary that is also written to state, element for element, is read from there."""
+    counts = Counter(write.buffer for write in writes)
+    final = {(x.offset, x.value): x.buffer for x in writes if x.buffer.replaces is not None}
+    kept = []
+    for write in writes:
+        buffer, twin = write.buffer, final.get((write.offset, write.value))
+        is_whole = writers[buffer] == counts[buffer] == 1
+        if twin is not None and buffer.place is None and is_whole and buffer.size == twin.size:
+            buffer.place = twin.place
+        else:
+            kept.append(write)
+    return kept

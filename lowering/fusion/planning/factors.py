@@ -1,0 +1,78 @@
+"""Operands that are read by strides: those of a product or a library call. Others are copied."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ....ir.ops.contraction import free_axes
+from ....ir.types import Shape
+from ....ir.value import Value
+from ..axes import split_axis
+from ..expr import Expr, Rewriter, make
+from ..index import ZERO, Axis, Index, Pick, axes_of, of, unflatten
+from .pieces import Domain, Piece, Strided, Work, Write, row_of
+from .reading import Held, Position, load
+
+
+def add_product(work: Work, node: Value, held: Held) -> None:
+    contract, batch = node.attrs["contract"], node.attrs["batch"]
+    groups = [
+        (batch[side], free_axes(x.ndim, side, contract, batch), contract[side])
+        for side, x in enumerate(node.operands)
+    ]
+    sizes = [
+        [math.prod(x.shape[axis] for axis in group) for group in own]
+        for x, own in zip(node.operands, groups, strict=True)
+    ]
+    (batches, rows, terms), (_, columns, _) = sizes
+    depth = Axis("k", terms)
+    positions = [
+        _grouped_position(x.shape, own, (Axis("b", batches), free, depth))
+        for x, own, free in zip(
+            node.operands, groups, (Axis("m", rows), Axis("n", columns)), strict=True
+        )
+    ]
+    sides = list(zip(node.operands, positions, groups, strict=True))
+    reads = [work.reader.read(x, at) for x, at, _ in sides]
+    while True:
+        parts, whole = split_axis(depth, [x.attr.offset for x in reads if x.op == "load"])
+        factors = [_factor(Rewriter({depth: whole}).expr(x), parts) for x in reads]
+        if None not in factors:
+            break
+        x, at, own = sides[side := factors.index(None)]
+        reads[side] = load(work.copy(x, sum(own, ())), at)
+    work.reader.restart()
+    domain = Domain(node.size)
+    write = Write(held.buffer, row_of(domain), make("product", node.dtype))
+    shape = batches, rows, columns, tuple(part.size for part in parts)
+    work.add(Piece(domain, [write], [], [x for x in factors if x], product=shape), node)
+
+
+def strided(work: Work, value: Value) -> Strided:
+    if value.size:
+        axes = [Axis(f"a{number}", size) for number, size in enumerate(value.shape)]
+        found = _factor(work.reader.read(value, tuple(map(of, axes))), axes)
+        if found is not None and not found.offset.terms and min(found.strides, default=0) >= 0:
+            return found
+    buffer, strides = work.copy(value, tuple(range(value.ndim)))
+    return Strided(buffer, ZERO, strides)
+
+
+def _grouped_position(shape: Shape, groups: Sequence[Shape], axes: Sequence[Axis]) -> Position:
+    at: dict[int, Index] = {}
+    for group, axis in zip(groups, axes, strict=True):
+        at |= dict(zip(group, unflatten(of(axis), tuple(shape[a] for a in group)), strict=True))
+    return tuple(at[axis] for axis in range(len(shape)))
+
+
+def _factor(read: Expr, axes: Sequence[Axis]) -> Strided | None:
+    """A plain load, as strides along `axes` and a sum of terms in one other axis each."""
+    if read.op != "load" or read.attr.guards:
+        return None
+    offset: Index = read.attr.offset
+    strides = [offset.stride(axis) for axis in axes]
+    rest = Index(offset.constant, [term for term in offset.terms if term[0] not in axes])
+    if None in strides or any(isinstance(x, Pick) or len(axes_of(x)) > 1 for x in rest.atoms()):
+        return None
+    return Strided(read.attr.buffer, rest, tuple(stride or 0 for stride in strides))

@@ -1,0 +1,52 @@
+"""Multiplies a small block of expressions by a constant matrix along each of its axes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ....ir.types import Shape
+from ..expr import Expr, literal, make
+from ..ops import Matrix
+
+_Term = tuple[float, Expr]
+
+
+def mix_all(block: Mapping[Shape, Expr], matrix: Matrix) -> dict[Shape, Expr]:
+    """Each round mixes the first axis and moves it to the end."""
+    for _ in next(iter(block)):
+        block = {
+            (*rest, number): _combination(row, [block[n, *rest] for n in range(len(row))])
+            for rest in dict.fromkeys(corner[1:] for corner in block)
+            for number, row in enumerate(matrix)
+        }
+    return dict(block)
+
+
+def _combination(row: Sequence[float], values: Sequence[Expr]) -> Expr:
+    """Written so that rows, or columns, which differ only in signs share their sums."""
+    alike: dict[float, list[int]] = {}
+    for number, factor in enumerate(row):
+        if factor:
+            alike.setdefault(abs(factor), []).append(number)
+    halves: tuple[list[_Term], list[_Term]] = [], []
+    for numbers in alike.values():
+        lead = row[numbers[0]]
+        sign, total = _sum([(row[n] / lead, values[n]) for n in numbers])
+        halves[numbers[0] % 2].append((sign * lead, total))
+    factor, total = _sum([_sum(half) for half in halves if half])
+    return total if factor == 1 else make("mul", total.dtype, (literal(factor, total.dtype), total))
+
+
+def _sum(terms: Sequence[_Term]) -> _Term:
+    (lead, total), *others = sorted(terms, key=lambda term: abs(term[0]) != 1)
+    if others and abs(lead) != 1:
+        lead, total = (
+            lead / abs(lead),
+            make("mul", total.dtype, (literal(abs(lead), total.dtype), total)),
+        )
+    for factor, value in others:
+        if abs(factor) == 1:
+            total = make("add" if factor == lead else "sub", total.dtype, (total, value))
+        else:
+            total = make("fma", total.dtype, (literal(factor * lead, total.dtype), value, total))
+    return lead, total

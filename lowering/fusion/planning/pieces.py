@@ -1,0 +1,101 @@
+"""A piece is the work that puts one value into memory. Grouping then joins pieces."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ....ir.types import Shape
+from ....ir.value import Value
+from ..expr import Expr
+from ..index import ZERO, Axis, Index, of, strides_of, unflatten
+from .reading import Buffer, Held, Position, Reader
+
+ROWS = "i"
+
+
+class Write(NamedTuple):
+    buffer: Buffer
+    offset: Index
+    value: Expr
+    combine: str | None = None
+
+
+class Strided(NamedTuple):
+    """An operand or a result of a product or a library call."""
+
+    buffer: Buffer
+    offset: Index
+    strides: Shape
+
+
+class Domain(NamedTuple):
+    """The positions that a piece runs at."""
+
+    rows: int
+    length: int = 1
+    element: Index = ZERO
+    """If `length` is over 1, each position's number in the order of memory."""
+
+
+@dataclass(eq=False)
+class Piece:
+    domain: Domain
+    writes: list[Write]
+    nodes: list[Value]
+    """What it computes, the most important first."""
+    operands: list[Strided] = field(default_factory=list)
+    results: list[Strided] = field(default_factory=list)
+    product: tuple[int, int, int, Shape] | None = None
+    """The batch, rows, columns and depth."""
+    overwrites: bool = False
+    """Whether it changes some elements of a buffer that is already full."""
+    early: bool = False
+    """Whether it should run as soon as it can."""
+
+
+class Work:
+    """The pieces so far, and where and in what order each value lies."""
+
+    def __init__(self) -> None:
+        self.pieces: list[Piece] = []
+        self.reader = Reader()
+        self.orders: dict[Value, Shape | None] = {}
+        self._copies: dict[tuple[Value, Shape], Held] = {}
+
+    def add(self, piece: Piece, node: Value) -> None:
+        piece.nodes = list(dict.fromkeys([node, *self.reader.visited]))
+        piece.early |= piece.domain.rows * piece.domain.length == 1
+        self.pieces.append(piece)
+
+    def write(self, value: Value, held: Held, region: Sequence[tuple[int, int]] = ()) -> Piece:
+        """Writes `value` into `held`, at a start and with a step for each axis."""
+        self.reader.restart()
+        domain, at = every_position(value.shape, order_of(held.strides))
+        there = [i * step + start for i, (start, step) in zip(at, region, strict=False)] or at
+        write = Write(held.buffer, held.offset(there), self.reader.read(value, at))
+        self.add(Piece(domain, [write], []), value)
+        return self.pieces[-1]
+
+    def copy(self, value: Value, order: Shape) -> Held:
+        if (value, order) not in self._copies:
+            held = Held(Buffer(value.dtype, value.size), strides_of(value.shape, order))
+            self._copies[value, order] = held
+            if value.size:
+                self.write(value, held)
+        return self._copies[value, order]
+
+
+def row_of(domain: Domain) -> Index:
+    return of(Axis(ROWS, domain.rows))
+
+
+def every_position(shape: Shape, order: Shape | None) -> tuple[Domain, Position]:
+    domain = Domain(math.prod(shape))
+    return domain, unflatten(row_of(domain), shape, order)
+
+
+def order_of(strides: Shape) -> Shape:
+    return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))

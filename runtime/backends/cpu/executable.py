@@ -1,0 +1,161 @@
+"""Runs generated code on tensors or arrays where they lie. State is never moved or copied."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from operator import call
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ....ir.graph import Graph, Role
+from ....ir.types import Array, Shape
+from ....lowering.cpu.emit.scheduler import Call
+from ....lowering.fusion.kernels import Plan
+from ...arrays import as_array, overlapping, state_array, state_tensor, torch_dtype
+from ...backend import ArrayCall, BoundExecutable, Executable, Launch
+from .code import Code, plan_of
+from .islands import FrameWithIslands, Island
+from .llvm import host_machine
+from .loaded import Frame, Loaded
+from .team import team
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+GENERATED = b"wholestep kernels\n"
+"""Opens stored code, and tells it from that of XLA."""
+_TIMED_CALLS = 5
+
+
+def _threads() -> int:
+    torch = sys.modules.get("torch")
+    return host_machine().threads if torch is None else torch.get_num_threads()
+
+
+class CpuExecutable(Executable):
+    def __init__(
+        self, graph: Graph, code: Code, islands: Mapping[int, Island] | None = None
+    ) -> None:
+        self.graph, self.loaded, self._islands = graph, Loaded(graph, code), islands or {}
+        self.scratch_bytes = code.scratch_bytes
+
+    def frame(self, state: Sequence[int]) -> Frame:
+        if self._islands:
+            return FrameWithIslands(self.loaded, state, self._islands)
+        return Frame(self.loaded, state)
+
+    def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
+        return _Bound(self, state, orders)
+
+    def bind_arrays(self, state: Sequence[Array]) -> ArrayCall:
+        return functools.partial(
+            self._call, self.frame([x.ctypes.data for x in state]), list(state)
+        )
+
+    def _call(
+        self, frame: Frame, kept_alive: object, arguments: Sequence[Array], numbers: Sequence[float]
+    ) -> list[Array]:
+        dense = [np.ascontiguousarray(array) for array in arguments]
+        outputs = [np.empty(x.shape, x.dtype) for x in self.graph.outputs]
+        with team.lock:
+            for start, arrays in ((frame.arguments, dense), (frame.outputs, outputs)):
+                frame.words[start : start + len(arrays)] = [x.ctypes.data for x in arrays]
+            frame.call(numbers, _threads())
+        return outputs
+
+    def serialize(self) -> bytes:
+        islands = [x.executable.serialize() or b"" for x in self._islands.values()]
+        return GENERATED + self.loaded.code._replace(islands=islands).to_bytes()
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        """Made again only for a report, so that stored code needs none."""
+        return plan_of(self.graph)
+
+    @property
+    def launches(self) -> Sequence[Launch]:  # type: ignore[override]
+        return [
+            Launch(name, step.ops, step.sources, step.flops, step.bytes_moved, nodes=step.nodes)
+            for step, (name, _, _) in zip(self._plan.steps, self.loaded.code.steps, strict=False)
+        ]
+
+    def listing(self) -> str:
+        from ....lowering.fusion.printer import format_kernel
+
+        named = {
+            x.name: step.kernel for x, step in zip(self.launches, self._plan.steps, strict=True)
+        }
+        texts = [name + format_kernel(kernel) for name, kernel in named.items()]
+        return "\n\n".join([*texts, *(x.executable.listing() for x in self._islands.values())])
+
+    def time_launches(self) -> list[float]:
+        arguments, state, numbers = (
+            [np.ones(x.shape, x.dtype) for x in self.graph.inputs_of(role)] for role in Role
+        )
+        frame = self.frame([x.ctypes.data for x in state])
+        ends, runs = np.zeros((len(self.loaded.code.steps) + 1, 2), np.int64), []
+        frame.words[Call.TIMES] = ends.ctypes.data
+        for _ in range(_TIMED_CALLS):
+            self._call(frame, state, arguments, [x.item() for x in numbers])
+            runs.append(np.diff(ends @ (10**9, 1)))
+        return (np.median(runs, 0) / 1e9).tolist()
+
+
+class _Bound(BoundExecutable):
+    def __init__(
+        self, executable: CpuExecutable, state: Sequence[Tensor], orders: Sequence[Shape | None]
+    ) -> None:
+        import torch
+
+        graph, addresses = executable.graph, []
+        self._staged: list[tuple[Tensor, Shape | None, Tensor, bool]] = []
+        """State that kernels cannot use in place, a dense twin of each, and if it is written."""
+        values = graph.inputs_of(Role.STATE)
+        written = {number for number, value in enumerate(values) if value in graph.updates}
+        # The plan takes inputs to be apart, and may write one before it has read another.
+        shared = overlapping(state, written) & written
+        for number, (value, tensor, order) in enumerate(zip(values, state, orders, strict=True)):
+            is_dense = (tensor if order is None else state_tensor(tensor, order)).is_contiguous()
+            if number in shared or not is_dense:
+                twin = torch.empty(value.shape, dtype=tensor.dtype, device="cpu")
+                self._staged.append((tensor, order, twin, number in written))
+                tensor = twin
+            addresses.append(tensor.data_ptr())
+        self._frame = executable.frame(addresses)
+        self._outputs = [_allocator(x.shape, torch_dtype(x.dtype)) for x in graph.outputs]
+        self._threads = torch.get_num_threads
+
+    def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+        frame, outputs = self._frame, [*map(call, self._outputs)]
+        copies = []  # Keeps them alive during the call.
+        with team.lock:
+            words, word = frame.words, frame.arguments
+            for tensor in arguments:
+                if not tensor.is_contiguous():
+                    copies.append(tensor := tensor.detach().contiguous())
+                words[word] = tensor.data_ptr()
+                word += 1
+            for word, tensor in enumerate(outputs, frame.outputs):
+                words[word] = tensor.data_ptr()
+            (self._call_staged if self._staged else frame.call)(numbers, self._threads())
+        return outputs
+
+    def _call_staged(self, numbers: Sequence[float], threads: int) -> None:
+        for tensor, order, twin, _ in self._staged:
+            np.copyto(as_array(twin), state_array(tensor, order))
+        self._frame.call(numbers, threads)
+        for tensor, order, twin, is_written in self._staged:
+            if is_written:
+                np.copyto(state_array(tensor, order), as_array(twin))
+
+
+def _allocator(shape: Shape, dtype: torch.dtype) -> Callable[[], Tensor]:
+    import torch
+
+    if not shape:  # A loss. This way has fewer arguments to parse, and takes half the time.
+        return functools.partial(torch.empty_like, torch.empty((), dtype=dtype, device="cpu"))
+    return functools.partial(torch.empty, shape, dtype=dtype, device=torch.device("cpu"))

@@ -1,0 +1,107 @@
+"""The threads and the scratch memory that all programs of the process share.
+
+Beside PyTorch, the threads are its own OpenMP pool. Those spin for a while after each eager op, so
+a second pool would have to fight them for the cores.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import os
+import queue
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from ....lowering.cpu.emit.scheduler import Board
+
+_OPENMP_LIBRARY = "libgomp.so.1"
+_HUGE_PAGE = 2 << 20
+
+
+class Block:
+    """Pages that take no memory until they are touched, and are given back with the block."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self._pages = mmap.mmap(-1, max(nbytes, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        if nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+            with contextlib.suppress(OSError):
+                self._pages.madvise(mmap.MADV_HUGEPAGE)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
+
+    def give_back(self) -> None:
+        """The address stays valid, and the contents are lost."""
+        self._pages.madvise(mmap.MADV_DONTNEED)
+
+
+class Team:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        """Held for each call."""
+        self._boards = Block(Board.SIZE * 8), Block(Board.SIZE * 8)
+        # Two, so that one of our threads that wakes late never joins OpenMP's under its number.
+        self.board, self.openmp_board = (block.address for block in self._boards)
+        self._words = (ctypes.c_int64 * Board.SIZE).from_address(self.board)
+        self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
+        self._helpers: list[queue.SimpleQueue[Callable[[int], None]]] = []
+        self.openmp = 0, 0
+        """The addresses of `GOMP_parallel` and `omp_get_thread_num`, once they can be used."""
+        self._may_use_openmp = True
+
+    def scratch(self, nbytes: int) -> Block:
+        """Calls never overlap, so a block that is large enough serves any number of programs."""
+        with self.lock:
+            fitting = [x for x in self._blocks if nbytes <= x.nbytes <= 4 * nbytes + _HUGE_PAGE]
+            block = min(fitting, key=lambda block: block.nbytes) if fitting else Block(nbytes)
+            self._blocks.add(block)
+        return block
+
+    def give_back_scratch(self) -> None:
+        with self.lock:
+            for block in self._blocks:
+                block.give_back()
+
+    def find_openmp(self) -> None:
+        if self._may_use_openmp and "torch" in sys.modules:
+            self._may_use_openmp = False
+            with contextlib.suppress(OSError, AttributeError):
+                library = ctypes.CDLL(_OPENMP_LIBRARY, os.RTLD_NOLOAD)
+                start, number = library.GOMP_parallel, library.omp_get_thread_num
+                self.openmp = _address(start), _address(number)
+
+    def wake(self, threads: int, help: Callable[[int], None]) -> None:
+        """Without OpenMP: has each further thread call `help` with its number."""
+        self._words[Board.OPEN] = threads
+        while len(self._helpers) < threads - 1:
+            self._helpers.append(queue.SimpleQueue())
+            arguments = self._helpers[-1], len(self._helpers)
+            threading.Thread(target=_serve, args=arguments, name="wholestep", daemon=True).start()
+        for jobs in self._helpers[: threads - 1]:
+            if jobs.empty():
+                jobs.put(help)
+
+    def close(self) -> None:
+        self._words[Board.OPEN] = 0
+
+    def after_fork(self) -> None:
+        """The child has none of the threads, and OpenMP would wait for them for ever."""
+        self.lock, self._helpers = threading.RLock(), []
+        self.openmp, self._may_use_openmp = (0, 0), False
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _serve(jobs: queue.SimpleQueue[Callable[[int], None]], number: int) -> None:
+    while True:
+        jobs.get()(number)
+
+
+team = Team()
+os.register_at_fork(after_in_child=team.after_fork)

@@ -1,0 +1,59 @@
+"""The `tch` back end: the graph replayed on PyTorch's kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ....ir import ops
+from ....ir.graph import Graph, Role
+from ....ir.types import Shape
+from ...arrays import as_array, number_tensor, state_tensor
+from ...backend import Backend, BoundExecutable, Executable
+from .foreign import copy_of, plain_kernels
+from .kernels import torch_interpreter
+
+
+class TchBackend(Backend):
+    def compile(self, graph: Graph) -> Executable:
+        return _Replayed(graph)
+
+
+class _Replayed(Executable):
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.fallbacks = list({x.attrs["target"]: None for x in ops.foreign_nodes(graph.nodes)})
+        self.evaluate = torch_interpreter(graph, [x for r in Role for x in graph.inputs_of(r)])
+
+    def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
+        return _Bound(self, state, orders)
+
+
+class _Bound(BoundExecutable):
+    def __init__(
+        self, executable: _Replayed, state: Sequence[Tensor], orders: Sequence[Shape | None]
+    ) -> None:
+        graph = executable.graph
+        self._evaluate, self._state, self._orders = executable.evaluate, state, orders
+        self._output_count = len(graph.outputs)
+        self._number_types = [value.dtype for value in graph.inputs_of(Role.NUMBER)]
+        position = {value: index for index, value in enumerate(graph.inputs_of(Role.STATE))}
+        self._updated = [position[value] for value in graph.updates]
+
+    def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+        state = list(map(state_tensor, self._state, self._orders))
+        scalars = map(number_tensor, numbers, self._number_types)
+        with plain_kernels():
+            computed = self._evaluate([*map(torch.detach, arguments), *state, *scalars])
+            # A result may be a view of state, so all are copied before any is stored.
+            results = list(map(copy_of, computed))
+        for index, update in zip(self._updated, results[self._output_count :], strict=True):
+            # Through NumPy, since version counters are for the caller to move.
+            as_array(state[index])[...] = as_array(update)
+        return results[: self._output_count]
+
+
+def create(name: str) -> Backend:
+    return TchBackend()

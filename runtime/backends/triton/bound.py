@@ -1,0 +1,282 @@
+"""One call: bring the inputs where the kernels expect them, launch or replay, and hand back."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ....ir.errors import DeviceError, StateLostError, WholestepWarning
+from ....ir.graph import Graph, Role
+from ....ir.types import Shape, TensorType
+from ....lowering.fusion.kernels import Place, Space
+from ....lowering.triton.program import Call, Settings
+from ....lowering.triton.target import Target
+from ...arrays import overlapping, state_array, state_tensor
+from ...backend import BoundExecutable
+from .frame import Frame, Slot, empty, tables_of
+from .library import Library, can_be_recorded
+from .machine import Action, Machine
+from .staging import HostPack, is_addressable
+
+MIN_RECORDED_CALLS = 5
+"""A recording needs fixed addresses, and so copies of arguments and results."""
+_PER_CALL = (Space.ARGUMENT, Space.OUTPUT)
+
+
+def settings_now(target: Target, tune: bool) -> Settings:
+    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32" and target.platform == "cuda"
+    return Settings(target, tf32, torch.are_deterministic_algorithms_enabled(), tune)
+
+
+def _library_settings() -> tuple[Any, ...]:
+    """A recording keeps the convolutions that these chose."""
+    cudnn: Any = torch.backends.cudnn
+    return cudnn.enabled, cudnn.deterministic, cudnn.conv.fp32_precision
+
+
+@contextlib.contextmanager
+def plain_kernels() -> Iterator[None]:
+    """The graph already holds what autograd and autocast would add."""
+    enabled = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+    try:
+        for kind in enabled:
+            torch.set_autocast_enabled(kind, False)
+        with torch.no_grad():
+            yield
+    finally:
+        for kind in enabled:
+            torch.set_autocast_enabled(kind, True)
+
+
+class Health:
+    """Outlives each binding, since a failed call may well be followed by a new one."""
+
+    is_lost = False
+
+
+class Loaded(NamedTuple):
+    """A program that is ready to run, whatever the state."""
+
+    settings: Settings
+    graph: Graph
+    calls: Sequence[Call]
+    kernels: Mapping[str, Any]
+    library: Library
+    types: Mapping[Slot, TensorType]
+    constants: Mapping[Slot, Tensor]
+    runs_user_code: bool
+    """A custom op may raise, or call another program, in the middle of the step."""
+    is_inner: bool
+    health: Health
+
+
+class _Run(NamedTuple):
+    calls: Sequence[Call]
+    replay: Action | None = None
+    """A recording of them."""
+    writes_state: bool = False
+
+
+class Bound(BoundExecutable):
+    def __init__(
+        self,
+        loaded: Loaded,
+        machine: Machine,
+        state: Sequence[Tensor],
+        orders: Sequence[Shape | None],
+    ) -> None:
+        self._loaded, self._machine, self._state, self._orders = loaded, machine, state, orders
+        self._library_settings = _library_settings()
+        self._frame = frame = Frame(machine, loaded.kernels, loaded.library)
+        self._slots = {space: [x for x in loaded.types if x[0] is space] for space in Space}
+        scratch = loaded.types[Space.SCRATCH, 0]
+        is_alone = loaded.runs_user_code or loaded.is_inner
+        frame.put(
+            (Space.SCRATCH, 0),
+            empty(scratch, machine) if is_alone else machine.shared_scratch(scratch.size),
+        )
+        for slot, tensor in loaded.constants.items():
+            frame.put(slot, tensor)
+        self._place_state()
+        self._is_static = machine.can_record and len(loaded.calls) >= MIN_RECORDED_CALLS
+        for slot in loaded.types if self._is_static else ():
+            if slot[0] in _PER_CALL:
+                frame.put(slot, empty(loaded.types[slot], machine))
+        self._moving_tables = []
+        for table in tables_of(loaded.calls):
+            moves = any(isinstance(x, Place) and x.space in _PER_CALL for x in table.entries)
+            if moves and not self._is_static:
+                self._moving_tables.append(table)
+            else:
+                frame.fill_tables([table])
+        self._runs: list[_Run] | None = None
+        self._warm_thread: int | None = None
+        self._stream: Any = None
+        self._is_writing = False
+
+    def _place_state(self) -> None:
+        loaded, machine, frame = self._loaded, self._machine, self._frame
+        numbers = {value: i for i, value in enumerate(loaded.graph.inputs_of(Role.STATE))}
+        self._written = written = {numbers[value] for value in loaded.graph.updates}
+        copied = overlapping(self._state, written) | (written if loaded.runs_user_code else set())
+        self._staged: list[int] = []
+        self._on_host: list[int] = []
+        self._in_place: set[Slot] = set()
+        for number, (tensor, order) in enumerate(zip(self._state, self._orders, strict=True)):
+            self._require_reachable(tensor)
+            slot = Space.STATE, number
+            if not machine.reaches(tensor):
+                self._on_host.append(number)
+            elif number in copied or not is_addressable(state_tensor(tensor, order), machine):
+                self._staged.append(number)
+                frame.put(slot, empty(loaded.types[slot], machine))
+            else:
+                self._in_place.add(slot)
+                frame.put(slot, tensor)
+        packed = [*self._slots[Space.NUMBER], *((Space.STATE, number) for number in self._on_host)]
+        self._pack = pack = HostPack({slot: loaded.types[slot] for slot in packed}, frame, machine)
+        self._numbers = [pack.arrays[slot] for slot in self._slots[Space.NUMBER]]
+        arrays = {
+            i: (pack.arrays[Space.STATE, i], state_array(self._state[i], self._orders[i]))
+            for i in self._on_host
+        }
+        self._host_reads = list(arrays.values())
+        self._host_writes = [pair for number, pair in arrays.items() if number in written]
+
+    def _require_reachable(self, tensor: Tensor) -> None:
+        """A 0-d host tensor goes with any device, as in eager."""
+        if not self._machine.reaches(tensor) and (tensor.ndim or not tensor.is_cpu):
+            device = self._machine.device
+            raise DeviceError(
+                f"the '{device}' device cannot reach tensors on {tensor.device}. Move the model "
+                f"and its inputs with .to('{device}'), or choose another device."
+            )
+
+    def wants_rebinding(self) -> bool:
+        loaded = self._loaded
+        now = settings_now(loaded.settings.target, loaded.settings.tune), _library_settings()
+        return not loaded.health.is_lost and now != (loaded.settings, self._library_settings)
+
+    def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+        if (health := self._loaded.health).is_lost:
+            raise _state_lost()
+        with self._machine.session() as stream, plain_kernels():
+            if stream != self._stream:
+                self._keep_memory_for(stream)
+            try:
+                outputs = self._bring_in(arguments, numbers)
+                self._launch()
+                self._hand_back(outputs)
+            except Exception as error:
+                # A fault shows at some later launch, and leaves the device's memory unreadable.
+                health.is_lost = self._is_writing or isinstance(error, torch.AcceleratorError)
+                if health.is_lost:
+                    raise _state_lost() from error
+                raise
+            finally:
+                self._is_writing = False
+                for space in () if self._is_static else _PER_CALL:
+                    for slot in self._slots[space]:
+                        self._frame.tensors.pop(slot, None)
+        return outputs
+
+    def _keep_memory_for(self, stream: Any) -> None:
+        """Else the allocator could hand a buffer out again while this stream still uses it."""
+        self._stream = stream
+        for tensor in self._frame.held():
+            tensor.record_stream(stream)
+
+    def _bring_in(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+        """Returns the memory for the results."""
+        frame, machine, types = self._frame, self._machine, self._loaded.types
+        for slot, tensor in zip(self._slots[Space.ARGUMENT], arguments, strict=True):
+            self._require_reachable(tensor)
+            if self._is_static:
+                frame.tensors[slot].copy_(tensor)
+            elif is_addressable(tensor, machine):
+                frame.put(slot, tensor)
+            else:
+                frame.put(slot, empty(types[slot], machine).copy_(tensor))
+        outputs = [empty(types[slot], machine) for slot in self._slots[Space.OUTPUT]]
+        for number, tensor in enumerate(() if self._is_static else outputs):
+            frame.put((Space.OUTPUT, number), tensor)
+        frame.fill_tables(self._moving_tables)
+        for number in self._staged:
+            frame.tensors[Space.STATE, number].copy_(self._seen(number))
+        for packed, value in itertools.chain(
+            zip(self._numbers, numbers, strict=True), self._host_reads
+        ):
+            packed[...] = value
+        self._pack.upload()
+        return outputs
+
+    def _seen(self, number: int) -> Tensor:
+        return state_tensor(self._state[number], self._orders[number])
+
+    def _launch(self) -> None:
+        # A library sets itself up on its first call from each thread, which cannot be recorded.
+        thread = threading.get_ident()
+        if self._is_static and self._runs is None and self._warm_thread == thread:
+            self._runs = self._record()
+        for calls, replay, writes_state in self._runs or [_Run(self._loaded.calls)]:
+            if replay is None:
+                self._issue(calls)
+            else:
+                replay()
+                self._is_writing |= writes_state
+        self._warm_thread = thread
+
+    def _issue(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            self._frame.issue(call)
+            self._is_writing = self._is_writing or self._writes_state([call])
+
+    def _writes_state(self, calls: Sequence[Call]) -> bool:
+        return any(place[:2] in self._in_place for call in calls for place in call.written)
+
+    def _record(self) -> list[_Run]:
+        runs = []
+        try:
+            for is_recordable, run in itertools.groupby(self._loaded.calls, can_be_recorded):
+                calls, replay = list(run), None
+                if is_recordable and len(calls) > 1:
+                    replay = self._machine.record(functools.partial(self._issue, calls))
+                runs.append(_Run(calls, replay, self._writes_state(calls)))
+        except RuntimeError as error:
+            warnings.warn(
+                f"the step could not be recorded as a GPU graph, and is launched kernel by kernel, "
+                f"which is slower: {error}",
+                WholestepWarning,
+                stacklevel=2,
+            )
+            return []
+        finally:
+            self._is_writing = False  # Nothing has run.
+        return runs
+
+    def _hand_back(self, outputs: list[Tensor]) -> None:
+        tensors = self._frame.tensors
+        for number, tensor in enumerate(outputs if self._is_static else ()):
+            tensor.copy_(tensors[Space.OUTPUT, number])
+        if self._host_writes:
+            self._pack.download()
+        for packed, array in self._host_writes:
+            array[...] = packed
+        for number in self._written.intersection(self._staged):
+            # Through `.data`, since version counters are for the caller to move.
+            self._seen(number).data.copy_(tensors[Space.STATE, number])
+
+
+def _state_lost() -> StateLostError:
+    return StateLostError(
+        "the GPU failed in the middle of a step, and this program's state is lost: some of it is "
+        "updated and some is not. Restore a checkpoint, and compile the step again."
+    )

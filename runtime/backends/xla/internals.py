@@ -1,0 +1,120 @@
+"""Every private jax and torch name that this layer uses."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jaxlib import xla_client
+
+from ....ir.types import Array, TensorType
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@functools.cache
+def host_device() -> Any:
+    """A CPU client of our own, which leaves the user's JAX uninitialized and unconfigured.
+
+    It runs a program on the calling thread. Handing it to another costs more than a small step.
+    """
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.devices()[0]
+
+
+def sharding_on(device: Any) -> Any:
+    newer = getattr(jax.sharding, "make_single_device_sharding", None)
+    return (newer or jax.sharding.SingleDeviceSharding)(device)
+
+
+def put(array: Array, sharding: Any, copy: bool) -> Any:
+    """`jax.device_put`, less its 0.1 ms. Without `copy`, aligned memory is shared."""
+    kind = jax.core.ShapedArray(array.shape, array.dtype)
+    devices = list(sharding.device_set)
+    return xla_client.batched_device_put(
+        kind, sharding, [array], devices, True, copy, enable_x64=True
+    )
+
+
+def serialized(compiled: Any) -> bytes:
+    """XLA's own form. JAX's `serialize_executable` wraps that in a pickle, which we never read."""
+    executable = compiled.runtime_executable()
+    return executable.client.serialize_executable(executable)
+
+
+def deserialized(
+    code: bytes, inputs: Sequence[TensorType], results: Sequence[TensorType], device: Any
+) -> Any:
+    """A `jax.stages.Compiled`, which is called twice as fast as the bare executable."""
+    from jax._src import stages
+    from jax._src.interpreters import pxla
+
+    if b"lapack" in code:
+        from jaxlib import lapack
+
+        lapack._lapack.initialize()  # Lowering does this. Without it, the call crashes.
+    devices, sharding = xla_client.DeviceList((device,)), sharding_on(device)
+    given, returned = (
+        [jax.core.ShapedArray(x.shape, x.dtype) for x in types] for types in (inputs, results)
+    )
+    executable = pxla.UnloadedMeshExecutable(
+        xla_executable=device.client.deserialize_executable(code, executable_devices=devices),
+        device_list=devices,
+        backend=device.client,
+        input_avals=given,
+        input_shardings=[sharding] * len(given),
+        output_avals=returned,
+        output_shardings=[sharding] * len(returned),
+        committed=True,
+        name="stored",
+        unordered_effects=[],
+        ordered_effects=[],
+        keepalive=[],
+        host_callbacks=[],
+        kept_var_idx=set(range(len(given))),
+        mut=None,
+        xla_in_layouts=[None] * len(given),
+        dispatch_in_layouts=[None] * len(given),
+        xla_out_layouts=[None] * len(returned),
+        all_args_info=None,
+        pgle_profiler=None,
+    )
+    described: Any = tuple(stages.ArgInfo(x, donated=False) for x in given), {}
+    return stages.Compiled(executable.load(), [], described, jax.tree.structure([0] * len(results)))
+
+
+def traced(run: Callable[[], object]) -> list[tuple[str, float]]:
+    """Each event's name and start in nanoseconds. Empty while the user's own profile is taken.
+
+    `jax.profiler.trace` would initialize the user's JAX.
+    """
+    from jaxlib import _profiler  # type: ignore[attr-defined]
+
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level, options.enable_hlo_proto = 0, False
+    try:
+        session = _profiler.ProfilerSession(options)
+        try:
+            run()
+        finally:
+            planes = session.stop_and_get_profile_data().planes
+    except jax.errors.JaxRuntimeError:
+        return []
+    return [(x.name, x.start_ns) for plane in planes for line in plane.lines for x in line.events]
+
+
+def memory_holders(tensor: Tensor) -> tuple[int, int, int]:
+    """Counts of what may keep a pointer into this tensor's memory.
+
+    These are the tensors on its storage, Python's references to the storage, and C++ references to
+    the tensor itself, as a DLPack export has. Those of a tensor that requires grad are autograd's.
+    """
+    import torch
+
+    storage = tensor.untyped_storage()
+    in_cpp = 1 if tensor.requires_grad else tensor._use_count()  # type: ignore[attr-defined]
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage), in_cpp
