@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from .errors import InvalidGraphError
 from .graph import Graph, Role
 from .registry import OPS, require
@@ -9,6 +11,12 @@ from .types import BOOL, FLOAT64, INT64, TensorType
 from .value import Value
 
 _NUMBER_TYPES = (TensorType(FLOAT64, ()), TensorType(INT64, ()))
+_ENABLED = os.environ.get("WHOLESTEP_VERIFY") == "1"
+
+
+def is_enabled() -> bool:
+    """Whether to verify what each pass produces. `WHOLESTEP_VERIFY=1` is read once, on import."""
+    return _ENABLED
 
 
 def verify(graph: Graph) -> None:
