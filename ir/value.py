@@ -12,6 +12,7 @@ from .errors import InvalidGraphError
 from .registry import OPS, define
 from .sizes.expressions import Symbolic, assuming
 from .source import Source, origin
+from .traits import DEFERRED
 from .types import Array, DType, Shape, TensorType, is_integer
 
 Scalar: TypeAlias = bool | int | float | complex
@@ -170,6 +171,7 @@ define(
     "size",
     lambda *, number, dtype: TensorType(dtype, ()),
     expand=lambda *, number, dtype: constant(number, dtype),
+    traits=[DEFERRED],
 )
 
 

@@ -11,9 +11,11 @@ The forms with dropout take a seed as their first operand. They drop the probabi
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-from ..registry import OPS, OpDef, define, require
+from ..registry import define, require
+from ..traits import ATTENTION
 from ..types import FLOAT32, TensorType, widened
 from ..value import Value, apply, results
 from .contraction import matmul
@@ -117,20 +119,43 @@ def _attention_grad(
     return tuple(cast(x, query.dtype) for x in (query_grad, key_grad, value_grad))
 
 
-define("attention", _infer_attention, expand=_attention)
-define("attention_grad", lambda *operands, **_: list(operands[3:6]), expand=_attention_grad)
+def _flops(query: TensorType, key: TensorType, value: TensorType, *bias: TensorType) -> int:
+    return 2 * math.prod(query.shape[:3]) * key.shape[2] * (query.shape[3] + value.shape[3])
 
 
-def _define_with_dropout(name: str, plain: OpDef) -> None:
-    def expand(seed: Value, *operands: Value, stream: int, rate: float, **attrs: Any) -> Any:
-        assert plain.expand is not None
-        return plain.expand(*operands, dropout=(seed, stream, rate), **attrs)
+def _define(
+    name: str, infer: Callable[..., Any], expand: Callable[..., Any], flops: Callable[..., int]
+) -> None:
+    """Defines the op, and its form with dropout, which has a seed before the same operands."""
 
-    define(name, lambda seed, *operands, **_: plain.infer(*operands), expand=expand)
+    def expand_dropout(
+        seed: Value, *operands: Value, stream: int, rate: float, **attrs: Any
+    ) -> Any:
+        return expand(*operands, dropout=(seed, stream, rate), **attrs)
+
+    define(
+        name,
+        infer,
+        expand=expand,
+        traits=[ATTENTION],
+        flops=lambda result, *operands, **_: flops(*operands),
+    )
+    define(
+        f"dropout_{name}",
+        lambda seed, *operands, **_: infer(*operands),
+        expand=expand_dropout,
+        traits=[ATTENTION],
+        flops=lambda result, seed, *operands, **_: flops(*operands),
+    )
 
 
-_define_with_dropout("dropout_attention", OPS["attention"])
-_define_with_dropout("dropout_attention_grad", OPS["attention_grad"])
+_define("attention", _infer_attention, _attention, _flops)
+_define(
+    "attention_grad",
+    lambda *operands, **_: list(operands[3:6]),
+    _attention_grad,
+    lambda *operands: 2 * _flops(*operands[3:]),
+)
 
 
 def attention(*operands: Value, causal: bool, scale: float) -> tuple[Value, ...]:

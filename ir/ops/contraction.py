@@ -40,7 +40,13 @@ def _dot(a: Array, b: Array, *, contract: AxisPairs, batch: AxisPairs) -> Array:
     return (left @ right).reshape(_infer_dot(*types, contract=contract, batch=batch).shape)
 
 
-define("dot", _infer_dot, _dot)
+def _flops(
+    result: TensorType, a: TensorType, b: TensorType, *, contract: AxisPairs, **_: object
+) -> int:
+    return 2 * result.size * math.prod(a.shape[axis] for axis in contract[0])
+
+
+define("dot", _infer_dot, _dot, flops=_flops)
 
 
 def dot(

@@ -10,6 +10,7 @@ import functools
 import math
 
 from ..registry import define, require
+from ..traits import CONVOLUTION
 from ..types import Shape, TensorType, widened
 from ..value import Value, apply
 from .contraction import matmul
@@ -109,9 +110,32 @@ def _weight_grad(grad: Value, x: Value, *, shape: Shape, window: Window, groups:
     return reshape(_product(_rows(grad, groups), patches, transpose_b=True), shape)
 
 
-define("conv", _infer_conv, expand=_conv)
-define("conv_input_grad", _infer_gradient, expand=_input_grad)
-define("conv_weight_grad", _infer_gradient, expand=_weight_grad)
+def _flops(output: TensorType, weight: TensorType) -> int:
+    """Given the types of the forward convolution. Each of its gradients takes as many."""
+    return 2 * output.size * math.prod(weight.shape[1:])
+
+
+define(
+    "conv",
+    _infer_conv,
+    expand=_conv,
+    traits=[CONVOLUTION],
+    flops=lambda output, x, weight, **_: _flops(output, weight),
+)
+define(
+    "conv_input_grad",
+    _infer_gradient,
+    expand=_input_grad,
+    traits=[CONVOLUTION],
+    flops=lambda x, grad, weight, **_: _flops(grad, weight),
+)
+define(
+    "conv_weight_grad",
+    _infer_gradient,
+    expand=_weight_grad,
+    traits=[CONVOLUTION],
+    flops=lambda weight, grad, x, **_: _flops(grad, weight),
+)
 
 
 def conv(x: Value, weight: Value, window: Window, groups: int) -> Value:

@@ -6,13 +6,25 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from ..patterns import under_broadcast
 from ..registry import define
+from ..traits import LITERAL
 from ..types import INT64, Array, DType, TensorType
 from ..value import Scalar, Value, apply, broadcast, constant
 
 define("input", lambda *, type: type)
-define("constant", lambda *, data: TensorType(data.dtype, data.shape), lambda *, data: data)
-define("iota", lambda *, shape: TensorType(INT64, shape), lambda *, shape: np.arange(shape[0]))
+define(
+    "constant",
+    lambda *, data: TensorType(data.dtype, data.shape),
+    lambda *, data: data,
+    traits=[LITERAL],
+)
+define(
+    "iota",
+    lambda *, shape: TensorType(INT64, shape),
+    lambda *, shape: np.arange(shape[0]),
+    traits=[LITERAL],
+)
 # Typed by its operand's `parts`, so the verifier checks it by itself.
 define("result", lambda whole, *, index: whole, lambda whole, *, index: whole[index])
 
@@ -37,6 +49,5 @@ def iota(size: int) -> Value:
 
 def uniform_constant(value: Value) -> Array | None:
     """The 0-d array that every element of `value` equals, if it is built that way."""
-    if value.op == "broadcast":
-        value = value.operands[0]
+    value = under_broadcast(value)
     return value.attrs["data"].reshape(()) if value.op == "constant" and value.size == 1 else None

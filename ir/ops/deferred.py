@@ -8,12 +8,11 @@ from typing import Any
 
 from ..registry import define, require
 from ..sizes import names_in
+from ..traits import DEFERRED
 from ..types import TensorType
 from ..value import Value, apply
 
 Builder = Callable[..., Any]
-DEFERRED = {"size", "strided_read", "strided_write"}
-"""The ops that only a graph with named dimensions has. Binding expands them."""
 
 
 def deferred(infer: Callable[..., Any]) -> Callable[[Builder], Builder]:
@@ -32,8 +31,7 @@ def deferred(infer: Callable[..., Any]) -> Callable[[Builder], Builder]:
             is_named = names_in((x.shape, *attrs.values()))
             return apply(name, x, **attrs) if is_named else build(x, **attrs)
 
-        define(name, infer, expand=expand)
-        DEFERRED.add(name)
+        define(name, infer, expand=expand, traits=[DEFERRED])
         return now_or_later
 
     return register

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..registry import define, require
+from ..traits import CHEAP, COMMUTATIVE, DISCONTINUOUS, Trait
 from ..types import (
     BOOL,
     COMPLEX64,
@@ -31,6 +32,7 @@ def _define(
     name: str,
     kinds: str,
     evaluate: Callable[..., Any],
+    *traits: Trait,
     result: Callable[[DType], DType] | None = None,
 ) -> Callable[..., Value]:
     """Defines an op on the element types whose `kind` is in `kinds`, and returns its builder."""
@@ -40,7 +42,7 @@ def _define(
         require(kind(first.dtype) in kinds, "not defined on this element type")
         return first if result is None else TensorType(result(first.dtype), first.shape)
 
-    define(name, infer, evaluate, elementwise=True)
+    define(name, infer, evaluate, elementwise=True, traits=traits)
     return lambda *operands: _elementwise(name, *operands)
 
 
@@ -81,11 +83,11 @@ def _complex_dtype(dtype: DType) -> DType:
     return COMPLEX64 if dtype == FLOAT32 else COMPLEX128
 
 
-neg = _define("neg", "iufc", np.negative)
-absolute = _define("abs", "iufc", np.abs, real_dtype)
-floor = _define("floor", "f", np.floor)
-ceil = _define("ceil", "f", np.ceil)
-round_even = _define("round", "f", np.rint)
+neg = _define("neg", "iufc", np.negative, CHEAP)
+absolute = _define("abs", "iufc", np.abs, CHEAP, result=real_dtype)
+floor = _define("floor", "f", np.floor, CHEAP, DISCONTINUOUS)
+ceil = _define("ceil", "f", np.ceil, CHEAP, DISCONTINUOUS)
+round_even = _define("round", "f", np.rint, CHEAP, DISCONTINUOUS)
 exp = _define("exp", "fc", np.exp)
 expm1 = _define("expm1", "fc", np.expm1)
 log = _define("log", "fc", np.log)
@@ -108,30 +110,31 @@ erf = _define("erf", "f", _per_element(math.erf))
 erfc = _define("erfc", "f", _per_element(math.erfc))
 erfinv = _define("erfinv", "f", _per_element(_erfinv))
 lgamma = _define("lgamma", "f", _per_element(_lgamma))
-invert = _define("not", "biu", np.invert)
-real = _define("real", "c", np.real, real_dtype)
-imag = _define("imag", "c", np.imag, real_dtype)
+invert = _define("not", "biu", np.invert, CHEAP)
+real = _define("real", "c", np.real, CHEAP, result=real_dtype)
+imag = _define("imag", "c", np.imag, CHEAP, result=real_dtype)
 
-add = _define("add", "iufc", np.add)
-sub = _define("sub", "iufc", np.subtract)
-mul = _define("mul", "iufc", np.multiply)
+add = _define("add", "iufc", np.add, CHEAP, COMMUTATIVE)
+sub = _define("sub", "iufc", np.subtract, CHEAP)
+mul = _define("mul", "iufc", np.multiply, CHEAP, COMMUTATIVE)
 div = _define("div", "iufc", _divide)
-rem = _define("rem", "iuf", np.fmod)  # Has the sign of the dividend.
+rem = _define("rem", "iuf", np.fmod, DISCONTINUOUS)  # Has the sign of the dividend.
 power = _define("pow", "fc", np.power)
 atan2 = _define("atan2", "f", np.arctan2)
 nextafter = _define("nextafter", "f", np.nextafter)
-maximum = _define("maximum", "biuf", np.maximum)  # NaN wins, here and in `minimum`.
-minimum = _define("minimum", "biuf", np.minimum)
-bitwise_and = _define("and", "biu", np.bitwise_and)
-bitwise_or = _define("or", "biu", np.bitwise_or)
-bitwise_xor = _define("xor", "biu", np.bitwise_xor)
-shift_left = _define("shift_left", "iu", np.left_shift)
-shift_right = _define("shift_right", "iu", np.right_shift)  # Keeps the sign of a signed type.
-make_complex = _define("complex", "f", _make_complex, _complex_dtype)
-eq = _define("eq", "biufc", np.equal, lambda _: BOOL)
-ne = _define("ne", "biufc", np.not_equal, lambda _: BOOL)
-lt = _define("lt", "biuf", np.less, lambda _: BOOL)
-le = _define("le", "biuf", np.less_equal, lambda _: BOOL)
+# These two propagate NaN.
+maximum = _define("maximum", "biuf", np.maximum, CHEAP, COMMUTATIVE)
+minimum = _define("minimum", "biuf", np.minimum, CHEAP, COMMUTATIVE)
+bitwise_and = _define("and", "biu", np.bitwise_and, CHEAP, COMMUTATIVE)
+bitwise_or = _define("or", "biu", np.bitwise_or, CHEAP, COMMUTATIVE)
+bitwise_xor = _define("xor", "biu", np.bitwise_xor, CHEAP, COMMUTATIVE)
+shift_left = _define("shift_left", "iu", np.left_shift, CHEAP)
+shift_right = _define("shift_right", "iu", np.right_shift, CHEAP)  # Arithmetic, on a signed type.
+make_complex = _define("complex", "f", _make_complex, CHEAP, result=_complex_dtype)
+eq = _define("eq", "biufc", np.equal, CHEAP, COMMUTATIVE, DISCONTINUOUS, result=lambda _: BOOL)
+ne = _define("ne", "biufc", np.not_equal, CHEAP, COMMUTATIVE, DISCONTINUOUS, result=lambda _: BOOL)
+lt = _define("lt", "biuf", np.less, CHEAP, DISCONTINUOUS, result=lambda _: BOOL)
+le = _define("le", "biuf", np.less_equal, CHEAP, DISCONTINUOUS, result=lambda _: BOOL)
 
 
 def _infer_select(condition: TensorType, a: TensorType, b: TensorType) -> TensorType:
@@ -151,9 +154,11 @@ def _infer_bitcast(x: TensorType, *, dtype: DType) -> TensorType:
     return TensorType(dtype, x.shape)
 
 
-define("select", _infer_select, np.where, elementwise=True)
-define("cast", _infer_cast, lambda x, *, dtype: x.astype(dtype), elementwise=True)
-define("bitcast", _infer_bitcast, lambda x, *, dtype: x.view(dtype), elementwise=True)
+define("select", _infer_select, np.where, elementwise=True, traits=[CHEAP])
+define("cast", _infer_cast, lambda x, *, dtype: x.astype(dtype), elementwise=True, traits=[CHEAP])
+define(
+    "bitcast", _infer_bitcast, lambda x, *, dtype: x.view(dtype), elementwise=True, traits=[CHEAP]
+)
 
 
 def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:

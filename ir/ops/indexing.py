@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..registry import define, require
+from ..traits import MOVEMENT
 from ..types import BOOL, INT64, Array, Shape, TensorType
 from ..value import Value, apply, broadcast, common_shape
 from .movement import positions
@@ -63,8 +64,8 @@ def _in_range(index: Array, *, low: int, high: int) -> np.bool_:
     return np.bool_(index.size == 0 or (low <= index.min() and index.max() < high))
 
 
-define("gather", _infer_gather, _gather)
-define("scatter", _infer_scatter, _scatter)
+define("gather", _infer_gather, _gather, traits=[MOVEMENT])
+define("scatter", _infer_scatter, _scatter, flops=lambda result, x, updates, *_, **__: updates.size)
 define("in_range", lambda index, *, low, high: TensorType(BOOL, ()), _in_range)
 
 

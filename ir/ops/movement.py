@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import sizes
 from ..registry import define, require
+from ..traits import KEEPS_AXES, MOVEMENT, VIEW
 from ..types import Array, Shape, TensorType
 from ..value import Operand, Value, apply, broadcast, constant
 from .creation import iota
@@ -84,14 +85,21 @@ def _pad(x: Array, fill: Array, *, padding: Padding) -> Array:
     return _update_slice(np.broadcast_to(fill, _padded_shape(x.shape, padding)), x, region=region)
 
 
-define("reshape", _infer_reshape, lambda x, *, shape: x.reshape(shape))
-define("transpose", _infer_transpose, lambda x, *, order: x.transpose(order))
-define("broadcast", _infer_broadcast, lambda x, *, shape: np.full(shape, x, x.dtype))
-define("slice", _infer_slice, lambda x, *, region: x[slices_of(region)])
-define("update_slice", _infer_update_slice, _update_slice)
-define("concat", _infer_concat, lambda *parts, axis: np.concatenate(parts, axis))
-define("pad", _infer_pad, _pad)
-define("reverse", lambda x, *, axes: x, lambda x, *, axes: np.flip(x, axes))
+define("reshape", _infer_reshape, lambda x, *, shape: x.reshape(shape), traits=[VIEW])
+define("transpose", _infer_transpose, lambda x, *, order: x.transpose(order), traits=[VIEW])
+define("broadcast", _infer_broadcast, lambda x, *, shape: np.full(shape, x, x.dtype), traits=[VIEW])
+define("slice", _infer_slice, lambda x, *, region: x[slices_of(region)], traits=[VIEW, KEEPS_AXES])
+define("update_slice", _infer_update_slice, _update_slice, traits=[MOVEMENT, KEEPS_AXES])
+define(
+    "concat",
+    _infer_concat,
+    lambda *parts, axis: np.concatenate(parts, axis),
+    traits=[MOVEMENT, KEEPS_AXES],
+)
+define("pad", _infer_pad, _pad, traits=[MOVEMENT, KEEPS_AXES])
+define(
+    "reverse", lambda x, *, axes: x, lambda x, *, axes: np.flip(x, axes), traits=[VIEW, KEEPS_AXES]
+)
 
 
 def reshape(x: Value, shape: Iterable[int]) -> Value:

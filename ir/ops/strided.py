@@ -13,6 +13,7 @@ from .. import ops
 from ..registry import define, require
 from ..sizes import is_symbolic
 from ..sizes.expressions import typical
+from ..traits import DEFERRED
 from ..types import INT64, Shape, TensorType
 from ..value import Value, apply
 
@@ -204,11 +205,17 @@ def _infer_write(memory: TensorType, value: TensorType, **view: Any) -> TensorTy
 
 
 # Which slices a view is made of depends on its sizes, so with named ones that waits for binding.
-define("strided_read", _infer_read, expand=lambda memory, **view: read(memory, Geometry(**view)))
+define(
+    "strided_read",
+    _infer_read,
+    expand=lambda memory, **view: read(memory, Geometry(**view)),
+    traits=[DEFERRED],
+)
 define(
     "strided_write",
     _infer_write,
     expand=lambda memory, value, **view: ops.reshape(
         write(memory, Geometry(**view), value), memory.shape
     ),
+    traits=[DEFERRED],
 )

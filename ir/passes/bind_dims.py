@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from .. import ops
+from .. import ops, traits
 from ..errors import InvalidGraphError
 from ..graph import Graph
 from ..ops import resampling as resampling
 from ..ops import strided as strided
-from ..ops.deferred import DEFERRED
 from ..registry import OPS
 from ..sizes import Symbolic
 from ..source import built_at, origin
@@ -67,6 +66,6 @@ def _rebuilt(op: str, operands: list[Value], attrs: dict[str, Any]) -> Value:
     if op == "result":
         return results(operands[0])[attrs["index"]]
     node = apply(op, *operands, **attrs)
-    if op in DEFERRED:
+    if op in traits.DEFERRED:
         return OPS[op].expand(*operands, **attrs)  # type: ignore[misc]
     return _BUILDERS[op](*operands, **attrs) if op in _BUILDERS else node
