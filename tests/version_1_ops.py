@@ -1,4 +1,4 @@
-"""What `artifacts/version_1_ops.wstep` was traced from. The file is fixed, and so is this."""
+"""What `version_1_ops.wstep` was traced from. The file is fixed, and so is this."""
 
 import torch
 import torch.nn.functional as F
