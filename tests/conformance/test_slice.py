@@ -1,36 +1,53 @@
-"""A seeded slice of the OpInfo sweep. `make conformance` runs all of it."""
+"""A fixed slice of the OpInfo sweep. `make conformance` runs all of it."""
 
-import random
 from pathlib import Path
 
 import pytest
 import torch
 
-ENTRIES = 12
+FLOAT32_ENTRIES = """linalg.lstsq unsafe_split nn.functional.pdist to nn.functional.conv3d
+nn.functional.avg_pool2d var.unbiased index_reduce.prod split atleast_3d
+nn.functional.interpolate.nearest-exact nn.functional.l1_loss"""
+SLICES = {
+    ("cpu", "float32", "forward"): FLOAT32_ENTRIES,
+    ("cpu", "float32", "gradients"): """nn.functional.max_unpool3d.grad take masked.median expm1
+        index_reduce.mean dsplit nn.functional.fractional_max_pool3d float addr special.ndtri
+        tensordot bmm""",
+    ("cpu", "int64", "forward"): """zero_ digamma positive special.i0e reciprocal fft.hfft2
+        fft.hfftn unsqueeze_copy matmul unique_consecutive log10 isclose""",
+    ("cpu", "float16", "forward"): """nn.functional.max_unpool3d.grad index_reduce.mean repeat char
+        std le stack sparse.mm.reduce linalg.vector_norm nn.functional.local_response_norm
+        randn_like masked.argmax""",
+    ("xla:cpu", "float32", "forward"): FLOAT32_ENTRIES,
+    ("ndarray", "bfloat16", "forward"): """nn.functional.linear_cross_entropy cov stack trapezoid
+        softmax.with_dtype diagonal_scatter frac polygamma.polygamma_n_0 tensor_split square amax
+        char""",
+    ("ndarray", "complex64", "forward"): """slice linalg.qr pow unbind linalg.cholesky unfold_copy
+        scatter_add add __rmul__ outer transpose _unsafe_masked_index_put_accumulate""",
+    ("ndarray", "float64", "inplace"): """polygamma.polygamma_n_2 nn.functional.rrelu resize_as_ tan
+        tril nn.functional.silu rsqrt frac copysign cosh index_fill uniform""",
+}
+NOT_PASSED = {
+    "unique_consecutive": (
+        "refused",
+        "the shape that aten.unique_consecutive.default returns depends on tensor data, and a "
+        "graph's shapes are fixed",
+    ),
+    "sparse.mm.reduce": ("refused", "only dense tensors with memory can be captured"),
+    "uniform": ("excluded", "random; only shapes and dtypes are compared"),
+}
+"""The status and the cause of each entry that does not pass. All others must."""
+SAMPLES = 2
 
 
-@pytest.mark.parametrize(
-    ("device", "dtype", "mode"),
-    [
-        ("cpu", torch.float32, "forward"),
-        ("cpu", torch.float32, "gradients"),
-        ("cpu", torch.int64, "forward"),
-        ("cpu", torch.float16, "forward"),
-        ("xla:cpu", torch.float32, "forward"),
-        ("ndarray", torch.bfloat16, "forward"),
-        ("ndarray", torch.complex64, "forward"),
-        ("ndarray", torch.float64, "inplace"),
-    ],
-    ids=str,
-)
-def test_entries_match_eager_or_are_refused(monkeypatch, device, dtype, mode):
+@pytest.mark.parametrize(("device", "dtype", "mode"), SLICES)
+def test_each_entry_matches_eager_or_is_refused_as_listed(monkeypatch, device, dtype, mode):
     monkeypatch.syspath_prepend(Path(__file__).parent)
-    import opinfo_entries
-    import opinfo_judge
+    from opinfo_entries import entries
+    from opinfo_judge import judge
 
-    entries = opinfo_entries.entries()
-    names = [name for name, x in entries.items() if opinfo_judge.applies(x, dtype, mode)]
-    chosen = random.Random(f"{dtype} {mode}").sample(names, ENTRIES)
-    verdicts = {name: opinfo_judge.judge(entries[name], device, dtype, mode, 2) for name in chosen}
-    assert {name: x for name, x in verdicts.items() if x.status in ("crash", "WRONG")} == {}
-    assert sum(x.status == "pass" for x in verdicts.values()) >= ENTRIES * 2 / 3
+    names = SLICES[device, dtype, mode].split()
+    verdicts = {x: judge(entries()[x], device, getattr(torch, dtype), mode, SAMPLES) for x in names}
+    outcomes = {name: (verdict.status, verdict.detail) for name, verdict in verdicts.items()}
+    assert outcomes == {name: NOT_PASSED.get(name, ("pass", "")) for name in names}
+    assert [name for name, verdict in verdicts.items() if verdict.fallbacks] == []
