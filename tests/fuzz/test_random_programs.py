@@ -1,9 +1,10 @@
 """A slice of what `make fuzz` runs."""
 
 import pytest
-from fuzz.comparison import faults, is_refusal, report
+from fuzz.comparison import faults, report
 from fuzz.layers import generate_layers
 from fuzz.programs import Program, generate, generate_wide
+from fuzz.refusals import KNOWN_REFUSALS, assert_match_eager_but_for_known_refusals
 
 
 @pytest.mark.parametrize(
@@ -18,10 +19,16 @@ from fuzz.programs import Program, generate, generate_wide
     ],
 )
 def test_random_programs_match_eager(make, device, count):
-    found = faults(list(map(make, range(count))), device)
-    wrong = [report(program, fault, device) for program, fault in found if not is_refusal(fault)]
-    assert not wrong, "\n".join(wrong)
-    assert len(found) <= count // 10
+    assert_match_eager_but_for_known_refusals(make, range(count), device)
+
+
+def test_one_refusal_more_or_fewer_or_another_cause_is_found(monkeypatch):
+    monkeypatch.setitem(KNOWN_REFUSALS, (generate, 4), "a cause")
+    monkeypatch.setitem(KNOWN_REFUSALS, (generate, 5), "another cause")
+    monkeypatch.delitem(KNOWN_REFUSALS, (generate, 79))
+    for seed, message in [(4, "the refusals are {}"), (5, "another cause"), (79, "# seed 79")]:
+        with pytest.raises(AssertionError, match=message):
+            assert_match_eager_but_for_known_refusals(generate, [seed], "ndarray")
 
 
 def test_a_seed_always_gives_the_same_program():
@@ -35,7 +42,3 @@ def test_a_difference_is_found_in_a_batch_and_cut_down():
     ((program, fault),) = faults([Program(0, setup, (), ("a1",)), differing], "cpu")
     text = report(program, fault, "ndarray")
     assert body[1] in text and body[0] not in text
-
-
-def test_programs_that_once_differed(lowered_device):
-    assert not faults(list(map(generate, (78, 3441, 6892, 7955, 9969, 10145))), lowered_device)

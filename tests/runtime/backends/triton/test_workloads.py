@@ -1,11 +1,17 @@
 """Random programs and the nine small workloads in the interpreter. `make test-triton` runs more."""
 
+import dataclasses
+import functools
+
 import pytest
-from fuzz.comparison import faults, is_refusal, report
 from fuzz.programs import generate
+from fuzz.refusals import assert_match_eager_but_for_known_refusals
 
 import gpu_check
-import gpu_jobs
+import wholestep as ws
+from agreement import Reference, results
+from gpu_jobs import CHECKED_CALLS
+from gpu_workloads import build
 from triton_support import DEVICE, IS_CHOSEN
 
 IN_CI = ("train_mlp", "train_pinn", "train_gru", "train_llama", "infer_resnet18", "infer_minilm")
@@ -13,11 +19,16 @@ IN_CI = ("train_mlp", "train_pinn", "train_gru", "train_llama", "infer_resnet18"
 
 @pytest.mark.parametrize("name", gpu_check.WORKLOADS if IS_CHOSEN else IN_CI)
 def test_a_small_workload_matches_eager_with_one_capture_and_no_fallback(name):
-    assert gpu_jobs.check(name, DEVICE, "cpu").startswith("error ")
+    twin = functools.partial(build, name, small=True)
+    reference = Reference.of(twin, dataclasses.replace(twin(), checked_calls=CHECKED_CALLS))
+    step = ws.compile(twin().step, DEVICE)
+    found = results(step, reference.batches)
+    assert found.shape == reference.exact.shape
+    assert reference.distance(found) <= reference.bound
+    report = ws.explain(step)
+    assert (report.device, report.captures, report.fallbacks) == (DEVICE, 1, [])
 
 
 def test_random_programs_match_eager():
-    found = [pair for seed in range(30) for pair in faults([generate(seed)], DEVICE)]
-    wrong = [report(program, fault, DEVICE) for program, fault in found if not is_refusal(fault)]
-    assert not wrong, "\n".join(wrong)
-    assert len(found) <= 3
+    for seed in range(30):
+        assert_match_eager_but_for_known_refusals(generate, [seed], DEVICE)
