@@ -1,5 +1,19 @@
 """PyTorch in, graph out. This layer alone knows ATen, type promotion and aliasing.
 
-The modules here record tensor ops. `rules` translates them, `tracking` follows the Python objects
-around them, and `replay` applies a finished graph's effects to those objects on every call.
+From the bottom up. Each part imports only those before it:
+
+    recording     the graph being built; `context` says which one this thread is in
+    binding       ties a finished graph to live Python objects, on every call
+    scalars       symbolic Python numbers
+    shapes        the type, shape and strides of each op's result
+    tensors       the tensors that user code sees, and their memory
+    tracking      state outside tensor memory: objects, gradients, optimizers, generators
+    rules         the meaning of each ATen op in the IR
+    dispatch      intercepts ATen calls and picks their rule
+    control_flow  torch.cond and torch.while_loop
+    patches       intercepts all that is not an ATen call
+    session       joins these for one capture, and starts and stops it
+    autodiff      the backward pass of a compiled call
+    assemble      turns a finished session into a graph with its guards and effects
+    function, scope, dynamic, export    the entry points
 """

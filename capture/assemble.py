@@ -1,4 +1,4 @@
-"""Turns what a recorder has gathered into a CapturedGraph, and closes the recorder."""
+"""Turns what a session has recorded into a CapturedGraph, and completes the session."""
 
 from __future__ import annotations
 
@@ -37,12 +37,12 @@ from .binding.slots import Slot
 from .binding.trees import Flattened
 from .context import suspended
 from .dtypes import torch_dtype
-from .externals import External
 from .frames import user_source
 from .geometry import Geometry
 from .outputs import Outputs
-from .recorder import Recorder
-from .tensor import CapturedTensor
+from .session import Session
+from .tensors.captured import CapturedTensor
+from .tensors.cells import External
 from .tracking.gradients import GradRecord, get_grad
 from .tracking.python_writes import PythonWrites
 
@@ -64,16 +64,17 @@ class Boundary:
     backward: BackwardRecording | None = None
 
 
-def assemble(recorder: Recorder, boundary: Boundary, result: Any) -> CapturedGraph:
+def assemble(session: Session, boundary: Boundary, result: Any) -> CapturedGraph:
     with suspended():
-        captured = _Assembly(recorder, boundary).build(result)
+        captured = _Assembly(session, boundary).build(result)
     return captured if boundary.backward is None else boundary.backward.attach(captured)
 
 
 class _Assembly:
-    def __init__(self, recorder: Recorder, boundary: Boundary) -> None:
-        self.recorder, self.boundary = recorder, boundary
-        self.outputs = Outputs(recorder, boundary.stand_ins)
+    def __init__(self, session: Session, boundary: Boundary) -> None:
+        self.session, self.boundary = session, boundary
+        self.memory, self.trackers = session.memory, session.trackers
+        self.outputs = Outputs(self.memory, self.trackers, boundary.stand_ins)
         self.writes = list(boundary.writes)
         self.rebound_entries: set[Entry] = set()
         self.has_grad: list[tuple[External, bool]] = []
@@ -84,10 +85,10 @@ class _Assembly:
         self.still_fixed: list[Any] = []
 
     def build(self, result: Any) -> CapturedGraph:
-        recorder, outputs = self.recorder, self.outputs
-        recorder.randomness.verify()
+        memory, objects, outputs = self.memory, self.trackers.objects, self.outputs
+        self.trackers.generators.verify()
         self._optimizer_writes()
-        python = PythonWrites(recorder, self.boundary.declared)
+        python = PythonWrites(memory, self.trackers, self.boundary.declared)
         self.writes += [(effects.SetSlot(change.slot), change.new) for change in python.rebindings]
         builders = [outputs.builder(x) for x in (result, *(value for _, value in self.writes))]
         call = self._rebound_slots(python)
@@ -98,37 +99,38 @@ class _Assembly:
             backward.record(outputs.tensors, recipes)
 
         undeclared = self.boundary.undeclared
-        externals = [x for x in recorder.externals.all if x.placeholder not in self.absent]
+        externals = [x for x in memory.externals.all if x.placeholder not in self.absent]
         externals = [external for external in externals if external not in undeclared]
         updates, write_backs = self._write_backs(externals)
         outputs.values += backward.reads if backward else []
         if undeclared:
             self._require_unused(undeclared, recipes)
-        recorder.close()
-        graph, conditions = self._graphs(externals, updates)
+        self.session.complete()
+        number_origins = self.session.numbers.origins()
+        graph, conditions = self._graphs(externals, updates, number_origins)
         in_graph = {entry.value for entry in graph.inputs}
         tensors = [self._tensor_input(x, x.placeholder in in_graph) for x in externals]
         numbers = graph.inputs_of(Role.NUMBER)
         numbers += [x for x in conditions.inputs_of(Role.NUMBER) if x not in in_graph]
         assumptions = self._assumptions(call, externals, conditions, numbers)
         used: list[Any] = [x.origin.tensor for x in externals if isinstance(x.origin, Fixed)]
-        used += filter(recorder.externals.reach_into, recorder.objects.arrays)
+        used += filter(memory.externals.reach_into, objects.arrays)
         python.guard(assumptions.objects, [*used, *(x.optimizer for x in assumptions.optimizers)])
         return CapturedGraph(
             graph,
             tensors,
-            [recorder.numbers[placeholder] for placeholder in numbers],
+            [number_origins[placeholder] for placeholder in numbers],
             assumptions,
             recipes,
             write_backs,
             [effect for effect, _ in self.writes],
             lambda built, computed: [builder(built, computed) for builder in builders],
-            modules=outermost_modules(recorder.objects.seen, recorder.objects.labels, used),
+            modules=outermost_modules(objects.seen, objects.labels, used),
         )
 
     def _require_unused(self, undeclared: dict[External, int], recipes: list[TensorRecipe]) -> None:
         used = {recipe.base for recipe in recipes}
-        used |= {record.owner.origin for record in self.recorder.gradients.records.values()}
+        used |= {record.owner.origin for record in self.trackers.gradients.records.values()}
         for external, capture_id in undeclared.items():
             if external.was_read or external.changed or external.origin in used:
                 raise UndeclaredInputError(
@@ -138,7 +140,7 @@ class _Assembly:
                 )
 
     def _optimizer_writes(self) -> None:
-        for tracked in self.recorder.optimizers.tracked.values():
+        for tracked in self.trackers.optimizers.tracked.values():
             tracked.require_groups_unchanged()
             for entry, value in tracked.entries():
                 if entry not in tracked.given or tracked.given[entry] is not value:
@@ -147,7 +149,7 @@ class _Assembly:
                     tracked.guard.written.append(entry)
 
     def _gradient_writes(self) -> None:
-        gradients = self.recorder.gradients
+        gradients = self.trackers.gradients
         owners = [id(record.owner.real) for record in gradients.records.values()]
         if len(set(owners)) < len(owners):
             raise CaptureError(
@@ -169,7 +171,7 @@ class _Assembly:
             placeholder = record.carried.place.cell.external.placeholder  # type: ignore[union-attr]
             self.absent[placeholder] = ops.full_like(placeholder, 0)
             must_agree = must_agree or not record.zeroed
-        elif record.before is not None and self.recorder.externals.find(record.before):
+        elif record.before is not None and self.memory.externals.find(record.before):
             must_agree = must_agree or not record.settled or (not kept and final is not None)
         if must_agree:
             self.has_grad.append((owner, record.before is not None))
@@ -179,29 +181,29 @@ class _Assembly:
         if is_new and isinstance(owner.origin, Fixed) and not final.requires_grad:
             view = Geometry.contiguous(owner.view.shape, owner.order)
             memory = External(GradOf(owner.origin), view, owner.home.dtype, owner.home.device)
-            value = self.recorder.read(final)
+            value = self.memory.read(final)
             self.fresh[memory] = (
                 value if memory.order is None else ops.transpose(value, memory.order)
             )
-            self.recorder.externals.add(memory)
+            self.memory.externals.add(memory)
         else:
             self.writes.append((effects.SetTensorAttribute(owner.origin, "grad"), final))
 
     def _rebound_slots(self, python: PythonWrites) -> Flattened:
         """Makes what the step found in a slot that it rebinds an argument of the call."""
-        recorder, call = self.recorder, self.boundary.call.fork()
+        memory, objects, call = self.memory, self.trackers.objects, self.boundary.call.fork()
         for change in python.rebindings:
             found = Flattened((change.old,), {}).tensors
-            used = [external for external in map(recorder.externals.find, found) if external]
+            used = [external for external in map(memory.externals.find, found) if external]
             # A tensor that the step can reach in two ways may have been read through the other.
-            if any(recorder.objects.reference_count(x.real) > 1 for x in used):
+            if any(objects.reference_count(x.real) > 1 for x in used):
                 self.still_fixed.append(change.slot)
             elif used or change.was_read:
                 self.rebound.append(ReboundSlot(change.slot, call.describe(change.old)))
                 for external in used:
                     assert external.real is not None
                     old, external.origin = external.origin, Leaf(call.position(external.real))
-                    for other in recorder.externals.all:
+                    for other in memory.externals.all:
                         if isinstance(other.origin, GradOf) and other.origin.owner is old:
                             other.origin = GradOf(external.origin)
         return call
@@ -234,23 +236,24 @@ class _Assembly:
         return updates, write_backs
 
     def _graphs(
-        self, externals: Sequence[External], updates: dict[Value, Value]
+        self,
+        externals: Sequence[External],
+        updates: dict[Value, Value],
+        numbers: dict[Value, NumberOrigin],
     ) -> tuple[Graph, Graph]:
         """The program and its conditions, cleaned up, each with only the inputs that it needs."""
-        recorder = self.recorder
+        recorder = self.session.recorder
         inputs = [
             Input(x.placeholder, Role.ARGUMENT if self._is_per_call(x.origin) else Role.STATE, name)
             for x in externals
             for name in [self._name(x)]
         ]
-        inputs += [
-            Input(x, Role.NUMBER, _number_name(found)) for x, found in recorder.numbers.items()
-        ]
+        inputs += [Input(x, Role.NUMBER, _number_name(found)) for x, found in numbers.items()]
         inputs = _with_unique_names(inputs)
         graphs = []
         for whole in (
             Graph(inputs, self.outputs.values, updates, recorder.checks),
-            Graph(inputs, [], {}, recorder.host.conditions),
+            Graph(inputs, [], {}, recorder.host_values.conditions),
         ):
             graph = recorder.simplified(whole, self.absent)
             # A write of the old contents is dropped here, but still counts as a write to Python.
@@ -260,7 +263,7 @@ class _Assembly:
         return graphs[0], graphs[1]
 
     def _label(self, tensor: Any) -> str:
-        return self.recorder.objects.labels.get(id(tensor)) or "tensor"
+        return self.trackers.objects.labels.get(id(tensor)) or "tensor"
 
     def _name(self, external: External) -> str:
         origin = external.origin
@@ -301,7 +304,7 @@ class _Assembly:
         conditions: Graph,
         numbers: list[Value],
     ) -> Assumptions:
-        recorder = self.recorder
+        offset_matters = self.memory.externals.offset_matters
         found: dict[Value, int | Origin] = {x.placeholder: x.origin for x in externals}
         found |= {placeholder: index for index, placeholder in enumerate(numbers)}
         located = (Located(i, x.span, x.changed) for i, x in enumerate(externals) if x.span)
@@ -309,21 +312,21 @@ class _Assembly:
         assumed = Assumptions(
             call.structure,
             call.strides,
-            recorder.modes,
+            self.session.ambient_modes,
             conditions,
             [found[entry.value] for entry in conditions.inputs],
             shared,
-            [tracked.guard for tracked in recorder.optimizers.tracked.values()],
+            [tracked.guard for tracked in self.trackers.optimizers.tracked.values()],
             rebound=self.rebound,
             rebound_entries=self.rebound_entries,
             pinned=self.boundary.pinned,
             offsets=[
                 (x.origin, x.view.offset)
-                for x in recorder.offset_matters
+                for x in offset_matters
                 if isinstance(x.origin, Fixed | Leaf)
             ],
             has_grad=[(x.origin, present, self._name(x)) for x, present in self.has_grad],
-            views_arguments=self.outputs.views_arguments or bool(shared or recorder.offset_matters),
+            views_arguments=self.outputs.views_arguments or bool(shared or offset_matters),
         )
         for slot in self.still_fixed:
             assumed.objects.add(slot)
@@ -338,7 +341,7 @@ class _Assembly:
                 assumed.objects.add_all(
                     vars(guard.optimizer).get(name, {}), f"the optimizer's {name}"
                 )
-        for leaf in self.recorder.gradients.leaves.values():
+        for leaf in self.trackers.gradients.leaves.values():
             if not internals.has_hooks(leaf):
                 assumed.hookless.append(leaf)
                 continue

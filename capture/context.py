@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Generic, TypeVar
 
 from torch import Tensor
 
@@ -13,9 +13,9 @@ from ..ir.errors import OutsideScopeError
 from ..ir.source import Source
 from . import internals
 from .frames import user_source
+from .recording.recorder import Recorder
 
-if TYPE_CHECKING:
-    from .recorder import Recorder
+T = TypeVar("T")
 
 
 class StandIn(Tensor):
@@ -25,6 +25,8 @@ class StandIn(Tensor):
 
 
 class _Active(threading.local):
+    """`recorder` is None outside a capture, and while one is suspended."""
+
     recorder: Recorder | None = None
 
 
@@ -45,6 +47,30 @@ def current() -> Recorder:
     if active.recorder is None:
         raise outside_scope()
     return active.recorder
+
+
+class CurrentPart(threading.local, Generic[T]):
+    """Like `current`, for a part of the capture that a higher layer defines.
+
+    PyTorch calls our rules and patches with its own arguments only, so they look up what they need.
+    """
+
+    part: T
+
+    def __call__(self) -> T:
+        if active.recorder is None:
+            raise outside_scope()
+        return self.part
+
+    @contextlib.contextmanager
+    def set_to(self, part: T) -> Iterator[None]:
+        outer = dict(vars(self))  # A suspended capture may have one, and gets it back.
+        self.part = part
+        try:
+            yield
+        finally:
+            del self.part
+            vars(self).update(outer)
 
 
 @contextlib.contextmanager

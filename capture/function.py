@@ -18,9 +18,9 @@ from .binding.effects import RefillArgument, refillable
 from .binding.origins import Leaf
 from .binding.trees import Flattened, map_leaves, split
 from .context import suspended
-from .dynamic.sizes import NamedSizes
 from .frames import user_source
-from .recorder import Recorder
+from .session import Session
+from .shapes.named_sizes import NamedSizes
 
 
 def capture_call(
@@ -29,36 +29,36 @@ def capture_call(
     kwargs: dict[str, Any],
     max_nodes: int,
     differentiable: bool = False,
-    named: NamedSizes | None = None,
+    named_sizes: NamedSizes | None = None,
 ) -> CapturedGraph:
     """If `differentiable`, and a result needs a gradient, the graph comes with a backward pass."""
     call = Flattened(args, kwargs)
-    recorder = Recorder(max_nodes, named)
+    session = Session(max_nodes, named_sizes)
     try:
-        recorder.start()
-        backward = BackwardRecording(recorder) if differentiable else None
+        session.start()
+        backward = BackwardRecording(session) if differentiable else None
         with internals.without_saved_tensor_hooks():
             return _record(
-                recorder, function, Boundary(call, {}, {}, backward=backward), args, kwargs
+                session, function, Boundary(call, {}, {}, backward=backward), args, kwargs
             )
     except (RuntimeError, IndexError) as error:
-        recorder.explain(error)
+        session.recorder.explain(error)
         raise
     finally:
-        recorder.stop()
+        session.stop()
 
 
 def _record(
-    recorder: Recorder,
+    session: Session,
     function: Callable[..., Any],
     boundary: Boundary,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> CapturedGraph:
-    call = boundary.call
-    recorder.objects.watch_function(function)
+    call, objects = boundary.call, session.trackers.objects
+    objects.watch_function(function)
     for argument in call.objects:
-        recorder.objects.watch(argument, type(argument).__name__, is_argument=True)
+        objects.watch(argument, type(argument).__name__, is_argument=True)
     given: dict[int, Tensor] = {}
 
     def stand_in(value: Any, name: str) -> Any:
@@ -66,13 +66,13 @@ def _record(
             return value
         if id(value) not in given:
             position = call.position(value)
-            if value.requires_grad and id(value) in recorder.objects.seen:
+            if value.requires_grad and id(value) in objects.seen:
                 # One autograd leaf, however the step reaches it.
                 boundary.pinned.append((position, value))
                 given[id(value)] = value
             else:
                 leaf = Leaf(position)
-                external, captured = recorder.argument(value, leaf)
+                external, captured = session.argument(value, leaf)
                 given[id(value)] = captured
                 if boundary.backward is not None:
                     given[id(value)] = boundary.backward.argument(external, captured)
@@ -91,9 +91,9 @@ def _record(
     result = function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
     for position, (container, old) in enumerate(zip(containers, before, strict=True)):
         if _differs(old, _entries(container)):
-            is_shared = id(call.containers[position]) in recorder.objects.seen
+            is_shared = id(call.containers[position]) in objects.seen
             boundary.writes.append((RefillArgument(position), _new_contents(container, is_shared)))
-    return assemble(recorder, boundary, result)
+    return assemble(session, boundary, result)
 
 
 def _entries(container: Any) -> tuple[Any, list[Any]]:

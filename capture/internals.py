@@ -28,11 +28,27 @@ RUN_BACKWARD = "_engine_run_backward"
 TOTAL_NORM = "_get_total_norm"
 IS_ALL_TRUE = "_is_all_true"
 STEP_WAS_CALLED = "_opt_called"
-MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+PARAMETER_TABLE = "_parameters"
+MODULE_TABLES = (PARAMETER_TABLE, "_buffers", "_modules")
 _HOOK_TABLES = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 MODULE_HOOKS = tuple(f"_{name}" for name in _HOOK_TABLES)
 OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+SCALER_START = "_lazy_init_scale_growth_tracker"
+SCALER_STEP_IF_FINITE = "_maybe_opt_step"
+SCALER_OPTIMIZER_STATES = "_per_optimizer_states"
+SCALER_SETTINGS = (
+    "_scale",
+    "_growth_tracker",
+    "_growth_factor",
+    "_backoff_factor",
+    "_growth_interval",
+)
+STEP_SKIPS_OVERFLOW = "_step_supports_amp_scaling"
+HIGHER_ORDER_UTILS = sys.modules["torch._higher_order_ops.utils"]
+_ENTRY = "_hop_compile_and_call"
+HIGHER_ORDER_ENTRY = _ENTRY if hasattr(HIGHER_ORDER_UTILS, _ENTRY) else ""
+"""The function by which torch.cond and its like hand their call to Dynamo. Older torch has none."""
 
 bump_versions: Callable[[Sequence[Tensor]], None] = _C._increment_version
 dict_version: Callable[[dict[Any, Any]], int] = _C._dynamo.guards.dict_version
@@ -199,9 +215,9 @@ def tree_node(value: object) -> Any:
     return _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(value))
 
 
-def higher_order_entry() -> tuple[Any, str]:
-    """The function by which torch.cond and its like hand their call to Dynamo."""
-    return sys.modules["torch._higher_order_ops.utils"], "_hop_compile_and_call"
+def higher_order_name(operator: Callable[..., Any]) -> str:
+    """The public name, such as "cond", of what is passed to `HIGHER_ORDER_ENTRY`."""
+    return operator.__name__.removesuffix("_wrapper").removesuffix("_op").strip("_")
 
 
 def redefines_functions(cls: type[Tensor]) -> bool:
@@ -226,6 +242,10 @@ def is_data_access(error: BaseException | None) -> bool:
 
 def check_batch_norm_input(module: BatchNorm, x: Tensor) -> None:
     module._check_input_dim(x)
+
+
+def create_adam_state(optimizer: Any, group: dict[str, Any]) -> None:
+    optimizer._init_group(group, *([] for _ in range(6)))
 
 
 def unhooked_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ import copy
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -20,20 +20,21 @@ from .binding.origins import Leaf
 from .binding.results import TensorRecipe
 from .binding.trees import split, split_object
 from .frames import user_source
-from .memory import Cell
-from .numbers import number_of
-from .tensor import CapturedTensor
-
-if TYPE_CHECKING:
-    from .recorder import Recorder
+from .scalars.numbers import number_of, own_number
+from .tensors.captured import CapturedTensor
+from .tensors.cells import Cell
+from .tensors.memory import TensorMemory
+from .tracking.trackers import Trackers
 
 Builder: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], Any]
 """From the built tensors and the graph's outputs to one Python value."""
 
 
 class Outputs:
-    def __init__(self, recorder: Recorder, stand_ins: dict[int, Leaf]) -> None:
-        self._recorder, self._stand_ins = recorder, stand_ins
+    def __init__(
+        self, memory: TensorMemory, trackers: Trackers, stand_ins: dict[int, Leaf]
+    ) -> None:
+        self._memory, self._trackers, self._stand_ins = memory, trackers, stand_ins
         self.values: list[Value] = []
         self.views_arguments = False
         self._tensors: dict[int, tuple[int, Tensor]] = {}
@@ -50,16 +51,16 @@ class Outputs:
     def builder(self, value: Any) -> Builder:
         """No builder may hold a captured value, which would keep the whole capture alive."""
         if isinstance(value, Tensor):
-            self._recorder.place(value)  # A real tensor that is only passed on is an input too.
+            self._memory.place(value)  # A real tensor that is only passed on is an input too.
             index, _ = self._tensors.setdefault(id(value), (len(self._tensors), value))
             return lambda tensors, outputs: tensors[index]
         if number_of(value) is not None:
-            position = self.add(self._recorder.own_number(value).value)
+            position = self.add(own_number(value, self._memory.recorder).value)
             return lambda tensors, outputs: outputs[position].item()
         if isinstance(value, torch.Size) and any(map(number_of, value)):
             sizes = self.builder(tuple(value))
             return lambda tensors, outputs: torch.Size(sizes(tensors, outputs))
-        objects = self._recorder.objects
+        objects = self._trackers.objects
         branch = None if id(value) in objects.seen else split(value)
         if branch is None and any(True for _ in objects.captured_within(value)):
             branch = split_object(value)
@@ -82,24 +83,24 @@ class Outputs:
     def recipes(self) -> list[TensorRecipe]:
         """One for each tensor that a builder has asked for. Call it once, after all of those."""
         tensors = self.tensors
-        sharing = collections.Counter(self._recorder.place(tensor).cell for tensor in tensors)
+        sharing = collections.Counter(self._memory.place(tensor).cell for tensor in tensors)
         wholes: dict[Cell, int] = {}
         recipes = [self._recipe(tensor, sharing, wholes) for tensor in tensors]
-        externals = self._recorder.externals.all
+        externals = self._memory.externals.all
         wanting = tuple(x.origin for x in externals if x.real is not None and x.real.requires_grad)
         return [replace(x, wanting=wanting) if x.autograd == "refuses" else x for x in recipes]
 
     def _recipe(
         self, tensor: Tensor, sharing: collections.Counter[Cell], wholes: dict[Cell, int]
     ) -> TensorRecipe:
-        recorder = self._recorder
+        memory = self._memory
         if not isinstance(tensor, CapturedTensor):
-            return TensorRecipe(recorder.external(tensor).origin, autograd="base's")
+            return TensorRecipe(memory.external(tensor).origin, autograd="base's")
         if id(tensor) in self._stand_ins:
             return TensorRecipe(self._stand_ins[id(tensor)], autograd="base's")
-        cell, view, dtype, _ = recorder.place(tensor)
+        cell, view, dtype, _ = memory.place(tensor)
         autograd: Literal["none", "leaf", "refuses", "base's"] = "none"
-        if recorder.gradients.awaits_backward(tensor):
+        if self._trackers.gradients.awaits_backward(tensor):
             autograd = "leaf" if tensor.is_leaf else "refuses"
         external = cell.external
         if external and external.place is external.home and external.view == external.home.view:
@@ -113,7 +114,7 @@ class Outputs:
             if cell not in wholes:
                 wholes[cell] = self.add(cell.contents)
             return output(wholes[cell], view, tensor.dtype, tensor.is_conj())
-        value = recorder.read(tensor)
+        value = memory.read(tensor)
         if view.memory_order() is None:
             return output(self.add(value))
         position = self.add(geometry.in_memory_order(value, view))

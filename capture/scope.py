@@ -16,17 +16,16 @@ from ..ir.options import Options
 from ..ir.value import ancestors
 from .assemble import Boundary, assemble
 from .binding.captured import CapturedGraph
-from .binding.origins import Leaf, Seed
+from .binding.origins import Leaf
 from .binding.trees import Flattened, plain_attributes
 from .context import active, outside_scope, suspended
-from .externals import External
 from .frames import user_source
-from .interception import record_functions_in
-from .numbers import number_of
-from .recorder import Recorder
+from .scalars.numbers import number_of
+from .session import Session
 from .spec import Spec
-from .tensor import CapturedTensor
-from .tracking.objects import names_used
+from .tensors.captured import CapturedTensor
+from .tensors.cells import External
+from .tracking.objects import ObjectWatcher, names_used
 
 
 class CaptureDevice:
@@ -47,7 +46,7 @@ class CaptureDevice:
 class CaptureScope:
     def __init__(self, busy: threading.Lock, options: Options) -> None:
         self._busy, self._options = busy, options
-        self._recorder: Recorder | None = None
+        self._session: Session | None = None
         self._inputs: dict[int, tuple[CapturedTensor, External, Leaf]] = {}
         self._exit = contextlib.ExitStack()
 
@@ -61,11 +60,11 @@ class CaptureScope:
                 )
             stack.callback(self._busy.release)
             with suspended():
-                recorder = Recorder(self._options.max_nodes)
-            stack.callback(recorder.stop)
-            recorder.start()
-            _watch_variables(recorder, sys._getframe(1))
-            self._recorder, self._inputs, self._exit = recorder, {}, stack.pop_all()
+                session = Session(self._options.max_nodes)
+            stack.callback(session.stop)
+            session.start()
+            _watch_variables(session.trackers.objects, sys._getframe(1))
+            self._session, self._inputs, self._exit = session, {}, stack.pop_all()
         return self
 
     def __exit__(
@@ -74,11 +73,11 @@ class CaptureScope:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        recorder, self._recorder, self._inputs = self._recorder, None, {}
-        assert recorder is not None
-        completed = recorder.completed
+        session, self._session, self._inputs = self._session, None, {}
+        assert session is not None
+        completed = session.recorder.completed
         self._exit.close()
-        recorder.explain(error)
+        session.recorder.explain(error)
         if kind is None and not completed:
             raise errors.ScopeIncompleteError(
                 "the scope ended without scope.complete(inputs=[...], outputs=[...]), so what it "
@@ -86,17 +85,17 @@ class CaptureScope:
                 user_source(),
             )
 
-    def _open_recorder(self) -> Recorder:
-        if self._recorder is None or active.recorder is not self._recorder:
+    def _open_session(self) -> Session:
+        if self._session is None or active.recorder is not self._session.recorder:
             raise outside_scope()
-        self._recorder.require_open()
-        return self._recorder
+        self._session.recorder.require_open()
+        return self._session
 
     def input(self, example: Tensor | Spec) -> Tensor:
         """A tensor that stands for one argument of the compiled graph."""
-        recorder = self._open_recorder()
-        if isinstance(example, CapturedTensor) and example.recorder is recorder:
-            example = _description(recorder, example)
+        session = self._open_session()
+        if isinstance(example, CapturedTensor) and example.recorder is session.recorder:
+            example = _description(example)
         if not isinstance(example, Tensor | Spec):
             raise errors.UnknownValueError(
                 f"scope.input takes a tensor or a ws.Spec, and got {type(example).__name__}. "
@@ -106,19 +105,19 @@ class CaptureScope:
         with suspended():
             real = example.example() if isinstance(example, Spec) else example
             leaf = Leaf(-1)
-            external, stand_in = recorder.argument(real, leaf)
+            external, stand_in = session.argument(real, leaf)
         self._inputs[id(stand_in)] = stand_in, external, leaf
         return stand_in
 
     def complete(self, inputs: Iterable[Tensor], outputs: Iterable[Any]) -> CapturedGraph:
         """Ends the recording. The compiled graph takes `inputs` and returns `outputs`, a tuple."""
-        recorder = self._open_recorder()
+        session = self._open_session()
         inputs, outputs = _listed(inputs, "input"), _listed(outputs, "output")
         for position, tensor in enumerate(inputs):
-            self._check_input(recorder, position, tensor)
+            self._check_input(session, position, tensor)
         for position, value in enumerate(outputs):
-            _check_output(recorder, position, value)
-        recorder.optimizers.require_none_made_for_state()
+            _check_output(session, position, value)
+        session.trackers.optimizers.require_none_made_for_state()
         declared = [self._inputs[id(tensor)] for tensor in inputs]
         with suspended():
             call = Flattened(tuple(_example(external) for _, external, _ in declared), {})
@@ -129,12 +128,12 @@ class CaptureScope:
         for stand_in, external, _ in self._inputs.values():
             if external not in boundary.names:
                 boundary.undeclared[external] = stand_in.capture_id
-        return assemble(recorder, boundary, tuple(outputs))
+        return assemble(session, boundary, tuple(outputs))
 
-    def _check_input(self, recorder: Recorder, position: int, tensor: object) -> None:
+    def _check_input(self, session: Session, position: int, tensor: object) -> None:
         if id(tensor) in self._inputs:
             return
-        if isinstance(tensor, CapturedTensor) and tensor.recorder is recorder:
+        if isinstance(tensor, CapturedTensor) and tensor.recorder is session.recorder:
             raise errors.ComputedInputError(
                 f"input {position} (capture tensor {tensor.capture_id}) was computed in the scope. "
                 "List the tensor that scope.input returned.",
@@ -147,10 +146,10 @@ class CaptureScope:
         )
 
 
-def _description(recorder: Recorder, example: CapturedTensor) -> Tensor:
+def _description(example: CapturedTensor) -> Tensor:
     """A real tensor in place of an example that was made on the spot, as by `torch.randn(3)`."""
     sources = (x for x in ancestors([example.place.read()]) if x.op == "input")
-    if not all(isinstance(recorder.numbers.get(x), Seed) for x in sources):
+    if not all(x is example.recorder.randomness.seed for x in sources):
         raise errors.ComputedInputError(
             f"capture tensor {example.capture_id} was computed in this scope, and cannot become "
             "an input of it. Make the example before the with block, or give a ws.Spec.",
@@ -188,11 +187,11 @@ def _listed(values: Iterable[Any], what: str) -> list[Any]:
     return values
 
 
-def _check_output(recorder: Recorder, position: int, value: Any) -> None:
+def _check_output(session: Session, position: int, value: Any) -> None:
     captured = value if isinstance(value, CapturedTensor) else number_of(value)
-    if captured is not None and captured.recorder is recorder:
+    if captured is not None and captured.recorder is session.recorder:
         return
-    if captured is None and isinstance(value, Tensor) and recorder.externals.find(value):
+    if captured is None and isinstance(value, Tensor) and session.memory.externals.find(value):
         return
     raise errors.UnknownValueError(
         f"output {position} is not a tensor or an .item() that this scope has made or used. "
@@ -201,13 +200,13 @@ def _check_output(recorder: Recorder, position: int, value: Any) -> None:
     )
 
 
-def _watch_variables(recorder: Recorder, frame: FrameType) -> None:
+def _watch_variables(objects: ObjectWatcher, frame: FrameType) -> None:
     """The variables are the block's own to rebind. The objects in them are watched."""
-    record_functions_in(frame.f_globals)
+    objects.patch_globals(frame.f_globals)
     global_names, all_names = names_used(frame.f_code)
-    recorder.objects.names_in_code |= all_names
+    objects.names_in_code |= all_names
     named = {name: frame.f_globals[name] for name in global_names if name in frame.f_globals}
     if frame.f_locals is not frame.f_globals:
         named |= frame.f_locals
     for name, value in named.items():
-        recorder.objects.watch(value, name)
+        objects.watch(value, name)

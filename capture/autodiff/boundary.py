@@ -15,30 +15,31 @@ from ...ir.types import Shape
 from .. import internals
 from ..binding.results import TensorRecipe
 from ..binding.trees import plain_attributes
-from ..externals import External
 from ..frames import user_source
-from ..recorder import Recorder
-from ..tensor import CapturedTensor
-from .captured import Kind, Root
+from ..tensors.captured import CapturedTensor
+from ..tensors.cells import External
+from ..tensors.memory import TensorMemory
+from ..tracking.gradients import Gradients
+from .backward_pass import Kind, Root
 
 
 class _FromOutside(torch.autograd.Function):
     """Gives a stand-in a history, so that it may be written in place as the argument may."""
 
     @staticmethod
-    def forward(ctx: Any, leaf: CapturedTensor) -> Tensor:
-        return CapturedTensor.at(leaf.place, leaf.recorder)
+    def forward(ctx: Any, leaf: CapturedTensor, memory: TensorMemory) -> Tensor:
+        return memory.tensor_at(leaf.place)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        return gradients
+        return *gradients, None
 
 
 class GradientBoundary:
     """Names each tensor by its index in `recipes`, to which it adds those for inputs."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, memory: TensorMemory, gradients: Gradients) -> None:
+        self._memory, self._gradients = memory, gradients
         self.first_node = internals.forward_sequence_number() + 1
         self.recipes: list[TensorRecipe] = []
         self.roots: list[tuple[Tensor, Root]] = []
@@ -54,7 +55,7 @@ class GradientBoundary:
         if external.had_history:
             assert external.real is not None
             with torch.inference_mode(False), torch.enable_grad():
-                given = _FromOutside.apply(stand_in)
+                given = _FromOutside.apply(stand_in, self._memory)
             vars(given).update(plain_attributes(external.real) | vars(given))
         self._given[external], self._stand_ins[id(stand_in)] = (given, given.grad_fn), external
         return given
@@ -73,17 +74,17 @@ class GradientBoundary:
         if isinstance(source, CapturedTensor):
             external = self._stand_ins.get(id(source))
         else:
-            external = self._recorder.external(source)
+            external = self._memory.external(source)
         return None if external is None else (self._fetch(external), external.order)
 
     def all_that_require_grad(self) -> list[int]:
         """What a refusal has to lead to: `autograd.grad` runs only what leads to its inputs."""
-        found = [x for x in self._recorder.externals.all if self._enters_with_grad(x)]
+        found = [x for x in self._memory.externals.all if self._enters_with_grad(x)]
         return [*map(self._fetch, found), *self._returned_leaves.values()]
 
     def require_separate_writes(self) -> None:
         """Autograd has not seen that two stand-ins are views of one tensor."""
-        externals = self._recorder.externals
+        externals = self._memory.externals
         for external in [x for x in externals.all if x.written]:
             sharing = [external, *externals.note_write(external)]
             tensors = [x for x in map(self._tensor_of, sharing) if x is not None]
@@ -118,7 +119,7 @@ class GradientBoundary:
                 self._returned_leaves[id(tensor)] = index
             if recipe.autograd not in ("refuses", "base's") or (recipe.view is None and not is_new):
                 continue
-            place = self._recorder.place(tensor)
+            place = self._memory.place(tensor)
             external = None if is_new else place.cell.external
             base = None if external is None else self._tensor_of(external)
             if base is not None and _is_plain_view(tensor, base):
@@ -133,11 +134,11 @@ class GradientBoundary:
 
     def _find_written(self) -> None:
         """The inputs to which an in-place op has given a new history."""
-        for external in self._recorder.externals.all:
+        for external in self._memory.externals.all:
             tensor = self._tensor_of(external) if external.written else None
             if tensor is None or tensor.grad_fn is None:
                 continue
-            if not self._recorder.gradients.awaits_backward(tensor):
+            if not self._gradients.awaits_backward(tensor):
                 continue
             if external not in self._given:
                 if internals.sequence_number(tensor.grad_fn) >= self.first_node:

@@ -17,8 +17,8 @@ from ...ir.value import Value
 from .. import internals
 from ..frames import user_source
 from ..geometry import Geometry
-from ..recorder import Recorder
-from ..tensor import CapturedTensor
+from ..tensors.captured import CapturedTensor
+from ..tensors.memory import TensorMemory
 from .captured import no_gradient_error
 
 Node: TypeAlias = Any
@@ -39,9 +39,9 @@ class History:
     The reach of a node is the set of roots that lead to it.
     """
 
-    def __init__(self, recorder: Recorder, roots: Mapping[int, Tensor], first_node: int) -> None:
+    def __init__(self, memory: TensorMemory, roots: Mapping[int, Tensor], first_node: int) -> None:
         """`roots` are given by their bits. A node older than `first_node` is the caller's."""
-        self._recorder, self._roots, self._first_node = recorder, roots, first_node
+        self._memory, self._roots, self._first_node = memory, roots, first_node
         self.sources: dict[Edge, Tensor] = {}
         """Where gradients end: leaves, and tensors that came with a history of their own."""
         self.gates: dict[int, Value] = {}
@@ -78,7 +78,7 @@ class History:
 
     def _walk(self) -> dict[Node, int]:
         """Finds the sources. Returns the call's own nodes, each with its number of users."""
-        externals = self._recorder.externals
+        externals = self._memory.externals
         outside = {
             _edge_of(x.real): x.real
             for x in externals.all
@@ -153,10 +153,10 @@ class History:
             return gradient
         if reach not in self.gates:
             self.gates[reach] = ops.placeholder(BOOL)
-        value = ops.select(self.gates[reach], self._recorder.read(gradient), 0)
+        value = ops.select(self.gates[reach], self._memory.read(gradient), 0)
         if edge not in self.sources:
             view = Geometry.contiguous(value.shape)
-            return self._recorder.new_tensor(value, view, gradient.device)
+            return self._memory.new_tensor(value, view, gradient.device)
         self.gradients[edge] = self.gradients[edge] + value if edge in self.gradients else value
         self.reach_of_gradient[edge] |= reach
         return None

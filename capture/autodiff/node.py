@@ -15,7 +15,8 @@ from ...ir.errors import GuardError
 from ...ir.interrupts import Uninterrupted
 from .. import internals
 from ..frames import user_source
-from .captured import Kind, no_gradient_error
+from .backward_pass import Kind
+from .captured import no_gradient_error
 from .programs import BackwardPrograms
 
 

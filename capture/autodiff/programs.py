@@ -14,7 +14,7 @@ from ...ir.passes import simplify
 from ...ir.types import Shape
 from ...ir.value import ancestors
 from ..binding.executable import Executable
-from .captured import BackwardPass
+from .backward_pass import BackwardPass
 
 _PROGRAMS_KEPT = 32
 

@@ -15,12 +15,13 @@ from ...ir.value import Value, ancestors
 from ..binding.captured import CapturedGraph
 from ..binding.origins import Fixed, Leaf
 from ..binding.results import TensorRecipe
-from ..externals import External
 from ..geometry import Geometry
-from ..recorder import Recorder
-from ..tensor import CapturedTensor
+from ..session import Session
+from ..tensors.captured import CapturedTensor
+from ..tensors.cells import External
+from .backward_pass import BackwardPass, Refusal, Root, Target
 from .boundary import GradientBoundary
-from .captured import BackwardPass, DifferentiableGraph, Refusal, Root, Target
+from .captured import DifferentiableGraph
 from .history import History
 from .side_effects import recording_backward
 
@@ -28,8 +29,9 @@ from .side_effects import recording_backward
 class BackwardRecording:
     """Follows one capture. All methods run while it is suspended."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._boundary = recorder, GradientBoundary(recorder)
+    def __init__(self, session: Session) -> None:
+        self._session, self._memory = session, session.memory
+        self._boundary = GradientBoundary(session.memory, session.trackers.gradients)
         self._backward: BackwardPass | None = None
         self._refusals: list[Refusal] = []
         self._checks: list[Check] = []
@@ -54,7 +56,7 @@ class BackwardRecording:
         own = [Input(x, Role.ARGUMENT, f"tangent{i}") for i, (x, _) in enumerate(tangents)]
         own += [Input(x, Role.ARGUMENT, f"gate{i}") for i, x in enumerate(history.gates.values())]
         graph, self.reads = _detached(Graph(own, gradients, {}, self._checks), start)
-        externals = enumerate(self._recorder.externals.all)
+        externals = enumerate(self._memory.externals.all)
         self._backward = BackwardPass(
             graph,
             [root._replace(feeds=history.fed_by(tensor)) for tensor, root in boundary.roots],
@@ -73,35 +75,35 @@ class BackwardRecording:
         return DifferentiableGraph(**vars(captured), backward=self._backward)
 
     def _tangent(self, tensor: Tensor, root: Root) -> tuple[Value, Tensor]:
-        place, order = self._recorder.place(tensor), root.order
+        place, order = self._memory.place(tensor), root.order
         view = Geometry.contiguous(place.view.shape)
         shape = view.shape if order is None else [view.shape[axis] for axis in order]
         value = placeholder = ops.placeholder(place.dtype, shape)
         if order is not None:
             value = ops.transpose(value, ops.inverse_order(order))
-        return placeholder, self._recorder.new_tensor(value, view, place.device)
+        return placeholder, self._memory.new_tensor(value, view, place.device)
 
     def _run_all_that_can(self, tangents: Sequence[Tensor]) -> History:
         """As in eager, a result that cannot be differentiated does no harm until that is tried."""
         roots = {i: tensor for i, (tensor, _) in enumerate(self._boundary.roots)}
         while roots:
-            history = History(self._recorder, roots, self._boundary.first_node)
+            history = History(self._memory, roots, self._boundary.first_node)
             try:
                 self._run(history, [tangents[position] for position in roots])
                 return history
             except Exception as error:
                 self._refusals.append(Refusal(history.at_fault, self._to_keep(error)))
                 roots = {i: x for i, x in roots.items() if not history.at_fault >> i & 1}
-        return History(self._recorder, {}, self._boundary.first_node)
+        return History(self._memory, {}, self._boundary.first_node)
 
     def _run(self, history: History, tangents: Sequence[Tensor]) -> None:
-        recorder, externals = self._recorder, self._recorder.externals.all
+        recorder, externals = self._session.recorder, self._memory.externals.all
         self._boundary.require_separate_writes()
         check_count, was_read = len(recorder.checks), [x for x in externals if x.was_read]
         for external in was_read:
             external.was_read = False
         try:
-            with recording_backward(recorder):
+            with recording_backward(self._session):
                 history.run(tangents)
             self._saved_by_eager = {x for x in externals if x.was_read}
         finally:
@@ -124,7 +126,7 @@ class BackwardRecording:
 
     def _to_keep(self, error: Exception) -> Exception:
         try:
-            self._recorder.explain(error)
+            self._session.recorder.explain(error)
         except CaptureError as explained:
             error = explained
         # Its frames would keep the whole capture alive.

@@ -10,32 +10,34 @@ from ...ir.errors import CaptureError, PythonWriteError
 from ...ir.value import Value
 from ..context import active
 from ..frames import user_source
-from ..memory import Cell
-from ..recorder import Recorder
+from ..session import Session
+from ..tensors.cells import Cell
+from ..tracking.trackers import Trackers
 
 
 @contextlib.contextmanager
-def recording_backward(recorder: Recorder) -> Iterator[None]:
+def recording_backward(session: Session) -> Iterator[None]:
     """Resumes a suspended capture. Whatever raises, the forward pass is left as it was."""
-    externals = recorder.externals.all
+    recorder, memory, trackers = session.recorder, session.memory, session.trackers
+    externals = memory.externals.all
     written, check_count = [x.written for x in externals], len(recorder.checks)
-    python, grads = _python_writes(recorder), _gradient_records(recorder)
+    python, grads = _python_writes(trackers), _gradient_records(trackers)
     journal: dict[Cell, Value] = {}
     try:
-        active.recorder, recorder.journal = recorder, journal
+        active.recorder, memory.journal = recorder, journal
         try:
-            with recorder.mode:
+            with session.mode:
                 yield
         finally:
-            active.recorder = recorder.journal = None
-        if grads != _gradient_records(recorder) or any(cell.external for cell in journal):
+            active.recorder = memory.journal = None
+        if grads != _gradient_records(trackers) or any(cell.external for cell in journal):
             raise CaptureError(
                 "a hook or a custom function writes to a tensor from outside the compiled call, "
                 "or to a .grad, during the backward pass. Move it out of the compiled code, or "
                 "compile the whole step with its backward() inside.",
                 user_source(),
             )
-        for place, (label, value) in _python_writes(recorder).items():
+        for place, (label, value) in _python_writes(trackers).items():
             if place not in python or python[place][1] is not value:
                 raise PythonWriteError(
                     f"a hook or a custom function changes {label} during the backward pass, which "
@@ -52,13 +54,13 @@ def recording_backward(recorder: Recorder) -> Iterator[None]:
         raise
 
 
-def _python_writes(recorder: Recorder) -> dict[tuple[int, Any], tuple[str, Any]]:
+def _python_writes(trackers: Trackers) -> dict[tuple[int, Any], tuple[str, Any]]:
     return {
         (id(table), key): (table.slot(key).label, new)
-        for table in recorder.objects.tables
+        for table in trackers.objects.tables
         for key, _, new in table.changes()
     }
 
 
-def _gradient_records(recorder: Recorder) -> set[int]:
-    return {key for key, record in recorder.gradients.records.items() if record.settled}
+def _gradient_records(trackers: Trackers) -> set[int]:
+    return {key for key, record in trackers.gradients.records.items() if record.settled}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import warnings
 from collections.abc import Callable, Collection, Mapping
@@ -16,9 +17,9 @@ from ...ir.sizes.expressions import compute
 from ..binding.trees import Flattened
 from ..frames import raised_at, user_source
 from ..function import capture_call
+from ..shapes.named_sizes import NamedSizes
 from .declaration import Declaration, named_axes
 from .graph import Case, DynamicGraph
-from .sizes import NamedSizes
 
 logger = logging.getLogger("wholestep")
 MAX_CASES = 16
@@ -43,7 +44,7 @@ def capture_dynamic(
     except GuardError as error:
         raise CaptureError(str(error), user_source()) from None
     search = _Search(
-        lambda named: capture_call(function, args, kwargs, max_nodes, differentiable, named),
+        functools.partial(capture_call, function, args, kwargs, max_nodes, differentiable),
         axes,
         call,
     )

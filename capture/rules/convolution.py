@@ -9,7 +9,7 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.types import TensorType
 from ...ir.value import Value
-from ..meta import Meta
+from ..shapes.meta import Meta
 from .layouts import following
 from .operands import per_axis, wide
 from .table import aten, equivalent, rule

@@ -11,12 +11,14 @@ from ...ir import ops
 from ...ir.errors import PythonWriteError
 from ...ir.types import COMPLEX128, FLOAT64, INT64, TensorType, is_complex, is_integer
 from ...ir.value import Value
-from ..context import current, suspended
+from ..context import suspended
 from ..dtypes import to_array
 from ..frames import user_source
 from ..geometry import Geometry
-from ..memory import Cell, Place
-from ..tensor import CapturedTensor
+from ..tensors.captured import CapturedTensor
+from ..tensors.cells import Cell, Place
+from ..tensors.memory import current_memory
+from ..tracking.trackers import current_trackers
 from .operands import Operand, as_value
 from .table import aten, equivalent, rule
 
@@ -86,22 +88,18 @@ def arange_between(start: Any, end: Any, **options: Any) -> Tensor:
 @equivalent(aten.lift_fresh)
 def literal(tensor: Tensor) -> Tensor:
     """What `torch.tensor(data)` and `torch.from_numpy` have just made."""
-    recorder = current()
+    memory, arrays = current_memory(), current_trackers().objects.arrays
     if isinstance(tensor, CapturedTensor):
         return tensor
     with suspended():
         is_borrowed = not tensor.untyped_storage().resizable()
         # An array from before the step is state, like a tensor from before it.
-        if is_borrowed and any(
-            np.may_share_memory(tensor.numpy(), x) for x in recorder.objects.arrays
-        ):
+        if is_borrowed and any(np.may_share_memory(tensor.numpy(), x) for x in arrays):
             return tensor
         value, view = ops.constant(to_array(tensor)), Geometry.contiguous(tuple(tensor.shape))
     if is_borrowed:
-        return CapturedTensor.at(
-            Place(_Borrowed(tensor, value), view, value.dtype, tensor.device), recorder
-        )
-    return recorder.new_tensor(value, view, tensor.device)
+        return memory.tensor_at(Place(_Borrowed(tensor, value), view, value.dtype, tensor.device))
+    return memory.new_tensor(value, view, tensor.device)
 
 
 class _Borrowed(Cell):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ...ir import ops
 from ...ir.types import BOOL, INT32, TensorType, is_complex, is_float, is_integer
 from ...ir.value import Value
-from ..numbers import Number
+from ..scalars.numbers import Number
 from .operands import Operand, as_value, loop, promoted, require_at_run_time, wide
 from .table import aten, rule
 

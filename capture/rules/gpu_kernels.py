@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..overrides import override
 from .table import aten, equivalent
 
 
@@ -85,18 +84,6 @@ def lstm_cell_backward(
     ]
     gates = torch.cat(parts, 1)
     return _like(cell, gates, total * f, gates.sum(0) if has_bias else None)
-
-
-@override(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
-def recurrent_layer(original: Any, input: Tensor, *arguments: Any) -> Any:
-    """cuDNN's path looks at the addresses of the weights."""
-    if not input.is_cuda or not torch.backends.cudnn.enabled:
-        return NotImplemented
-    torch.backends.cudnn.enabled = False
-    try:
-        return original(input, *arguments)
-    finally:
-        torch.backends.cudnn.enabled = True
 
 
 @equivalent(aten.miopen_batch_norm)

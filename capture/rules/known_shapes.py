@@ -14,26 +14,27 @@ from ..context import current, suspended
 from ..dtypes import to_array
 from ..geometry import Geometry
 from ..internals import Op
+from ..tensors.memory import current_memory
 from .operands import require_at_run_time
 from .table import aten, equivalent
 
 
 def of_constants(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Runs `op` now, if all its tensors are the same on every call."""
-    recorder = current()
-    values = {id(x): recorder.read(x) for x in args if isinstance(x, Tensor)}
-    if not all(map(recorder.host.is_constant, values.values())):
+    memory, known = current_memory(), current().host_values
+    values = {id(x): memory.read(x) for x in args if isinstance(x, Tensor)}
+    if not all(map(known.is_constant, values.values())):
         return NotImplemented
 
     def real(x: Tensor) -> Tensor:
-        data = bytearray(recorder.host.peek(values[id(x)]).tobytes())  # type: ignore[union-attr]
+        data = bytearray(known.peek(values[id(x)]).tobytes())  # type: ignore[union-attr]
         flat = torch.frombuffer(data, dtype=x.dtype) if data else torch.empty(0, dtype=x.dtype)
         return flat.view(values[id(x)].shape)
 
     def captured(x: Tensor) -> Tensor:
         with suspended():
             value, view = ops.constant(to_array(x)), Geometry.of(x)
-        return recorder.new_tensor(value, view._replace(offset=0), args[0].device)
+        return memory.new_tensor(value, view._replace(offset=0), args[0].device)
 
     with suspended():
         result = op(*(real(x) if isinstance(x, Tensor) else x for x in args), **kwargs)
@@ -59,7 +60,7 @@ def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> An
     if x.ndim != 1 or x.is_floating_point() or x.is_complex() or x.dtype == torch.bool:
         raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
     require_at_run_time(
-        ops.in_range(ops.cast(current().read(x), INT64), 0, minlength),
+        ops.in_range(ops.cast(current_memory().read(x), INT64), 0, minlength),
         "bincount got a value outside [0, minlength), and a graph's shapes are fixed",
     )
     if weights is None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...ir.types import Shape
 from ..context import suspended
 from ..geometry import Geometry
-from ..meta import Meta
+from ..shapes.meta import Meta
 
 
 def _is_channels_last(x: Tensor) -> bool:

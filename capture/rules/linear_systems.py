@@ -9,7 +9,7 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.types import INT64, TensorType
 from ...ir.value import Value
-from ..context import current
+from ..tensors.memory import current_memory
 from .matrices import (
     adjoint,
     batched_alike,
@@ -35,7 +35,7 @@ def _status(info: Value, checked: bool, name: str) -> Value:
 
 @equivalent(aten._linalg_check_errors)
 def check_errors(info: Tensor, name: str, *, is_matrix: bool) -> None:
-    _require_success(current().read(info), name)
+    _require_success(current_memory().read(info), name)
 
 
 def _solve(a: Value, b: Value, lower: bool, unit: bool = False) -> Value:

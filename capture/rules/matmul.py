@@ -11,7 +11,7 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.types import BOOL, TensorType
 from ...ir.value import Value
-from ..numbers import Number
+from ..scalars.numbers import Number
 from .operands import Operand, as_value
 from .table import aten, equivalent, rule
 

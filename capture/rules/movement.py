@@ -10,8 +10,8 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.types import TensorType
 from ...ir.value import Value
-from ..context import current
 from ..geometry import Geometry
+from ..tensors.memory import current_memory
 from .operands import Operand, as_value
 from .table import aten, equivalent, rule
 
@@ -105,8 +105,7 @@ def as_strided_scatter(
 ) -> Tensor:
     if list(source.shape) != list(size):
         raise RuntimeError(f"expected src to have the size {size}, but got {list(source.shape)}")
-    recorder = current()
-    recorder.note_absolute_view(recorder.place(base))
+    current_memory().note_absolute_view(base)
     whole = Geometry.of(base)
     if whole.repeats_elements():
         whole = Geometry.contiguous(whole.shape)

@@ -14,7 +14,7 @@ from ...ir.value import Scalar, Value
 from ..context import current, suspended
 from ..dtypes import ir_dtype, torch_dtype
 from ..frames import user_source
-from ..numbers import Number
+from ..scalars.numbers import Number
 
 Operand: TypeAlias = Value | Number | Scalar
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.types import TensorType
 from ...ir.value import Value
-from ..meta import Meta
+from ..shapes.meta import Meta
 from .layouts import following
 from .operands import wide
 from .table import aten, rule

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from ...ir import ops
 from ...ir.types import BOOL, FLOAT64, INT64, UINT64, TensorType, is_complex, is_float, widened
 from ...ir.value import Value
-from ..numbers import Number
+from ..scalars.numbers import Number
 from .operands import at_least_1d, axes_of, wide
 from .table import aten, rule
 

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..context import current
 from ..geometry import Geometry
-from ..numbers import for_shape
+from ..scalars.numbers import for_shape
+from ..tensors.memory import current_memory
 from .table import aten, equivalent
 
 
 @equivalent(aten._local_scalar_dense)
 def item(tensor: Tensor) -> Any:
     """Reached from C++, as when a 0-d tensor is given for `alpha=`."""
-    return current().item(tensor).for_user()
+    return current_memory().item(tensor)
 
 
 @equivalent(aten.equal)
@@ -52,7 +52,7 @@ def has_same_storage_size(a: Tensor, b: Tensor) -> bool:
 @equivalent(aten._new_zeros_with_same_feature_meta.default)
 def blank_tangent(tangent: Tensor, primal: Tensor, self_num_batch_dims: int = 0) -> Tensor:
     view, batch = Geometry.of(primal), tangent.shape[:self_num_batch_dims]
-    size = max(view.offset + view.span, current().place(primal).cell.contents.size)
+    size = max(view.offset + view.span, current_memory().place(primal).cell.contents.size)
     outer = Geometry.contiguous((*batch, size)).strides[:-1]
     memory = primal.new_zeros(*batch, size)
     return memory.as_strided((*batch, *view.shape), (*outer, *view.strides), view.offset)

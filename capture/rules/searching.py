@@ -10,7 +10,7 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.types import BOOL, INT64, TensorType
 from ...ir.value import Value
-from ..context import current
+from ..tensors.memory import current_memory
 from .operands import Operand, as_value, checked_index, common_dtype, require_at_run_time
 from .table import aten, equivalent, rule
 
@@ -109,7 +109,7 @@ def _outer_edges(x: Tensor, low: Any = None, high: Any = None) -> tuple[Tensor, 
 
 
 def _require(condition: Tensor, message: str) -> None:
-    require_at_run_time(current().read(condition), message)
+    require_at_run_time(current_memory().read(condition), message)
 
 
 @equivalent(aten.histc.default)

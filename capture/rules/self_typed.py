@@ -11,21 +11,24 @@ from ...ir.value import Value
 from ..context import current
 from ..geometry import Geometry
 from ..internals import Op
-from ..numbers import SYMBOLIC
+from ..scalars.numbers import SYMBOLIC, own_number
 from ..schemas import signature
+from ..tensors.memory import current_memory
 from .table import F, equivalent
 
 
 def _read(argument: Any) -> Any:
     if isinstance(argument, Tensor):
-        return current().read(argument)
-    return current().own_number(argument) if isinstance(argument, SYMBOLIC) else argument
+        return current_memory().read(argument)
+    return own_number(argument, current()) if isinstance(argument, SYMBOLIC) else argument
 
 
 def _as_equivalent(op: Op, build: Callable[..., Any]) -> Callable[..., Any]:
     def record(*args: Any, **kwargs: Any) -> Any:
         def tensor(value: Value) -> Tensor:
-            return current().new_tensor(value, Geometry.contiguous(value.shape), args[0].device)
+            return current_memory().new_tensor(
+                value, Geometry.contiguous(value.shape), args[0].device
+            )
 
         result = build(*map(_read, signature(op).bind(args, kwargs)))
         return tensor(result) if isinstance(result, Value) else tuple(map(tensor, result))

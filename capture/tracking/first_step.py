@@ -8,90 +8,56 @@ Stock Adam is known to be of the first kind, and its update is recorded only onc
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.optim import Adam, AdamW, Optimizer
+from torch.optim import Adam, AdamW
 
 from ...ir import ops
 from ...ir.fingerprint import attr_key
 from ...ir.types import TensorType
 from ...ir.value import Value
-from .. import internals, numbers
+from .. import internals
 from ..binding.optimizers import Entry, TensorSeed, entries, number_type
 from ..binding.origins import IsFirstStep, OptimizerNumber, OptimizerTensor
 from ..dtypes import torch_dtype
-from ..externals import External
-from ..memory import Cell
+from ..scalars import numbers
+from ..tensors.cells import Cell, External
 from .gradients import get_grad, set_grad
+from .tracked_optimizer import Snapshot, TrackedOptimizer, is_host_readable
 
-if TYPE_CHECKING:
-    from .optimizers import TrackedOptimizer
-
-_SCALAR_STATE = ("step", "eta", "mu", "mu_product")
-
-
-def is_host_readable(entry: Entry, tensor: Tensor) -> bool:
-    """Whether it is a hyperparameter or a counter, and not state that follows the gradients."""
-    return tensor.numel() == 1 and (entry.section == "group" or entry.key in _SCALAR_STATE)
-
-
-class Snapshot:
-    """The contents of an optimizer's own containers."""
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        attributes = vars(optimizer)
-        state, self._groups = attributes["state"], attributes["param_groups"]
-        self._group_list = list(self._groups)
-        tables = [attributes, state, *self._groups, *state.values()]
-        self._tables = [(table, dict(table)) for table in tables if isinstance(table, dict)]
-
-    def tables(self) -> list[dict[Any, Any]]:
-        return [table for table, _ in self._tables]
-
-    def restore(self) -> None:
-        self._groups[:] = self._group_list
-        for table, contents in self._tables:
-            # The one note that is kept stops a scheduler from warning that it came first.
-            for key in [key for key in table if key not in contents]:
-                if not (isinstance(key, str) and key == internals.STEP_WAS_CALLED):
-                    del table[key]
-            table.update(contents)
+PythonChanges: TypeAlias = Callable[[], list[tuple[int, Any, Any]]]
+"""Lists the writes to Python objects so far, each as a table's id, a key and the new value."""
 
 
 class FirstStep:
-    def __init__(self, tracked: TrackedOptimizer, parameters: list[Tensor]) -> None:
-        self._tracked, self._recorder = tracked, tracked.recorder
+    def __init__(self, tracked: TrackedOptimizer, python_changes: PythonChanges) -> None:
+        self._tracked, self._memory, self._python_changes = tracked, tracked.memory, python_changes
+        parameters = [p for group in tracked.optimizer.param_groups for p in group["params"]]
         self._stateless = {id(p) for p in parameters if not tracked.optimizer.state.get(p)}
         self._before = {entry for entry, _ in entries(tracked.optimizer)}
         self._snapshot = Snapshot(tracked.optimizer)
         self._grads = [(p, get_grad(p)) for p in parameters]
-        self._places = {external: external.place for external in self._recorder.externals.all}
-        self._python = None if tracked.is_stock else self._python_changes()
-        self._stream = self._recorder.randomness.stream
+        self._places = {external: external.place for external in self._memory.externals.all}
+        self._python = None if tracked.is_builtin else python_changes()
+        self._stream = self._memory.recorder.randomness.stream
         self._journal: dict[Cell, Value] = {}
-        self._recorder.journal = self._journal
+        self._memory.journal = self._journal
 
     @staticmethod
-    def begin(tracked: TrackedOptimizer) -> FirstStep | None:
+    def begin(tracked: TrackedOptimizer, python_changes: PythonChanges) -> FirstStep | None:
         """None if nothing is left to do after the step."""
-        optimizer = tracked.optimizer
-        if type(optimizer) in (Adam, AdamW):
-            tracked.recorder.journal = None  # An optimizer around this one cannot be rewound.
+        if type(tracked.optimizer) in (Adam, AdamW):
+            tracked.memory.journal = None  # An optimizer around this one cannot be rewound.
             _seed_adam(tracked)
             return None
-        return FirstStep(tracked, [p for group in optimizer.param_groups for p in group["params"]])
-
-    def _python_changes(self) -> list[tuple[int, Any, Any]]:
-        own = self._recorder.optimizers.own_tables()
-        tables = (x for x in self._recorder.objects.tables if id(x.container) not in own)
-        return [(id(table), key, new) for table in tables for key, _, new in table.changes()]
+        return FirstStep(tracked, python_changes)
 
     def _is_repeatable(self) -> bool:
         """Not if it stepped another optimizer or changed an object, which `_rewind` cannot undo."""
-        if self._recorder.journal is not self._journal:
+        if self._memory.journal is not self._journal:
             return False
         if self._python is None:
             return True
@@ -113,15 +79,15 @@ class FirstStep:
             if created and all(map(_can_be_seeded, created.values())) and self._is_repeatable():
                 self._record_again(after, created, args, kwargs)
         finally:
-            self._recorder.journal = None
+            self._memory.journal = None
 
     def _record_again(
         self, after: dict[Entry, Any], created: dict[Entry, Any], args: Any, kwargs: Any
     ) -> None:
-        recorder, optimizer = self._recorder, self._tracked.optimizer
+        memory, optimizer = self._memory, self._tracked.optimizer
         first_entries = {entry: self._value(value) for entry, value in after.items()}
         first_cells = {cell: cell.contents for cell in self._journal}
-        first_externals = {x: x.place.read() for x in recorder.externals.all}
+        first_externals = {x: x.place.read() for x in memory.externals.all}
         self._rewind()
         seeds: dict[Value, Value] = {}
         for entry, value in created.items():
@@ -140,31 +106,31 @@ class FirstStep:
                     ops.reshape(first_cells.get(cell, before), later.shape), later
                 )
         for external, later in later_externals.items():
-            recorder.write_place(external.place, merge(first_externals[external], later))
+            memory.write_place(external.place, merge(first_externals[external], later))
         for entry, (value, later_value) in later_entries.items():
             first = first_entries.get(entry)
             if first is None or later_value is None:
                 continue
             merged = merge(ops.cast(first, later_value.dtype), later_value)
             if merged is not later_value and isinstance(value, Tensor):
-                recorder.write(value, merged)
+                memory.write(value, merged)
             elif merged is not later_value:
-                number = numbers.Number(merged, recorder, next(recorder.ids))
+                number = numbers.Number(merged, memory.recorder, next(memory.recorder.ids))
                 entry.container()[entry.key] = number.symbolic()
 
     def _rewind(self) -> None:
         for cell, contents in self._journal.items():
             cell.contents = contents
-        for external in self._recorder.externals.all:
+        for external in self._memory.externals.all:
             external.place = self._places.get(external, external.home)
         for parameter, grad in self._grads:
             set_grad(parameter, grad)
         self._snapshot.restore()
-        self._recorder.randomness.stream = self._stream
+        self._memory.recorder.randomness.stream = self._stream
 
     def _value(self, held: Any) -> Value | None:
         if isinstance(held, Tensor):
-            return self._recorder.read(held)
+            return self._memory.read(held)
         if (number := numbers.number_of(held)) is not None:
             return number.value
         return ops.constant(held) if type(held) in (int, float) else None
@@ -172,11 +138,11 @@ class FirstStep:
 
 def _seed_adam(tracked: TrackedOptimizer) -> None:
     """Lets it create its state, which is the part of its step that comes before the update."""
-    optimizer: Any = tracked.optimizer
+    optimizer = tracked.optimizer
     before = dict(entries(optimizer))
     with torch.no_grad():
         for group in optimizer.param_groups:
-            optimizer._init_group(group, *([] for _ in range(6)))
+            internals.create_adam_state(optimizer, group)
     for entry, value in list(entries(optimizer)):
         if entry not in before:
             tracked.given[entry] = entry.container()[entry.key] = _seeded(tracked, entry, value, {})
@@ -184,9 +150,9 @@ def _seed_adam(tracked: TrackedOptimizer) -> None:
 
 def _seeded(tracked: TrackedOptimizer, entry: Entry, value: Any, seeds: dict[Value, Value]) -> Any:
     """An input for a newly created entry, and a note of how a call is to create it."""
-    recorder, all_seeds = tracked.recorder, tracked.seeds
+    memory, all_seeds = tracked.memory, tracked.seeds
     if isinstance(value, Tensor):
-        place = recorder.place(value)
+        place = memory.place(value)
         fill = ops.uniform_constant(_unmoved(place.cell.initial))
         start = 0 if fill is None else fill.item()
         view = place.view._replace(offset=0)
@@ -195,15 +161,15 @@ def _seeded(tracked: TrackedOptimizer, entry: Entry, value: Any, seeds: dict[Val
         seeds[external.placeholder] = ops.constant(start, place.dtype)
         if is_host_readable(entry, value):
             current = seeds[external.placeholder].attrs["data"]
-            recorder.host.offer(external.placeholder, current.reshape(view.shape))
-        return recorder.stand_in(external)
+            memory.recorder.host_values.offer(external.placeholder, current.reshape(view.shape))
+        return memory.stand_in(external)
     number = numbers.number_of(value)
     dtype = number_type(entry, value) if number is None else number.value.dtype
     if dtype is None:
         all_seeds[entry] = value
         return value
     all_seeds[entry] = dtype.type(0).item()
-    number = recorder.number_input(OptimizerNumber(entry, None, dtype), 0)
+    number = tracked.inputs.add(OptimizerNumber(entry, None, dtype), 0)
     seeds[number.value] = ops.constant(0, dtype)
     return number.symbolic()
 
@@ -230,7 +196,7 @@ class _Merger:
             return later
         tracked = self._tracked
         if tracked.first_flag is None:
-            tracked.first_flag = tracked.recorder.number_input(IsFirstStep(tracked.guard), 1)
+            tracked.first_flag = tracked.inputs.add(IsFirstStep(tracked.guard), 1)
         return ops.select(ops.ne(tracked.first_flag.value, 0), first, later)
 
     def _fill(self, value: Value) -> tuple[TensorType, bytes] | None:

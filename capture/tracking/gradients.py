@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -13,13 +13,11 @@ from ...ir import ops
 from .. import internals
 from ..binding.origins import GradOf
 from ..binding.results import no_backward_error
-from ..externals import External
 from ..geometry import Geometry
 from ..internals import TensorBase
-from ..tensor import CapturedTensor
-
-if TYPE_CHECKING:
-    from ..recorder import Recorder
+from ..tensors.captured import CapturedTensor
+from ..tensors.cells import External
+from ..tensors.memory import TensorMemory
 
 get_grad, set_grad = TensorBase.grad.__get__, TensorBase.grad.__set__
 
@@ -41,13 +39,13 @@ class GradRecord:
 
 
 class Gradients:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, memory: TensorMemory, mode: internals.DispatchMode) -> None:
+        self._memory, self._recorder, self._mode = memory, memory.recorder, mode
         self.records: dict[int, GradRecord] = {}
         self.flags_before: dict[int, tuple[Tensor, bool]] = {}
         self.leaves: dict[int, Tensor] = {}
         """Real leaves that a backward pass reached. Their hooks are part of the graph."""
-        self.differentiated: set[Any] = set()
+        self._differentiated: set[Any] = set()
         self.requirements: list[Callable[[], None]] = []
         """Each raises if autograd has missed something that gradients depend on."""
         self._arguments: dict[int, External] = {}
@@ -64,11 +62,11 @@ class Gradients:
             if isinstance(tensor, CapturedTensor):
                 owner = self._arguments.get(id(tensor))
             else:
-                owner = self._recorder.external(tensor)
+                owner = self._memory.external(tensor)
             if owner is not None:
                 record = self.records[id(tensor)] = GradRecord(tensor, owner, get_grad(tensor))
                 if record.before is not None:
-                    self._recorder.origins[id(record.before)] = record.before, GradOf(owner.origin)
+                    self._memory.locate(record.before, GradOf(owner.origin))
         return record
 
     def note_read(self, tensor: Tensor) -> None:
@@ -85,12 +83,12 @@ class Gradients:
             return
         if not isinstance(tensor, CapturedTensor):
             self._recorder.require_open()
-            self._recorder.external(tensor)
+            self._memory.external(tensor)
         if not isinstance(tensor, CapturedTensor) or id(tensor) in self._arguments:
             self.flags_before.setdefault(id(tensor), (tensor, tensor.requires_grad))
 
     def owner_of(self, tensor: Tensor) -> External:
-        return self._arguments.get(id(tensor)) or self._recorder.external(tensor)
+        return self._arguments.get(id(tensor)) or self._memory.external(tensor)
 
     def zero(self, parameters: Iterable[Tensor], set_to_none: bool) -> None:
         """`zero_grad`, without its look at whether there is a gradient: the first call has none."""
@@ -123,11 +121,11 @@ class Gradients:
             if record.before is None and not record.observed:
                 self._carry(record)
             grad = get_grad(record.tensor)
-            waiting.append((record, None if grad is None else self._recorder.read(grad)))
+            waiting.append((record, None if grad is None else self._memory.read(grad)))
         yield
         for record, value in waiting:
             grad = get_grad(record.tensor)
-            if grad is not None and self._recorder.read(grad) is not value:
+            if grad is not None and self._memory.read(grad) is not value:
                 record.settled = True
             elif grad is record.carried:  # No gradient came this way after all.
                 set_grad(record.tensor, None)
@@ -141,16 +139,16 @@ class Gradients:
         home = record.owner.home
         view = Geometry.contiguous(home.view.shape, record.owner.order)
         external = External(GradOf(record.owner.origin), view, home.dtype, home.device)
-        record.carried = self._recorder.stand_in(external)
+        record.carried = self._memory.stand_in(external)
         if record.zeroed:
-            self._recorder.write(record.carried, ops.constant(0, home.dtype))
+            self._memory.write(record.carried, ops.constant(0, home.dtype))
         set_grad(record.tensor, record.carried)
 
     def _walk(self, roots: Sequence[Tensor], is_final: bool) -> list[Tensor]:
         """The leaves under `roots`. Refuses to run into an autograd graph from outside."""
         outside = {
             external.real.grad_fn
-            for external in self._recorder.externals.all
+            for external in self._memory.externals.all
             if external.real is not None and external.had_history
         }
         leaves = [root for root in roots if root.grad_fn is None and root.requires_grad]
@@ -164,7 +162,7 @@ class Gradients:
                 leaves.append(leaf)
                 continue
             if is_final:
-                self.differentiated.add(node)
+                self._differentiated.add(node)
             for child, _ in node.next_functions:
                 if child is not None and child not in seen:
                     seen.add(child)
@@ -182,11 +180,11 @@ class Gradients:
     def awaits_backward(self, tensor: Tensor) -> bool:
         """Whether the caller may still want to differentiate this result."""
         self._require_complete_history()
-        with self._recorder.mode:  # If a view's base has been written, this repeats its view ops.
+        with self._mode:  # If a view's base has been written, this repeats its view ops.
             pending, seen = [tensor.grad_fn], set()
-        while pending and self.differentiated:
+        while pending and self._differentiated:
             node = pending.pop()
-            if node in self.differentiated:
+            if node in self._differentiated:
                 return False
             if node is not None and node not in seen:
                 seen.add(node)

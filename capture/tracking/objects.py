@@ -21,9 +21,9 @@ from ..binding.slots import MISSING, Slot, contents
 from ..context import active
 from ..frames import Owner, owner_of
 from ..internals import MODULE_TABLES
-from ..numbers import number_of
-from ..tensor import CapturedTensor
-from .randomness import PYTHON_GENERATORS, python_state
+from ..scalars.numbers import number_of
+from ..tensors.captured import CapturedTensor
+from .generators import PYTHON_GENERATORS, python_state
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes)
 _CONTAINERS = (dict, list, collections.deque, set)
@@ -83,8 +83,9 @@ class _Context:
 
 
 class ObjectWatcher:
-    def __init__(self, prepare_globals: Callable[[dict[str, Any]], None]) -> None:
-        self._prepare_globals = prepare_globals
+    def __init__(self, patch_globals: Callable[[dict[str, Any]], None]) -> None:
+        self.patch_globals = patch_globals
+        """Called with the globals of each of the user's functions, before they are watched."""
         self.tables: list[Table] = []
         self.seen: dict[int, Any] = {}
         self.labels: dict[int, str] = {}
@@ -247,7 +248,7 @@ class ObjectWatcher:
         if self.is_users(function.__globals__.get("__name__")):  # `wraps` changes `__module__`.
             global_names, all_names = names_used(code)
             self.names_in_code |= all_names
-            self._prepare_globals(function.__globals__)
+            self.patch_globals(function.__globals__)
             self._add_table(function.__globals__, _Context(""), function, global_names)
             self._add_table(vars(function), _Context(function.__name__), function)
             self._link(function, (function.__defaults__, function.__kwdefaults__), context)

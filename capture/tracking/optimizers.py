@@ -1,149 +1,101 @@
-"""Optimizers: their numbers become inputs, and their state is found by name on every call."""
+"""Finds the optimizers that a step uses, and hooks into their `step` method."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from ...ir.errors import CaptureError, PythonWriteError
-from .. import numbers
-from ..binding.optimizers import Entry, OptimizerGuard, Seeds, entries, number_type
-from ..binding.origins import OptimizerNumber, OptimizerTensor
 from ..context import suspended
 from ..frames import user_source
-from ..interception import record_functions_in
 from ..internals import OPTIMIZER_HOOKS
-from .first_step import FirstStep, Snapshot, is_host_readable
-
-if TYPE_CHECKING:
-    from ..recorder import Recorder
-
-# These select kernels that compute the same update, but take no symbolic numbers.
-_KERNEL_CHOICES = ("foreach", "fused", "capturable")
+from ..scalars.inputs import NumberInputs
+from ..tensors.memory import TensorMemory
+from .first_step import FirstStep
+from .objects import ObjectWatcher
+from .tracked_optimizer import TrackedOptimizer
 
 
-class TrackedOptimizer:
-    def __init__(self, optimizer: Optimizer, recorder: Recorder) -> None:
-        self.optimizer, self.recorder = optimizer, recorder
-        self.is_stock = type(optimizer).step.__module__.startswith("torch.optim.")
-        self.seeds: Seeds = {}
-        self.first_flag: numbers.Number | None = None
-        self._cleanup = contextlib.ExitStack()
-        self._steps: list[FirstStep | None] = []
-        # An optimizer that wraps another may share its groups, which are then followed only once.
-        self._shared = recorder.optimizers.own_tables()
-        self.given = dict(self.entries())
-        """What each entry held when the step first saw it."""
-        self.guard = OptimizerGuard(optimizer, self.seeds, self.given)
-        self.real = Snapshot(optimizer)
-        for entry, value in self.given.items():
-            self.given[entry] = entry.container()[entry.key] = self._captured(entry, value)
-        self._groups = self._group_values()
-        if OPTIMIZER_HOOKS[0] in vars(optimizer):  # Not so in a subclass that skips __init__.
-            self._hook_step()
-        for cls in (x for x in type(optimizer).__mro__[:-2] if hasattr(x, "step")):
-            record_functions_in(getattr(inspect.unwrap(cls.step), "__globals__", {}))
+class Optimizers:
+    def __init__(self, memory: TensorMemory, inputs: NumberInputs, objects: ObjectWatcher) -> None:
+        self._memory, self._inputs, self._objects = memory, inputs, objects
+        self.tracked: dict[int, TrackedOptimizer] = {}
+        self.temporary: dict[int, Optimizer] = {}
+        """Those that the step makes itself, which start afresh on every call."""
+        self._running: dict[int, list[FirstStep | None]] = collections.defaultdict(list)
+        """By an optimizer's id, its calls of `step` that have not returned yet."""
+        self._undo = contextlib.ExitStack()
 
-    def _hook_step(self) -> None:
-        optimizer = self.optimizer
-        self._cleanup.enter_context(optimizer.register_step_pre_hook(self._before_step))
-        handle = self._cleanup.enter_context(optimizer.register_step_post_hook(self._after_step))
+    def track(self, optimizer: Optimizer) -> None:
+        is_known = id(optimizer) in self.tracked or id(optimizer) in self.temporary
+        is_complete = {"param_groups", "state"} <= vars(optimizer).keys()
+        if is_known or not is_complete or self._memory.recorder.completed:
+            return
+        with suspended():
+            self._objects.watch(optimizer, type(optimizer).__name__)
+            tracked = TrackedOptimizer(optimizer, self._memory, self._inputs, self.own_tables())
+            self.tracked[id(optimizer)] = tracked
+            self._undo.callback(tracked.real.restore)
+            if OPTIMIZER_HOOKS[0] in vars(optimizer):  # Not so in a subclass that skips __init__.
+                self._hook_step(tracked)
+            for cls in (x for x in type(optimizer).__mro__[:-2] if hasattr(x, "step")):
+                self._objects.patch_globals(getattr(inspect.unwrap(cls.step), "__globals__", {}))
+
+    def _hook_step(self, tracked: TrackedOptimizer) -> None:
+        optimizer = tracked.optimizer
+        before, after = (
+            functools.partial(x, tracked) for x in (self._before_step, self._after_step)
+        )
+        self._undo.enter_context(optimizer.register_step_pre_hook(before))
+        handle = self._undo.enter_context(optimizer.register_step_post_hook(after))
         # Ours go directly around the step, so that the user's hooks run once.
         vars(optimizer)[OPTIMIZER_HOOKS[1]].move_to_end(handle.id, last=False)
 
-    def entries(self) -> list[tuple[Entry, Any]]:
-        return [x for x in entries(self.optimizer) if id(x[0].container()) not in self._shared]
-
-    def _captured(self, entry: Entry, value: Any, item: int | None = None) -> Any:
-        if entry.section == "group" and entry.key in _KERNEL_CHOICES and value in (None, True):
-            return False
-        if type(value) in (tuple, list) and item is None and entry.section == "group":
-            return type(value)(self._captured(entry, x, index) for index, x in enumerate(value))
-        if (dtype := number_type(entry, value)) is not None:
-            return self.recorder.number_input(OptimizerNumber(entry, item, dtype), value).symbolic()
-        if isinstance(value, Tensor):
-            self.recorder.origins[id(value)] = value, OptimizerTensor(entry, item)
-            if is_host_readable(entry, value):
-                self.recorder.host_readable.add(id(value))
-        return value
-
-    def _group_values(self) -> list[dict[str, Any]]:
-        return [dict(group) for group in vars(self.optimizer)["param_groups"]]
-
-    def require_groups_unchanged(self) -> None:
-        """Only the optimizer's own step may write to them: other code uses Python state."""
-        now = self._group_values()
-        changed = len(now) != len(self._groups) or any(
-            old.keys() != new.keys() or any(old[key] is not new[key] for key in old)
-            for old, new in zip(self._groups, now, strict=True)
-        )
-        if changed:
-            raise PythonWriteError(
-                "the captured code changes an optimizer's param_groups, and later calls would "
-                "repeat this one change. Set them before or after the compiled step, which reads "
-                "them on every call.",
-                user_source(),
-            )
-
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    def _before_step(
+        self, tracked: TrackedOptimizer, optimizer: Optimizer, args: Any, kwargs: Any
+    ) -> Any:
         if isinstance(optimizer, torch.optim.LBFGS):
             raise CaptureError(
                 "LBFGS cannot be captured: it decides from the loss how often to evaluate it. "
                 "Run optimizer.step eagerly, and give it a compiled closure.",
                 user_source(),
             )
-        self.require_groups_unchanged()
+        tracked.require_groups_unchanged()
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is not None and self.is_stock:
-            # A stock step calls it once, first. Doing that here leaves a step that can run twice.
+        if closure is not None and tracked.is_builtin:
+            # PyTorch's steps call it once, first. Calling it here lets the step be recorded twice.
             with torch.enable_grad():
                 loss = closure()
             args, kwargs, closure = args[:1], {"closure": lambda: loss}, None
-        repeatable = closure is None and not self._steps
-        self._steps.append(FirstStep.begin(self) if repeatable else None)
+        running = self._running[id(tracked.optimizer)]
+        repeatable = closure is None and not running
+        running.append(FirstStep.begin(tracked, self._python_changes) if repeatable else None)
         return args, kwargs
 
-    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if (first := self._steps[-1]) is not None:
+    def _after_step(self, tracked: TrackedOptimizer, _: Optimizer, args: Any, kwargs: Any) -> None:
+        running = self._running[id(tracked.optimizer)]
+        if (first := running[-1]) is not None:
             first.finish(args, kwargs)
-        self._steps.pop()
-        for tracked in self.recorder.optimizers.tracked.values():
-            if tracked is self or tracked.shares_groups_with(self):
-                tracked._groups = tracked._group_values()
+        running.pop()
+        for other in self.tracked.values():
+            other.note_step_of(tracked)
 
-    def shares_groups_with(self, other: TrackedOptimizer) -> bool:
-        ours, theirs = (vars(x.optimizer)["param_groups"] for x in (self, other))
-        return not set(map(id, ours)).isdisjoint(map(id, theirs))
-
-    def restore(self) -> None:
-        self._cleanup.close()
-        self.real.restore()
-
-
-class Optimizers:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self.tracked: dict[int, TrackedOptimizer] = {}
-        self.temporary: dict[int, Optimizer] = {}
-        """Those that the step makes itself, which start afresh on every call."""
-
-    def track(self, optimizer: Optimizer) -> None:
-        is_known = id(optimizer) in self.tracked or id(optimizer) in self.temporary
-        is_complete = {"param_groups", "state"} <= vars(optimizer).keys()
-        if is_complete and not is_known and not self._recorder.completed:
-            with suspended():
-                self._recorder.objects.watch(optimizer, type(optimizer).__name__)
-                self.tracked[id(optimizer)] = TrackedOptimizer(optimizer, self._recorder)
+    def _python_changes(self) -> list[tuple[int, Any, Any]]:
+        """The writes that the step has made so far to objects other than optimizers."""
+        own = self.own_tables()
+        tables = (x for x in self._objects.tables if id(x.container) not in own)
+        return [(id(table), key, new) for table in tables for key, _, new in table.changes()]
 
     def require_none_made_for_state(self) -> None:
         """In a block, the variable would be left holding an optimizer of captured tensors."""
         for optimizer in self.temporary.values():
-            if any(self._recorder.externals.find(p) for p in optimizer.state):
+            if any(self._memory.externals.find(p) for p in optimizer.state):
                 raise PythonWriteError(
                     f"{type(optimizer).__name__} is created inside the scope, so every call "
                     "would reset its state. Create it before the with block.",
@@ -160,5 +112,4 @@ class Optimizers:
         }
 
     def restore(self) -> None:
-        for tracked in reversed(self.tracked.values()):
-            tracked.restore()
+        self._undo.close()

@@ -8,21 +8,20 @@ from collections import defaultdict, deque
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from types import BuiltinFunctionType, CellType, FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
 from ...ir.errors import PythonWriteError
 from ..binding.slots import MISSING, Slot, Unchanged
 from ..frames import user_source
-from ..internals import MODULE_HOOKS, MODULE_TABLES
-from ..tensor import CapturedTensor
-from . import settings
+from ..internals import MODULE_HOOKS, MODULE_TABLES, PARAMETER_TABLE
+from ..tensors.captured import CapturedTensor
+from ..tensors.memory import TensorMemory
+from . import value_guards
+from .generators import python_randomness_error, python_state
 from .objects import ATOMS, Table, holds_tensor
-from .randomness import python_randomness_error, python_state
-
-if TYPE_CHECKING:
-    from ..recorder import Recorder
+from .trackers import Trackers
 
 logger = logging.getLogger("wholestep")
 _SWITCHES = (type(None), bool, Tensor)
@@ -40,10 +39,12 @@ class Rebinding:
 class PythonWrites:
     """Build it before the objects are restored, and call `guard` after."""
 
-    def __init__(self, recorder: Recorder, boundary: Container[int] | None) -> None:
+    def __init__(
+        self, memory: TensorMemory, trackers: Trackers, boundary: Container[int] | None
+    ) -> None:
         """For a block, `boundary` has the ids of its declared inputs and outputs."""
-        self._recorder, watcher = recorder, recorder.objects
-        skipped = recorder.optimizers.own_tables()
+        self._memory, watcher = memory, trackers.objects
+        skipped = trackers.optimizers.own_tables()
         self._watcher, self._is_block = watcher, boundary is not None
         self.rebindings: list[Rebinding] = []
         self._changed: dict[Table, set[Any]] = {}
@@ -88,7 +89,7 @@ class PythonWrites:
         use = use or self._watcher.modules.get(id(table.holder))
         captured = list(self._watcher.captured_within(new))
         slot = table.slot(key)
-        if captured and (name == "_parameters" or _has_parameters(new)):
+        if captured and (name == PARAMETER_TABLE or _has_parameters(new)):
             raise PythonWriteError(
                 f"the step creates the parameter {slot.label}. Create it before capture; "
                 "for a lazy module, run one eager forward pass first.",
@@ -113,8 +114,8 @@ class PythonWrites:
         self.rebindings.append(Rebinding(table, slot, old, new, was_read))
 
     def _is_constant(self, captured: Any) -> bool:
-        recorder = self._recorder
-        return isinstance(captured, Tensor) and recorder.host.is_constant(recorder.read(captured))
+        known = self._memory.recorder.host_values
+        return isinstance(captured, Tensor) and known.is_constant(self._memory.read(captured))
 
     def _leading_to(self, targets: Iterable[Any]) -> set[int]:
         pending = [id(target) for target in targets]
@@ -154,9 +155,9 @@ class PythonWrites:
             if isinstance(table.holder, FunctionType) and table.holder is watcher.function:
                 self._guard_placeholders(unchanged, table, changed)
         for array in watcher.arrays:
-            is_small = array.size <= settings.MAX_ENTRIES and id(array) not in relevant
+            is_small = array.size <= value_guards.MAX_ENTRIES and id(array) not in relevant
             if is_small and self._is_read_by_module(array):
-                unchanged.add(settings.keeps_its_contents(array, watcher.labels[id(array)]))
+                unchanged.add(value_guards.keeps_its_contents(array, watcher.labels[id(array)]))
 
     def _guard_placeholders(self, unchanged: Unchanged, table: Table, changed: set[Any]) -> None:
         """The step's own variables that hold no tensor yet: a number, or an empty container."""
@@ -164,13 +165,13 @@ class PythonWrites:
             if key in changed or any(x.container is value for x in self._changed):
                 continue
             if type(value) in (int, float):
-                unchanged.add(settings.stays_a_number(table.slot(key)))
+                unchanged.add(value_guards.stays_a_number(table.slot(key)))
             elif isinstance(value, dict | list | deque) and not value:
                 unchanged.add_size(value, table.slot(key).label)
 
     def _is_settings(self, table: Table) -> bool:
         """Whether it is a small container, such as a list of loss weights, that a module read."""
-        is_small = table.holder is None and len(table.before) <= settings.MAX_ENTRIES
+        is_small = table.holder is None and len(table.before) <= value_guards.MAX_ENTRIES
         return is_small and table.module is not None and self._is_read_by_module(table.container)
 
     def _is_read_by_module(self, value: Any) -> bool:

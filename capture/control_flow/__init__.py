@@ -1,0 +1,1 @@
+"""Records `torch.cond` and `torch.while_loop` as nested graphs."""

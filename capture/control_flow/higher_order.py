@@ -1,0 +1,253 @@
+"""`torch.cond` and `torch.while_loop`, as the IR's own branch and loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...ir import ops
+from ...ir.errors import CaptureError, UncapturedRandomnessError, UnsupportedOpError
+from ...ir.graph import Check
+from ...ir.types import BOOL
+from ...ir.value import Value
+from .. import internals
+from ..binding.trees import map_leaves
+from ..dispatch.fallback import all_passed
+from ..frames import user_source
+from ..geometry import Geometry
+from ..recording.recorder import Recorder
+from ..scalars.numbers import SYMBOLIC, Number, own_number
+from ..tensors.memory import TensorMemory, current_memory
+from ..tracking.trackers import current_trackers
+from .regions import Enclosure, Region, as_graphs
+
+Function = Callable[..., Any]
+Backward = Callable[[Sequence[Tensor | None]], Sequence[Tensor]]
+
+
+def record_higher_order(_: Any, operator: Function, args: Sequence[Any], kwargs: Any = None) -> Any:
+    """Takes the place of the call to Dynamo that PyTorch makes for each higher-order op."""
+    memory = current_memory()
+    memory.recorder.begin_op()
+    name = internals.higher_order_name(operator)
+    if name == "cond":
+        return _cond(memory, *args)
+    if name == "while_loop":
+        return _while_loop(memory, *args[:3])
+    raise UnsupportedOpError(
+        f"the higher-order op {name} cannot be captured. Write it as a Python loop, which is "
+        "unrolled, or with torch.cond or torch.while_loop.",
+        user_source(),
+    )
+
+
+def _cond(
+    memory: TensorMemory, predicate: Any, true_fn: Function, false_fn: Function, operands: Any
+) -> Any:
+    recorder, chosen = memory.recorder, _flag(memory, predicate)
+    if recorder.host_values.is_constant(chosen):
+        return (true_fn if recorder.host_values.peek(chosen) else false_fn)(*operands)
+    enclosure = Enclosure(memory, current_trackers().objects, "torch.cond")
+    operands = map_leaves(operands, enclosure.stand_in)
+    regions, returned, structures = [Region(), Region()], [], []
+    for region, function in zip(regions, (true_fn, false_fn), strict=True):
+        with region.recording(recorder):
+            result = _call(enclosure, function, operands)
+            returned.append(_leaves(result))
+            region.outputs = [_value(memory, x) for x in returned[-1]]
+        structures.append(map_leaves(result, lambda x: _describe(memory, x)))
+    if structures[0] != structures[1]:
+        raise CaptureError(
+            f"the branches of torch.cond return {structures[0]} and {structures[1]}. "
+            "Make them agree in structure, shape and dtype.",
+            user_source(),
+        )
+    values = _choose(recorder, chosen, regions)
+    results = [_like(memory, x, value) for x, value in zip(returned[0], values, strict=True)]
+    sources = enclosure.sources_of([*returned[0], *returned[1]])
+
+    def backward(grads: Sequence[Tensor | None]) -> list[Tensor]:
+        derived = [Region(list(region.spans)) for region in regions]
+        for region, outputs in zip(derived, returned, strict=True):
+            with region.recording(recorder):
+                found = _gradients(outputs, [leaf for _, leaf in sources], grads)
+                region.outputs = list(map(memory.read, found))
+        pairs = zip(sources, _choose(recorder, chosen, derived), strict=True)
+        return [_like(memory, leaf, value) for (_, leaf), value in pairs]
+
+    needs_grad = [any(map(_requires_grad, pair)) for pair in zip(*returned, strict=True)]
+    attached = iter(_attached(results, needs_grad, [outer for outer, _ in sources], backward))
+    return map_leaves(result, lambda x: None if x is None else next(attached))
+
+
+def _choose(recorder: Recorder, chosen: Value, regions: Sequence[Region]) -> Sequence[Value]:
+    """The outputs of one of two regions. The checks of the other one count as passed."""
+    count = len(regions[0].outputs)
+    checks = [(region, check) for region in regions for check in region.checks]
+    if not count and not checks:
+        return []
+    whole = []
+    for region in regions:
+        flags = [check.passed if owner is region else ops.constant(True) for owner, check in checks]
+        whole.append(replace(region, outputs=[*region.outputs, *flags]))
+    operands, graphs = as_graphs(whole)
+    values = ops.cond(chosen, operands, *graphs)
+    _require(recorder, [check for _, check in checks], values[count:])
+    return values[:count]
+
+
+def _require(recorder: Recorder, checks: Sequence[Check], flags: Sequence[Value]) -> None:
+    recorder.checks += [replace(check, passed=x) for check, x in zip(checks, flags, strict=True)]
+
+
+def _gradients(
+    outputs: Sequence[Any], leaves: Sequence[Tensor], grads: Sequence[Tensor | None]
+) -> Sequence[Tensor]:
+    pairs = zip(outputs, grads, strict=True)
+    live = [(output, grad) for output, grad in pairs if grad is not None and output.requires_grad]
+    if not live:
+        return list(map(torch.zeros_like, leaves))
+    roots, seeds = zip(*live, strict=True)
+    return torch.autograd.grad(roots, leaves, seeds, retain_graph=True, materialize_grads=True)
+
+
+def _while_loop(
+    memory: TensorMemory, cond_fn: Function, body_fn: Function, initial: Sequence[Any]
+) -> tuple[Any, ...]:
+    recorder = memory.recorder
+    # After a failed check the values are meaningless, and the loop might never end on them.
+    enter = _flag(memory, cond_fn(*initial)) & all_passed(recorder.checks)
+    first = [_value(memory, x) for x in initial]
+    carried = [ops.placeholder(value.dtype, value.shape) for value in first]
+    body, stream = Region(), recorder.randomness.stream
+    with body.recording(recorder):
+        given = [_like(memory, x, value) for x, value in zip(initial, carried, strict=True)]
+        enclosure = Enclosure(memory, current_trackers().objects, "torch.while_loop")
+        returned = _leaves(_call(enclosure, body_fn, given))
+        before, after = ([_describe(memory, x) for x in xs] for xs in (initial, returned))
+        if before != after:
+            raise CaptureError(
+                f"the body of torch.while_loop takes {before} and returns {after}. "
+                "Make them agree in number, shape and dtype.",
+                user_source(),
+            )
+        body.outputs = [_value(memory, x) for x in returned]
+        again = _flag(memory, _call(enclosure, cond_fn, returned))
+    if recorder.randomness.stream != stream:
+        raise UncapturedRandomnessError(
+            "torch.while_loop draws random numbers, and every iteration would get the same ones. "
+            "Draw them before the loop, and index them by its counter.",
+            user_source(),
+        )
+    with body.recording(recorder):
+        flags = [check.passed for check in body.checks]
+        body.outputs = [again & all_passed(body.checks), *body.outputs, *flags]
+    unread = [ops.placeholder(BOOL) for _ in range(1 + len(flags))]
+    operands, (graph,) = as_graphs([body], [unread[0], *carried, *unread[1:]])
+    _, *values = ops.while_loop(
+        [enter, *first, *[ops.constant(True)] * len(flags), *operands], graph
+    )
+    _require(recorder, body.checks, values[len(first) :])
+
+    source = user_source()
+
+    def backward(_: Sequence[Tensor | None]) -> list[Tensor]:
+        raise UnsupportedOpError(
+            "a gradient cannot be taken through torch.while_loop. Use a Python loop of fixed "
+            "length, with torch.where to stop early, or detach the loop's results.",
+            source,
+        )
+
+    results = [_like(memory, x, value) for x, value in zip(initial, values, strict=False)]
+    sources = [*filter(_requires_grad, initial), *(x for x, _ in enclosure.sources_of(returned))]
+    floats = [isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in results]
+    return tuple(_attached(results, floats, sources, backward))
+
+
+def _call(enclosure: Enclosure, function: Function, arguments: Sequence[Any]) -> Any:
+    """Tensors come back as clones, so that each has a node of its own within the enclosure."""
+    return enclosure.run(
+        lambda: map_leaves(
+            function(*arguments), lambda x: x.clone() if isinstance(x, Tensor) else x
+        )
+    )
+
+
+class _WithGradient(torch.autograd.Function):
+    """Hands `results` on, as functions of the tensors that follow."""
+
+    @staticmethod
+    def forward(ctx: Any, results: Any, needs_grad: Any, backward: Backward, *_: Tensor) -> Any:
+        ctx.derive = backward
+        ctx.set_materialize_grads(False)
+        pairs = zip(results, needs_grad, strict=True)
+        ctx.mark_non_differentiable(*(x for x, y in pairs if isinstance(x, Tensor) and not y))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise UnsupportedOpError(
+                "create_graph=True cannot be captured through torch.cond or torch.while_loop. "
+                "Compute both sides, and choose with torch.where.",
+                user_source(),
+            )
+        return None, None, None, *ctx.derive(grads)
+
+
+def _attached(
+    results: list[Any], needs_grad: Sequence[bool], sources: Sequence[Tensor], backward: Backward
+) -> Sequence[Any]:
+    if not sources:
+        return results
+    # As views, since an enclosure around this one sees torch's functions and not `apply`.
+    return _WithGradient.apply(results, needs_grad, backward, *(x.view_as(x) for x in sources))
+
+
+def _requires_grad(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.requires_grad
+
+
+def _leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(tree, found.append)
+    return [leaf for leaf in found if leaf is not None]
+
+
+def _value(memory: TensorMemory, leaf: Any) -> Value:
+    if isinstance(leaf, Tensor):
+        return memory.read(leaf)
+    if isinstance(leaf, SYMBOLIC):
+        return own_number(leaf, memory.recorder).value
+    if isinstance(leaf, int | float):
+        return ops.constant(leaf)
+    raise CaptureError(
+        f"torch.cond and torch.while_loop cannot carry a {type(leaf).__name__}. "
+        "Use only tensors and numbers.",
+        user_source(),
+    )
+
+
+def _describe(memory: TensorMemory, leaf: Any) -> str | None:
+    if leaf is None:
+        return None
+    return f"{_value(memory, leaf).type}{'' if isinstance(leaf, Tensor) else ' number'}"
+
+
+def _flag(memory: TensorMemory, predicate: Any) -> Value:
+    value = _value(memory, predicate)
+    if value.size != 1:
+        raise RuntimeError(f"a predicate has to have one element, but has shape {value.shape}")
+    return ops.cast(ops.reshape(value, ()), BOOL)
+
+
+def _like(memory: TensorMemory, example: Any, value: Value) -> Any:
+    """`value` as a tensor or a number, whichever `example` is."""
+    if not isinstance(example, Tensor):
+        return Number(value, memory.recorder, next(memory.recorder.ids)).symbolic()
+    view = Geometry.contiguous(value.shape, memory.place(example).view.memory_order())
+    return memory.new_tensor(value, view, example.device)

@@ -1,0 +1,151 @@
+"""Stretches of a capture that become graphs of their own: a branch, or the body of a loop."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ...ir import ops
+from ...ir.errors import CaptureError, PythonWriteError
+from ...ir.graph import Check, Graph, Input, Role
+from ...ir.value import Value
+from .. import internals
+from ..context import active, current
+from ..frames import user_source
+from ..recording.recorder import Recorder
+from ..tensors.captured import CapturedTensor
+from ..tensors.cells import Cell
+from ..tensors.memory import TensorMemory
+from ..tracking.objects import ObjectWatcher
+
+
+@dataclass
+class Region:
+    spans: list[range] = field(default_factory=list)
+    """The serials of its values. A gradient's region also has those of the code it derives from."""
+    checks: list[Check] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+    @contextlib.contextmanager
+    def recording(self, recorder: Recorder) -> Iterator[None]:
+        """Claims the values and the checks that are made meanwhile."""
+        start, first_check = ops.constant(0).serial, len(recorder.checks)
+        yield
+        self.spans.append(range(start, ops.constant(0).serial))
+        self.checks += recorder.checks[first_check:]
+        del recorder.checks[first_check:]
+
+    def _owns(self, value: Value) -> bool:
+        return value.op != "input" and any(value.serial in span for span in self.spans)
+
+    def walk(self) -> tuple[list[Value], list[Value]]:
+        """Its values that the outputs need, in order, and the outer ones that those read."""
+        seen = set(self.outputs)
+        pending = list(filter(self._owns, seen))
+        while pending:
+            fresh = set(pending.pop().operands) - seen
+            seen |= fresh
+            pending += filter(self._owns, fresh)
+        ordered = sorted(seen, key=lambda value: value.serial)
+        return list(filter(self._owns, ordered)), [x for x in ordered if not self._owns(x)]
+
+
+def as_graphs(
+    regions: Sequence[Region], leading: Sequence[Value] = ()
+) -> tuple[list[Value], list[Graph]]:
+    """The outer values that any region reads, and for each a graph of `leading` and then those."""
+    walks = [region.walk() for region in regions]
+    read = dict.fromkeys(x for _, outer in walks for x in outer if x not in leading)
+    graphs = []
+    for region, (nodes, _) in zip(regions, walks, strict=True):
+        copies = {x: ops.placeholder(x.dtype, x.shape) for x in (*leading, *read)}
+        inputs = [Input(x, Role.ARGUMENT, f"in{i}") for i, x in enumerate(copies.values())]
+        for node in nodes:
+            copies[node] = node.with_operands(tuple(copies[x] for x in node.operands))
+        graphs.append(current().simplified(Graph(inputs, [copies[x] for x in region.outputs])))
+    return list(read), graphs
+
+
+class Enclosure(TorchFunctionMode):
+    """Keeps code that runs only sometimes, or many times, apart from all that is outside it.
+
+    An outer tensor that requires grad is replaced by a leaf, so that the code's autograd graph is
+    closed and can be differentiated by itself, however the code came by that tensor.
+    """
+
+    def __init__(self, memory: TensorMemory, objects: ObjectWatcher, construct: str) -> None:
+        super().__init__()
+        self._memory, self._objects, self._construct = memory, objects, construct
+        self._first_id = next(memory.recorder.ids)
+        self._contents: dict[Cell, Value] = {}
+        self._pairs: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if active.recorder is None:  # Our own code, looking at real tensors.
+            return func(*args, **kwargs or {})
+        return func(
+            *self.stand_in(args), **{name: self.stand_in(x) for name, x in (kwargs or {}).items()}
+        )
+
+    def stand_in(self, value: Any) -> Any:
+        """What stands for `value` within."""
+        if type(value) in (list, tuple):
+            return type(value)(map(self.stand_in, value))
+        if not isinstance(value, Tensor) or self._is_inner(value):
+            return value
+        cell = self._memory.place(value).cell
+        self._contents.setdefault(cell, cell.contents)
+        if not value.requires_grad:
+            return value
+        if id(value) not in self._pairs:
+            self._pairs[id(value)] = value, value.detach().requires_grad_()
+        return self._pairs[id(value)][1]
+
+    def _is_inner(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, CapturedTensor) and tensor.capture_id > self._first_id
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        """Calls `function`, and refuses any effect of it but its result."""
+        with self:
+            result = function()
+        written = any(cell.contents is not before for cell, before in self._contents.items())
+        if written or any(leaf.grad is not None for _, leaf in self._pairs.values()):
+            raise CaptureError(
+                f"a function given to {self._construct} writes to a tensor from outside it. "
+                "Return the new value instead, and store it afterwards.",
+                user_source(),
+            )
+        for table in self._objects.tables:
+            for key, _, new in table.changes():
+                kept = (x for x in self._objects.captured_within(new) if isinstance(x, Tensor))
+                if any(map(self._is_inner, kept)):
+                    raise PythonWriteError(
+                        f"a function given to {self._construct} stores a tensor in "
+                        f"{table.slot(key).label}. Return it instead, and store it afterwards.",
+                        user_source(),
+                    )
+        return result
+
+    def sources_of(self, results: Iterable[Any]) -> list[tuple[Tensor, Tensor]]:
+        """Each outer tensor that gradients of `results` flow to, with the leaf that replaced it."""
+        roots = [x.grad_fn for x in results if isinstance(x, Tensor) and x.grad_fn is not None]
+        pending, seen, reached = roots, set(roots), set()
+        while pending:
+            node = pending.pop()
+            if (leaf := internals.accumulated_leaf(node)) is not None:
+                if not self._is_inner(leaf):
+                    raise CaptureError(
+                        f"a function given to {self._construct} passes a tensor from outside it "
+                        "straight to an autograd.Function. Give it as an operand instead.",
+                        user_source(),
+                    )
+                reached.add(id(leaf))
+            fresh = {child for child, _ in node.next_functions if child is not None} - seen
+            seen |= fresh
+            pending += fresh
+        return [pair for pair in self._pairs.values() if id(pair[1]) in reached]

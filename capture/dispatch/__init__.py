@@ -1,0 +1,1 @@
+"""Intercepts each ATen call below autograd, and records it."""

@@ -1,0 +1,70 @@
+"""Reports to the gradient tracker what a step does with `.grad`, `requires_grad` and `backward`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..context import current
+from ..internals import TensorBase
+from ..tensors.memory import current_memory
+from ..tracking.gradients import get_grad, set_grad
+from ..tracking.trackers import current_trackers
+from .kinds import while_capturing
+from .manual_zero_grad import clearing_at
+
+
+def grad_property(*_: Any) -> property:
+    get, set = while_capturing(get_grad, _read_grad), while_capturing(set_grad, _assign_grad)
+    return property(get, set, lambda tensor: setattr(tensor, "grad", None))
+
+
+def _read_grad(original: Any, tensor: Tensor) -> Any:
+    gradients = current_trackers().gradients
+    is_absent = tensor.is_leaf and not current().completed and original(tensor) is None
+    if is_absent and (clearing := clearing_at(sys._getframe(2))):
+        gradients.zero([tensor], set_to_none=clearing == "to_none")
+    else:
+        gradients.note_read(tensor)
+    return original(tensor)
+
+
+def _assign_grad(original: Any, tensor: Tensor, grad: Any) -> None:
+    current_trackers().gradients.note_assignment(tensor)
+    original(tensor, grad)
+
+
+def requires_grad_property(*_: Any) -> property:
+    flag = TensorBase.requires_grad
+    return property(flag.__get__, while_capturing(flag.__set__, set_requires_grad))
+
+
+def set_requires_grad(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    current_trackers().gradients.note_flag_change(tensor)
+    return original(tensor, *args, **kwargs)
+
+
+def data_property(*_: Any) -> property:
+    def assign(_: Any, tensor: Tensor, data: Tensor) -> None:
+        current_memory().assign_data(tensor, data)
+
+    return property(TensorBase.data.__get__, while_capturing(TensorBase.data.__set__, assign))
+
+
+def run_backward(original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
+    _, keeps_graph, *_ = args
+    accumulates = kwargs.get("accumulate_grad", False)
+    with current_trackers().gradients.backward(roots, accumulates, keeps_graph):
+        return original(roots, *args, **kwargs)
+
+
+def zero_module_grads(_: Any, module: nn.Module, set_to_none: bool = True) -> None:
+    current_trackers().gradients.zero(module.parameters(), set_to_none)
+
+
+def zero_optimizer_grads(_: Any, optimizer: Optimizer, set_to_none: bool = True) -> None:
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    current_trackers().gradients.zero(parameters, set_to_none)

@@ -1,0 +1,96 @@
+"""Values that Python may look at during capture, because the host can compute them before a call.
+
+These are the functions of constants, hyperparameters and step counters. Looking at one that can
+change adds a condition, which is checked on every call.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...ir import ops
+from ...ir.errors import UninitializedValueError
+from ...ir.graph import Check
+from ...ir.interpreter import kernel_for
+from ...ir.sizes.expressions import Formula, as_size, assuming, dims_in, example_of, substitute
+from ...ir.source import Source
+from ...ir.types import Array
+from ...ir.value import Value, apply
+from ..frames import user_source
+
+
+def no_value(
+    capture_id: int, made_at: Source | None = None, read_at: Source | None = None
+) -> UninitializedValueError:
+    made = f" (made at {made_at.file}:{made_at.line})" if made_at else ""
+    return UninitializedValueError(
+        f"capture tensor {capture_id} has no initialized value{made}. Its contents exist only "
+        "when the compiled program runs, so Python cannot read them, move them out or branch on "
+        "them now. Return the tensor, or its .item(), and use it after the call; to choose by "
+        "data inside the step, use torch.where.",
+        read_at or user_source(),
+    )
+
+
+class HostValues:
+    def __init__(self) -> None:
+        self.conditions: list[Check] = []
+        self._arrays: dict[Value, Array | None] = {}
+        self._varying: set[Value] = set()
+        self._sized: dict[Value, set[Formula]] = {}
+        """The named dimensions that a value depends on."""
+
+    def offer(self, placeholder: Value, current: Array) -> None:
+        """Says that the host can read this input before each call, and what it holds now."""
+        self._arrays[placeholder] = current
+        self._varying.add(placeholder)
+
+    def peek(self, value: Value) -> Array | None:
+        """The contents that `value` would have in a call made now, if the host can tell."""
+        arrays, stack = self._arrays, [value]
+        while stack:
+            node = stack[-1]
+            if node in arrays:
+                stack.pop()
+            elif node.op in ("input", "foreign") or any(
+                x in arrays and arrays[x] is None for x in node.operands
+            ):
+                arrays[node] = None
+            elif waiting := [x for x in node.operands if x not in arrays]:
+                stack += waiting
+            else:
+                static = node if assuming.facts is None else self._at_example(node)
+                with np.errstate(all="ignore"):
+                    arrays[node] = kernel_for(static)(*(arrays[x] for x in node.operands))
+                if not self._varying.isdisjoint(node.operands):
+                    self._varying.add(node)
+        return arrays[value]
+
+    def _at_example(self, node: Value) -> Value:
+        attrs = substitute(tuple(node.attrs.values()), example_of)
+        found = {dim for x in node.attrs.values() for dim in dims_in(x)}
+        found.update(*(self._sized.get(x, ()) for x in node.operands))
+        if not found:
+            return node
+        self._sized[node] = found
+        if node.op == "result":
+            return node
+        operands = [ops.placeholder(*substitute(x.type, example_of)) for x in node.operands]
+        return apply(node.op, *operands, **dict(zip(node.attrs, attrs, strict=True)))
+
+    def is_constant(self, value: Value) -> bool:
+        is_known = self.peek(value) is not None
+        return is_known and value not in self._varying and value not in self._sized
+
+    def decide(self, value: Value, capture_id: int) -> Array:
+        """Like `peek`, for when Python is about to depend on the answer."""
+        array = self.peek(value)
+        if array is None:
+            raise no_value(capture_id)
+        for dim in sorted(self._sized.get(value, ()), key=str):
+            as_size(dim).fixed()
+        if value in self._varying:
+            same = ops.reduce("min", ops.eq(value, ops.constant(array, value.dtype)))
+            message = "a hyperparameter or step counter now takes another branch"
+            self.conditions.append(Check(same, message, source=user_source()))
+        return array

@@ -1,0 +1,1 @@
+"""Symbolic Python numbers: results of `.item()`, hyperparameters and named sizes."""

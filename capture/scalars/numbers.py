@@ -1,0 +1,369 @@
+"""Symbolic Python numbers: what `.item()` gives, and what optimizers see as hyperparameters.
+
+They subclass torch's symbolic types because only those pass through its C++ as scalar arguments.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...ir import ops
+from ...ir.errors import CaptureError
+from ...ir.types import BOOL, FLOAT64, INT64, DType, is_complex, is_float
+from ...ir.value import Value, elementwise
+from ..context import active, outside_scope
+from ..frames import user_source
+from ..recording.host_values import no_value
+from ..recording.recorder import Recorder
+
+SYMBOLIC = (torch.SymFloat, torch.SymInt, torch.SymBool)
+set_class = vars(object)["__class__"].__set__
+
+
+class Number:
+    """A 0-d float64, int64 or bool value. Its methods are the protocol of torch's SymNode."""
+
+    def __init__(self, value: Value, recorder: Recorder, capture_id: int) -> None:
+        if is_complex(value.dtype):
+            raise CaptureError(
+                "a complex .item() cannot be captured. Keep the value as a tensor.", user_source()
+            )
+        if value.dtype != BOOL:
+            value = ops.cast(value, FLOAT64 if is_float(value.dtype) else INT64)
+        self.value, self.recorder, self.capture_id = value, recorder, capture_id
+
+    def like(self, value: Value) -> Number:
+        if active.recorder is not self.recorder:
+            raise outside_scope(self.value.source)
+        return Number(value, self.recorder, self.capture_id)
+
+    def symbolic(self) -> Any:
+        """The object that user code gets."""
+        symbolic = _CLASSES[self.value.dtype](self)
+        self.recorder.symbolics.append(weakref.ref(symbolic))
+        return symbolic
+
+    def concrete(self, *_: object) -> Any:
+        """A plain number, at the cost of a condition. Raises if it depends on tensor data."""
+        if active.recorder is not self.recorder:
+            raise no_value(self.capture_id, self.value.source)
+        return self.recorder.concrete(self.value, self.capture_id)
+
+    def for_comparison(self) -> Any:
+        """What Python gets from `<` and its like."""
+        return self.concrete() if self.has_hint() else self.symbolic()
+
+    def fits_in_shape(self) -> bool:
+        return False
+
+    def function(self, name: str, build: Callable[..., Value], *others: Number) -> Number:
+        """`math`'s function of this name."""
+        return self.combine(build, *others, to_float=True)
+
+    def combine(
+        self, build: Callable[..., Value], *others: Number, to_float: bool = False
+    ) -> Number:
+        operands = [self.value, *(other.value for other in others)]
+        floating = to_float or any(x.dtype == FLOAT64 for x in operands)
+        return self.like(build(*(ops.cast(x, FLOAT64 if floating else INT64) for x in operands)))
+
+    def wrap(self, number: float) -> Number:
+        return self.like(ops.constant(number))
+
+    def is_float(self) -> bool:
+        return self.value.dtype == FLOAT64
+
+    def is_int(self) -> bool:
+        return self.value.dtype == INT64
+
+    def is_bool(self) -> bool:
+        return self.value.dtype == BOOL
+
+    def has_hint(self) -> bool:
+        return self.recorder.host_values.peek(self.value) is not None
+
+    def _unknown(self, *_: object) -> bool:
+        return False
+
+    def guard_or_false(self, *_: object) -> bool:
+        return self.has_hint() and self.concrete()
+
+    def guard_or_true(self, *_: object) -> bool:
+        return not self.has_hint() or self.concrete()
+
+    def maybe_as_int(self) -> None:
+        return None
+
+    def clone(self) -> Number:
+        return self
+
+    def neg(self) -> Number:
+        return self.combine(ops.neg)
+
+    def abs(self) -> Number:
+        return self.combine(ops.absolute)
+
+    def truth(self) -> Number:
+        return self.combine(lambda x: ops.ne(x, 0))
+
+    def sym_float(self) -> Number:
+        return self.combine(lambda x: x, to_float=True)
+
+    def sym_not(self) -> Number:
+        return self.like(~self.value)
+
+    def sym_and(self, other: Number) -> Number:
+        return self.like(self.value & other.value)
+
+    def sym_or(self, other: Number) -> Number:
+        return self.like(self.value | other.value)
+
+    def __repr__(self) -> str:
+        return f"CapturedNumber({self.capture_id})"
+
+    wrap_int = wrap_float = wrap_bool = wrap
+    guard_int = guard_float = guard_bool = guard_size_oblivious = expect_true = concrete
+    int_ = bool_ = concrete
+    is_nested_int = is_constant = statically_known_true = _unknown
+    str = _graph_repr = __repr__
+
+
+def _node_method(build: Callable[..., Value], to_float: bool = False) -> Callable[..., Number]:
+    return lambda self, other: self.combine(build, other, to_float=to_float)
+
+
+_ARITHMETIC: dict[str, Callable[..., Number]] = {
+    "add": _node_method(ops.add),
+    "sub": _node_method(ops.sub),
+    "mul": _node_method(ops.mul),
+    "truediv": _node_method(ops.div, to_float=True),
+    "floordiv": _node_method(ops.floor_divide),
+    "mod": _node_method(ops.floor_remainder),
+}
+_COMPARISONS = {
+    name: _node_method(build)
+    for name, build in {
+        "eq": ops.eq,
+        "ne": ops.ne,
+        "lt": ops.lt,
+        "le": ops.le,
+        "gt": lambda a, b: ops.lt(b, a),
+        "ge": lambda a, b: ops.le(b, a),
+    }.items()
+}
+# Python's max and min keep the first argument unless the second beats it, which matters for NaN.
+_EXTREMES = {
+    "sym_max": _node_method(lambda a, b: ops.select(b > a, b, a)),
+    "sym_min": _node_method(lambda a, b: ops.select(b < a, b, a)),
+}
+_ROUNDINGS = {"floor": ops.floor, "ceil": ops.ceil, "trunc": ops.trunc, "round": ops.round_even}
+
+
+def _whole(rounding: Callable[[Value], Value]) -> Callable[..., Number]:
+    return lambda self: self.combine(
+        lambda x: ops.cast(rounding(x), INT64) if x.dtype == FLOAT64 else x
+    )
+
+
+def _power(base: Number, exponent: Number) -> Number:
+    if base.is_float() or exponent.is_float():
+        return base.combine(ops.power, exponent)
+    count = exponent.concrete()  # Its sign decides the result's type.
+    if count < 0:
+        return base.combine(ops.power, exponent, to_float=True)
+    result = base.wrap(1)
+    for digit in f"{count:b}":
+        result = result.combine(ops.mul, result)
+        result = result.combine(ops.mul, base) if digit == "1" else result
+    return result
+
+
+def _bitwise(op: str) -> Callable[..., Number]:
+    def method(a: Number, b: Number) -> Number:
+        if a.is_bool() and b.is_bool():
+            return a.like(elementwise(op, a.value, b.value))
+        if a.is_float() or b.is_float():
+            raise TypeError(f"unsupported operand type for bitwise {op}: 'float'")
+        return a.combine(lambda x, y: elementwise(op, x, y), b)
+
+    return method
+
+
+for _name, _method in {
+    **_ARITHMETIC,
+    **_COMPARISONS,
+    **_EXTREMES,
+    **{name: _whole(rounding) for name, rounding in _ROUNDINGS.items()},
+    **{f"bitwise_{op}": _bitwise(op) for op in ("and", "or", "xor")},
+    "pow": _power,
+}.items():
+    setattr(Number, _name, _method)
+
+
+def _named(name: str) -> Callable[..., Number]:
+    return lambda number, *others: getattr(number, name)(*others)
+
+
+def as_number(operand: object, like: Number) -> Number | None:
+    if isinstance(operand, SYMBOLIC):
+        return operand.node if isinstance(operand.node, Number) else None
+    if isinstance(operand, numbers.Integral):
+        return like.wrap(operand if isinstance(operand, bool) else int(operand))
+    return like.wrap(float(operand)) if isinstance(operand, numbers.Real) else None
+
+
+def _operator(method: Callable[..., Number], reflected: bool = False) -> Callable[..., Any]:
+    def recorded(self: Arithmetic, operand: object) -> Any:
+        other = as_number(operand, self.node)
+        if other is None:
+            return NotImplemented
+        result = method(other, self.node) if reflected else method(self.node, other)
+        return result.for_comparison() if result.is_bool() else result.symbolic()
+
+    return recorded
+
+
+def _on_numbers(build: Callable[..., Value]) -> Callable[..., Any]:
+    method = _node_method(build)
+    return lambda a, b: _operator(method)(a, b) if number_of(a) else _operator(method, True)(b, a)
+
+
+_UFUNCS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "power": operator.pow,
+    "absolute": abs,
+    "maximum": _on_numbers(ops.maximum),
+    "minimum": _on_numbers(ops.minimum),
+}
+
+
+class Arithmetic:
+    """Python's arithmetic, recorded."""
+
+    node: Any
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        name = ufunc.__name__
+        plain = [x.item() if isinstance(x, np.generic) else x for x in operands]
+        if method == "__call__" and not options and all(as_number(x, self.node) for x in plain):
+            if name in _UFUNCS:
+                return _UFUNCS[name](*plain)
+            if hasattr(math, name) and ufunc.nin == 1 and name not in ("floor", "ceil", "trunc"):
+                return getattr(math, name)(*plain)
+        concrete = (x.node.concrete() if number_of(x) else x for x in operands)
+        return getattr(ufunc, method)(*concrete, **options)
+
+    def __divmod__(self: Any, other: object) -> Any:
+        return self // other, self % other
+
+    def __neg__(self) -> Any:
+        return self.node.neg().symbolic()
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __abs__(self) -> Any:
+        return self.node.abs().symbolic()
+
+    def __floor__(self) -> Any:
+        return self.node.floor().symbolic()
+
+    def __ceil__(self) -> Any:
+        return self.node.ceil().symbolic()
+
+    def __trunc__(self) -> Any:
+        return self.node.trunc().symbolic()
+
+    def __round__(self, ndigits: Any = None) -> Any:
+        if ndigits is None:
+            return self.node.round().symbolic()
+        if not self.node.is_float():
+            return self if ndigits >= 0 else round(self / 10**-ndigits) * 10**-ndigits
+        scale = 10.0**ndigits
+        return self.node.combine(lambda x: ops.round_even(x * scale) / scale).symbolic()
+
+    def __bool__(self) -> bool:
+        return self.node.truth().concrete()
+
+    def __float__(self) -> float:
+        return float(self.node.concrete())
+
+    def __int__(self) -> int:
+        return int(self.node.trunc().concrete())
+
+    def __hash__(self) -> int:
+        return hash(self.node.concrete())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.node.concrete(), spec)
+
+    def __str__(self) -> str:
+        return str(self.node.concrete())
+
+    def __repr__(self) -> str:
+        return repr(self.node)
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self
+
+
+for _name in (*_ARITHMETIC, "pow", "bitwise_and", "bitwise_or", "bitwise_xor"):
+    _magic = _name.removeprefix("bitwise_")
+    setattr(Arithmetic, f"__{_magic}__", _operator(_named(_name)))
+    setattr(Arithmetic, f"__r{_magic}__", _operator(_named(_name), reflected=True))
+for _name in (*_COMPARISONS, *_EXTREMES):
+    setattr(Arithmetic, f"__{_name}__", _operator(_named(_name)))
+
+_CLASSES: dict[DType, type] = {
+    dtype: type(f"Captured{name}", (Arithmetic, base), {})
+    for dtype, name, base in (
+        (FLOAT64, "Float", torch.SymFloat),
+        (INT64, "Int", torch.SymInt),
+        (BOOL, "Bool", torch.SymBool),
+    )
+}
+
+
+def _refuse_op(cls: type, *_: Any, **__: Any) -> Any:
+    raise outside_scope()
+
+
+@functools.cache
+def _expired(cls: type) -> type:
+    return type(cls.__name__, (cls,), {"__torch_function__": classmethod(_refuse_op)})
+
+
+def expire(symbolic: Any) -> None:
+    """Outside a capture, torch's kernels would take the number for NaN without a word."""
+    cls: Any = type(symbolic)
+    set_class(symbolic, _expired(cls))
+
+
+def number_of(value: object) -> Number | None:
+    return value.node if isinstance(value, SYMBOLIC) and isinstance(value.node, Number) else None
+
+
+def own_number(symbolic: Any, recorder: Recorder) -> Number:
+    """The Number behind `symbolic`, which must belong to this capture."""
+    number = number_of(symbolic)
+    if number is None or number.recorder is not recorder:
+        raise outside_scope()
+    return number
+
+
+def for_shape(value: Any) -> Any:
+    """A size or an axis. Of the symbolic numbers, only a named size can stay one."""
+    number = number_of(value)
+    return value if number is None or number.fits_in_shape() else number.concrete()

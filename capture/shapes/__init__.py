@@ -1,0 +1,1 @@
+"""Works out the type, shape and strides of an op's result without running it."""

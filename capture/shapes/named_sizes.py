@@ -1,0 +1,73 @@
+"""The named dimensions of one capture, while it is being recorded."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...ir.ops.strided import Geometry
+from ...ir.sizes import named_dim, names_in
+from ...ir.sizes.dimensions import NamedAxis
+from ...ir.sizes.expressions import assuming, substitute
+from ...ir.sizes.facts import Facts
+from ..frames import Owner, user_source
+from ..internals import Op
+from ..recording.recorder import Recorder
+from ..scalars.sizes import SizeContext
+from . import meta, named_results
+
+
+class NamedSizes:
+    def __init__(
+        self, axes: Sequence[NamedAxis], example: Mapping[str, int], fixed: Collection[str]
+    ) -> None:
+        """The `fixed` dimensions are plain ints in this capture."""
+        self.facts = Facts(lambda: user_source(Owner.LIBRARY))
+        self._axes = axes
+        self._sizes = {x: n if x in fixed else named_dim(x, n) for x, n in example.items()}
+        self.views: dict[int, Geometry] = {}
+        """How the arguments with named axes are taken to lie in memory, by position."""
+        self.layout_matters = False
+        """Whether the graph is right only for arguments with the strides of the example."""
+        self._inferred: dict[Any, Any] = {}
+
+    @contextlib.contextmanager
+    def active(self, recorder: Recorder) -> Iterator[None]:
+        self._context = SizeContext(recorder, self.facts)
+        assuming.facts = self.facts
+        try:
+            yield
+        finally:
+            assuming.facts = None
+
+    def view_of(self, example: Tensor, position: int) -> Geometry:
+        real = Geometry.of(example)
+        named = {x.axis: self._sizes[x.name] for x in self._axes if x.position == position}
+        shape = tuple(named.get(axis, size) for axis, size in enumerate(real.shape))
+        if shape == real.shape and not names_in(shape):
+            return real
+        view = Geometry.contiguous(shape, real.memory_order())._replace(offset=real.offset)
+        self.views[position] = view
+        return view
+
+    def for_torch(self, view: Geometry) -> Geometry:
+        return substitute(view, self._context.for_torch) if view.is_symbolic() else view
+
+    def infer(self, op: Op, args: Any, kwargs: Any, default_dtype: torch.dtype) -> Any:
+        key = op, args, kwargs, default_dtype
+        if not names_in((args, kwargs)):
+            return meta.infer(*key)
+        if key not in self._inferred:
+            self._context.wants_shape_only = True
+            try:
+                with contextlib.suppress(Exception):  # The general path may not take the example.
+                    self._inferred[key] = named_results.infer(*key, self._context.for_torch)
+            finally:
+                self._context.wants_shape_only = False
+        if key not in self._inferred:
+            self._inferred[key] = named_results.infer(*key, self._context.for_torch)
+        return self._inferred[key]

@@ -1,0 +1,1 @@
+"""Models PyTorch's mutable, aliased tensors with the IR's immutable values."""

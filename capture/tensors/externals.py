@@ -1,0 +1,88 @@
+"""The tensors from outside that a step reaches. They become the graph's inputs."""
+
+from __future__ import annotations
+
+import numpy as np
+from torch import Tensor
+
+from ...ir import ops
+from ...ir.errors import CaptureError
+from .. import geometry, internals
+from ..binding.aliasing import Span, SpanIndex
+from ..binding.origins import Origin
+from ..frames import user_source
+from .cells import External
+
+
+class Externals:
+    """All externals of one capture. Keeps those that share memory consistent with each other."""
+
+    def __init__(self) -> None:
+        self.all: list[External] = []
+        self.offset_matters: set[External] = set()
+        """Those whose storage offset the graph depends on, so that it has to be guarded."""
+        self._spans: SpanIndex[External] = SpanIndex()
+        self._by_id: dict[int, External] = {}
+        self._autograd_state: list[tuple[Tensor, int | None, bool]] = []
+
+    def find(self, tensor: Tensor) -> External | None:
+        """The external for a real tensor that the step has used directly."""
+        return self._by_id.get(id(tensor))
+
+    def reach_into(self, array: np.ndarray) -> bool:
+        return bool(self._spans.overlapping(Span(*np.lib.array_utils.byte_bounds(array))))
+
+    def add(self, external: External) -> External:
+        self.all.append(external)
+        if external.span is not None:
+            for other in self._spans.overlapping(external.span):
+                if other.written:
+                    show_write(other, external)
+            self._spans.add(external.span, external)
+        return external
+
+    def add_real(self, tensor: Tensor, origin: Origin) -> External:
+        external = self._by_id[id(tensor)] = self.add(External.of(tensor, origin))
+        self._autograd_state.append((tensor, internals.version(tensor), tensor.grad_fn is None))
+        return external
+
+    def note_write(self, external: External) -> list[External]:
+        """Returns the others that share the written memory."""
+        if external.read_only:
+            raise CaptureError(
+                "the step writes to a tensor whose elements overlap in memory, such as an "
+                "expanded one. Pass a .clone() of it instead.",
+                user_source(),
+            )
+        external.written = True
+        sharing = [] if external.span is None else self._spans.overlapping(external.span)
+        return [other for other in sharing if other is not external]
+
+    def restore(self) -> None:
+        """Autograd has counted and linked the in-place ops, though none of them ran."""
+        for tensor, version, had_no_history in reversed(self._autograd_state):
+            if had_no_history and tensor.grad_fn is not None and not internals.is_view(tensor):
+                tensor.detach_()
+            if version is not None:
+                internals.set_version(tensor, version)
+
+
+def show_write(written: External, other: External) -> None:
+    """Makes `other` hold what was stored in the memory that it shares with `written`."""
+    assert written.span is not None and other.span is not None
+    dtype = written.home.dtype
+    distance, misaligned = divmod(written.span.start - other.span.start, dtype.itemsize)
+    if other.home.dtype != dtype or misaligned:
+        raise CaptureError(
+            "the step writes to memory that it also reaches as a tensor of another type. "
+            "Pass in only one of the two, and take the other view inside the step.",
+            user_source(),
+        )
+    theirs = other.view._replace(offset=max(-distance, 0))
+    ours = written.view._replace(offset=max(distance, 0))
+    value = written.home.read()
+    if theirs != ours:
+        size = max(view.offset + view.span for view in (ours, theirs))
+        shared = geometry.write(ops.full((size,), 0, dtype), theirs, other.home.read())
+        value = geometry.read(geometry.write(shared, ours, value), theirs)
+    other.cell.write(other.home.view, value)

@@ -1,0 +1,107 @@
+"""One optimizer during capture: its numbers become inputs, and its tensors are found by name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ...ir.errors import PythonWriteError
+from .. import internals
+from ..binding.optimizers import Entry, OptimizerGuard, Seeds, entries, number_type
+from ..binding.origins import OptimizerNumber, OptimizerTensor
+from ..frames import user_source
+from ..scalars import numbers
+from ..scalars.inputs import NumberInputs
+from ..tensors.memory import TensorMemory
+
+_SCALAR_STATE = ("step", "eta", "mu", "mu_product")
+# These select kernels that compute the same update, but take no symbolic numbers.
+_KERNEL_CHOICES = ("foreach", "fused", "capturable")
+
+
+def is_host_readable(entry: Entry, tensor: Tensor) -> bool:
+    """Whether it is a hyperparameter or a counter, and not state that follows the gradients."""
+    return tensor.numel() == 1 and (entry.section == "group" or entry.key in _SCALAR_STATE)
+
+
+class Snapshot:
+    """The contents of an optimizer's own containers."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        attributes = vars(optimizer)
+        state, self._groups = attributes["state"], attributes["param_groups"]
+        self._group_list = list(self._groups)
+        tables = [attributes, state, *self._groups, *state.values()]
+        self._tables = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+
+    def tables(self) -> list[dict[Any, Any]]:
+        return [table for table, _ in self._tables]
+
+    def restore(self) -> None:
+        self._groups[:] = self._group_list
+        for table, contents in self._tables:
+            # The one note that is kept stops a scheduler from warning that it came first.
+            for key in [key for key in table if key not in contents]:
+                if not (isinstance(key, str) and key == internals.STEP_WAS_CALLED):
+                    del table[key]
+            table.update(contents)
+
+
+class TrackedOptimizer:
+    def __init__(
+        self, optimizer: Optimizer, memory: TensorMemory, inputs: NumberInputs, shared: set[int]
+    ) -> None:
+        """`shared` has the ids of the containers that another optimizer is tracked with already."""
+        self.optimizer, self.memory, self.inputs = optimizer, memory, inputs
+        self.is_builtin = type(optimizer).step.__module__.startswith("torch.optim.")
+        self.seeds: Seeds = {}
+        """How a call creates each entry of the state that is still missing."""
+        self.first_flag: numbers.Number | None = None
+        self._shared = shared
+        self.given = dict(self.entries())
+        """What each entry held when the step first saw it."""
+        self.guard = OptimizerGuard(optimizer, self.seeds, self.given)
+        self.real = Snapshot(optimizer)
+        for entry, value in self.given.items():
+            self.given[entry] = entry.container()[entry.key] = self._captured(entry, value)
+        self._groups = self._group_values()
+
+    def entries(self) -> list[tuple[Entry, Any]]:
+        return [x for x in entries(self.optimizer) if id(x[0].container()) not in self._shared]
+
+    def _captured(self, entry: Entry, value: Any, item: int | None = None) -> Any:
+        if entry.section == "group" and entry.key in _KERNEL_CHOICES and value in (None, True):
+            return False
+        if type(value) in (tuple, list) and item is None and entry.section == "group":
+            return type(value)(self._captured(entry, x, index) for index, x in enumerate(value))
+        if (dtype := number_type(entry, value)) is not None:
+            return self.inputs.add(OptimizerNumber(entry, item, dtype), value).symbolic()
+        if isinstance(value, Tensor):
+            self.memory.locate(value, OptimizerTensor(entry, item), is_host_readable(entry, value))
+        return value
+
+    def _group_values(self) -> list[dict[str, Any]]:
+        return [dict(group) for group in vars(self.optimizer)["param_groups"]]
+
+    def require_groups_unchanged(self) -> None:
+        """Only the optimizer's own step may write to them: other code uses Python state."""
+        now = self._group_values()
+        changed = len(now) != len(self._groups) or any(
+            old.keys() != new.keys() or any(old[key] is not new[key] for key in old)
+            for old, new in zip(self._groups, now, strict=True)
+        )
+        if changed:
+            raise PythonWriteError(
+                "the captured code changes an optimizer's param_groups, and later calls would "
+                "repeat this one change. Set them before or after the compiled step, which reads "
+                "them on every call.",
+                user_source(),
+            )
+
+    def note_step_of(self, stepped: TrackedOptimizer) -> None:
+        """Accepts what that optimizer's own step has written to any groups that the two share."""
+        ours, theirs = (vars(x.optimizer)["param_groups"] for x in (self, stepped))
+        if stepped is self or not set(map(id, ours)).isdisjoint(map(id, theirs)):
+            self._groups = self._group_values()
