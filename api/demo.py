@@ -18,8 +18,8 @@ from .entry_points import compile
 from .report import explain
 
 CONTEXT, WIDTH, HEADS, LAYERS, BATCH = 32, 48, 4, 3, 8
-# The sides take turns of this many steps, so that a busy machine slows both alike.
-_TURN = 25
+# The two runs alternate after this many steps, so that a busy machine slows both alike.
+_STEPS_PER_TURN = 25
 _CHART_ROWS, _CHART_COLUMNS = 12, 60
 
 
@@ -91,9 +91,9 @@ def _chart(eager: Sequence[float], compiled: Sequence[float]) -> str:
     per_row = (high - min(map(min, curves))) / (_CHART_ROWS - 1) or 1
     grid = [[" "] * columns for _ in range(_CHART_ROWS)]
     for column, losses in enumerate(zip(*curves, strict=True)):
-        ours, theirs = (round((high - loss) / per_row) for loss in reversed(losses))
-        grid[theirs][column] = "e"
-        grid[ours][column] = "*" if ours == theirs else "c"
+        eager_row, compiled_row = (round((high - loss) / per_row) for loss in losses)
+        grid[eager_row][column] = "e"
+        grid[compiled_row][column] = "*" if compiled_row == eager_row else "c"
     rows = [
         f"{high - row * per_row:6.2f} |{''.join(line)}".rstrip() for row, line in enumerate(grid)
     ]
@@ -122,7 +122,7 @@ def run_demo(steps: int, device: str | None) -> None:
 
     batches = torch.randint(len(windows), (steps, BATCH))
     with tqdm(total=2 * steps, unit="step") as progress:
-        for turn in batches.split(_TURN):
+        for turn in batches.split(_STEPS_PER_TURN):
             for name, run in (("eager", eager), ("compiled", compiled)):
                 for starts in turn:
                     compiling = run is compiled and not run.losses
@@ -130,11 +130,11 @@ def run_demo(steps: int, device: str | None) -> None:
                     run.train_on(windows[starts])
                     progress.update()
 
-    before, after = (statistics.median(run.seconds[1:]) * 1e3 for run in (eager, compiled))
+    eager_ms, compiled_ms = (statistics.median(run.seconds[1:]) * 1e3 for run in (eager, compiled))
     print(f"\n{_chart(eager.losses, compiled.losses)}\n\n{_table(eager.losses, compiled.losses)}\n")
-    print(f"eager:    {before:.2f} ms a step")
+    print(f"eager:    {eager_ms:.2f} ms a step")
     print(
-        f"compiled: {after:.2f} ms a step on '{explain(compiled.step).device}', after "
+        f"compiled: {compiled_ms:.2f} ms a step on '{explain(compiled.step).device}', after "
         f"{compiled.seconds[0]:.1f} s for the first"
     )
-    print(f"speed-up: {before / after:.2f}x")
+    print(f"speed-up: {eager_ms / compiled_ms:.2f}x")

@@ -15,11 +15,11 @@ from ..runtime.arrays import as_array, numpy_dtype
 
 Values = Mapping[str, Any]
 BLUR_SHARES = (0.0, 1.0, 0.5)
-"""One run with other rounding for each."""
+"""Each gives one rerun with perturbed rounding: `blur` sets the last bits to this share."""
 _TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float64": 1e-9, "complex128": 1e-9}
-_SINGLE_TOLERANCE = 1e-4
-_TIMES_THE_SPREAD = 3
-_SAMPLED = 10_000
+_FLOAT32_TOLERANCE = 1e-4
+_SPREAD_FACTOR = 3
+_MEDIAN_SAMPLE_SIZE = 10_000
 
 
 class Mismatch(NamedTuple):
@@ -36,17 +36,19 @@ def mismatches(
     reruns: Iterable[Values] = (),
     before: Values | None = None,
 ) -> list[Mismatch]:
-    """`reruns` give `expected` again with other rounding, and are drawn only while needed.
+    """The values of `actual` that differ from `expected` by more than rounding explains.
 
-    No fixed tolerance can do: Adam turns a gradient that is all rounding into a full step. So a
-    value may differ by a few times what the reruns do. With `before`, its change is what counts.
+    No fixed tolerance is enough: Adam turns a gradient that is only rounding noise into a full
+    step. So a value may also differ by a few times as much as it does in `reruns`, which repeat
+    `expected` with perturbed rounding and are consumed only while some value still fails. For a
+    value that is in `before`, the error is relative to its change, so a wrong small update shows.
     """
     pairs: dict[tuple[int, int, str], _Pair] = {}
     for name in {**expected, **actual}:
         wanted, got = expected.get(name), actual.get(name)
         key = id(wanted), id(got), "" if isinstance(wanted, Tensor) else name
         if key not in pairs:  # One tensor may have several names.
-            # A gradient is made anew, and is no change from the last one.
+            # Each step computes a gradient afresh, so its change means nothing.
             old = None if name.endswith(".grad") else (before or {}).get(name)
             pairs[key] = _Pair(name, wanted, got, old)
     failing = [pair for pair in pairs.values() if not pair.agrees()]
@@ -59,11 +61,12 @@ def mismatches(
 class _Pair:
     def __init__(self, name: str, expected: Any, actual: Any, before: Any) -> None:
         self.name, self._expected, self._actual, self._before = name, expected, actual, before
+        self._tolerance = _tolerance(expected)
         self.error = self._distance(actual)
 
     def agrees(self, rerun: Any = None) -> bool:
         spread = 0.0 if rerun is None else self._distance(rerun)
-        allowed = _tolerance(self._expected) + _TIMES_THE_SPREAD * spread
+        allowed = self._tolerance + _SPREAD_FACTOR * spread
         return self.error <= allowed < math.inf
 
     def _distance(self, other: Any) -> float:
@@ -82,14 +85,14 @@ class _Pair:
             return expected != actual
         expected, actual = _wide(expected), _wide(actual)
         with np.errstate(all="ignore"):
-            size = np.abs(expected)
+            scale = np.abs(expected)
             if _type_of(self._before) == _type_of(self._expected):
-                last_digits = 4 * float(ml_dtypes.finfo(dtype).eps) / _tolerance(self._expected)
+                last_digits = 4 * float(ml_dtypes.finfo(dtype).eps) / self._tolerance
                 change = np.abs(expected - _wide(_elements(self._before)))
-                size = np.fmin(size, change + last_digits * size)
+                scale = np.fmin(scale, change + last_digits * scale)
             # Some back ends flush denormal numbers to zero.
-            floor = float(ml_dtypes.finfo(dtype).tiny) / _tolerance(self._expected)
-            errors = np.abs(actual - expected) / (size + _typical(size) + floor)
+            floor = float(ml_dtypes.finfo(dtype).tiny) / self._tolerance
+            errors = np.abs(actual - expected) / (scale + _typical(scale) + floor)
         same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
         return np.where(same, 0, np.nan_to_num(errors, nan=math.inf, posinf=math.inf))
 
@@ -103,7 +106,7 @@ class _Pair:
         values = f"{got!s}, where {wanted!s} is expected"
         if not expected.ndim:
             return values
-        count = np.count_nonzero(errors > _tolerance(expected))
+        count = np.count_nonzero(errors > self._tolerance)
         return f"{count} of {errors.size} elements differ; {list(map(int, worst))} is {values}"
 
 
@@ -133,7 +136,7 @@ def _shown(value: Any) -> str:
 
 
 def _tolerance(value: Any) -> float:
-    """A Python float is likely to have come from a float32 tensor."""
+    """The relative error allowed. A Python float gets float32's, as it likely came from one."""
     dtype: DType | None = FLOAT32 if isinstance(value, float | complex) else None
     if isinstance(value, Tensor):
         dtype = numpy_dtype(value.dtype)
@@ -141,14 +144,14 @@ def _tolerance(value: Any) -> float:
         dtype = value.dtype
     if dtype is None or kind(dtype) not in "fc":
         return 0
-    return _TOLERANCES.get(dtype.name, _SINGLE_TOLERANCE)
+    return _TOLERANCES.get(dtype.name, _FLOAT32_TOLERANCE)
 
 
 def _wide(array: Array) -> Array:
     return array.astype(np.result_type(widened(array.dtype), np.float64))
 
 
-def _typical(sizes: Array) -> float:
-    """The median, since a mask of -1e38 would swamp a mean or a maximum."""
-    sizes = sizes[(sizes > 0) & (sizes < math.inf)]
-    return float(np.median(sizes[:: 1 + sizes.size // _SAMPLED])) if sizes.size else 0
+def _typical(magnitudes: Array) -> float:
+    """The median of the nonzero magnitudes. A mask of -1e38 would swamp a mean or a maximum."""
+    usable = magnitudes[(magnitudes > 0) & (magnitudes < math.inf)]
+    return float(np.median(usable[:: 1 + usable.size // _MEDIAN_SAMPLE_SIZE])) if usable.size else 0

@@ -47,7 +47,7 @@ class Failure(NamedTuple):
     expected: Outcome
     device: Device
     graph: Graph
-    """The capture that ran."""
+    """The graph that the compiled function ran in this step."""
 
 
 def diagnose(failure: Failure) -> Diagnosis:
@@ -63,7 +63,7 @@ def diagnose(failure: Failure) -> Diagnosis:
 
 
 def _fixed_python_state(failure: Failure) -> Diagnosis | None:
-    """Then a new capture, which runs the Python again, differs from the one that ran."""
+    """Blames Python state if a fresh capture agrees with eager, or if two eager runs differ."""
     trial, before, step, expected, _, old = failure
     fresh = CompiledFunction(trial.function, trial.settings)
     if trial.mismatches(before, step, expected, trial.compiled(fresh, before, step)):
@@ -85,19 +85,22 @@ def _fixed_python_state(failure: Failure) -> Diagnosis | None:
 
 
 def _with_constants(node: Value) -> Hashable:
+    """A key that is equal for a node of two captures, unless one of its constants changed."""
     operands = (x.operands[0] if x.op == "broadcast" else x for x in node.operands)
     constants = tuple(attr_key(x) for x in operands if x.op == "constant")
     return node.source, node.op, node.type, attr_key(node), constants
 
 
 def _faulty_back_end(failure: Failure) -> Diagnosis | None:
+    """Runs the step again, and compares each graph that the device gets with the interpreter."""
     trial, device = failure.trial, failure.device
-    stand_in = copy.copy(device)
-    stand_in.backend = probe = _Probe(device.backend)
+    recording_device = copy.copy(device)
+    recording_device.backend = backend = _RecordingBackend(device.backend)
     with as_recorded():
-        compiled = CompiledFunction(trial.function, replace(trial.settings, device=stand_in))
+        settings = replace(trial.settings, device=recording_device)
+        compiled = CompiledFunction(trial.function, settings)
         trial.compiled(compiled, failure.before, failure.step)
-    for case, place in probe.cases:
+    for case, place in backend.cases:
         if (fault := Shrinker(device, place).fault_in(case)) is None:
             continue
         node, source = fault.node, None if fault.node is None else fault.node.source
@@ -112,21 +115,21 @@ def _faulty_back_end(failure: Failure) -> Diagnosis | None:
     return None
 
 
-class _Probe(Backend):
-    """Stands in for a back end, and keeps each graph that it runs together with its inputs."""
+class _RecordingBackend(Backend):
+    """Wraps a back end, and keeps each graph that it runs with a copy of its inputs."""
 
     def __init__(self, real: Backend) -> None:
         self.cases: list[tuple[Case, torch.device]] = []
         self.real, self.tensor_devices = real, real.tensor_devices
 
     def compile(self, graph: Graph) -> Executable:
-        return _Recorded(graph, self)
+        return _RecordingExecutable(graph, self)
 
 
-class _Recorded(Executable, BoundExecutable):
-    def __init__(self, graph: Graph, probe: _Probe) -> None:
-        self._graph, self._probe = graph, probe
-        self._executable = probe.real.compile(graph)
+class _RecordingExecutable(Executable, BoundExecutable):
+    def __init__(self, graph: Graph, backend: _RecordingBackend) -> None:
+        self._graph, self._backend = graph, backend
+        self._executable = backend.real.compile(graph)
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
         self._bound, self._state = self._executable.bind(state, orders), (state, orders)
@@ -146,19 +149,19 @@ class _Recorded(Executable, BoundExecutable):
             for x in graph.inputs
         ]
         place = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
-        self._probe.cases.append((Case(graph, copies), place))
+        self._backend.cases.append((Case(graph, copies), place))
         return self._bound.run(arguments, numbers)
 
 
 def _faulty_capture_rule(failure: Failure) -> Diagnosis | None:
-    """Captures each op of an eager run alone, and gives it the operands that eager did."""
+    """Captures each op of an eager run by itself, on eager's operands, and compares results."""
     reference, found = reference_for(failure.device), list[Diagnosis]()
 
     def inspect(op: Op, args: Any, kwargs: dict[str, Any], source: Source | None) -> None:
         if found:
             return
         captured = functools.partial(run_alone, device=reference)
-        # Some ops are only captured in context, as is `.item()`.
+        # Some ops, such as `.item()`, cannot be captured by themselves.
         with contextlib.suppress(CaptureError, UnsupportedOpError), as_recorded():
             actual = _run_op(captured, op, args, kwargs)
             eager = functools.partial(_run_op, lambda f, *x: f(*x), op, args, kwargs)
@@ -179,8 +182,9 @@ def _run_op(
     run: Callable[..., Any], op: Op, args: Any, kwargs: dict[str, Any], share: float | None = None
 ) -> Values:
     copies = HostCopies(args, kwargs)
-    for tensor in () if share is None else Flattened(copies.args, copies.kwargs).tensors:
-        blur(tensor, share or 0)
+    if share is not None:
+        for tensor in Flattened(copies.args, copies.kwargs).tensors:
+            blur(tensor, share)
     result = run(lambda args, kwargs: op(*args, **kwargs), copies.args, copies.kwargs)
     tensors = computed_by(op, copies.args, copies.kwargs, result)
     return {f"result {index}": tensor for index, tensor in enumerate(tensors)}

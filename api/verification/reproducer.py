@@ -51,9 +51,11 @@ raise SystemExit(not report.ok)
 
 
 def for_graph(case: Case, device: Device, place: torch.device, cause: str) -> Path:
+    """The script builds the graph op by op, and compares `device` with the interpreter."""
     graph, attributes = case.graph, []
 
-    def literal(value: Any) -> str:
+    def as_code(value: Any) -> str:
+        """Python text for `value`. One that has no literal is stored in data.pt."""
         if isinstance(value, np.dtype):
             return f"DTYPES[{value.name!r}]"
         if _is_literal(value):
@@ -62,15 +64,15 @@ def for_graph(case: Case, device: Device, place: torch.device, cause: str) -> Pa
         return f'data["attributes"][{len(attributes) - 1}]'
 
     names = {entry.value: f"x{index}" for index, entry in enumerate(graph.inputs)}
-    lines = [f"{name} = placeholder({literal(x.dtype)}, {x.shape})" for x, name in names.items()]
+    lines = [f"{name} = placeholder({as_code(x.dtype)}, {x.shape})" for x, name in names.items()]
     for index, node in enumerate(graph.nodes):
         operands = [names[x] for x in node.operands]
         if node.op == "result":
             built = f"results({operands[0]})[{node.attrs['index']}]"
         elif node.op == "constant" and not node.ndim and _is_literal(node.attrs["data"].item()):
-            built = f"constant({node.attrs['data'].item()!r}, {literal(node.dtype)})"
+            built = f"constant({node.attrs['data'].item()!r}, {as_code(node.dtype)})"
         else:
-            attrs = (f"{name}={literal(value)}" for name, value in node.attrs.items())
+            attrs = (f"{name}={as_code(value)}" for name, value in node.attrs.items())
             built = f"apply({', '.join([repr(node.op), *operands, *attrs])})"
         names[node] = f"v{index}"
         lines.append(f"v{index} = {built}  # {node.type}")
@@ -78,11 +80,8 @@ def for_graph(case: Case, device: Device, place: torch.device, cause: str) -> Pa
     outputs = (names[output] for output in graph.outputs)
     updates = (f"{names[state]}: {names[new]}" for state, new in graph.updates.items())
     parts = f"[{', '.join(inputs)}], [{', '.join(outputs)}], {{{', '.join(updates)}}}"
-    lines += [
-        f"graph = Graph({parts})",
-        "",
-        _GRAPH_TAIL.format(device=device.name, place=str(place)),
-    ]
+    tail = _GRAPH_TAIL.format(device=device.name, place=str(place))
+    lines += [f"graph = Graph({parts})", "", tail]
     data = {"inputs": list(case.inputs), "attributes": attributes}
     return _write(cause, _GRAPH_IMPORTS, "\n".join(lines), data)
 
