@@ -8,6 +8,7 @@ from enum import StrEnum
 from functools import cached_property
 
 from .errors import CheckFailedError, IndexOutOfRangeError, WholestepError
+from .printer import format_nodes
 from .source import Source
 from .value import Value, ancestors
 
@@ -71,6 +72,11 @@ class Graph:
         )
 
     def __str__(self) -> str:
-        from .printer import format_graph  # The printer needs this module's classes.
-
-        return format_graph(self)
+        names = {entry.value: f"%{entry.name}" for entry in self.inputs}
+        lines = ["graph("]
+        lines += [f"  {entry.role} %{entry.name}: {entry.value.type}" for entry in self.inputs]
+        lines += ["):", *format_nodes(self.nodes, names)]
+        lines += [f"  check {names[check.passed]} else {check.message!r}" for check in self.checks]
+        lines += [f"  update {names[state]} <- {names[new]}" for state, new in self.updates.items()]
+        lines.append(f"  return {', '.join(names[output] for output in self.outputs)}".rstrip())
+        return "\n".join(lines)

@@ -1,12 +1,12 @@
-"""A graph as text that reads like a program."""
+"""Values as text that reads like a program."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from .graph import Graph
 from .types import Array, short_name
 from .value import Value
 
@@ -16,14 +16,14 @@ _SHOWN_ELEMENTS = 6
 _IMPLIED = {"shape", "dtype", "type"}
 
 
-def format_graph(graph: Graph) -> str:
-    """Scalar constants, and broadcasts of them, are written where they are used."""
-    names = {entry.value: f"%{entry.name}" for entry in graph.inputs}
-    lines = ["graph("]
-    lines += [f"  {entry.role} %{entry.name}: {entry.value.type}" for entry in graph.inputs]
-    lines.append("):")
+def format_nodes(nodes: Sequence[Value], names: dict[Value, str]) -> list[str]:
+    """The lines that compute `nodes`. `names` comes with the inputs, and gains each node.
+
+    Scalar constants, and broadcasts of them, get no line: they are written where they are used.
+    """
+    lines = []
     count, last_source = 0, None
-    for node in graph.nodes:
+    for node in nodes:
         operands = [names.get(operand, "%undefined") for operand in node.operands]
         if node.op == "constant" and node.ndim == 0:
             names[node] = _format_array(node.attrs["data"])
@@ -39,10 +39,7 @@ def format_graph(graph: Graph) -> str:
                 line = f"{line:<{_COMMENT_COLUMN}}  # {node.source}"
             lines.append(line)
             last_source = node.source
-    lines += [f"  check {names[check.passed]} else {check.message!r}" for check in graph.checks]
-    lines += [f"  update {names[state]} <- {names[new]}" for state, new in graph.updates.items()]
-    lines.append(f"  return {', '.join(names[output] for output in graph.outputs)}".rstrip())
-    return "\n".join(lines)
+    return lines
 
 
 def _format_type(node: Value) -> str:
@@ -59,8 +56,9 @@ def _format_attr(attr: Any) -> str:
         return _format_array(attr)
     if isinstance(attr, np.dtype):
         return short_name(attr)
-    if isinstance(attr, Graph):
-        return "\n".join(f"    {line}" for line in ["", *format_graph(attr).splitlines()])
+    lines = str(attr).splitlines()
+    if len(lines) > 1:  # An inner graph.
+        return "\n".join(f"    {line}" for line in ["", *lines])
     return str(attr)
 
 

@@ -4,6 +4,9 @@ import signal
 import pytest
 import torch
 
+# Set before wholestep reads it on import. The processes that tests start inherit it.
+os.environ.setdefault("WHOLESTEP_VERIFY", "1")
+
 import wholestep as ws
 
 # No test, and no process that one starts, uses the user's cache. Those of the cache turn it on.

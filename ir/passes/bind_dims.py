@@ -15,6 +15,7 @@ from ..registry import OPS
 from ..sizes import Symbolic
 from ..source import built_at, origin
 from ..value import Value, apply, results
+from ..verifier import verified
 from .pipeline import simplify
 
 # At some sizes these do nothing, which their builders notice.
@@ -29,7 +30,7 @@ _BUILDERS: dict[str, Callable[..., Value]] = {
 
 def bind_dims(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     """A simplified graph with the same inputs and outputs."""
-    return simplify(with_sizes(graph, sizes))
+    return simplify(verified("bind dimensions", with_sizes(graph, sizes)))
 
 
 def with_sizes(graph: Graph, sizes: Mapping[str, int]) -> Graph:

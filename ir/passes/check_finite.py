@@ -18,6 +18,7 @@ from ..graph import Check, Graph
 from ..source import Source, built_at
 from ..types import FLOAT32, INT32, INT64, kind, widened
 from ..value import Value
+from ..verifier import verified
 
 _KEEP_EVERY_ELEMENT = ("reshape", "transpose", "broadcast", "reverse")
 _PROBLEMS = ("a NaN", "an infinity")
@@ -56,7 +57,7 @@ def check_finite(graph: Graph) -> Graph:
             Check(ops.ne(first, index), message, source=source)
             for index, (message, source) in enumerate(messages)
         ]
-    return replace(graph, checks=[*graph.checks, *checks])
+    return verified("check finite", replace(graph, checks=[*graph.checks, *checks]), graph)
 
 
 def _produced(result: Value, problem: str) -> str:

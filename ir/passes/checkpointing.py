@@ -17,6 +17,7 @@ from .. import ops
 from ..graph import Graph, Input, Role
 from ..registry import OPS
 from ..value import Value, ancestors
+from ..verifier import verified
 from .pipeline import simplify
 from .substitute import substitute
 
@@ -70,12 +71,9 @@ def checkpoint(
     entries = {x: entry for x, entry in zip(stored, inputs, strict=True) if entry.value in used}
     reread = [value for value in entries if value in rereadable]
     kept = [value for value in entries if value not in rereadable]
-    return Passes(
-        replace(forward, outputs=[*results, *kept]),
-        replace(backward, inputs=[*own, *(entries[value] for value in (*reread, *kept))]),
-        reread,
-        kept,
-    )
+    forward = replace(forward, outputs=[*results, *kept])
+    backward = replace(backward, inputs=[*own, *(entries[value] for value in (*reread, *kept))])
+    return Passes(verified("checkpoint", forward), verified("checkpoint", backward), reread, kept)
 
 
 def _last(items: Sequence[T], count: int) -> tuple[Sequence[T], Sequence[T]]:

@@ -15,6 +15,7 @@ from ..graph import Check, Graph
 from ..registry import OPS
 from ..types import INT32
 from ..value import Value
+from ..verifier import verified
 
 # About what NumPy handles in the time that selecting between two states would take.
 _HOST_MAX_DEPTH = 24
@@ -54,7 +55,7 @@ def gate_on_checks(graph: Graph) -> Graph:
             status = ops.select(failed, code - first + index, status)
     passed = ops.eq(status, ALL_PASSED)
     updates = {state: ops.select(passed, new, state) for state, new in graph.updates.items()}
-    return Graph(graph.inputs, [*graph.outputs, status], updates)
+    return verified("gate on checks", Graph(graph.inputs, [*graph.outputs, status], updates))
 
 
 def _failure_code(index: int, check: Check) -> Hashable:

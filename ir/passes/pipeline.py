@@ -24,9 +24,14 @@ _thread = _Thread()
 
 
 def simplify(graph: Graph, fixed: Mapping[Value, Value] | None = None) -> Graph:
-    """View and algebraic clean-up, constant folding, common subexpressions and dead code."""
+    """View and algebraic clean-up, constant folding, common subexpressions and dead code.
+
+    `fixed` gives values for placeholders that the graph reads but does not declare.
+    """
     rules = CLEAN_UP if _thread.simplifies else Rules()
-    return after_pass("simplify", drop_dead_code(rewrite(graph, rules, fixed)))
+    simplified = drop_dead_code(rewrite(graph, rules, fixed))
+    # With placeholders left in it, `graph` does not show which state its updates read.
+    return after_pass("simplify", simplified, None if fixed else graph)
 
 
 @contextlib.contextmanager

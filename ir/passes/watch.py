@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from ..graph import Graph
+from ..verifier import verified
 
 logger = logging.getLogger("wholestep")
+Pass = Callable[[Graph], Graph]
 Watcher = Callable[[str, Graph], None]
 
 
@@ -20,16 +22,25 @@ class _Watchers(threading.local):
 _watchers = _Watchers()
 
 
-def after_pass(name: str, graph: Graph) -> Graph:
+def after_pass(name: str, graph: Graph, given: Graph | None = None) -> Graph:
     """Shows `graph` to whoever is watching this thread, and returns it.
 
     It must have the inputs, outputs and updates that the pipeline was given, and ops that the
-    interpreter can run: `ws.verify` runs it to find the pass that changed a result.
+    interpreter can run: `ws.verify` runs it to find the pass that changed a result. Under
+    `WHOLESTEP_VERIFY=1` it is verified, and compared with `given`, the graph before the pass.
     """
+    verified(name, graph, given)
     if logger.isEnabledFor(logging.DEBUG):
         logger.debug("after %s: %d nodes", name, len(graph.nodes))
     for watcher in _watchers.current:
         watcher(name, graph)
+    return graph
+
+
+def run_passes(graph: Graph, passes: Mapping[str, Pass]) -> Graph:
+    """Runs `passes` in order, each followed by `after_pass` under its name."""
+    for name, run in passes.items():
+        graph = after_pass(name, run(graph), graph)
     return graph
 
 

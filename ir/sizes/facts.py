@@ -9,7 +9,7 @@ from typing import Any
 
 from ..source import Source
 from .arithmetic import Bounds, bounds, compute, negation
-from .expressions import Formula, Size, Symbolic, as_size, terms_of
+from .expressions import Formula, Size, Symbolic, as_size, assuming, terms_of
 
 
 class Facts:
@@ -126,3 +126,14 @@ class Facts:
         if x.op == "dim":
             return as_size(x)
         return compute(x.op, *(self._replaced(arg, open_atoms) for arg in x.args))
+
+
+@contextlib.contextmanager
+def sizes_as_in_example() -> Iterator[None]:
+    """Meanwhile, named sizes compare as their examples do, and no capture gains a constraint."""
+    outer, assuming.facts = assuming.facts, Facts()
+    try:
+        with assuming.facts.deciding_equality():
+            yield
+    finally:
+        assuming.facts = outer

@@ -1,8 +1,10 @@
 """Lowers a graph to a JAX function, from which JAX makes StableHLO for XLA."""
 
+# Importing these adds their lowerings to the table.
+from . import control_flow as control_flow
 from . import fft as fft
 from . import linalg as linalg
-from .function import is_lowered, jax_function
+from .function import jax_function
 from .pipeline import prepare
 
-__all__ = ["is_lowered", "jax_function", "prepare"]
+__all__ = ["jax_function", "prepare"]

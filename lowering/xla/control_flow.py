@@ -8,14 +8,12 @@ from typing import Any
 from jax import Array, lax
 
 from ...ir.graph import Graph
+from .function import jax_function
+from .pipeline import prepare
 from .primitives import lowers
 
 
 def _inner_function(graph: Graph) -> Callable[..., list[Any]]:
-    # Both of these import this module, for its lowerings.
-    from .function import jax_function
-    from .pipeline import prepare
-
     return jax_function(prepare(graph, "xla"))
 
 

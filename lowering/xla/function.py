@@ -8,17 +8,11 @@ from typing import Any
 import jax
 
 from ...ir.graph import Graph
-from ...ir.value import Value
-from . import control_flow as control_flow
 from .primitives import LOWERINGS
 from .quotients import exact_divide, sensitive_quotients
 
 NODE_SCOPE = "node"
 """With a node's position, it marks the HLO that came from that node."""
-
-
-def is_lowered(node: Value) -> bool:
-    return node.op in LOWERINGS
 
 
 def jax_function(graph: Graph) -> Callable[..., list[Any]]:

@@ -11,6 +11,7 @@ from ...ir.graph import Graph, Input, Role
 from ...ir.passes.rewrite import Rules, rewrite
 from ...ir.types import Array, DType, TensorType
 from ...ir.value import Value, ancestors
+from ...ir.verifier import verified
 
 # Two more copies of this many bytes take about as long as handing XLA one more buffer.
 MAX_PACKED_BYTES = 8192
@@ -80,4 +81,5 @@ class PackedGraph:
             for x, place in self.incoming.items()
         }
         outputs = [x for x in whole.outputs if not is_small(x)]
-        self.graph = rewrite(Graph(inputs, outputs, updates), Rules(), unpacked)
+        packed = rewrite(Graph(inputs, outputs, updates), Rules(), unpacked)
+        self.graph = verified("pack small tensors", packed)

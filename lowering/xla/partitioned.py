@@ -7,34 +7,31 @@ products with the batch last, and products joined across time.
 
 from __future__ import annotations
 
-from ...ir import ops, types
+from ...ir import traits, types
 from ...ir.graph import Graph
-from ...ir.interpreter import unsupported
-from ...ir.ops.convolution import CONVOLUTION_OPS
-from ...ir.passes import after_pass, expand_composites
+from ...ir.passes import expand_composites, run_passes
 from ...ir.value import Value
 from . import composites
-from .counters import vectorize_counters
-from .function import is_lowered
+from .halos import keep_windows_whole
+from .pipeline import FUSION_PASSES, require_lowerings
 from .placement import keep_batch_split
-from .stencils import store_stencil_stages
-from .update_order import order_updates_last
-from .windows import keep_windows_whole
 
 
 def _is_claimed(node: Value) -> bool:
-    is_convolution = node.op in CONVOLUTION_OPS
+    is_convolution = node.op in traits.CONVOLUTION
     return (is_convolution and types.is_float(node.dtype)) or composites.is_claimed(node)
 
 
 def prepare_for_partitioner(graph: Graph, device: str, count: int) -> Graph:
-    graph = expand_composites(graph, _is_claimed)
-    for node in (*ops.foreign_nodes(graph.nodes), *graph.nodes):
-        if not is_lowered(node):
-            raise unsupported(node, device)
-    after_pass("expand composites", graph)
-    graph = after_pass("store stencil stages", store_stencil_stages(graph))
-    graph = after_pass("order updates last", order_updates_last(graph))
-    graph = after_pass("vectorize counters", vectorize_counters(graph))
-    graph = after_pass("keep windows whole", keep_windows_whole(graph))
-    return after_pass("keep the batch split", keep_batch_split(graph, count))
+    """The counterpart of `prepare` for a mesh of `count` devices."""
+
+    def expand(graph: Graph) -> Graph:
+        return require_lowerings(expand_composites(graph, _is_claimed), device)
+
+    passes = {
+        "expand composites": expand,
+        **FUSION_PASSES,
+        "keep windows whole": keep_windows_whole,
+        "keep the batch split": lambda graph: keep_batch_split(graph, count),
+    }
+    return run_passes(graph, passes)

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from ...ir import ops, types
 from ...ir.types import DType, Shape
+from ...ir.value import Value
 
 _SAME_NAME = (
     "neg floor ceil exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan tanh "
@@ -21,6 +22,10 @@ LOWERINGS: dict[str, Callable[..., Any]] = {name: getattr(lax, name) for name in
 
 def lowers(name: str) -> Callable[[Callable[..., Any]], None]:
     return lambda function: LOWERINGS.update({name: function})
+
+
+def is_lowered(node: Value) -> bool:
+    return node.op in LOWERINGS
 
 
 def _is_unsigned(x: Array) -> bool:
