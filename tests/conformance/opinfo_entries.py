@@ -13,7 +13,7 @@ EXCLUDED = dict.fromkeys(_EMPTY.split(), UNINITIALIZED)
 
 @functools.cache
 def entries():
-    """By name. The import takes many seconds."""
+    """All entries by name. The database is imported here, since that takes many seconds."""
     flags_were_frozen = torch.backends.flags_frozen()
     from torch.testing._internal import common_methods_invocations as database
 
@@ -89,4 +89,4 @@ INVARIANTS = {
     "nanmedian": _selected(0),
     "mode": _selected(0),
 }
-"""Where a result is not unique: `f(result, *the op's arguments)` gives something that is."""
+"""For ops with several right results: `f(result, *arguments)` gives what they have in common."""

@@ -19,7 +19,7 @@ ROUNDING_FACTOR = 4
 """Outside the tolerance, a result may be this many times as far from float64's as eager's is."""
 _CLEAR_ERRORS = (ws.errors.UnsupportedOpError, ws.errors.CaptureError)
 _FIXED_SHAPES = "a graph's shapes are fixed"
-"""In the message of a call whose data would need another shape."""
+"""Marks the error of a call whose data would need another shape, which counts as a refusal."""
 
 
 class Verdict(NamedTuple):
@@ -50,7 +50,7 @@ class Case:
         return [_copy(x) for x in self.tensors]
 
     def run_eagerly(self):
-        """Also makes the cotangents or `out=` tensors, which follow the sample's own tensors."""
+        """Records eager's result, after appending any cotangents or `out=` tensors to `tensors`."""
         if self.mode == "gradients":
             self.tensors += [torch.randn_like(y) for y in self._differentiable(self.copies())[1]]
         elif self.mode == "out":
@@ -96,7 +96,7 @@ class Case:
         return self._comparable(self(after), after, tensors)
 
     def difference(self, result, after):
-        """In words, or None if there is none."""
+        """How the result and the arguments after the call differ from eager's, or None."""
         actual = self._comparable(result, after, self.tensors)
         expected = self._comparable(self.expected, self.after, self.tensors)
         if len(actual) != len(expected):
@@ -137,7 +137,7 @@ class Case:
 
 
 def _copy(x):
-    """With the same strides and offset, and the same storage around it."""
+    """A copy with the same strides and offset, in a copy of the whole storage."""
     return copy.deepcopy(x) if x.layout == torch.strided else x.clone()
 
 
@@ -180,7 +180,7 @@ def judge(entry, device, dtype=torch.float32, mode="forward", samples=4, seed=0,
 
 
 def _cases(entry, dtype, mode, count, seed):
-    """Samples that draw random numbers only make up for a lack of others."""
+    """Up to `count` samples that eager runs. Random ones are used only if others are too few."""
     certain, drawn = [], []
     for sample in opinfo_entries.shuffled_samples(entry, dtype, mode == "gradients", seed):
         case = Case(entry, sample, mode)
@@ -195,7 +195,7 @@ def _cases(entry, dtype, mode, count, seed):
 
 
 def _run(cases, device, verbose):
-    """All cases in one graph, since compiling takes most of the time."""
+    """Judges all cases in one graph, since compiling takes most of the time."""
     current = [cases[0]]
 
     def run_all(groups):

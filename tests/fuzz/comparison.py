@@ -22,7 +22,7 @@ def _is_dense(x):
 
 def _assert_same(what, actual, expected):
     for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        if not (ours.dtype == theirs.dtype and ours.equal(theirs)):  # Far quicker, and usual.
+        if not (ours.dtype == theirs.dtype and ours.equal(theirs)):  # Quicker than assert_close.
             assert_close(ours, theirs, msg=lambda text, at=position: f"{what} {at}: {text}")
 
 
@@ -100,7 +100,7 @@ def _bisected(programs, device):
 
 
 def is_refusal(fault):
-    """The contract allows these, since they name their cause and are not wrong."""
+    """Whether capture declined the program and named the cause, which the contract allows."""
     return type(fault) is ws.errors.CaptureError
 
 

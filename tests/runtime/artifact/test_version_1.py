@@ -2,7 +2,7 @@
 
 One was written from `Network` and `training` below, after one step, and holds native code. The
 other, from `every_op`, has each op of the first release. Never write them again: if this fails,
-the reader has to learn to translate what has changed.
+the reader has to learn to translate what has changed. tests/compatibility has further files.
 """
 
 from pathlib import Path
