@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """Also a decorator. Of overlapping uses, the first turns the collector on again."""
+    """Also works as a decorator. If uses overlap, the earliest turns the collector back on."""
     was_enabled = gc.isenabled()
     try:
         gc.disable()

@@ -25,12 +25,12 @@ def _is_free(node: Value) -> bool:
 
 def flops(node: Value) -> int:
     """A multiply-add counts as two, and any other op as one for each element that it handles."""
-    if _is_free(node) or node.op in traits.MOVEMENT or node.op in ("cast", "bitcast"):
+    if _is_free(node) or node.op in traits.MOVEMENT:
         return 0
-    if node.op in traits.ELEMENTWISE:
-        return node.size
     if count := OPS[node.op].flops:
         return count(node.type, *[x.type for x in node.operands], **node.attrs)
+    if node.op in traits.ELEMENTWISE:
+        return node.size
     if inner := inner_graphs(node).values():
         return max(sum(map(flops, graph.nodes)) for graph in inner)  # One branch, or one trip.
     return max(x.size for x in (node, *node.operands))
@@ -66,7 +66,7 @@ def _stored_bytes(value: Value) -> int:
 
 
 def peak_temporary_bytes(graph: Graph) -> int:
-    """The most that is alive at once if each op runs alone, in order, and updates are in place."""
+    """Peak memory for intermediate values, if each op runs alone and updates are in place."""
     owner: dict[Value, Value] = {}
     last_use: dict[Value, int] = {}
     for step, node in enumerate(graph.nodes):

@@ -46,7 +46,7 @@ def unsupported(node: Value, device: str) -> UnsupportedOpError:
 def _small_constants(
     nodes: Sequence[Value], kernel_for: Callable[[Value], Kernel]
 ) -> dict[Value, Array]:
-    """These are made once, since for small arrays making them is much of the work."""
+    """Evaluates small constants ahead of time, which would otherwise be much of each call."""
     arrays: dict[Value, Array] = {}
     for node in nodes:
         small = node.op in ("constant", "broadcast") and node.size <= _MAX_KEPT_ELEMENTS

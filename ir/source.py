@@ -25,11 +25,11 @@ class Source(NamedTuple):
 
     @property
     def code(self) -> str:
-        """Empty if the file cannot be read."""
+        """The text of the line, or "" if the file cannot be read."""
         return linecache.getline(self.file, self.line).strip()
 
     def describe_op(self, unnamed: str) -> str:
-        """Such as "the gradient of aten.addmm in model.fc"."""
+        """Names the op, as in "the gradient of aten.addmm in model.fc". `unnamed` is a fallback."""
         op = f"{'the gradient of ' if self.backward else ''}{self.op or unnamed}"
         return f"{op} in {self.module}" if self.module else op
 

@@ -74,6 +74,14 @@ def short_name(dtype: DType) -> str:
     return "bf16" if dtype == BFLOAT16 else f"{dtype.kind}{dtype.itemsize * 8}"
 
 
+def ceil_div(size: int, unit: int) -> int:
+    return -(-size // unit)
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
 class TensorType(NamedTuple):
     dtype: DType
     shape: Shape

@@ -52,7 +52,7 @@ def _cond(predicate: Any, *operands: Any, if_true: Graph, if_false: Graph) -> li
 
 
 def iterate(body: Callable[[list[Any]], list[Any]], carried: int, *operands: Any) -> list[Any]:
-    """What `while` means, on arrays of any kind."""
+    """Runs a `while` op on arrays of any library, of which the first `carried` are replaced."""
     values = list(operands)
     while values[0]:
         values[:carried] = body(values)

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
+from typing import TypeVar
 
 from ..registry import define, require
 from ..traits import CONVOLUTION
@@ -20,6 +22,7 @@ from .reduction import reduce_sum
 from .window import Window as Window
 
 _MAX_DEPTHWISE_TAPS = 49
+T = TypeVar("T", Value, TensorType)
 
 CONVOLUTION_OPS = ("conv", "conv_input_grad", "conv_weight_grad")
 
@@ -39,8 +42,8 @@ def _infer_gradient(
     return TensorType(widened(grad.dtype), shape)
 
 
-# The expansions work on [channels, *spatial, batch]. There a weight is a matrix as it lies, and is
-# never transposed, and each tap is made of long contiguous runs even when the image is small.
+# The expansions work on [channels, *spatial, batch]. In that layout a weight is a matrix with no
+# transpose, and each tap is made of long contiguous runs even when the image is small.
 
 
 def _rows(x: Value, groups: int) -> Value:
@@ -67,7 +70,7 @@ def _product(a: Value, b: Value, **transposes: bool) -> Value:
 
 
 def _is_depthwise(weight_shape: Shape, groups: int) -> bool:
-    """Then there is no matrix to multiply by: each channel is a weighted sum of its own taps."""
+    """Whether each channel is a weighted sum of a few of its own taps, and so needs no product."""
     return weight_shape[:2] == (groups, 1) and math.prod(weight_shape[2:]) <= _MAX_DEPTHWISE_TAPS
 
 
@@ -110,32 +113,24 @@ def _weight_grad(grad: Value, x: Value, *, shape: Shape, window: Window, groups:
     return reshape(_product(_rows(grad, groups), patches, transpose_b=True), shape)
 
 
-def _flops(output: TensorType, weight: TensorType) -> int:
-    """Given the types of the forward convolution. Each of its gradients takes as many."""
-    return 2 * output.size * math.prod(weight.shape[1:])
+def forward_roles(op: str, result: T, a: T, b: T) -> tuple[T, T, T]:
+    """Orders an op's result and operands as the forward convolution's input, weight and output."""
+    if op == "conv":
+        return a, b, result
+    return (result, b, a) if op == "conv_input_grad" else (b, result, a)
 
 
-define(
-    "conv",
-    _infer_conv,
-    expand=_conv,
-    traits=[CONVOLUTION],
-    flops=lambda output, x, weight, **_: _flops(output, weight),
-)
-define(
-    "conv_input_grad",
-    _infer_gradient,
-    expand=_input_grad,
-    traits=[CONVOLUTION],
-    flops=lambda x, grad, weight, **_: _flops(grad, weight),
-)
-define(
-    "conv_weight_grad",
-    _infer_gradient,
-    expand=_weight_grad,
-    traits=[CONVOLUTION],
-    flops=lambda weight, grad, x, **_: _flops(grad, weight),
-)
+def _define(op: str, infer: Callable[..., TensorType], expand: Callable[..., Value]) -> None:
+    def flops(*types: TensorType, **_: object) -> int:
+        _image, weight, output = forward_roles(op, *types)
+        return 2 * output.size * math.prod(weight.shape[1:])
+
+    define(op, infer, expand=expand, traits=[CONVOLUTION], flops=flops)
+
+
+_define("conv", _infer_conv, _conv)
+_define("conv_input_grad", _infer_gradient, _input_grad)
+_define("conv_weight_grad", _infer_gradient, _weight_grad)
 
 
 def conv(x: Value, weight: Value, window: Window, groups: int) -> Value:

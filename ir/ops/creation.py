@@ -25,7 +25,7 @@ define(
     lambda *, shape: np.arange(shape[0]),
     traits=[LITERAL],
 )
-# Typed by its operand's `parts`, so the verifier checks it by itself.
+# Its true type is one of its operand's `parts`, which `infer` cannot see: `results` builds it.
 define("result", lambda whole, *, index: whole, lambda whole, *, index: whole[index])
 
 

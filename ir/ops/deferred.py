@@ -16,7 +16,7 @@ Builder = Callable[..., Any]
 
 
 def deferred(infer: Callable[..., Any]) -> Callable[[Builder], Builder]:
-    """For `build(x, **plain data)`. With named sizes it becomes an op, typed by `infer`."""
+    """Decorates `build(x, **attrs)`. With a named size, a call builds an op typed by `infer`."""
 
     def register(build: Builder) -> Builder:
         name = build.__name__

@@ -47,7 +47,7 @@ def _define(
 
 
 def _per_element(function: Callable[[float], float]) -> Callable[[Array], Array]:
-    """For the functions that `math` has and NumPy lacks."""
+    """Applies a function that `math` has and NumPy lacks to each element of an array."""
     vectorized = np.vectorize(function, otypes=[float])
     return lambda x: vectorized(np.asarray(x, float)).astype(x.dtype)
 
@@ -154,11 +154,13 @@ def _infer_bitcast(x: TensorType, *, dtype: DType) -> TensorType:
     return TensorType(dtype, x.shape)
 
 
+def _define_conversion(name: str, infer: Callable[..., Any], evaluate: Callable[..., Any]) -> None:
+    define(name, infer, evaluate, elementwise=True, traits=[CHEAP], flops=lambda *_, dtype: 0)
+
+
 define("select", _infer_select, np.where, elementwise=True, traits=[CHEAP])
-define("cast", _infer_cast, lambda x, *, dtype: x.astype(dtype), elementwise=True, traits=[CHEAP])
-define(
-    "bitcast", _infer_bitcast, lambda x, *, dtype: x.view(dtype), elementwise=True, traits=[CHEAP]
-)
+_define_conversion("cast", _infer_cast, lambda x, *, dtype: x.astype(dtype))
+_define_conversion("bitcast", _infer_bitcast, lambda x, *, dtype: x.view(dtype))
 
 
 def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..graph import Graph
+from ..patterns import inner_graphs
 from ..registry import define, require
 from ..types import BOOL, INT64, TensorType
 from ..value import Value, apply, results
@@ -36,7 +36,7 @@ class ForeignCall:
     seed: int | None = None
     """The operand that the kernel's random draws follow from."""
 
-    # By text, since to Python 1 equals 1.0 and True, and 0.0 equals -0.0.
+    # Compared as text, since to Python 1 equals 1.0 and True, and 0.0 equals -0.0.
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ForeignCall) and repr(self) == repr(other)
 
@@ -73,11 +73,10 @@ def foreign(
 
 
 def foreign_nodes(nodes: Sequence[Value]) -> Iterator[Value]:
-    """The foreign ones among `nodes` and in the graphs that they hold."""
+    """The foreign ops among `nodes` and in their inner graphs."""
     for node in nodes:
         if node.op == "foreign":
             yield node
         elif node.parts:
-            for attr in node.attrs.values():
-                if isinstance(attr, Graph):
-                    yield from foreign_nodes(attr.nodes)
+            for graph in inner_graphs(node).values():
+                yield from foreign_nodes(graph.nodes)

@@ -123,8 +123,8 @@ def _reflector_product(packed: Array, scales: Array) -> Array:
     return product
 
 
-def _total(op: str, factor: Callable[..., Any]) -> Callable[..., Any]:
-    """NumPy's own routine, which would raise for a matrix that is not finite."""
+def _or_nans(op: str, factor: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a NumPy routine to give NaNs, where it would raise, for a matrix that is not finite."""
 
     def evaluate(a: Array, **attrs: Any) -> Any:
         finite = np.asarray(np.isfinite(a).all((-2, -1)))
@@ -161,14 +161,14 @@ define("reflector_product", _infer_reflector_product, _reflector_product)
 define(
     "eigh",
     lambda a: [_per_diagonal(a, real_dtype(a.dtype), True), a],
-    _total("eigh", np.linalg.eigh),
+    _or_nans("eigh", np.linalg.eigh),
 )
-define("eig", _infer_eig, _total("eig", np.linalg.eig))
-define("svd", _infer_svd, _total("svd", lambda a, complete: np.linalg.svd(a, complete)))
+define("eig", _infer_eig, _or_nans("eig", np.linalg.eig))
+define("svd", _infer_svd, _or_nans("svd", lambda a, complete: np.linalg.svd(a, complete)))
 define(
     "singular_values",
     lambda a: _per_diagonal(a, real_dtype(a.dtype)),
-    _total("singular_values", np.linalg.svdvals),
+    _or_nans("singular_values", np.linalg.svdvals),
 )
 define("matrix_exp", _infer_square, _matrix_exp)
 
@@ -179,7 +179,7 @@ def identity(shape: Shape, dtype: DType) -> Value:
 
 
 def _factors(op: str, a: Value, **attrs: Any) -> tuple[Value, ...]:
-    """No back end is handed an empty matrix. Its factors are identities and zeros."""
+    """The op's results. Those of an empty matrix are identities and zeros, and need no kernel."""
     whole = apply(op, a, **attrs)
     if a.size:
         return results(whole) or (whole,)
@@ -224,7 +224,7 @@ def reflector_product(packed: Value, scales: Value) -> Value:
 
 
 def eigh(a: Value) -> tuple[Value, ...]:
-    """From the lower triangle: the rising eigenvalues, and their vectors as columns."""
+    """From the lower triangle: the ascending eigenvalues, and their vectors as columns."""
     return _factors("eigh", a)
 
 
@@ -234,7 +234,7 @@ def eig(a: Value) -> tuple[Value, ...]:
 
 
 def svd(a: Value, complete: bool = False) -> tuple[Value, ...]:
-    """U, the falling singular values, and the adjoint of V."""
+    """U, the descending singular values, and the adjoint of V."""
     return _factors("svd", a, complete=complete)
 
 

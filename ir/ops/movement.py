@@ -191,17 +191,11 @@ def pad(x: Value, padding: Iterable[tuple[int, int, int]], fill: Operand = 0) ->
     if any(amounts != (0, 0, 0) for amounts in grown):
         value = fill if isinstance(fill, Value) else constant(fill, x.dtype)
         x = apply("pad", x, value, padding=grown)
-    return slice_region(
-        x,
-        (
-            (
-                sizes.maximum(-before, 0),
-                size + sizes.minimum(before, 0) + sizes.minimum(after, 0),
-                1,
-            )
-            for size, (before, after, _) in zip(x.shape, padding, strict=True)
-        ),
+    kept = (
+        (sizes.maximum(-before, 0), size + sizes.minimum(before, 0) + sizes.minimum(after, 0), 1)
+        for size, (before, after, _) in zip(x.shape, padding, strict=True)
     )
+    return slice_region(x, kept)
 
 
 def reverse(x: Value, axes: Iterable[int]) -> Value:

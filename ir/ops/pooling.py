@@ -48,7 +48,7 @@ def _tap_positions(spatial: Shape, window: Window) -> list[Value]:
 
 
 def _covered(length: int, count: int, window: Window, axis: int) -> Value:
-    """[windows, taps] indices along one axis. A tap in the padding repeats one that is not."""
+    """[windows, taps] indices along one axis. A tap in the padding repeats a tap inside."""
     size, gap = window.size[axis], window.dilation[axis]
     start = unsqueeze(iota(count) * window.stride[axis] - window.padding[axis][0], 1)
     lowest, highest = (maximum(-start, 0) + (gap - 1)) / gap, (length - 1 - start) / gap
@@ -77,7 +77,7 @@ def _max_pool_grad(grad: Value, index: Value, *, shape: Shape, window: Window) -
     return window.spread(taps, first, shape[first:])
 
 
-def _tiles(window: Window, axis: int, count: int) -> bool:
+def _is_tiled(window: Window, axis: int, count: int) -> bool:
     """Whether `count` windows lie side by side along `axis`."""
     return window.dilation[axis] == 1 and (count == 1 or window.stride[axis] == window.size[axis])
 
@@ -92,7 +92,7 @@ def _sum_pool(x: Value, *, window: Window) -> Value:
         return functools.reduce(add, window.taps(x, first))
     for axis, count in enumerate(window.output_shape(x.shape[first:])):
         at, size, before = first + axis, window.size[axis], window.padding[axis][0]
-        if _tiles(window, axis, count):
+        if _is_tiled(window, axis, count):
             x = pad(x, _tile_padding(x.ndim, at, before, count * size - before - x.shape[at]))
             x = reduce_sum(reshape(x, (*x.shape[:at], count, size, *x.shape[at + 1 :])), [at + 1])
         else:
@@ -107,7 +107,7 @@ def _sum_pool_grad(grad: Value, *, shape: Shape, window: Window) -> Value:
     for axis, count in enumerate(grad.shape[first:]):
         at, size, before = first + axis, window.size[axis], window.padding[axis][0]
         outer, inner = grad.shape[:at], grad.shape[at + 1 :]
-        if _tiles(window, axis, count):
+        if _is_tiled(window, axis, count):
             grad = broadcast(unsqueeze(grad, at + 1), (*outer, count, size, *inner))
             padding = _tile_padding(len(shape), at, -before, shape[at] + before - count * size)
             grad = pad(reshape(grad, (*outer, count * size, *inner)), padding)
@@ -172,6 +172,5 @@ def put_flat(values: Value, index: Value, shape: Shape, count: int, combine: str
     """Zeros of `shape`, with `values` at flat positions among the last `count` axes."""
     target = full((*shape[:-count], math.prod(shape[-count:])), 0, values.dtype)
     flat = (*shape[:-count], math.prod(values.shape[-count:]))
-    return reshape(
-        put_along(target, reshape(values, flat), reshape(index, flat), -1, combine), shape
-    )
+    filled = put_along(target, reshape(values, flat), reshape(index, flat), -1, combine)
+    return reshape(filled, shape)

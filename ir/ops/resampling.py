@@ -176,7 +176,7 @@ def interpolate_grad(grad: Value, *, shape: Shape, kernel: str, options: tuple[A
 
 
 def _bounds(inputs: int, outputs: int) -> tuple[Array, Array]:
-    """For each adaptive window, as many indices as the longest has, and its own end."""
+    """Each adaptive window's indices, run on to the longest one's length, and where it ends."""
     counter = np.arange(outputs)[:, None]
     first, end = counter * inputs // max(outputs, 1), -(-(counter + 1) * inputs // max(outputs, 1))
     return first + np.arange((end - first).max(initial=1)), end

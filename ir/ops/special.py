@@ -59,7 +59,7 @@ _TINY = 1e-9
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The lowest power first."""
+    """`coefficients` start with the constant term."""
     result = full_like(x, coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         result = result * x + coefficient
@@ -67,7 +67,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _integral(integrand: Callable[..., Value], end: Value, *parameters: Value) -> Value:
-    """Of `integrand(t, *parameters)` over t from 0 to `end`, for each element."""
+    """Integrates `integrand(t, *parameters)` over t from 0 to `end`, for each element."""
     nodes, weights = np.polynomial.legendre.leggauss(_NODES)
     t = unsqueeze(end, -1) * constant((nodes + 1) / 2)
     heights = integrand(t, *(unsqueeze(x, -1) for x in parameters))
@@ -138,7 +138,7 @@ def _zeta_of_positive(s: Value, q: Value) -> Value:
 
 
 def zeta(s: Value, q: Value) -> Value:
-    """Hurwitz's: the sum of (q + k)^-s over k from 0."""
+    """The Hurwitz zeta function: the sum of (q + k)^-s over k from 0."""
     fraction = q - floor(q)
     result = _zeta_of_positive(s, select(q > 0, q, fraction))
     negative_terms = _zeta_of_positive(s, 1 - fraction) - _zeta_of_positive(s, 1 - q)
@@ -153,7 +153,7 @@ def zeta(s: Value, q: Value) -> Value:
 
 
 def incomplete_gamma(a: Value, x: Value) -> tuple[Value, Value]:
-    """The lower and the upper one, regularized."""
+    """The regularized lower and upper incomplete gamma functions."""
     front = exp(a * log(x) - x - lgamma(a))
     series = full_like(front, 1)
     for k in range(22, 0, -1):
@@ -166,9 +166,8 @@ def incomplete_gamma(a: Value, x: Value) -> tuple[Value, Value]:
     end = minimum(_DECAY / absolute(x - a), reach)
     area = _integral(lambda v, a, x, side: exp(side * a * v - x * expm1(side * v)), end, a, x, side)
     tail = front * select(small, series / a, area)
-    undefined = (
-        (a < 0) | (x < 0) | is_nan(a) | is_nan(x) | (eq(a, x) & (eq(a, 0) | eq(a, math.inf)))
-    )
+    undefined = (a < 0) | (x < 0) | is_nan(a) | is_nan(x)
+    undefined |= eq(a, x) & (eq(a, 0) | eq(a, math.inf))
     nothing, all_of_it = eq(x, 0) | eq(a, math.inf), eq(a, 0) | eq(x, math.inf)
     lower, upper = select(is_upper, 1 - tail, tail), select(is_upper, tail, 1 - tail)
     return (
@@ -191,7 +190,7 @@ def _far_waves(order: float, x: Value, phase: Value) -> tuple[Value, Value]:
 
 
 def bessel_j(order: int, x: Value) -> Value:
-    """Of order 0 or 1, as are the next three."""
+    """The Bessel function of the first kind. Here and for Y and I, `order` is 0 or 1."""
 
     def wave(t: Value, x: Value) -> Value:
         return sin(t) * sin(x * sin(t)) if order else cos(x * sin(t))
@@ -214,7 +213,7 @@ def bessel_y(order: int, x: Value) -> Value:
 
 
 def _pole(order: float, x: Value) -> Value:
-    """K near 0."""
+    """The Bessel function K near its pole at 0."""
     return select(x < 0, math.nan, 1 / absolute(x) if order else -log(x * 0.5) - np.euler_gamma)
 
 

@@ -29,7 +29,7 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def contiguous(shape: Shape, order: Shape | None = None) -> Geometry:
-        """Without gaps, and with the axes in `order` from outermost to innermost."""
+        """A dense geometry, with the axes in `order` from outermost to innermost."""
         strides, step = [0] * len(shape), 1
         for axis in reversed(order or range(len(shape))):
             strides[axis], step = step, step * (1 if shape[axis] == 0 else shape[axis])
@@ -78,13 +78,13 @@ class Geometry(NamedTuple):
         return not self.repeats_elements()
 
     def covers(self, size: int) -> bool:
-        """Whether it has each element of such a memory once, leaving repeats aside."""
+        """Whether it picks each of `size` elements of memory once, apart from broadcast axes."""
         distinct = tuple(1 if stride == 0 else n for n, stride in zip(*self[:2], strict=True))
         is_dense = Geometry(distinct, self.strides).is_dense()
         return is_dense and self.offset == 0 and math.prod(distinct) == size
 
     def partly_overlaps(self, other: Geometry) -> bool:
-        """PyTorch's own test, which only judges tensors without gaps."""
+        """PyTorch's test for a partial overlap, which passes any tensor that has gaps."""
         if not (self.span and other.span and self.is_dense() and other.is_dense()):
             return False
         if (self.offset, self.span) == (other.offset, other.span):

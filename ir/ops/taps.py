@@ -22,7 +22,7 @@ class Taps(NamedTuple):
     weight: Array | None = None
 
     def transposed(self, inputs: int) -> Taps:
-        """The adjoint map. As taps of its own it needs no scatter."""
+        """The adjoint map, as taps again, so that a gradient needs no scatter."""
         rows, columns = np.nonzero(self.source >= 0)
         order = np.argsort(self.source[rows, columns], kind="stable")
         rows, columns = rows[order], columns[order]
@@ -37,7 +37,7 @@ class Taps(NamedTuple):
         return Taps(index, weight)
 
     def apply(self, x: Value, axis: int) -> Value:
-        """Axis `axis`, counted from the end and so negative, gets one element for each output."""
+        """Maps `x` along `axis`, which must be negative: it counts from the end."""
         outputs, count = self.source.shape
         before, after = x.shape[:axis], x.shape[x.ndim + axis + 1 :]
         if count > _MAX_UNROLLED or np.array_equal(self.source.ravel(), np.arange(x.shape[axis])):
@@ -61,7 +61,7 @@ class Taps(NamedTuple):
 
 
 def _take(x: Value, index: Array, axis: int) -> Value:
-    """The result has the right elements in the right order, but may have one more axis."""
+    """Picks `index` along `axis`. The caller must reshape the result: it may have an axis more."""
     size = x.shape[axis]
     repeats = len(index) // max(size, 1)
     if np.array_equal(index, np.arange(size).repeat(repeats)):

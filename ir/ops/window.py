@@ -69,7 +69,7 @@ class Window(NamedTuple):
 
 
 def _spread(taps: Sequence[Value], starts: list[int], stride: int, axis: int, length: int) -> Value:
-    """Along one axis. Sums each residue of the stride by itself, so that no zeros are added."""
+    """`Window.spread` on one axis. Each residue of the stride is summed apart, to add no zeros."""
     shape, rows = taps[0].shape, -(-length // stride)
     before, after = shape[:axis], shape[axis + 1 :]
     phases: list[list[Value]] = [[] for _ in range(stride)]

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from .. import ops
+from .. import ops, traits
+from ..patterns import under_broadcast
 from ..types import BOOL, INT64, is_complex, is_float
 from ..value import Value
 from .rewrite import Rules
@@ -16,7 +17,7 @@ rules = Rules()
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "xor": 0}
 
 
-def _is(value: Value, number: float) -> bool:
+def _is_filled_with(value: Value, number: float) -> bool:
     fill = ops.uniform_constant(value)
     return fill is not None and bool(fill == number)
 
@@ -26,9 +27,10 @@ def _neutral_operand(node: Value) -> Value | None:
     a, b = node.operands
     if is_complex(node.dtype) and node.op in ("mul", "div"):
         return None  # inf * (1 + 0j) has a NaN part.
-    if _is(b, _NEUTRAL[node.op]):
+    neutral = _NEUTRAL[node.op]
+    if _is_filled_with(b, neutral):
         return a
-    return b if node.op not in ("sub", "div") and _is(a, _NEUTRAL[node.op]) else None
+    return b if node.op in traits.COMMUTATIVE and _is_filled_with(a, neutral) else None
 
 
 @rules("and")
@@ -40,7 +42,7 @@ def _and_constant(node: Value) -> Value | None:
 
 
 @rules("neg", "not")
-def _twice(node: Value) -> Value | None:
+def _applied_twice(node: Value) -> Value | None:
     (x,) = node.operands
     return x.operands[0] if x.op == node.op else None
 
@@ -74,7 +76,7 @@ def _reduce_single_elements(node: Value) -> Value | None:
 @rules("in_range")
 def _index_known_in_range(node: Value) -> Value | None:
     (index,) = node.operands
-    while index.op in ("reshape", "transpose", "broadcast", "slice", "reverse", "gather"):
+    while index.op in traits.VIEW or index.op == "gather":
         index = index.operands[0]
     if index.op == "iota":
         limit = index.size
@@ -93,7 +95,7 @@ def _constant_along(value: Value, axis: int) -> Value | None:
 
 
 def _is_positions(value: Value, axis: int) -> bool:
-    line = value.operands[0] if value.op == "broadcast" else value
+    line = under_broadcast(value)
     if line.ndim != value.ndim or not line.size == line.shape[axis] == value.shape[axis]:
         return False
     line = line.operands[0] if line.op == "reshape" else line
@@ -104,14 +106,15 @@ def _is_positions(value: Value, axis: int) -> bool:
 
 @rules("reduce")
 def _sum_of_one_hot(node: Value) -> Value | None:
-    """Each row has one entry that is not zero, as in the gradient of a cross-entropy."""
+    """The sum of a one-hot row, as in a cross-entropy's gradient, is its one entry."""
     (x,), axes = node.operands, node.attrs["axes"]
     if node.attrs["kind"] != "sum" or len(axes) != 1 or x.op != "select":
         return None
     (axis,), (condition, chosen, others) = axes, x.operands
-    if condition.op != "eq" or not _is(others, 0) or condition.operands[0].dtype != INT64:
+    if condition.op != "eq" or not _is_filled_with(others, 0):
         return None
-    index, entry = (_constant_along(y, axis) for y in (condition.operands[1], chosen))
-    if index is None or entry is None or not _is_positions(condition.operands[0], axis):
+    places, labels = condition.operands
+    index, entry = (_constant_along(y, axis) for y in (labels, chosen))
+    if index is None or entry is None or places.dtype != INT64 or not _is_positions(places, axis):
         return None
     return ops.reshape(ops.select((index >= 0) & (index < x.shape[axis]), entry, 0), node.shape)

@@ -13,10 +13,11 @@ from collections.abc import Mapping, Sequence
 import ml_dtypes
 import numpy as np
 
-from .. import ops
+from .. import ops, traits
 from ..graph import Graph
 from ..interpreter import Interpreter
-from ..ops.attention import ATTENTION_OPS, operand_names
+from ..ops.attention import operand_names
+from ..patterns import under_broadcast
 from ..source import built_at
 from ..types import is_float
 from ..value import Value, ancestors, apply
@@ -26,7 +27,7 @@ _MAX_EVALUATED = 1 << 26
 
 
 def simplify_attention(graph: Graph) -> Graph:
-    nodes = [node for node in graph.nodes if node.op in ATTENTION_OPS]
+    nodes = [node for node in graph.nodes if node.op in traits.ATTENTION]
     if not nodes:
         return graph
     users: defaultdict[Value, list[Value | None]] = defaultdict(list)
@@ -57,6 +58,7 @@ def simplify_attention(graph: Graph) -> Graph:
 
 
 def _varying(graph: Graph) -> set[Value]:
+    """The values that are not worked out at compile time."""
     found = {entry.value for entry in graph.inputs}
     for node in graph.nodes:
         if node.parts or not found.isdisjoint(node.operands):
@@ -65,7 +67,7 @@ def _varying(graph: Graph) -> set[Value]:
 
 
 def _is_causal(bias: Value, scores: tuple[int, int]) -> bool:
-    bias = bias.operands[0] if bias.op == "broadcast" else bias
+    bias = under_broadcast(bias)
     too_large = max(x.size for x in ancestors([bias])) > _MAX_EVALUATED
     if too_large or bias.shape[-2:] != scores or not is_float(bias.dtype):
         return False
@@ -92,7 +94,11 @@ def _unrepeated(x: Value) -> Value | None:
 def _share_keys(
     node: Value, operands: dict[str, Value], users: Mapping[Value, Sequence[Value | None]]
 ) -> dict[int, Value]:
-    """Puts unrepeated keys and values in `operands`. Gives the sums that gradients then replace."""
+    """Replaces repeated keys and values in `operands` by the heads that they repeat.
+
+    The gradient of such a head is summed over its repeats already. So this returns, by the number
+    of the result, each explicit sum over the repeats that the new result replaces.
+    """
     key, value = _unrepeated(operands["key"]), _unrepeated(operands["value"])
     if key is None or value is None or key.shape[1] != value.shape[1]:
         return {}

@@ -9,8 +9,7 @@ from typing import Any
 from .. import ops, traits
 from ..errors import InvalidGraphError
 from ..graph import Graph
-from ..ops import resampling as resampling
-from ..ops import strided as strided
+from ..ops import resampling, strided  # noqa: F401  (They define the deferred ops.)
 from ..registry import OPS
 from ..sizes import Symbolic
 from ..source import built_at, origin
@@ -18,10 +17,10 @@ from ..value import Value, apply, results
 from ..verifier import verified
 from .pipeline import simplify
 
-# At some sizes these do nothing, which their builders notice.
+# At some sizes these ops do nothing. Their builders then return the operand, as `apply` does not.
 _BUILDERS: dict[str, Callable[..., Value]] = {
     "broadcast": ops.broadcast,
-    "slice": lambda x, region: ops.slice_region(x, region),
+    "slice": ops.slice_region,
     "update_slice": ops.update_slice,
     "reverse": ops.reverse,
     "pad": lambda x, fill, padding: ops.pad(x, padding, fill),

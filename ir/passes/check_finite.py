@@ -1,7 +1,7 @@
 """Adds the checks behind `Options(check_nan=True)`.
 
-The unit is one PyTorch op, which is the nodes that share a source. What it computes on the way and
-then discards is its own business, and so is passing on what it was given, such as a mask of -inf.
+The unit is one PyTorch op: the nodes that share a source. An op is not blamed for intermediate
+values that it discards, nor for passing on what it was given, such as a mask of -inf.
 """
 
 from __future__ import annotations
@@ -13,14 +13,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from .. import ops
+from .. import ops, traits
 from ..graph import Check, Graph
 from ..source import Source, built_at
 from ..types import FLOAT32, INT32, INT64, kind, widened
 from ..value import Value
 from ..verifier import verified
 
-_KEEP_EVERY_ELEMENT = ("reshape", "transpose", "broadcast", "reverse")
 _PROBLEMS = ("a NaN", "an infinity")
 
 
@@ -43,9 +42,8 @@ def check_finite(graph: Graph) -> Graph:
         count = len(results)
         made = ops.narrow(found, 0, 0, count) & ~ops.narrow(found, 0, count, count)
         nans = ops.narrow(found, 1, 0, 1)
-        passed_on = ops.narrow(nans, 0, 2 * count, len(inputs)) & ops.narrow(
-            nans, 0, len(groups) - 1, 1
-        )
+        came_in = ops.narrow(nans, 0, 2 * count, len(inputs))
+        passed_on = came_in & ops.narrow(nans, 0, len(groups) - 1, 1)
         failures = ops.concat([ops.reshape(x, (x.size,)) for x in (made, passed_on)], 0)
         first = ops.cast(ops.arg_reduce("max", failures, 0), INT32)
         first = ops.select(ops.reduce("max", failures), first, -1)
@@ -70,7 +68,8 @@ def _is_inexact(value: Value) -> bool:
 
 
 def _unmoved(value: Value) -> Value:
-    while value.op in _KEEP_EVERY_ELEMENT:
+    """The value under any views that keep all of its elements."""
+    while value.op in traits.VIEW and value.op != "slice":
         value = value.operands[0]
     return value
 
@@ -94,10 +93,8 @@ def _operands_of_ops(graph: Graph, results: Sequence[Value]) -> list[Collection[
         found = made_from[node] = {}
         if node.op == "constant" and _is_inexact(node) and _is_mask(node):
             found[node] = None
-        for operand in filter(_is_inexact, node.operands):
-            found |= (
-                {operand: None} if operand in is_result else made_from.get(operand, {operand: None})
-            )
+        for x in filter(_is_inexact, node.operands):
+            found |= {x: None} if x in is_result else made_from.get(x, {x: None})
     return [made_from[result] for result in results]
 
 

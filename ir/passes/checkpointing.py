@@ -13,9 +13,8 @@ from typing import NamedTuple, TypeVar
 
 import networkx as nx
 
-from .. import ops
+from .. import ops, traits
 from ..graph import Graph, Input, Role
-from ..registry import OPS
 from ..value import Value, ancestors
 from ..verifier import verified
 from .pipeline import simplify
@@ -25,17 +24,9 @@ from .substitute import substitute
 _PER_BYTE = 16
 # Keeping a view takes a copy, which keeping its base does not.
 _PER_BYTE_OF_VIEW = 17
-# Per element. So keeping a float32 tensor is worth 32 simple passes over it, or 8 of exp.
-_SIMPLE, _COSTLY = 2, 8
+# To recompute one element. So keeping a float32 costs as much as 32 cheap ops, or 8 such as exp.
+_CHEAP, _COSTLY = 2, 8
 
-_VIEWS = ("reshape", "transpose", "broadcast", "slice", "reverse")
-_FREE = (*_VIEWS, "constant", "iota")
-_MOVES = ("concat", "pad", "update_slice", "gather")
-_SIMPLE_OPS = (
-    *("neg", "abs", "floor", "ceil", "round", "not", "real", "imag", "complex", "cast", "bitcast"),
-    *("add", "sub", "mul", "maximum", "minimum", "and", "or", "xor", "shift_left", "shift_right"),
-    *("eq", "ne", "lt", "le", "select"),
-)
 _FORWARD, _BACKWARD = "forward", "backward"
 T = TypeVar("T")
 
@@ -46,17 +37,17 @@ class Passes(NamedTuple):
     backward: Graph
     """Its last inputs stand for `reread`, and then for the kept values."""
     reread: list[Value]
-    """The inputs of the forward pass that the backward pass reads where they lie."""
+    """The inputs of the forward pass that the backward pass reads again, without a copy."""
     kept: list[Value]
 
 
 def checkpoint(
     forward: Graph, backward: Graph, shared: int, rereadable: Container[Value], recompute: bool
 ) -> Passes:
-    """The last `shared` outputs of `forward` are the last inputs of `backward`. Chooses them anew.
+    """Chooses anew the last `shared` outputs of `forward`, which are the last inputs of `backward`.
 
-    `rereadable` has the inputs of `forward` that will still be there, and so cost nothing. Without
-    `recompute`, only views and constants are made again.
+    `rereadable` has the inputs of `forward` that are unchanged when `backward` runs, and so cost
+    nothing to keep. Without `recompute`, only views and constants are computed again.
     """
     results, reads = _last(forward.outputs, shared)
     own, placeholders = _last(backward.inputs, shared)
@@ -82,11 +73,11 @@ def _last(items: Sequence[T], count: int) -> tuple[Sequence[T], Sequence[T]]:
 
 def _price_of_recomputing(value: Value, recompute: bool) -> int | None:
     """None for what is never repeated: products, reductions, random draws, foreign kernels."""
-    if value.op in _FREE:
+    if value.op in traits.VIEW or value.op in traits.LITERAL:
         return 0
-    if recompute and (value.op in _SIMPLE_OPS or value.op in _MOVES):
-        return _SIMPLE * value.size
-    return _COSTLY * value.size if recompute and OPS[value.op].elementwise else None
+    if recompute and (value.op in traits.CHEAP or value.op in traits.MOVEMENT):
+        return _CHEAP * value.size
+    return _COSTLY * value.size if recompute and value.op in traits.ELEMENTWISE else None
 
 
 def _cut(reads: Sequence[Value], rereadable: Container[Value], recompute: bool) -> list[Value]:
@@ -114,17 +105,17 @@ def _cut(reads: Sequence[Value], rereadable: Container[Value], recompute: bool) 
 
 
 def _cut_part(part: set[Value], prices: dict[Value, int | None], needed: set[Value]) -> list[Value]:
-    """A value is two vertices: `(value, "made")` and `value`, which stands for having it.
+    """The values to keep from one connected part of the forward pass.
 
-    It is kept if it is made on the forward side and had on the backward side. An edge with no
-    capacity cannot be cut.
+    Each value is an edge from `(value, "made")` to `value`, and cutting that edge keeps it. Cutting
+    the edge from the forward pass recomputes it. An edge with no stated capacity cannot be cut.
     """
     if all(prices[value] is None for value in part):
         return list(part)
     network: nx.DiGraph[Hashable] = nx.DiGraph()
     for value in part:
         made, price = (value, "made"), prices[value]
-        per_byte = _PER_BYTE_OF_VIEW if value.op in _VIEWS else _PER_BYTE
+        per_byte = _PER_BYTE_OF_VIEW if value.op in traits.VIEW else _PER_BYTE
         network.add_edge(made, value, capacity=per_byte * value.type.nbytes + 1)
         if price is None:
             network.add_edge(_FORWARD, made)

@@ -17,7 +17,7 @@ from ..types import INT32
 from ..value import Value
 from ..verifier import verified
 
-# About what NumPy handles in the time that selecting between two states would take.
+# A check within these limits takes NumPy less time than selecting between two states would.
 _HOST_MAX_DEPTH = 24
 _HOST_MAX_ELEMENTS = 1 << 18
 ALL_PASSED = -1
@@ -59,7 +59,7 @@ def gate_on_checks(graph: Graph) -> Graph:
 
 
 def _failure_code(index: int, check: Check) -> Hashable:
-    """Equal for the checks `code != n`, `code != n + 1` and so on, which one range test covers."""
+    """A key that consecutive checks `code != n`, `code != n + 1`... share: one test covers them."""
     if check.passed.op == "ne":
         code, number = check.passed.operands
         if code.dtype == INT32 and number.op == "constant":

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from .. import ops
+from .. import ops, traits
 from ..interpreter import kernel_for
+from ..patterns import is_literal
 from ..registry import OPS
 from ..value import Value
 from .rewrite import Rules
@@ -14,22 +15,16 @@ from .rewrite import Rules
 MAX_FOLDED_ELEMENTS = 1 << 14
 
 rules = Rules()
-_PRIMITIVES = [name for name, op in OPS.items() if op.evaluate is not None]
-
-
-def _known(value: Value) -> bool:
-    while value.op == "broadcast":
-        value = value.operands[0]
-    return value.op in ("constant", "iota")
+_PRIMITIVES = {name for name, op in OPS.items() if op.evaluate is not None}
 
 
 def _array(value: Value) -> np.ndarray:
     return kernel_for(value)(*map(_array, value.operands))
 
 
-@rules(*(name for name in _PRIMITIVES if name not in ("constant", "iota", "broadcast", "result")))
+@rules(*(_PRIMITIVES - traits.LITERAL - {"broadcast", "result"}))
 def _fold(node: Value) -> Value | None:
-    if node.parts or not all(map(_known, node.operands)):
+    if node.parts or not all(map(is_literal, node.operands)):
         return None
     sizes = [value.size for value in (node, *node.operands)]
     if not all(isinstance(size, int) and size <= MAX_FOLDED_ELEMENTS for size in sizes):
@@ -46,6 +41,6 @@ def _repeated_element(node: Value) -> Value | None:
     return ops.broadcast(ops.constant(data.flat[:1].reshape(())), node.shape)
 
 
-@rules(*(name for name in OPS if name not in ("constant", "broadcast")))
+@rules(*(OPS.keys() - {"constant", "broadcast"}))
 def _empty(node: Value) -> Value | None:
     return ops.full_like(node, 0) if not node.parts and 0 in node.shape else None

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from .. import traits
 from ..graph import Graph
+from ..patterns import producer
 from ..registry import OPS
 from ..value import Value
 from . import batch_last
@@ -20,13 +22,13 @@ def expand_composites(
 
     The back end's `own` rules come before the reference expansions.
     """
-    has_convolution = any(x.op.startswith("conv") and not claimed(x) for x in graph.nodes)
+    has_convolution = any(x.op in traits.CONVOLUTION and not claimed(x) for x in graph.nodes)
     rules = Rules(CLEAN_UP, own or Rules(), batch_last.rules if has_convolution else Rules())
     expansions: dict[Value, tuple[Value, ...]] = {}
 
     @rules(*(name for name, op in OPS.items() if op.expand is not None), "result")
     def expand(node: Value) -> Value | None:
-        whole = node.operands[0] if node.op == "result" else node
+        whole = producer(node)
         definition = OPS[whole.op].expand
         if node.parts or definition is None or claimed(whole):
             return None

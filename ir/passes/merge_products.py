@@ -26,7 +26,7 @@ def _is_matrix_product(node: Value) -> bool:
 
 def merge_sibling_products(graph: Graph) -> Graph:
     """x1 W, x2 W, ... become slices of one product, as for a cell's inputs at all time steps."""
-    # Products with equally many others on their longest path cannot depend on each other.
+    # Depth counts the products on the longest path to a node. At equal depth they are independent.
     depth: dict[Value, int] = {}
     siblings: defaultdict[Hashable, list[Value]] = defaultdict(list)
     for node in graph.nodes:
@@ -46,7 +46,7 @@ def merge_sibling_products(graph: Graph) -> Graph:
 
 
 def _summed_axes(term: Value) -> Sequence[int]:
-    """For each operand, the short axis that `term` sums over. Empty if it is no such term."""
+    """The summed axis of each operand of a small product or sum. Empty for any other value."""
     if _is_matrix_product(term):
         axes = [axis for (axis,) in term.attrs["contract"]]
     elif term.op == "reduce" and term.attrs["kind"] == "sum" and len(term.attrs["axes"]) == 1:

@@ -36,7 +36,7 @@ def simplify(graph: Graph, fixed: Mapping[Value, Value] | None = None) -> Graph:
 
 @contextlib.contextmanager
 def as_recorded() -> Iterator[None]:
-    """Meanwhile `simplify` applies no rule on this thread, so that one can be blamed or cleared."""
+    """Turns off the rules of `simplify` on this thread, to tell whether one causes a fault."""
     outer, _thread.simplifies = _thread.simplifies, False
     try:
         yield

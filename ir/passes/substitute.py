@@ -1,4 +1,4 @@
-"""For rewrites that look at many nodes at once, and so cannot be local rules."""
+"""Replaces many nodes at once, for rewrites that cannot be written as local rules."""
 
 from __future__ import annotations
 

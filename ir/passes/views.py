@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from .. import ops
-from ..registry import OPS
+from .. import ops, traits
 from ..value import Value, apply
 from .rewrite import Rules
 
@@ -11,11 +10,11 @@ rules = Rules()
 
 
 def _scalar_under(value: Value) -> Value | None:
-    """The 0-d value that `value` repeats."""
+    """The 0-d value that `value` is a broadcast of, if it is one."""
     return value.operands[0] if value.op == "broadcast" and value.operands[0].ndim == 0 else None
 
 
-@rules("reshape", "transpose", "slice", "reverse", "broadcast")
+@rules(*traits.VIEW)
 def _move_repeated_scalar(node: Value) -> Value | None:
     scalar = _scalar_under(node.operands[0])
     return None if scalar is None else ops.broadcast(scalar, node.shape)
@@ -46,7 +45,7 @@ def _merge_broadcasts(node: Value) -> Value | None:
     return ops.broadcast(ops.reshape(x, ()), node.shape) if x.ndim and x.size == 1 else None
 
 
-@rules(*(name for name, op in OPS.items() if op.elementwise))
+@rules(*traits.ELEMENTWISE)
 def _compute_before_broadcasting(node: Value) -> Value | None:
     if any(operand.op != "broadcast" for operand in node.operands):
         return None
@@ -59,7 +58,7 @@ def _compute_before_broadcasting(node: Value) -> Value | None:
 
 
 def _within(inner: ops.Region, outer: ops.Region) -> ops.Region | None:
-    """`inner` counted in the elements of `outer`, if it picks no others."""
+    """`inner` as a region of the slice `outer`, or None if it picks an element outside that."""
     relative = []
     for (start, count, step), (first, total, stride) in zip(inner, outer, strict=True):
         offset, between = divmod(start - first, stride)
@@ -151,11 +150,8 @@ def _fold_matrix_transpose(node: Value) -> Value | None:
     operands = list(node.operands)
     for side, x in enumerate(operands):
         leading = tuple(range(x.ndim - 2))
-        swaps_last_two = x.op == "transpose" and x.attrs["order"] == (
-            *leading,
-            x.ndim - 1,
-            x.ndim - 2,
-        )
+        swapped = (*leading, x.ndim - 1, x.ndim - 2)
+        swaps_last_two = x.op == "transpose" and x.attrs["order"] == swapped
         if swaps_last_two and batch[side] == leading and len(contract[side]) == 1:
             operands[side], contract[side] = x.operands[0], (x.attrs["order"][contract[side][0]],)
             return ops.dot(operands[0], operands[1], (contract[0], contract[1]), batch)

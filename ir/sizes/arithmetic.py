@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .expressions import (
@@ -30,6 +30,10 @@ _MAX_PERIOD = 256
 _remembered: dict[Any, tuple[Any, Any]] = {}
 
 
+def are_integers(args: Iterable[Any]) -> bool:
+    return all(isinstance(x, Size | int) for x in args)
+
+
 def compute(op: str, *args: Any) -> Any:
     """`OPERATIONS[op]` on numbers that may be symbolic. A comparison is not decided."""
     key = (op, *map(identity, args))
@@ -37,7 +41,7 @@ def compute(op: str, *args: Any) -> Any:
         return found[0]
     if not any(isinstance(x, Symbolic) for x in args):
         return OPERATIONS[op](*args)
-    if all(isinstance(x, Size | int) for x in args) and op in _ON_INTEGERS:
+    if are_integers(args) and op in _ON_INTEGERS:
         if op == "pow":  # It may state a constraint, so it is not remembered.
             return _power(*args)
         result = _ON_INTEGERS[op](*args)
@@ -50,8 +54,8 @@ def compute(op: str, *args: Any) -> Any:
 
 
 def _opaque(op: str, *args: Any) -> Any:
-    if op in ("min", "max") and not all(isinstance(x, Size | int) for x in args):
-        args = tuple(compute("float", x) for x in args)  # One type, whichever wins.
+    if op in ("min", "max") and not are_integers(args):
+        args = tuple(compute("float", x) for x in args)  # The result is a float, whichever wins.
     if op in ("floor", "ceil", "trunc", "round") and (whole := _whole(args[0])) is not None:
         return whole
     new = formula(op, *args)
@@ -145,7 +149,7 @@ def _remainder(a: Any, b: Any) -> Any:
 
 
 def _cancelled(*values: Size | int) -> list[Any]:
-    """All divided by their greatest common factor that is one positive term."""
+    """`values`, each divided by the greatest positive monomial that divides them all."""
     terms = [item for x in values for item in terms_of(x).items() if item[1]]
     common: Monomial = ()
     for atom in terms[0][0]:
@@ -157,7 +161,7 @@ def _cancelled(*values: Size | int) -> list[Any]:
 
 
 def _shifted_atom(x: Size) -> tuple[Formula | None, int]:
-    """The parts of `atom + offset`."""
+    """Splits `x` as `atom + offset`. The atom is None if `x` has another form."""
     (atoms, n), *others = (item for item in x.terms.items() if item[0])
     return (atoms[0] if n == len(atoms) == 1 and not others else None), x.terms.get((), 0)
 
@@ -178,13 +182,11 @@ def _atom_bounds(atom: Formula, known: Mapping[Formula, Bounds]) -> Bounds:
 
 
 def _period(x: Size | int) -> int | None:
-    """For sums of quotients of one dimension: a step of it over which `x` always grows alike."""
+    """A step of its one dimension that always changes `x` by the same amount, if one is known."""
     periods = []
     for atoms in filter(None, terms_of(x)):
         atom = atoms[0]
-        divides = atom.op in ("floordiv", "mod") and all(
-            isinstance(y, Size | int) for y in atom.args
-        )
+        divides = atom.op in ("floordiv", "mod") and are_integers(atom.args)
         if len(atoms) == 1 and atom.op == "dim":
             continue
         if len(atoms) > 1 or not divides or not isinstance(atom.args[1], int):
@@ -196,7 +198,7 @@ def _period(x: Size | int) -> int | None:
 
 
 def bounds(x: Size | int, known: Mapping[Formula, Bounds]) -> Bounds:
-    """The least and the greatest value that `x` can have, or something wider."""
+    """A lower and an upper bound on `x`, which need not be tight."""
     low, high = _bounds_by_terms(x, known)
     if isinstance(x, Size) and len(x.names) == 1 and 1 < (period := _period(x) or 0) <= _MAX_PERIOD:
         values = [x.evaluate(dict.fromkeys(x.names, n)) for n in range(1, period + 2)]
@@ -279,7 +281,7 @@ def negation(condition: Any) -> Any:
     op, args = condition.op, condition.args
     if op in ("eq", "ne"):
         return formula("ne" if op == "eq" else "eq", *args)
-    if op == "le" and all(isinstance(x, Size | int) for x in args):
+    if op == "le" and are_integers(args):
         return _at_most(args[1] + 1, args[0])
     if op in ("and", "or"):
         return formula("or" if op == "and" else "and", *map(negation, args))

@@ -160,12 +160,12 @@ class Size(Symbolic):
 
 
 def identity(x: Any) -> Any:
-    """A key that tells 1 from 1.0, and that lasts as long as `x`."""
+    """A dict key for `x` that tells 1 from 1.0. It is valid only while `x` is alive."""
     return id(x) if isinstance(x, Symbolic) else (type(x), x)
 
 
 def formula(op: str, *args: Any) -> Formula:
-    """As written, with no simplification."""
+    """The interned formula exactly as written. `compute` is the builder that simplifies."""
     key = (op, *map(identity, args))
     if (found := _interned.get(key)) is not None:
         return found
@@ -240,7 +240,7 @@ def is_symbolic(sizes: Iterable[Any]) -> bool:
 
 
 def names_in(values: Iterable[Any]) -> frozenset[str]:
-    """Also looks within tuples."""
+    """The names of the dimensions in `values`, and in any tuples among them."""
     names: frozenset[str] = frozenset()
     for x in values:
         if isinstance(x, Symbolic):
@@ -259,7 +259,7 @@ def dims_in(x: Any) -> set[Formula]:
 
 
 def substitute(x: Any, change: Callable[[Symbolic], Any]) -> Any:
-    """Also looks within tuples, named or not."""
+    """Replaces each symbolic number by `change` of it, also within tuples and named tuples."""
     if isinstance(x, Symbolic):
         return change(x)
     if isinstance(x, tuple):
@@ -283,7 +283,8 @@ def typical(x: Any) -> Any:
 
 
 def compute(op: str, *args: Any) -> Any:
-    from .arithmetic import compute  # It builds this module's classes.
+    # An expression's operators need the algebra, and the algebra builds expressions.
+    from .arithmetic import compute
 
     return compute(op, *args)
 

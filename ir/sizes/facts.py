@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..source import Source
-from .arithmetic import Bounds, bounds, compute, negation
+from .arithmetic import Bounds, are_integers, bounds, compute, negation
 from .expressions import Formula, Size, Symbolic, as_size, assuming, terms_of
 
 
@@ -23,7 +23,7 @@ class Facts:
         self._decides_equality = False
 
     def decide(self, condition: Formula | bool) -> bool:
-        """Answers as for the example, and keeps every other call to that answer."""
+        """Answers as for the example, and adds the constraint that every call has that answer."""
         if (answer := self.known(condition)) is not None:
             return answer
         assert isinstance(condition, Formula)
@@ -61,7 +61,7 @@ class Facts:
         if op in ("and", "or"):
             answers, decisive = list(map(self.known, args)), op == "or"
             return decisive if decisive in answers else None if None in answers else not decisive
-        if op not in ("eq", "ne", "le") or not all(isinstance(x, Size | int) for x in args):
+        if op not in ("eq", "ne", "le") or not are_integers(args):
             return None
         for room in (args[1] - args[0], self._replaced(args[1] - args[0])):
             low, high = bounds(room, self._bounds)
@@ -78,9 +78,7 @@ class Facts:
             return
         self.constraints[condition] = self._locate()
         self._known.clear()
-        if condition.op in ("eq", "ne", "le") and all(
-            isinstance(x, Size | int) for x in condition.args
-        ):
+        if condition.op in ("eq", "ne", "le") and are_integers(condition.args):
             self._narrow(condition.op, *condition.args)
             if condition.op == "eq":
                 self._solve(condition.args[0] - condition.args[1])
@@ -112,7 +110,7 @@ class Facts:
                 return
 
     def _replaced(self, x: Any, open_atoms: tuple[Formula, ...] = ()) -> Any:
-        """`n` may stand for `2*(n//2)`, so an atom is not replaced within its own replacement."""
+        """Applies the equalities to `x`. `open_atoms` stops `n == 2*(n//2)` from recursing."""
         if not isinstance(x, Symbolic) or not self._replacements:
             return x
         if isinstance(x, Size):

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from ...ir import ops, types
+from ...ir import ops, traits, types
 from ...ir.ops import Window
-from ...ir.ops.convolution import CONVOLUTION_OPS
+from ...ir.ops.convolution import forward_roles
 from ...ir.passes.rewrite import Rules
 from ...ir.registry import OPS
 from ...ir.types import Shape
@@ -30,14 +30,17 @@ _MIN_COPIED_ELEMENTS = 1 << 16
 def is_claimed(node: Value) -> bool:
     if node.op == "sum_pool":
         return math.prod(node.attrs["window"].size) > _MAX_EXPANDED_TAPS
-    return node.op in CONVOLUTION_OPS and types.is_float(node.dtype) and _is_too_large(node)
+    return is_float_convolution(node) and _is_too_large_to_expand(node)
 
 
-def _is_too_large(node: Value) -> bool:
+def is_float_convolution(node: Value) -> bool:
+    return node.op in traits.CONVOLUTION and types.is_float(node.dtype)
+
+
+def _is_too_large_to_expand(node: Value) -> bool:
     """XLA's own convolution is slower, but needs no im2col matrix and no code for each tap."""
     taps = math.prod(node.attrs["window"].size)
-    output = node if node.op == "conv" else node.operands[0]
-    image = node if node.op == "conv_input_grad" else node.operands[node.op != "conv"]
+    image, _, output = forward_roles(node.op, node, *node.operands)
     patches = taps * output.size // max(output.shape[1], 1) * image.shape[1]
     return taps > _MAX_CONVOLUTION_TAPS or patches * node.dtype.itemsize > _MAX_PATCH_BYTES
 
@@ -47,7 +50,7 @@ rules = Rules()
 
 @rules("reshape")
 def _interleave_by_copying(node: Value) -> Value | None:
-    """Fused with its neighbours, each element would branch to its part, and not vectorize."""
+    """Keeps a large interleaving out of fused loops, where its branches stop vectorization."""
     (x,) = node.operands
     if x.op != "concat" or x.shape[x.attrs["axis"]] != len(x.operands) or x.ndim < 4:
         return None
@@ -59,7 +62,7 @@ def _interleave_by_copying(node: Value) -> Value | None:
 
 @rules("conv_weight_grad")
 def _make_patches_again(node: Value) -> Value | None:
-    """Kept from the forward pass, they would take nine times the activations' memory."""
+    """Rebuilds the im2col matrix: kept from the forward pass, it is nine times the activations."""
     if is_claimed(node) or math.prod(node.attrs["window"].size) == 1:
         return None
     operands = [ops.move_axis(x, 0, -1) for x in node.operands]
@@ -108,10 +111,7 @@ def _conv_weight_grad(grad: Array, x: Array, *, shape: Shape, **settings: Any) -
 @lowers("sum_pool")
 def _sum_pool(x: Array, *, window: Window) -> Array:
     leading = x.ndim - len(window.size)
-    size, stride, dilation = (
-        (1,) * leading + s for s in (window.size, window.stride, window.dilation)
-    )
+    ones, zero = (1,) * leading, np.zeros((), x.dtype)
+    size, stride, dilation = ones + window.size, ones + window.stride, ones + window.dilation
     padding = ((0, 0),) * leading + window.padding
-    return lax.reduce_window(
-        x, np.zeros((), x.dtype), lax.add, size, stride, padding, None, dilation
-    )
+    return lax.reduce_window(x, zero, lax.add, size, stride, padding, None, dilation)

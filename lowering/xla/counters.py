@@ -9,11 +9,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 
-from ...ir import ops
+from ...ir import ops, traits
 from ...ir.fingerprint import attr_key
 from ...ir.graph import Graph, Role
 from ...ir.passes.substitute import substitute
-from ...ir.registry import OPS
 from ...ir.source import built_at
 from ...ir.types import DType
 from ...ir.value import Value, apply
@@ -36,7 +35,7 @@ def vectorize_counters(graph: Graph) -> Graph:
     shared = set(graph.inputs_of(Role.NUMBER))
     vectors: dict[Hashable, Value] = {}
     for node in graph.nodes:
-        if node.ndim or not (OPS[node.op].elementwise or node.op == "constant"):
+        if node.ndim or not (node.op in traits.ELEMENTWISE or node.op == "constant"):
             continue
         varying = [x for x in node.operands if x not in shared]
         if not varying:
@@ -53,11 +52,9 @@ def vectorize_counters(graph: Graph) -> Graph:
 
     # Behind a barrier, or XLA would compute a power again inside each loop that uses it.
     finished = {vector: barrier(vector)[0] for vector in vectors.values()}
-    return substitute(
-        graph,
-        {
-            node: ops.reshape(ops.narrow(finished[vector], 0, index, 1), ())
-            for node, (index, vector) in lanes.items()
-            if node.op != "input"
-        },
-    )
+    elements = {
+        node: ops.reshape(ops.narrow(finished[vector], 0, index, 1), ())
+        for node, (index, vector) in lanes.items()
+        if node.op != "input"
+    }
+    return substitute(graph, elements)

@@ -1,7 +1,7 @@
 """Keeps XLA's partitioner from splitting an axis that an op fills with anything but zero.
 
-It remembers the halo that it has made for a value by the window alone. So of two such ops on one
-value, as `cumprod` and `cummax`, the second would silently get the first one's fill (jaxlib 0.10).
+The partitioner caches a value's halo by its window, and not by its fill (jaxlib 0.10). So of two
+such ops on one value, as `cumprod` and `cummax`, the second would silently get the first's fill.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 
 from ...ir.graph import Graph
 from ...ir.passes import expand_composites
+from ...ir.patterns import inner_graphs
 from ...ir.registry import define
 from ...ir.source import built_at
 from ...ir.types import Shape
@@ -42,8 +43,7 @@ def keep_windows_whole(graph: Graph) -> Graph:
         operands = [new[x] for x in node.operands]
         bodies = {
             name: keep_windows_whole(expand_composites(body, composites.is_claimed))
-            for name, body in node.attrs.items()
-            if isinstance(body, Graph)
+            for name, body in inner_graphs(node).items()
         }
         with built_at(node.source):
             if axes := _filled_axes(node):

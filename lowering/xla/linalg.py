@@ -32,7 +32,7 @@ def _reflectors(a: Array) -> tuple[Array, Array]:
 
 @lowers("cholesky")
 def _cholesky(a: Array) -> tuple[Array, Array]:
-    """XLA only shows that a matrix failed, so the first bad minor is found by bisection."""
+    """XLA reports only that a matrix failed, so bisection finds the first minor that does."""
     size = a.shape[-1]
     counter = jnp.arange(size)
 

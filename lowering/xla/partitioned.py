@@ -7,7 +7,6 @@ products with the batch last, and products joined across time.
 
 from __future__ import annotations
 
-from ...ir import traits, types
 from ...ir.graph import Graph
 from ...ir.passes import expand_composites, run_passes
 from ...ir.value import Value
@@ -18,8 +17,7 @@ from .placement import keep_batch_split
 
 
 def _is_claimed(node: Value) -> bool:
-    is_convolution = node.op in traits.CONVOLUTION
-    return (is_convolution and types.is_float(node.dtype)) or composites.is_claimed(node)
+    return composites.is_float_convolution(node) or composites.is_claimed(node)
 
 
 def prepare_for_partitioner(graph: Graph, device: str, count: int) -> Graph:

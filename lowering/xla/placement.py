@@ -17,12 +17,12 @@ from ...ir.value import Value, apply
 from .primitives import LOWERINGS
 
 MESH_AXIS = "devices"
-# The ops whose first or second operand, if no argument leads to it, is a weight in use.
+# These ops take a weight as their first or second operand: a value made from state alone.
 _WEIGHT_USERS = ("dot", "conv", "conv_input_grad", "gather", "broadcast")
 
 
 def partition_spec(axis: int | None) -> PartitionSpec:
-    """Split along `axis`, or whole on every device."""
+    """Splits an array along `axis`. With None, every device holds all of it."""
     return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, MESH_AXIS)
 
 
@@ -60,7 +60,7 @@ def keep_batch_split(graph: Graph, devices: int) -> Graph:
 
 
 def _rows(product: Value, side: int, devices: int) -> tuple[int, int] | None:
-    """The first axis that only this operand has, in it and in the result, if it can be split."""
+    """The operand's first free axis and its place in the result, or None if too short to split."""
     x = product.operands[side]
     free = free_axes(x.ndim, side, **product.attrs)
     if not free or x.shape[free[0]] < devices:

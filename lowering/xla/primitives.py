@@ -60,7 +60,7 @@ LOWERINGS |= {
 
 
 def _hyperbolic(function: Callable[[Array], Array], is_odd: bool) -> Callable[[Array], Array]:
-    """XLA adds log(1/2) to the exponent, which costs a large argument its last digits."""
+    """`sinh` or `cosh`. XLA's own add log(1/2) to a large argument, and lose its last digits."""
 
     def lower(x: Array) -> Array:
         if not types.is_float(x.dtype):
@@ -134,7 +134,7 @@ def _scatter(x: Array, updates: Array, *indices: Array, axes: Shape, combine: st
     numbers = lax.ScatterDimensionNumbers(_kept_axes(x, indices), tuple(sorted(axes)), axes)
     if x.size == 0:
         return x
-    # Not JAX's "clip", which widens them again: XLA's partitioner aborts on 64-bit indices.
+    # XLA's partitioner aborts on 64-bit indices, and JAX's mode="clip" would widen them to that.
     dtype = np.int32 if x.size < 2**31 else np.int64
     inside = tuple(
         lax.clamp(np.int64(0), index, np.int64(x.shape[axis] - 1)).astype(dtype)

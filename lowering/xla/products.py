@@ -14,7 +14,7 @@ _MIN_WEIGHT_ELEMENTS = 1 << 15
 
 @rules("dot")
 def _outer_product(node: Value) -> Value | None:
-    """With nothing to sum, it is a multiplication, and fuses with its neighbours."""
+    """An outer product becomes an elementwise multiplication, which fuses with its neighbours."""
     (a, b), contract = node.operands, node.attrs["contract"]
     if node.attrs["batch"][0] or not a.ndim == b.ndim == node.ndim == 2:
         return None

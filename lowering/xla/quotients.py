@@ -10,20 +10,18 @@ from collections.abc import Sequence
 
 from jax import Array, lax
 
-from ...ir.registry import OPS
+from ...ir import traits
 from ...ir.types import is_float
 from ...ir.value import Value
 
-_JUMPS = {"floor", "ceil", "round", "rem", "eq", "ne", "lt", "le"}
-_MOVES = {"reshape", "transpose", "broadcast", "slice", "concat", "reverse", "gather"}
-
 
 def sensitive_quotients(nodes: Sequence[Value]) -> set[Value]:
-    """The divisions by a broadcast value whose elements reach a function with jumps."""
+    """The divisions by a broadcast value whose elements reach a discontinuous op."""
     sensitive: set[Value] = set()
     for node in reversed(nodes):
-        jumps = node.op in _JUMPS or (node.op == "cast" and not is_float(node.dtype))
-        if jumps or (node in sensitive and (OPS[node.op].elementwise or node.op in _MOVES)):
+        jumps = node.op in traits.DISCONTINUOUS or (node.op == "cast" and not is_float(node.dtype))
+        moves = node.op in traits.VIEW or node.op in ("concat", "gather")
+        if jumps or (node in sensitive and (moves or node.op in traits.ELEMENTWISE)):
             sensitive.update(x for x in node.operands if is_float(x.dtype))
     return {x for x in sensitive if x.op == "div" and x.operands[1].op in ("broadcast", "constant")}
 

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ...ir import traits
 from ...ir.graph import Graph
-from ...ir.registry import OPS
 from ...ir.value import Value
 from .barrier import barrier
 from .packing import is_small
 
 
 def _fuses(node: Value) -> bool:
-    return OPS[node.op].elementwise or node.op in ("broadcast", "constant")
+    return node.op in traits.ELEMENTWISE or node.op in ("broadcast", "constant")
 
 
 def order_updates_last(graph: Graph) -> Graph:
