@@ -5,31 +5,30 @@ One thread takes a whole key head, with all its query heads, so no two threads a
 
 from __future__ import annotations
 
+from ....ir.types import FLOAT32
 from ..emit.builder import Register
-from ..emit.entry import Written, share_of
+from ..emit.entry import Written
 from ..emit.functions import exp_of_nonpositive
-from ..products.blocking import TILE_ROWS
+from ..products.blocking import SKEW, TILE_ROWS, panel_width
 from ..products.tiles import Tile
-from .blocks import F32, Blocks, Matrix
+from .blocks import F32, AttentionWriter, Matrix
 
 _KEY_BLOCK = 48
-# Keeps the rows of a block of scores out of each other's sets of the cache.
-_SPARE = 16
 
 
-class Backward(Blocks):
+class Backward(AttentionWriter):
     def write(self) -> Written:
         f, widths = self.f, (self.key_width, self.value_width)
         self._key_sums, self._value_sums = (self.rows(self.key_rows, width) for width in widths)
         self._query_rows, self._grad_rows = (self.rows(self.block, width) for width in widths)
-        self._query_sums, self._grads = (self.reserve(self.block * width) for width in widths)
-        self._outputs = self.reserve(self.block * self.value_width)
-        self._log_totals, self._expected = self.reserve(self.block), self.reserve(self.block)
-        self._weights = self.rows(_KEY_BLOCK, self.block + _SPARE)
-        self._score_grads = self.rows(_KEY_BLOCK, self.block + _SPARE)
+        self._query_sums, self._grads = (self.floats(self.block * width) for width in widths)
+        self._outputs = self.floats(self.block * self.value_width)
+        self._log_totals, self._expected = self.floats(self.block), self.floats(self.block)
+        self._weights = self.rows(_KEY_BLOCK, self.block + SKEW)
+        self._score_grads = self.rows(_KEY_BLOCK, self.block + SKEW)
         units = self.batch * self.key_heads
         tasks = min(units, self.machine.tasks_for(self.cycles(5)))
-        with f.loop(*share_of(self.task, units, tasks)) as loop:
+        with f.loop(*self.own_units(units, tasks)) as loop:
             self._key_head(loop.counter // self.key_heads, loop.counter % self.key_heads)
         return Written(tasks, self.scratch_bytes)
 
@@ -83,16 +82,14 @@ class Backward(Blocks):
             self._expected.at(outer.counter, F32).store(loop.carried[0])
 
     def _panel(self, first: Register, at: Register, key: Register, keys: Register) -> None:
-        weights, grads = (
-            x._replace(start=x.start.at(at, F32)) for x in (self._weights, self._score_grads)
-        )
+        """Fills a panel's weights and score gradients, and adds to its queries' gradients."""
+        blocks = self._weights, self._score_grads
+        weights, grads = (x._replace(start=x.start.at(at, F32)) for x in blocks)
         self.multiply_rows(self.keys, key, keys, self.queries.at(at * self.key_width, F32), weights)
-        self.multiply_rows(
-            self.values, key, keys, self._grads.at(at * self.value_width, F32), grads
-        )
-        log_total, expected = (
-            x.at(at, F32).load(F32, self.panel) for x in (self._log_totals, self._expected)
-        )
+        output_grads = self._grads.at(at * self.value_width, F32)
+        self.multiply_rows(self.values, key, keys, output_grads, grads)
+        log_total = self._log_totals.at(at, F32).load(F32, self.panel)
+        expected = self._expected.at(at, F32).load(F32, self.panel)
         with self.f.loop(0, (keys + (TILE_ROWS - 1)) // TILE_ROWS * TILE_ROWS) as loop:
             places = [x.start.at(loop.counter * x.row_stride, F32) for x in (weights, grads)]
             product, weight_grad = (place.load(F32, self.panel) for place in places)
@@ -113,13 +110,11 @@ class Backward(Blocks):
         keys: Register,
     ) -> None:
         """sums[key] += the sum over queries of weights[key, query] * rows[query]."""
-        f, depth = self.f, ((0, 1, rows.row_stride),)
-        widest = self.lanes * self.machine.registers // 8
+        f, depth, lanes = self.f, ((0, 1, rows.row_stride),), self.lanes
+        widest = panel_width(self.machine, FLOAT32)
         for column in range(0, rows.row_stride, widest):
-            vectors = min(widest, rows.row_stride - column) // self.lanes
-            tile = Tile(
-                F32, TILE_ROWS, weights.row_stride, vectors, self.lanes, depth, sums.row_stride
-            )
+            vectors = min(widest, rows.row_stride - column) // lanes
+            tile = Tile(F32, TILE_ROWS, weights.row_stride, vectors, lanes, depth, sums.row_stride)
             with f.loop(0, keys, TILE_ROWS) as loop:
                 # The panels before the first query that sees these keys have not been computed.
                 ahead = (key + loop.counter - first).intrinsic("smax", 0)

@@ -12,22 +12,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ....ir.ops.attention import operand_names
-from ....ir.types import FLOAT32
+from ....ir.types import FLOAT32, ceil_div, round_up
 from ...fusion.index import Axis, of
 from ...fusion.kernels import Library, View
 from ..emit.builder import Function, Module, Register
-from ..emit.entry import begin_kernel
+from ..emit.entry import KernelWriter
 from ..machine import Machine
-from ..products.blocking import TILE_ROWS
-from ..products.tiles import Pack, Tile, merged
+from ..products.blocking import SKEW, TILE_ROWS, panel_width
+from ..products.tiles import Pack, Tile, first_lanes, merged
 
 F32 = "float"
 _QUERY_BLOCK = 64
-_LINE = 16
-
-
-def rounded_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
 
 
 class Matrix(NamedTuple):
@@ -41,7 +36,7 @@ class Matrix(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Copies rows into rows that are contiguous. Those after `last` repeat that one."""
+    """Copies `count` strided rows into contiguous ones. Rows past row `last` repeat it."""
 
     columns: int
     lanes: int
@@ -68,65 +63,56 @@ class Rows(NamedTuple):
                 written.at(first, F32).store(read.at(first, F32).load(F32, lanes))
 
 
-class Blocks:
+class AttentionWriter(KernelWriter):
     def __init__(self, module: Module, name: str, kernel: Library, machine: Machine) -> None:
-        self.f, self._pointers, self.task, self._scratch = begin_kernel(
-            module, name, len(kernel.parameters)
-        )
-        self.machine, self.results, self.scratch_bytes = machine, kernel.results, 0
+        super().__init__(module, name, kernel, machine)
+        self.results = kernel.results
         self.views = dict(zip(operand_names(kernel.node), kernel.operands, strict=True))
         self.is_causal, self.scale = kernel.node.attrs["causal"], kernel.node.attrs["scale"]
         self.batch, self.heads, self.length, self.key_width = self.views["query"].shape
         _, self.key_heads, self.key_count, self.value_width = self.views["value"].shape
         self.group, self.lanes = self.heads // self.key_heads, machine.lanes(FLOAT32)
-        self.panel = min(self.lanes * machine.registers // 8, rounded_up(self.length, self.lanes))
-        self.block = rounded_up(min(_QUERY_BLOCK, self.length), self.panel)
-        self.key_rows = rounded_up(self.key_count, TILE_ROWS)
-        self.keys, self.values = (
-            self.rows(self.key_rows, width) for width in (self.key_width, self.value_width)
-        )
-        self.queries = self.reserve(self.block * self.key_width)
-        self._bias = self.reserve(self.block * self.key_rows * ("bias" in self.views))
-        self._turned = self.rows(self.panel, max(self.key_width, self.value_width))
+        self.panel = min(panel_width(machine, FLOAT32), round_up(self.length, self.lanes))
+        self.block = round_up(min(_QUERY_BLOCK, self.length), self.panel)
+        self.key_rows = round_up(self.key_count, TILE_ROWS)
+        self.keys = self.rows(self.key_rows, self.key_width)
+        self.values = self.rows(self.key_rows, self.value_width)
+        self.queries = self.floats(self.block * self.key_width)
+        self._bias = self.floats(self.block * self.key_rows * ("bias" in self.views))
+        self._transposed = self.rows(self.panel, max(self.key_width, self.value_width))
 
     def cycles(self, products: float) -> float:
+        """An estimate for a kernel that takes this many matrix products per block of scores."""
         scores = self.batch * self.heads * self.length * self.key_count / (1 + self.is_causal)
         return scores * products * (self.key_width + self.value_width) / (4 * self.lanes)
 
-    def reserve(self, elements: int) -> Register:
-        start = self._scratch.at(self.scratch_bytes, "i8")
-        self.scratch_bytes += (rounded_up(elements, _LINE) + _LINE) * FLOAT32.itemsize
-        return start
+    def floats(self, count: int) -> Register:
+        return self.reserve((count + SKEW) * FLOAT32.itemsize)
 
     def rows(self, count: int, width: int) -> Matrix:
-        """Scratch memory, in which each row is whole vectors."""
-        stride = rounded_up(width, self.lanes)
-        return Matrix(self.reserve(count * stride), count, width, stride, 1)
+        """Reserves a matrix in scratch memory, with each row padded to whole vectors."""
+        stride = round_up(width, self.lanes)
+        return Matrix(self.floats(count * stride), count, width, stride, 1)
 
     def head(self, view: View, batch: Register, head: Register) -> Matrix:
-        """A bias may lack its first axes, and a log-sum-exp lacks the last."""
+        """One head of `view`. A bias may lack the leading axes; a log-sum-exp is one column."""
         shape, strides = view.shape, view.strides
         if view is self.views.get("bias"):
             shape = self.batch, self.heads, self.length, self.key_count
             strides = (*[0] * (4 - len(strides)), *strides)
         shape, strides = (*shape, 1)[:4], (*strides, 0)[:4]
         start = batch * strides[0] + head * strides[1] + view.offset
-        return Matrix(self._pointers[view.buffer].at(start, F32), *shape[2:], *strides[2:])
+        return Matrix(self.pointers[view.buffer].at(start, F32), *shape[2:], *strides[2:])
 
     def copy(self, source: Matrix, first: Register, count: Register, target: Matrix) -> None:
-        """To the start of `target`."""
-        rows = Rows(
-            min(source.columns, target.columns),
-            self.lanes,
-            source.row_stride,
-            source.column_stride,
-            target.row_stride,
-        )
+        """Copies `count` rows of `source`, from row `first` on, to the start of `target`."""
+        columns = min(source.columns, target.columns)
+        rows = Rows(columns, self.lanes, source.row_stride, source.column_stride, target.row_stride)
         last = self.f.constant(source.rows - 1) - first
         rows.call(source.start.at(first * source.row_stride, F32), count, last, target.start)
 
     def load_keys(self, batch: Register, key_head: Register) -> None:
-        """Close together, as in their own array each row may fall into one set of the cache."""
+        """Copies keys and values to scratch: in place, all rows may map to one cache set."""
         first, count = self.f.constant(0), self.f.constant(self.key_rows)
         for name, target in (("key", self.keys), ("value", self.values)):
             self.copy(self.head(self.views[name], batch, key_head), first, count, target)
@@ -134,7 +120,7 @@ class Blocks:
     def to_panels(
         self, source: Matrix, first: Register, count: Register, panels: Register, depth: int = 0
     ) -> None:
-        """Each panel is [`depth` or the source's columns, queries]."""
+        """Transposes rows of `source` into panels of [`depth` or its columns, queries]."""
         axis, panel = Axis("p", source.rows), self.panel
         strides = merged(((source.columns, source.column_stride, panel),))
         spacing = (depth or source.columns) * panel
@@ -142,19 +128,19 @@ class Blocks:
         pack.call(source.start, first, (count + (panel - 1)) // panel * panel, panels)
 
     def from_panel(self, panel: Register, target: Matrix, first: Register) -> None:
-        """Writes those of the panel's queries that exist."""
-        f, axis, turned = self.f, Axis("p", target.columns), self._turned
-        strides = ((self.panel, 1, turned.row_stride),)
-        turn = Pack(F32, self.lanes, axis, of(axis) * self.panel, strides, turned.row_stride, 0)
-        turn.call(panel, f.constant(0), f.constant(target.columns), turned.start)
+        """Transposes a panel back into the rows of `target` from `first` on, up to its end."""
+        f, axis, rows = self.f, Axis("p", target.columns), self._transposed
+        strides = ((self.panel, 1, rows.row_stride),)
+        pack = Pack(F32, self.lanes, axis, of(axis) * self.panel, strides, rows.row_stride, 0)
+        pack.call(panel, f.constant(0), f.constant(target.columns), rows.start)
         place = target._replace(start=target.start.at(first * target.row_stride, F32))
-        self.copy(turned, f.constant(0), self.count_from(first, self.panel), place)
+        self.copy(rows, f.constant(0), self.count_from(first, self.panel), place)
 
     def count_from(self, first: Register, most: int) -> Register:
         return (self.f.constant(self.length) - first).intrinsic("smin", most)
 
     def load_queries(self, batch: Register, head: Register, first: Register) -> Register:
-        """With their bias. Returns how many there are."""
+        """Packs a block of queries, and their bias, into panels. Returns how many there are."""
         count = self.count_from(first, self.block)
         self.to_panels(self.head(self.views["query"], batch, head), first, count, self.queries)
         if "bias" in self.views:
@@ -163,7 +149,7 @@ class Blocks:
         return count
 
     def keys_seen(self, end: Register) -> Register:
-        """By the queries before `end`."""
+        """How many keys the queries before position `end` attend to."""
         everything = self.f.constant(self.key_count)
         return end.intrinsic("smin", everything) if self.is_causal else everything
 
@@ -171,7 +157,7 @@ class Blocks:
     def each_panel(
         self, first: Register, count: Register, key: Register, most_keys: int
     ) -> Iterator[tuple[Register, Register]]:
-        """Its place in the block, and how many keys from `key` on it sees, if it sees any."""
+        """Loops over the panels that see a key from `key` on: (offset in block, keys seen)."""
         with self.f.loop(0, count, self.panel) as loop:
             end = first + (loop.counter + self.panel).intrinsic("smin", count)
             keys = (self.keys_seen(end) - key).intrinsic("smin", most_keys)
@@ -203,7 +189,7 @@ class Blocks:
             first += height * count
 
     def score(self, product: Register, first: Register, at: Register, key: Register) -> Register:
-        """Scaled, biased and masked. `at` is the panel's place in the block from `first`."""
+        """Scales, biases and masks one key's products with the panel at query `first + at`."""
         if "bias" in self.views:
             bias = self._bias.at(at * self.key_rows + key * self.panel, F32).load(F32, self.panel)
             score = product.intrinsic("fmuladd", self.scale, bias)
@@ -211,14 +197,11 @@ class Blocks:
             score = product * self.scale
         if not self.is_causal:
             return score
-        ahead = (key - first - at).convert("trunc", "i32")
-        return (self.f.counting(self.panel).convert("trunc", "i32") < ahead).choose(
-            -math.inf, score
-        )
+        return first_lanes(key - first - at, self.panel).choose(-math.inf, score)
 
 
 def _tile_heights(rows: int) -> list[tuple[int, int]]:
-    """Each with how many tiles have it. All are nearly full: a low one waits for its own sums."""
-    tiles = -(-rows // TILE_ROWS)
+    """(height, count) of nearly equal tiles. A very low one would stall on its own additions."""
+    tiles = ceil_div(rows, TILE_ROWS)
     height, higher = divmod(rows, tiles)
     return [pair for pair in ((height + 1, higher), (height, tiles - higher)) if pair[1]]

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import math
 
+from ....ir.types import ceil_div
 from ..emit.builder import Register
-from ..emit.entry import Written, share_of
+from ..emit.entry import Written
 from ..emit.functions import FLOAT32_FUNCTIONS, exp_of_nonpositive
-from .blocks import F32, Blocks, Matrix
+from .blocks import F32, AttentionWriter, Matrix
 
 _KEY_BLOCK = 240
 
 
-class Forward(Blocks):
+class Forward(AttentionWriter):
     def write(self) -> Written:
-        f, blocks = self.f, -(-self.length // self.block)
+        f, blocks = self.f, ceil_div(self.length, self.block)
         self._scores = self.rows(_KEY_BLOCK, self.panel)
-        self._sums = self.reserve(self.block * self.value_width)
-        self._peaks, self._totals = self.reserve(self.block), self.reserve(self.block)
+        self._sums = self.floats(self.block * self.value_width)
+        self._peaks, self._totals = self.floats(self.block), self.floats(self.block)
         units = self.batch * self.heads * blocks
         tasks = min(units, self.machine.tasks_for(self.cycles(2)))
-        start, stop = share_of(self.task, units, tasks)
+        start, stop = self.own_units(units, tasks)
         with f.loop(start, stop) as loop:
             unit = loop.counter
             batch, head = unit // (blocks * self.heads), unit // blocks % self.heads
@@ -45,7 +46,7 @@ class Forward(Blocks):
             self._finish(loop.counter, first + loop.counter, output, log_totals)
 
     def _exponentiate(self, first: Register, at: Register, key: Register, keys: Register) -> None:
-        """Turns scores into weights, and brings what earlier keys gave to the new peak."""
+        """Turns scores into weights, and rescales the earlier keys' sums to the new maximum."""
         f, panel = self.f, self.panel
         peaks, totals = self._peaks.at(at, F32), self._totals.at(at, F32)
         before = (key > 0).choose(peaks.load(F32, panel), -math.inf)
@@ -56,15 +57,15 @@ class Forward(Blocks):
             loop.carried = [(score > loop.carried[0]).choose(score, loop.carried[0])]
         peaks.store(loop.carried[0])
         peak = _finite(loop.carried[0])
-        fading = exp_of_nonpositive(before - peak)
+        rescale = exp_of_nonpositive(before - peak)
         with f.when(key > 0):
-            self._scale_sums(at, fading)
+            self._scale_sums(at, rescale)
         with f.loop(0, keys, carried=[f.constant(0, F32, panel)]) as loop:
             place = self._scores.start.at(loop.counter * panel, F32)
             weight = exp_of_nonpositive(place.load(F32, panel) - peak)
             place.store(weight)
             loop.carried = [loop.carried[0] + weight]
-        totals.store((key > 0).choose(totals.load(F32, panel) * fading, 0) + loop.carried[0])
+        totals.store((key > 0).choose(totals.load(F32, panel) * rescale, 0) + loop.carried[0])
 
     def _scale_sums(self, at: Register, factor: Register) -> None:
         with self.f.loop(0, self.value_width) as loop:
@@ -84,5 +85,5 @@ class Forward(Blocks):
 
 
 def _finite(peak: Register) -> Register:
-    """For a query that sees no key."""
+    """The maximum score, or 0 for a query that sees no key, where -inf would give NaN."""
     return peak.compare("oeq", -math.inf).choose(0, peak)

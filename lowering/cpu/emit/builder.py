@@ -16,7 +16,11 @@ def type_name(base: str, lanes: int) -> str:
 
 
 class Register:
-    """A scalar or a vector. Operators take numbers, spread scalars, and compare with sign."""
+    """An SSA value of `lanes` elements of the LLVM type `base`.
+
+    Operators emit an instruction. They take Python numbers, broadcast a scalar to the lanes of a
+    vector, and compare integers as signed.
+    """
 
     __slots__ = ("base", "function", "lanes", "name")
 
@@ -35,6 +39,7 @@ class Register:
         return f"{self.type} {self.name}"
 
     def like(self, number: float) -> Register:
+        """A constant of this register's type."""
         return self.function.constant(number, self.base, self.lanes)
 
     def spread(self, lanes: int) -> Register:
@@ -48,6 +53,7 @@ class Register:
         return emit(f"shufflevector {first}, {vector} poison, {mask}", self.base, lanes)
 
     def alike(self, *others: Operand) -> list[Register]:
+        """This register and `others`, all broadcast to the same number of lanes."""
         found = [self, *(x if isinstance(x, Register) else self.like(x) for x in others)]
         lanes = max(x.lanes for x in found)
         return [x.spread(lanes) for x in found]
@@ -72,7 +78,7 @@ class Register:
         return self.apply("fdiv", other)
 
     def __floordiv__(self, other: int) -> Register:
-        """Of what is not negative, as is `%`."""
+        """Unsigned division, like `%`: both operands must be non-negative."""
         return self if other == 1 else self.apply("udiv", other)
 
     def __mod__(self, other: int) -> Register:
@@ -116,6 +122,10 @@ class Register:
         first = operands[0]
         return self.function.call(f"llvm.{name}.{first.mangled}", operands, first.base, first.lanes)
 
+    def reduce(self, name: str) -> Register:
+        """Combines the lanes of an integer vector, by `add` or `or` for example."""
+        return self.function.call(f"llvm.vector.reduce.{name}.{self.mangled}", [self], self.base)
+
     def lane(self, number: int) -> Register:
         if self.lanes == 1:
             return self
@@ -145,7 +155,7 @@ Operand: TypeAlias = Register | float
 class Loop:
     counter: Register
     carried: list[Register]
-    """Read these in the body and set them anew. After the loop they are its results."""
+    """Loop-carried values. The body assigns the next ones; after the loop they are its results."""
 
 
 class Function:
@@ -177,7 +187,7 @@ class Function:
         return value if isinstance(value, Register) else self.constant(value)
 
     def counting(self, lanes: int) -> Register:
-        """0, 1, 2 and so on."""
+        """The vector of the lane numbers: 0, 1, 2 and so on."""
         return Register(self, f"<{', '.join(f'i64 {n}' for n in range(lanes))}>", "i64", lanes)
 
     def join(self, scalars: Sequence[Register]) -> Register:
@@ -196,7 +206,7 @@ class Function:
     def call(
         self, name: str, arguments: Sequence[Register], base: str = "void", lanes: int = 1
     ) -> Register:
-        """`name` is a function of this module, a register that holds one, or an outside one."""
+        """Calls a function of this module, an external one, or a pointer in the register `name`."""
         result = type_name(base, lanes)
         if not name.startswith("%"):
             self.module.declare(name, result, [x.type for x in arguments])
@@ -228,7 +238,7 @@ class Function:
         step: int = 1,
         carried: Sequence[Register] = (),
     ) -> Iterator[Loop]:
-        """The body runs at least once. A callable `stop` gives the condition for going on."""
+        """A do-while loop, whose body always runs once. A callable `stop` emits the condition."""
         loop = Loop()
         loop.counter, loop.carried = self.register(start), list(carried)
         if isinstance(start, int) and isinstance(stop, int) and start + step >= stop:
@@ -269,7 +279,7 @@ class Module:
     def shared(
         self, key: Hashable, parameters: Sequence[str], write: Callable[[Function], None]
     ) -> str:
-        """The name of a helper that is written once for each key."""
+        """The name of the helper function for `key`. `write` emits its body on the first use."""
         if key not in self._shared:
             self._shared[key] = name = f"{type(key).__name__.lower()}{len(self._shared)}"
             write(self.function(name, parameters))
@@ -281,7 +291,7 @@ class Module:
 
     def __str__(self) -> str:
         widths = (f'"{x}-vector-width"="{self._vector_bits}"' for x in ("prefer", "min-legal"))
-        # A frame that overflows the stack must fault, and not reach over the guard page.
+        # Stack probes make a frame that overflows the stack fault, and not skip the guard page.
         probes = '"probe-stack"="inline-asm"'
         attributes = f"attributes #0 = {{ nounwind {probes} {' '.join(widths)} }}"
         return "\n".join(

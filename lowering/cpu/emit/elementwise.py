@@ -1,4 +1,4 @@
-"""The IR's elementwise ops on registers. A 16-bit float is held as the float32 that it equals."""
+"""The IR's elementwise ops on registers. A 16-bit float is held widened to float32."""
 
 from __future__ import annotations
 
@@ -10,8 +10,18 @@ from .functions import FLOAT32_FUNCTIONS, FLOAT64_FUNCTIONS, per_lane
 
 _FROM_C_LIBRARY = ("lgamma", "pow", "nextafter")
 _INTRINSICS = {"floor": "floor", "ceil": "ceil", "round": "roundeven", "sqrt": "sqrt"}
-# Their result is an operand, a whole number or a bool, which needs no rounding to 16 bits.
-_EXACT = {"neg", "abs", "floor", "ceil", "round", "maximum", "minimum", "select", "bitcast"}
+# On 16-bit floats, these ops give a result that 16 bits hold exactly, so it needs no rounding.
+_NEEDS_NO_ROUNDING = {
+    "neg",
+    "abs",
+    "floor",
+    "ceil",
+    "round",
+    "maximum",
+    "minimum",
+    "select",
+    "bitcast",
+}
 _Op = Callable[..., Register]
 
 
@@ -81,7 +91,7 @@ def _extreme(name: str, predicate: str, dtype: DType, a: Register, b: Register) 
 def _divide(name: str, dtype: DType, a: Register, b: Register) -> Register:
     if is_float(dtype):
         return a / b if name == "div" else per_lane("fmod", a, b)
-    # The processor traps on these two. A graph that can divide by zero has a check for it.
+    # Integer division traps on 0, and on the lowest value by -1. The graph has a check for zero.
     by_zero = b.compare("eq", 0)
     if dtype.kind == "u":
         return by_zero.choose(0, a.apply(f"u{name}", by_zero.choose(1, b)))
@@ -135,18 +145,12 @@ _OPS: dict[str, _Op] = {
     "select": lambda _, condition, a, b: condition.choose(a, b),
 }
 SUPPORTED = {*_OPS, *_INTRINSICS, *FLOAT64_FUNCTIONS, *_FROM_C_LIBRARY, "cast", "bitcast"}
-COMBINERS = {
-    "sum": "add",
-    "prod": "mul",
-    "max": "maximum",
-    "min": "minimum",
-    "add": "add",
-    "mul": "mul",
-}
+_COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+"""The op for each kind of reduction. A scatter's "add" and "mul" are ops' names already."""
 
 
 def compute(op: str, dtype: DType, operand_dtype: DType, *operands: Register) -> Register:
-    """`operand_dtype` is that of the last operand."""
+    """Emits an elementwise op. `dtype` is the result's, and `operand_dtype` the last operand's."""
     x = operands[0]
     if op == "cast":
         result = _cast(x, operand_dtype, dtype)
@@ -161,11 +165,11 @@ def compute(op: str, dtype: DType, operand_dtype: DType, *operands: Register) ->
         result = functions[op](*operands)
     else:
         result = per_lane(op, *operands)
-    return result if op in _EXACT else _rounded(result, dtype)
+    return result if op in _NEEDS_NO_ROUNDING else _rounded(result, dtype)
 
 
 def combine(kind: str, dtype: DType, a: Register, b: Register) -> Register:
     """One step of a reduction or of a scatter."""
     if dtype == BOOL:
         return a | b if kind in ("sum", "add", "max") else a & b
-    return compute(COMBINERS[kind], dtype, dtype, a, b)
+    return compute(_COMBINERS.get(kind, kind), dtype, dtype, a, b)

@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ....ir.types import round_up
+from ...fusion.kernels import Kernel
+from ..machine import Machine
 from .builder import Function, Module, Register
+
+CACHE_LINE_BYTES = 64
 
 
 class Written(NamedTuple):
@@ -13,19 +18,28 @@ class Written(NamedTuple):
     """For each thread."""
 
 
-class Entry(NamedTuple):
-    f: Function
-    pointers: list[Register]
-    task: Register
-    scratch: Register
-
-
-def begin_kernel(module: Module, name: str, parameter_count: int) -> Entry:
+def begin_kernel(
+    module: Module, name: str, parameter_count: int
+) -> tuple[Function, list[Register]]:
+    """Adds a kernel's function to `module`, and loads the pointer to each of its parameters."""
     f = module.function(name, ["ptr", "i64", "ptr"])
-    table, task, scratch = f.parameters
-    return Entry(f, [table.at(n, "ptr").load("ptr") for n in range(parameter_count)], task, scratch)
+    return f, [f.parameters[0].at(n, "ptr").load("ptr") for n in range(parameter_count)]
 
 
-def share_of(task: Register, units: int, tasks: int) -> tuple[Register, Register]:
-    """Where this task's units start and stop."""
-    return (task * units) // tasks, ((task + 1) * units) // tasks
+class KernelWriter:
+    """The base of the classes that each write one kind of kernel into the function `f`."""
+
+    def __init__(self, module: Module, name: str, kernel: Kernel, machine: Machine) -> None:
+        self.f, self.pointers = begin_kernel(module, name, len(kernel.parameters))
+        _, self.task, self.scratch = self.f.parameters
+        self.machine, self.scratch_bytes = machine, 0
+
+    def reserve(self, nbytes: int) -> Register:
+        """Takes whole cache lines of the thread's scratch memory, since a stack may be small."""
+        start = self.scratch.at(self.scratch_bytes, "i8")
+        self.scratch_bytes += round_up(nbytes, CACHE_LINE_BYTES)
+        return start
+
+    def own_units(self, units: int, tasks: int) -> tuple[Register, Register]:
+        """The start and the stop of this task's even share of `units` pieces of work."""
+        return (self.task * units) // tasks, ((self.task + 1) * units) // tasks

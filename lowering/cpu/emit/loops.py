@@ -13,27 +13,26 @@ from ...fusion.storage import cost_of
 from ..machine import Machine
 from .builder import Module, Register
 from .elementwise import combine, memory_type, register_type
-from .entry import Written, begin_kernel, share_of
+from .entry import KernelWriter, Written
 from .scope import Scope
 
+# A costly value that two passes over a row both need is kept in scratch memory between them.
 _MAX_KEPT_ROW = 16384
 _MIN_KEPT_COST = 4
 _CYCLES_PER_ACCESS = 2
 _Body = Callable[[Scope, list[Register]], list[Register]]
-"""Takes the values that the loops carry, and gives them anew."""
+"""Emits a loop's body: takes the loop-carried values, and returns the next ones."""
 
 
 def write_loops(module: Module, name: str, kernel: Loops, machine: Machine) -> Written:
-    return _Writer(module, name, kernel, machine).write()
+    writer = _LoopWriter(module, name, kernel, machine)
+    return Written(writer.write_tasks(), writer.scratch_bytes)
 
 
-class _Writer:
+class _LoopWriter(KernelWriter):
     def __init__(self, module: Module, name: str, kernel: Loops, machine: Machine) -> None:
-        self.f, pointers, self.task, self._scratch = begin_kernel(
-            module, name, len(kernel.parameters)
-        )
-        self._scratch_bytes = 0
-        self.kernel, self.scope = kernel, Scope(self.f, pointers)
+        super().__init__(module, name, kernel, machine)
+        self.kernel, self.scope = kernel, Scope(self.f, self.pointers)
         self.roots, self.exprs = roots_of(kernel.stores), expressions(kernel.stores)
         offsets = [x.attr.offset for x in self.exprs if x.op == "load"]
         self.vector = _vector_axis(kernel, [*offsets, *(store.offset for store in kernel.stores)])
@@ -50,17 +49,8 @@ class _Writer:
         is_serial = not kernel.outer or any(store.combine for store in kernel.stores)
         self.tasks = 1 if is_serial else machine.tasks_for(cycles)
 
-    def write(self) -> Written:
-        tasks = self._write_tasks()
-        return Written(tasks, self._scratch_bytes)
-
-    def _reserve(self, nbytes: int) -> Register:
-        """Not on the stack, which may be small."""
-        start = self._scratch.at(self._scratch_bytes, "i8")
-        self._scratch_bytes += -(-nbytes // 64) * 64
-        return start
-
-    def _write_tasks(self) -> int:
+    def write_tasks(self) -> int:
+        """Emits the loops, with the outermost shared among tasks. Returns how many tasks."""
         self.scope.evaluate(self.roots)
         outer = self.kernel.outer
         if self.tasks == 1:
@@ -73,8 +63,7 @@ class _Writer:
         if outer[count - 1] == self.vector:
             return self._share_vector_axis()
         tasks, shared = min(self.tasks, units), Axis("unit", units)
-        start, stop = share_of(self.task, units, tasks)
-        with self.f.loop(start, stop) as loop:
+        with self.f.loop(*self.own_units(units, tasks)) as loop:
             flat = self.scope.inside({shared: loop.counter})
             at = unflatten(of(shared), tuple(axis.size for axis in outer[:count]))
             scope = self.scope.inside(dict(zip(outer, map(flat.index, at), strict=False)))
@@ -89,7 +78,7 @@ class _Writer:
 
         def along(scope: Scope, _: list[Register]) -> list[Register]:
             if vectors:
-                start, stop = (x * self.width for x in share_of(self.task, vectors, tasks))
+                start, stop = (x * self.width for x in self.own_units(vectors, tasks))
                 with self.f.loop(start, stop, self.width) as loop:
                     self._row(scope.inside({axis: loop.counter}, self.width), [])
             if rest := axis.size % self.width:
@@ -129,16 +118,16 @@ class _Writer:
         return min(self.width, axis.size) if axis == self.vector else 1
 
     def _row(self, scope: Scope, _: list[Register]) -> list[Register]:
-        """A pass over the inner axes for each stage of reductions. The last one stores."""
+        """Emits one row: a pass over the inner axes per stage of reductions, then the stores."""
         inner = set(self.kernel.inner)
         along = [store for store in self.kernel.stores if store.offset.axes() & inner]
         pending = [x for x in self.exprs if x.op == "reduce"]
         kept: dict[Expr, Register] = {}
         while pending or along:
             scope.evaluate(self.roots)
-            ready = [x for x in pending if not _waits(x.args, scope)]
+            ready = [x for x in pending if not _needs_a_reduction(x.args, scope)]
             pending = [x for x in pending if x not in ready]
-            stores = [] if pending or _waits(roots_of(along), scope) else along
+            stores = [] if pending or _needs_a_reduction(roots_of(along), scope) else along
             along = [] if stores else along
             self._pass(scope, ready, stores, kept, [*pending, *roots_of(along)])
         scope.run([store for store in self.kernel.stores if not store.offset.axes() & inner])
@@ -152,17 +141,15 @@ class _Writer:
         kept: dict[Expr, Register],
         later: Sequence[Expr],
     ) -> None:
+        """One sweep of a row. It reloads what is `kept`, and keeps what `later` ones need."""
         roots = [*(x.args[0] for x in reductions), *roots_of(stores)]
         axis, known = self.kernel.inner[-1], {*scope.values, *kept}
         reloaded, saved = dict(kept), {}
         if self.kernel.inner == (self.vector,) and axis.size <= _MAX_KEPT_ROW:
             now = {x for x in walk(roots, known) if _is_worth_keeping(x, axis)}
             again = {arg for x in walk(later, known | now) for arg in x.args} | set(later)
-            saved = {
-                x: self._reserve(axis.size * x.dtype.itemsize)
-                for x in self.exprs
-                if x in now & again
-            }
+            shared = (x for x in self.exprs if x in now and x in again)
+            saved = {x: self.reserve(axis.size * x.dtype.itemsize) for x in shared}
             kept |= saved
         lanes = self._step(axis) if axis == self.vector else scope.lanes
         neutrals = [neutral(x.attr, x.dtype) for x in reductions]
@@ -181,7 +168,7 @@ class _Writer:
             for store in stores:
                 inner.store(store)
             terms = [
-                _filled(inner.values[x.args[0]].spread(inner.lanes), start)
+                _padded(inner.values[x.args[0]].spread(inner.lanes), start)
                 for x, start in zip(reductions, starts, strict=True)
             ]
             return [
@@ -191,10 +178,10 @@ class _Writer:
 
         totals = self._nest(scope, self.kernel.inner, roots, body, starts)
         for x, total, start in zip(reductions, totals, starts, strict=True):
-            scope.values[x] = _across_lanes(x, total, start) if axis == self.vector else total
+            scope.values[x] = _reduce_lanes(x, total, start) if axis == self.vector else total
 
 
-def _waits(roots: Sequence[Expr], scope: Scope) -> bool:
+def _needs_a_reduction(roots: Sequence[Expr], scope: Scope) -> bool:
     return any(x.op == "reduce" for x in walk(roots, scope.values))
 
 
@@ -205,7 +192,7 @@ def _is_worth_keeping(x: Expr, axis: Axis) -> bool:
 
 
 def _vector_axis(kernel: Loops, offsets: Sequence[Index]) -> Axis | None:
-    """The innermost outer or inner axis, whichever more of the memory is contiguous along."""
+    """The axis to vectorize: the last inner or last outer one, whichever takes fewer loads."""
     candidates = [*kernel.inner[-1:], *kernel.outer[-1:]]
     if not candidates:
         return None
@@ -220,25 +207,20 @@ def _vector_axis(kernel: Loops, offsets: Sequence[Index]) -> Axis | None:
     return min(candidates, key=loads_per_element)
 
 
-def _filled(short: Register, neutrals: Register) -> Register:
-    """`short`, with neutral elements after it."""
+def _padded(short: Register, neutrals: Register) -> Register:
+    """Pads `short` with neutral elements to as many lanes as `neutrals` has."""
     if short.lanes == neutrals.lanes:
         return short
-    wide = (
-        short.spread(neutrals.lanes)
-        if short.lanes == 1
-        else short.shuffle(short, [min(lane, short.lanes - 1) for lane in range(neutrals.lanes)])
-    )
-    return wide.shuffle(
-        neutrals, [n + neutrals.lanes * (n >= short.lanes) for n in range(neutrals.lanes)]
-    )
+    lanes = neutrals.lanes
+    picks = [min(lane, short.lanes - 1) for lane in range(lanes)]
+    wide = short.spread(lanes) if short.lanes == 1 else short.shuffle(short, picks)
+    return wide.shuffle(neutrals, [n + lanes * (n >= short.lanes) for n in range(lanes)])
 
 
-def _across_lanes(reduction: Expr, total: Register, neutrals: Register) -> Register:
+def _reduce_lanes(reduction: Expr, total: Register, neutrals: Register) -> Register:
     power = 1 << (total.lanes - 1).bit_length()
-    total = (
-        _filled(total, neutrals.shuffle(neutrals, [0] * power)) if power > total.lanes else total
-    )
+    if power > total.lanes:
+        total = _padded(total, neutrals.shuffle(neutrals, [0] * power))
     while (half := total.lanes // 2) > 1:
         halves = (total.shuffle(total, range(start, start + half)) for start in (0, half))
         total = combine(reduction.attr, reduction.dtype, *halves)

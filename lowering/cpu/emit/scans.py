@@ -8,17 +8,17 @@ from __future__ import annotations
 import math
 
 from ....ir.passes.rewrite import Rules
-from ....ir.types import FLOAT64, is_complex, is_float
+from ....ir.types import FLOAT64, ceil_div, is_complex, is_float
 from ....ir.value import Value, apply
 from ...fusion.kernels import Library
 from ...fusion.ops import stored
 from ..machine import Machine
 from .builder import Module, Register
 from .elementwise import combine, compute, from_memory, memory_type, to_memory
-from .entry import Written, begin_kernel, share_of
+from .entry import KernelWriter, Written
 
 rules = Rules()
-_COLUMNS = 16
+_COLUMNS = 16  # Scanned side by side, as the lanes of one vector.
 
 
 @rules("scan")
@@ -29,19 +29,19 @@ def _on_dense_memory(node: Value) -> Value | None:
     return apply("scan", stored(x), **node.attrs)
 
 
-class Scan:
+class Scan(KernelWriter):
     def __init__(self, module: Module, name: str, kernel: Library, machine: Machine) -> None:
-        self.f, self.pointers, self.task, _ = begin_kernel(module, name, len(kernel.parameters))
-        self.kernel, self.node, self.machine = kernel, kernel.node, machine
+        super().__init__(module, name, kernel, machine)
+        self.kernel, self.node = kernel, kernel.node
         axis, shape = self.node.attrs["axis"], self.node.shape
         self.outer, self.length = math.prod(shape[:axis]), shape[axis]
         self.inner = math.prod(shape[axis + 1 :])
 
     def write(self) -> Written:
-        f, strips = self.f, -(-self.inner // _COLUMNS)
+        f, strips = self.f, ceil_div(self.inner, _COLUMNS)
         units, (whole, rest) = self.outer * strips, divmod(self.inner, _COLUMNS)
         tasks = min(units, self.machine.tasks_for(units * self.length * 4))
-        with f.loop(*share_of(self.task, units, tasks)) as loop:
+        with f.loop(*self.own_units(units, tasks)) as loop:
             strip = loop.counter % strips
             start = loop.counter // strips * (self.length * self.inner) + strip * _COLUMNS
             if whole:

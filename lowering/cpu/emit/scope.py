@@ -25,7 +25,7 @@ class Scope:
         self.lanes = 1
 
     def inside(self, counters: Mapping[Axis, Register], lanes: int = 1) -> Scope:
-        """With `lanes`, the one counter is the first of that many neighbours."""
+        """The scope of a loop's body. With `lanes`, its one counter starts a vector that long."""
         inner = copy.copy(self)
         inner.values, inner._atoms = dict(self.values), dict(self._atoms)
         inner._counters = {**self._counters, **counters}
@@ -34,7 +34,7 @@ class Scope:
         return inner
 
     def evaluate(self, roots: Iterable[Expr]) -> None:
-        """Computes all under `roots` for which the counters and the reductions are at hand."""
+        """Emits the parts of `roots` whose loop counters and reductions this scope has."""
         values, bound = self.values, self._counters.keys()
         for x in walk(roots, values):
             is_ready = bound >= x.axes and all(arg in values for arg in x.args)
@@ -54,7 +54,7 @@ class Scope:
         return compute(x.op, x.dtype, x.args[-1].dtype, *[self.values[arg] for arg in x.args])
 
     def index(self, index: Index, first_lane: bool = False) -> Register:
-        """`first_lane` is for an index that has a stride along the vector."""
+        """Emits `index` for every lane or, if it is linear in the lane, for the `first_lane`."""
         terms = [
             (self._counters[atom] if first_lane and isinstance(atom, Axis) else self._atom(atom))
             * factor
@@ -67,9 +67,8 @@ class Scope:
     def _atom(self, atom: Atom) -> Register:
         if atom not in self._atoms:
             if isinstance(atom, Pick):
-                value = (
-                    self.values[atom.value].intrinsic("smax", 0).intrinsic("smin", atom.size - 1)
-                )
+                picked = self.values[atom.value]
+                value = picked.intrinsic("smax", 0).intrinsic("smin", atom.size - 1)
             elif isinstance(atom, Digit):
                 value = self._digit(atom)
             elif atom == self._vector:
@@ -88,10 +87,8 @@ class Scope:
 
     def _holds(self, bound: Bound) -> Register:
         position = self.index(bound.position)
-        if (
-            position.lanes > 1
-            and max(-bound.position.low, bound.position.high, bound.size) < 1 << 31
-        ):
+        fits_32_bits = max(-bound.position.low, bound.position.high, bound.size) < 1 << 31
+        if position.lanes > 1 and fits_32_bits:
             position = position.convert("trunc", "i32")
         return position.compare("ult", bound.size)
 
@@ -103,14 +100,15 @@ class Scope:
         guards = [self._holds(guard) for guard in access.guards]
         mask = functools.reduce(operator.and_, guards) if guards else None
         is_uniform = mask is None or mask.lanes == 1
-        is_plain = (
-            stride in (0, 1) if mask is not None and is_uniform else is_uniform or stride == 1
-        )
-        is_plain &= stride is not None
+        # A plain load starts from one scalar address. Any other is a gather.
+        maskable = (0, 1) if is_uniform else (1,)
+        is_plain = stride is not None if mask is None else stride in maskable
         pointer = self._pointers[access.buffer].at(self.index(access.offset, is_plain), base)
         if mask is not None and is_uniform and is_plain:
-            pointer, mask = mask.choose(pointer, f.allocate(base, lanes)), None
-            loaded = pointer.load(base, lanes if stride else 1)
+            # Out of bounds it reads a dummy slot instead, which takes no branch.
+            loaded = mask.choose(pointer, f.allocate(base, lanes)).load(
+                base, lanes if stride else 1
+            )
             return f.emit(f"freeze {loaded}", base, loaded.lanes)
         if is_plain and mask is None:
             assert stride is not None
@@ -123,16 +121,12 @@ class Scope:
     def store(self, store: Store) -> None:
         dtype, stride = store.value.dtype, self._stride(store.offset)
         value = self.values[store.value].spread(1 if stride == 0 else self.lanes)
-        start = self.index(store.offset, stride is not None)
-        pointer = self._pointers[store.buffer].at(start, memory_type(dtype))
+        start, base = self.index(store.offset, stride is not None), memory_type(dtype)
+        pointer = self._pointers[store.buffer].at(start, base)
         if stride in (0, 1):
             return _write(pointer, value, dtype, store.combine)
         for lane in range(self.lanes):
-            place = (
-                pointer.lane(lane)
-                if stride is None
-                else pointer.at(lane * stride, memory_type(dtype))
-            )
+            place = pointer.lane(lane) if stride is None else pointer.at(lane * stride, base)
             _write(place, value.lane(lane), dtype, store.combine)
         return None
 
@@ -143,12 +137,11 @@ class Scope:
 
 
 def masked_load(pointer: Register, mask: Register, base: str) -> Register:
-    """From one address on, or from an address for each lane. Zero where the mask is false."""
+    """Loads a vector from one address, or gathers from one per lane. Masked lanes are zero."""
     f = pointer.function
     zero = f.constant(0, base, mask.lanes)
-    name = (
-        f"llvm.masked.{'load' if pointer.lanes == 1 else 'gather'}.{zero.mangled}.{pointer.mangled}"
-    )
+    kind = "load" if pointer.lanes == 1 else "gather"
+    name = f"llvm.masked.{kind}.{zero.mangled}.{pointer.mangled}"
     return f.call(name, [pointer, f.constant(1, "i32"), mask, zero], base, mask.lanes)
 
 

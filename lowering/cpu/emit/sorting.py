@@ -12,7 +12,7 @@ from ...fusion.kernels import Library
 from ..machine import Machine
 from .builder import Module, Register
 from .elementwise import register_type
-from .entry import Written, begin_kernel, share_of
+from .entry import KernelWriter, Written
 
 rules = Rules()
 _SHORT_ROW = 64
@@ -39,7 +39,7 @@ def _on_rows_of_integers(node: Value) -> Value | None:
 
 
 def _as_integers(x: Value) -> Value:
-    """In the same order. The two zeros are equal, and NaN comes last."""
+    """Integer keys that sort as `x` does: the two zeros are equal, and NaN comes last."""
     if is_float(x.dtype):
         x = ops.cast(x, widened(x.dtype))
         bits = ops.bitcast(x, INT64 if x.dtype.itemsize == 8 else INT32)
@@ -50,19 +50,17 @@ def _as_integers(x: Value) -> Value:
     return ops.cast(x, INT32 if np.can_cast(x.dtype, INT32) else INT64)
 
 
-class Sort:
+class Sort(KernelWriter):
     def __init__(self, module: Module, name: str, kernel: Library, machine: Machine) -> None:
-        self.f, self.pointers, self.task, self.scratch = begin_kernel(
-            module, name, len(kernel.parameters)
-        )
-        (self.keys,), (self.order,), self.machine = kernel.operands, kernel.results, machine
+        super().__init__(module, name, kernel, machine)
+        (self.keys,), (self.order,) = kernel.operands, kernel.results
         self.dtype = kernel.node.operands[0].dtype
         self.base, (self.rows, self.length) = register_type(self.dtype), self.keys.shape
 
     def write(self) -> Written:
         f, length = self.f, self.length
         tasks = min(self.rows, self.machine.tasks_for(self.rows * length * _CYCLES_PER_KEY))
-        with f.loop(*share_of(self.task, self.rows, tasks)) as row:
+        with f.loop(*self.own_units(self.rows, tasks)) as row:
             source, order = (
                 self.pointers[view.buffer].at(row.counter * view.strides[0] + view.offset, base)
                 for view, base in ((self.keys, self.base), (self.order, "i64"))
@@ -81,20 +79,16 @@ class Sort:
         with f.loop(0, length) as loop:
             key = self.scratch.at(loop.counter, base).load(base)
             is_earlier = places.convert("trunc", "i32") < loop.counter.convert("trunc", "i32")
-            is_before = ((others < key) | (others.compare("eq", key) & is_earlier)).convert(
-                "zext", "i32"
-            )
-            rank = f.call(f"llvm.vector.reduce.add.{is_before.mangled}", [is_before], "i32")
+            is_before = (others < key) | (others.compare("eq", key) & is_earlier)
+            rank = is_before.convert("zext", "i32").reduce("add")
             order.at(rank.convert("zext", "i64"), "i64").store(loop.counter)
         return None
 
     def _by_radix(self, order: Register) -> None:
-        """A byte at a time, back and forth. There is an even number, so it ends in `order`."""
+        """Each byte's pass swaps two buffers. The passes are even in number, so `order` is last."""
         f, base, length = self.f, self.base, self.length
-        starts, spare_keys, spare_order = (
-            f.allocate("i64", _BUCKETS),
-            *(self.scratch.at(n * length, "i64") for n in (1, 2)),
-        )
+        starts = f.allocate("i64", _BUCKETS)
+        spare_keys, spare_order = (self.scratch.at(n * length, "i64") for n in (1, 2))
         with f.loop(0, length) as loop:
             order.at(loop.counter, "i64").store(loop.counter)
         sides = [self.scratch, order, spare_keys, spare_order]

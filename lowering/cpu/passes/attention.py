@@ -9,7 +9,7 @@ from ....ir.types import FLOAT32, widened
 from ....ir.value import Value, apply
 
 RESULT_ORDER = (0, 2, 1, 3)
-"""[batch, length, heads, width], which is how the next product reads it."""
+"""Results lie in memory as [batch, length, heads, width], as the next product reads them."""
 # Queries lie along the vectors, so fewer would leave most lanes empty.
 _MIN_QUERIES = 12
 rules = Rules()
@@ -19,8 +19,8 @@ def is_claimed(node: Value) -> bool:
     if node.op not in ("attention", "attention_grad"):
         return False
     query = node.operands[operand_names(node).index("query")]
-    is_single = widened(query.dtype) == FLOAT32
-    return is_single and query.shape[2] >= _MIN_QUERIES and all(x.size for x in node.operands)
+    is_float32 = widened(query.dtype) == FLOAT32
+    return is_float32 and query.shape[2] >= _MIN_QUERIES and all(x.size for x in node.operands)
 
 
 @rules("result")

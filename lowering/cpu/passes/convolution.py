@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import math
 
-from ....ir import ops
-from ....ir.ops.convolution import CONVOLUTION_OPS
+from ....ir import ops, traits
 from ....ir.ops.window import Window
 from ....ir.passes.rewrite import Rules
 from ....ir.types import Shape, widened
@@ -22,10 +21,9 @@ rules = Rules(small_images.rules, winograd.rules)
 
 
 def _patches(x: Value, window: Window) -> Value:
-    """[batch, *positions, *taps, channels]."""
-    sliding = zip(
-        window.output_shape(x.shape[2:]), window.stride, window.size, window.dilation, strict=True
-    )
+    """A view of every window of `x`, as [batch, *positions, *taps, channels]."""
+    counts = window.output_shape(x.shape[2:])
+    sliding = zip(counts, window.stride, window.size, window.dilation, strict=True)
     return windows(padded(channels_last(x), window.padding), 1, tuple(sliding))
 
 
@@ -41,20 +39,17 @@ def _filtered(patches: Value, filters: Value) -> Value:
         weights = stored(ops.move_axis(ops.reshape(filters, (groups, *filters.shape[3:])), 0, -1))
         return ops.reduce_sum(patches * weights, taps)
     contract = (2 * rank + 2, *taps), range(2, rank + 3)
-    product = ops.dot(
-        _in_groups(patches, 2 * rank + 1, groups), filters, contract, ([2 * rank + 1], [0])
-    )
-    return ops.reshape(
-        ops.move_axis(product, 0, -2), (*patches.shape[: rank + 1], groups * outputs)
-    )
+    grouped = _in_groups(patches, 2 * rank + 1, groups)
+    product = ops.move_axis(ops.dot(grouped, filters, contract, ([2 * rank + 1], [0])), 0, -2)
+    return ops.reshape(product, (*patches.shape[: rank + 1], groups * outputs))
 
 
 def _filters(weight: Value, groups: int) -> Value:
     return _in_groups(ops.cast(weight, widened(weight.dtype)), 0, groups)
 
 
-@rules(*CONVOLUTION_OPS)
-def _of_nothing(node: Value) -> Value | None:
+@rules(*traits.CONVOLUTION)
+def _empty_convolution(node: Value) -> Value | None:
     return None if all(x.size for x in (node, *node.operands)) else ops.full_like(node, 0)
 
 
@@ -71,11 +66,10 @@ def _weight_gradient(node: Value) -> Value:
     grad, patches, summed = channels_last(grad), _patches(x, node.attrs["window"]), range(rank + 1)
     if node.shape[:2] == (groups, 1):
         spread = ops.reshape(grad, (*grad.shape[:-1], *[1] * rank, groups))
-        return ops.reshape(
-            ops.move_axis(ops.reduce_sum(patches * spread, summed), -1, 0), node.shape
-        )
+        sums = ops.reduce_sum(patches * spread, summed)
+        return ops.reshape(ops.move_axis(sums, -1, 0), node.shape)
     grad, patches = _in_groups(grad, rank + 1, groups), _in_groups(patches, 2 * rank + 1, groups)
-    # Channels have to come before taps. That is done to the smaller of the patches and the result.
+    # A weight has its channels before its taps. Transpose the smaller of patches and result.
     reorder_first = math.prod(grad.shape[:-2]) <= 1.5 * grad.shape[-1]
     if reorder_first:
         patches = ops.move_axis(patches, -1, rank + 1)
@@ -106,23 +100,21 @@ def _input_gradient(node: Value) -> Value:
             chosen = ops.slice_region(filters, (*ops.whole_region(filters.shape[:3]), *taps))
             part = _filtered(windows(source, 1, sliding, starts), chosen)
         else:
-            part = ops.full(
-                (node.shape[0], *(x.positions for x in piece), node.shape[1]), 0, node.dtype
-            )
+            shape = (node.shape[0], *(x.positions for x in piece), node.shape[1])
+            part = ops.full(shape, 0, node.dtype)
         parts[(0, 1), *((x.residue, x.stride) for x in piece), (0, 1)] = part
     return ops.move_axis(mosaic(parts, (node.shape[0], *node.shape[2:], node.shape[1])), -1, 1)
 
 
 def _tiled_gradient(grad: Value, filters: Value, window: Window, shape: Shape) -> Value:
-    """The windows lie side by side, so each output position gives one whole tile."""
+    """The input gradient where windows do not overlap: each output position gives one tile."""
     rank = len(window.size)
     weights = ops.move_axis(ops.reshape(filters, filters.shape[1:]), 0, -1)
     tiles = ops.dot(grad, weights, ([rank + 1], [0]))
     paired = (axis for first in range(1, rank + 1) for axis in (first, first + rank))
     covered = [count * size for count, size in zip(grad.shape[1:], window.size, strict=False)]
-    image = ops.reshape(
-        ops.transpose(tiles, (0, *paired, 2 * rank + 1)), (shape[0], *covered, shape[1])
-    )
+    tiles = ops.transpose(tiles, (0, *paired, 2 * rank + 1))
+    image = ops.reshape(tiles, (shape[0], *covered, shape[1]))
     margins = zip(window.padding, shape[2:], covered, strict=True)
     amounts = [(-before, length + before - reach, 0) for (before, _), length, reach in margins]
     return ops.move_axis(ops.pad(image, [(0, 0, 0), *amounts, (0, 0, 0)]), -1, 1)

@@ -39,14 +39,6 @@ def _along_one_axis(
         shifted = residue + padding[0]
         first = next((tap for tap in range(size) if (shifted - tap * dilation) % stride == 0), size)
         taps, start = range(first, size, stride // common), (shifted - first * dilation) // stride
-        found.append(
-            Phase(
-                residue,
-                stride,
-                len(range(residue, length, stride)),
-                taps,
-                start,
-                -dilation // common,
-            )
-        )
+        positions = len(range(residue, length, stride))
+        found.append(Phase(residue, stride, positions, taps, start, -dilation // common))
     return found

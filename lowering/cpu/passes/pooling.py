@@ -14,7 +14,7 @@ from ...fusion.ops import mosaic
 from .phases import Phase, phases
 
 rules = Rules()
-# With more, the graph would grow too large, and the reference expansion has other ways.
+# The graph grows with the taps, so a larger window is left to the reference expansion.
 _MAX_TAPS = 27
 
 
@@ -41,7 +41,7 @@ def _gather_from_windows(node: Value) -> Value | None:
 
 
 def _shifted(x: Value, starts: list[int], shape: tuple[int, ...]) -> Value:
-    """`shape` elements from `starts` on, and zeros outside `x`."""
+    """The box of `shape` that begins at `starts` in `x`, with zeros where it reaches outside."""
     starts = [0] * (x.ndim - len(starts)) + starts
     sizes = zip(starts, shape, x.shape, strict=True)
     return ops.pad(x, [(-start, start + count - size, 0) for start, count, size in sizes])

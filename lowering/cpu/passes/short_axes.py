@@ -1,7 +1,7 @@
-"""Keeps vectors full where a few neighbours in memory share a statistic, as in a group norm.
+"""Keeps vectors full where a few adjacent channels share a statistic, as in a group norm.
 
-Such a group is too short for a vector. So sums are first taken for each of its members, and the
-statistic is written out for each member, after which all channels are one axis again.
+Such a group is too short to fill a vector. So a reduction first sums each channel by itself, and
+the statistic is stored once per channel. The loops can then treat all channels as one long axis.
 """
 
 from __future__ import annotations
@@ -9,10 +9,9 @@ from __future__ import annotations
 import itertools
 import math
 
-from ....ir import ops
+from ....ir import ops, traits
 from ....ir.graph import Graph
 from ....ir.passes.substitute import substitute
-from ....ir.registry import OPS
 from ....ir.source import built_at
 from ....ir.types import Shape
 from ....ir.value import Value
@@ -21,7 +20,7 @@ from ...fusion.ops import stored
 
 _WHOLE_VECTORS = 16
 _LONG = 64
-# What is written out for each member has to be this many times smaller than the image.
+# The per-channel values pay off only if they are this many times smaller than the image.
 _MIN_SHARING = 8
 
 
@@ -32,12 +31,12 @@ def widen_short_axes(graph: Graph) -> Graph:
         orders[node] = preferred_order(node, orders)
         with built_at(node.source):
             if node.op == "reduce":
-                new = _in_two_steps(node, _innermost_first(node.operands[0], orders))
+                new = _reduce_in_two_steps(node, _innermost_first(node.operands[0], orders))
                 replacements |= {} if new is None else {node: new}
-            elif OPS[node.op].elementwise:
+            elif node.op in traits.ELEMENTWISE:
                 for x in node.operands:
                     if x.op == "broadcast" and x not in replacements:
-                        new = _for_each_member(x, _innermost_first(node, orders))
+                        new = _store_per_channel(x, _innermost_first(node, orders))
                         replacements |= {} if new is None else {x: new}
     return substitute(graph, replacements)
 
@@ -50,7 +49,7 @@ def _is_short(size: int) -> bool:
     return 1 < size < _LONG and size % _WHOLE_VECTORS > 0
 
 
-def _in_two_steps(node: Value, order: list[int]) -> Value | None:
+def _reduce_in_two_steps(node: Value, order: list[int]) -> Value | None:
     (x,), kind, axes = node.operands, node.attrs["kind"], node.attrs["axes"]
     group = list(itertools.takewhile(lambda axis: axis in axes, order))
     members = math.prod(x.shape[axis] for axis in group)
@@ -60,7 +59,7 @@ def _in_two_steps(node: Value, order: list[int]) -> Value | None:
     return ops.reduce(kind, partial, axes)
 
 
-def _for_each_member(spread: Value, order: list[int]) -> Value | None:
+def _store_per_channel(spread: Value, order: list[int]) -> Value | None:
     (x,) = spread.operands
     if x.ndim != spread.ndim or len(order) < 3:
         return None

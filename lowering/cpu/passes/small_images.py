@@ -1,7 +1,7 @@
 """Convolutions of an image that is smaller than the window, as the last stages of a network have.
 
-Most taps would multiply padding. Each pixel reaches each result, so this is a dense layer, whose
-matrix is a sliding view of the weights.
+Most taps would multiply padding. Every output depends on every pixel, so this is a dense layer,
+whose matrix is a sliding view of the weights.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ rules = Rules()
 
 
 def _used_taps(window: Window, spatial: Shape) -> list[range]:
-    """From the first pixel in the last window to the last pixel in the first."""
+    """For each axis, the taps that cover a pixel, and not only padding, in some window."""
     axes = zip(spatial, window.output_shape(spatial), window.stride, window.padding, strict=True)
     return [
         range(before - (count - 1) * stride, before + length)
@@ -30,9 +30,8 @@ def _used_taps(window: Window, spatial: Shape) -> list[range]:
 
 def _is_dense(node: Value, spatial: Shape) -> bool:
     window = node.attrs["window"]
-    if max(*window.dilation, node.attrs["groups"]) > 1 or math.prod(spatial) >= math.prod(
-        window.size
-    ):
+    is_smaller = math.prod(spatial) < math.prod(window.size)
+    if not is_smaller or max(*window.dilation, node.attrs["groups"]) > 1:
         return False
     fits = zip(_used_taps(window, spatial), window.size, strict=True)
     is_inside = all(taps.start >= 0 and taps.stop <= size for taps, size in fits)

@@ -15,17 +15,17 @@ import numpy as np
 
 from ....ir import ops
 from ....ir.passes.rewrite import Rules
-from ....ir.types import FLOAT32, Array, Shape
+from ....ir.types import FLOAT32, Array, Shape, ceil_div
 from ....ir.value import Value
 from ...fusion.ops import mix, windows
 from .images import channels_last, padded
 
 rules = Rules()
-# By the side of an output tile. Points of about equal size round less than 0, 1 and 2 do.
+# Interpolation points by the side of an output tile. Points near 1 round less than 0, 1, 2 do.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 _PANEL = 16
 _MIN_CHANNELS = 32
-# In multiply-adds, for each transformed element of an image and of a filter, and each packed one.
+# Costs in multiply-adds: to transform an element of an image, or of a filter, and to pack one.
 _IMAGE_COST, _FILTER_COST, _PACKING_COST = 12, 18, 12
 # Transformed filters with more elements leave the caches before they are used.
 _CACHED_FILTER, _UNCACHED_FILTER_COST = 3 << 20, 60
@@ -40,7 +40,7 @@ class _Transforms(NamedTuple):
 
 @functools.cache
 def _transforms(side: int) -> _Transforms:
-    """Toom-Cook, with infinity as the last point."""
+    """The Toom-Cook matrices for an output tile of this side, with infinity as the last point."""
     points = np.array(_POINTS[side], float)
     others = [np.delete(points, number) for number in range(len(points))]
     image = [*(np.append(np.poly(x)[::-1], 0) for x in others), np.poly(points)[::-1]]
@@ -51,18 +51,18 @@ def _transforms(side: int) -> _Transforms:
 
 
 def _tile_side(node: Value, weight: Shape, result: Shape) -> int | None:
+    """The side of the cheapest output tile, or None if the direct convolution is to be used."""
     window, (outputs, inputs, *taps) = node.attrs["window"], weight
     if taps != [3, 3] or max(*window.stride, *window.dilation, node.attrs["groups"]) > 1:
         return None
-    if node.operands[0].dtype != FLOAT32 or any(
-        not 0 <= n <= 2 for pair in window.padding for n in pair
-    ):
+    has_usual_padding = all(0 <= n <= 2 for pair in window.padding for n in pair)
+    if node.operands[0].dtype != FLOAT32 or not has_usual_padding:
         return None
     if min(outputs, inputs) < _MIN_CHANNELS or outputs % _PANEL or inputs % _PANEL:
         return None
 
     def cost(side: int) -> int:
-        tiles = result[0] * math.prod(-(-size // side) for size in result[2:])
+        tiles = result[0] * math.prod(ceil_div(size, side) for size in result[2:])
         points = (side + 2) ** 2
         filters = points * inputs * outputs
         per_filter = _FILTER_COST if filters <= _CACHED_FILTER else _UNCACHED_FILTER_COST
@@ -74,14 +74,11 @@ def _tile_side(node: Value, weight: Shape, result: Shape) -> int | None:
 
 
 def _image_at_points(image: Value, padding: Sequence[tuple[int, int]], side: int) -> Value:
-    """[point, point, batch, tile, tile, channel]."""
+    """The transformed tiles of `image`, as [point, point, batch, tile, tile, channel]."""
     lengths = [size + sum(pair) - 2 for size, pair in zip(image.shape[1:3], padding, strict=True)]
-    whole = [
-        (before, after + -n % side) for (before, after), n in zip(padding, lengths, strict=True)
-    ]
-    tiles = windows(
-        padded(image, whole), 1, tuple((-(-n // side), side, side + 2, 1) for n in lengths)
-    )
+    whole = [(low, high + -n % side) for (low, high), n in zip(padding, lengths, strict=True)]
+    sliding = tuple((ceil_div(n, side), side, side + 2, 1) for n in lengths)
+    tiles = windows(padded(image, whole), 1, sliding)
     return mix(ops.transpose(tiles, (3, 4, 0, 1, 2, 5)), (0, 1), _transforms(side).image)
 
 
@@ -89,14 +86,11 @@ def _convolve(
     image: Value, weight: Value, padding: Sequence[tuple[int, int]], side: int, shape: Shape
 ) -> Value:
     transforms, (outputs, inputs, _, _) = _transforms(side), weight.shape
-    # In panels, which the product then need not pack.
-    panels = ops.transpose(
-        ops.reshape(weight, (outputs // _PANEL, _PANEL, inputs, 3, 3)), (3, 4, 0, 2, 1)
-    )
-    filters = mix(panels, (0, 1), transforms.filter)
-    products = ops.dot(
-        _image_at_points(image, padding, side), filters, ([5], [3]), ([0, 1], [0, 1])
-    )
+    # The transformed filters are stored as panels, so that the product need not pack them.
+    panels = ops.reshape(weight, (outputs // _PANEL, _PANEL, inputs, 3, 3))
+    filters = mix(ops.transpose(panels, (3, 4, 0, 2, 1)), (0, 1), transforms.filter)
+    images = _image_at_points(image, padding, side)
+    products = ops.dot(images, filters, ([5], [3]), ([0, 1], [0, 1]))
     products = ops.reshape(products, (*products.shape[:5], outputs))
     tiles = mix(ops.transpose(products, (2, 3, 0, 4, 1, 5)), (2, 4), transforms.result)
     whole = ops.reshape(tiles, (shape[0], tiles.shape[1] * side, tiles.shape[3] * side, outputs))
@@ -131,7 +125,7 @@ def _weight_gradient(node: Value) -> Value | None:
         return None
     transforms, lengths = _transforms(side), grad.shape[2:]
     whole = padded(channels_last(grad), [(0, -n % side) for n in lengths])
-    tiles = windows(whole, 1, tuple((-(-n // side), side, side, 1) for n in lengths))
+    tiles = windows(whole, 1, tuple((ceil_div(n, side), side, side, 1) for n in lengths))
     grads = mix(ops.transpose(tiles, (3, 4, 0, 1, 2, 5)), (0, 1), transforms.result.T)
     images = _image_at_points(channels_last(x), node.attrs["window"].padding, side)
     products = ops.dot(grads, images, ([2, 3, 4], [2, 3, 4]), ([0, 1], [0, 1]))

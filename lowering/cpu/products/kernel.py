@@ -6,59 +6,55 @@ import contextlib
 import itertools
 import math
 
+from ....ir.types import ceil_div
 from ...fusion.expr import make, roots_of
 from ...fusion.index import Axis, of, strides_of
 from ...fusion.kernels import Product
 from ..emit.builder import Module, Register
 from ..emit.elementwise import register_type
-from ..emit.entry import Written, begin_kernel, share_of
+from ..emit.entry import KernelWriter, Written
 from ..emit.scope import Scope
 from ..machine import Machine
-from .blocking import STRIP_ROWS, TILE_ROWS, Side, choose_blocking
+from .blocking import SKEW, STRIP_ROWS, TILE_ROWS, Side, choose_blocking
 from .tiles import Depth, Pack, Tile, merged
-
-_LINE = 16
-"""In elements. Added to strides that would otherwise be large powers of two."""
 
 
 def write_product(module: Module, name: str, kernel: Product, machine: Machine) -> Written:
-    return _Writer(module, name, kernel, machine).write()
+    return _ProductWriter(module, name, kernel, machine).write()
 
 
-class _Writer:
+class _ProductWriter(KernelWriter):
     def __init__(self, module: Module, name: str, kernel: Product, machine: Machine) -> None:
-        self.f, self.pointers, self.task, scratch = begin_kernel(
-            module, name, len(kernel.parameters)
-        )
-        self.kernel, self.plan = kernel, choose_blocking(kernel, machine)
-        plan = self.plan
+        super().__init__(module, name, kernel, machine)
+        self.plan = plan = choose_blocking(kernel, machine)
+        self.kernel = kernel
         self.dtype = kernel.parameters[plan.scalars.buffer].dtype
         self.base, self.lanes = register_type(self.dtype), machine.lanes(self.dtype)
-        self.passes = -(-plan.depth[0][0] // plan.depth_block)
+        self.passes = ceil_div(plan.depth[0][0], plan.depth_block)
         self.terms = terms = plan.depth_block * math.prod(size for size, _, _ in plan.depth[1:])
-        self.panel_stride = terms * plan.panel_width + _LINE
-        self.sums_stride = plan.columns + _LINE
-        strips = -(-plan.rows // STRIP_ROWS) if self.passes > 1 else 1
+        self.panel_stride = terms * plan.panel_width + SKEW
+        self.sums_stride = plan.columns + SKEW
+        strips = ceil_div(plan.rows, STRIP_ROWS) if self.passes > 1 else 1
         sizes = [
             plan.columns // plan.panel_width * self.panel_stride * plan.packs_vectors,
             terms * STRIP_ROWS * plan.packs_scalars,
             strips * STRIP_ROWS * self.sums_stride,
             plan.columns * STRIP_ROWS * plan.is_transposed,
         ]
-        starts = [sum(sizes[:number]) for number in range(len(sizes))]
-        self.panels, self.strip, self.sums, self.turned = (scratch.at(x, self.base) for x in starts)
+        starts = (self.scratch.at(sum(sizes[:number]), self.base) for number in range(len(sizes)))
+        self.panels, self.strip, self.sums, self.transposed = starts
         self.scratch_bytes = sum(sizes) * self.dtype.itemsize
 
     def write(self) -> Written:
         f, plan, batch = self.f, self.plan, self.kernel.batch
         height, width = plan.scalars.axis.size, plan.vectors.axis.size
-        down, across = -(-height // plan.rows), -(-width // plan.columns)
+        down, across = ceil_div(height, plan.rows), ceil_div(width, plan.columns)
         blocks = batch.size * down * across
         scope = Scope(f, self.pointers)
         scope.evaluate(roots_of(self.kernel.stores))
-        with f.loop(*share_of(self.task, blocks, plan.tasks)) as block:
+        with f.loop(*self.own_units(blocks, plan.tasks)) as block:
             scope = scope.inside({batch: block.counter // (down * across)})
-            # The result's rows vary slowest, so that a thread gets those that it had before.
+            # The result's rows vary slowest, so a thread keeps its rows from kernel to kernel.
             if plan.is_transposed:
                 row, column = block.counter % down, block.counter // down % across
             else:
@@ -71,7 +67,7 @@ class _Writer:
         return Written(plan.tasks, self.scratch_bytes)
 
     def _variants(self, number: Register) -> list[tuple[Register | None, Depth]]:
-        """The depth of a pass, which is less for the last, each with when it applies."""
+        """The summed axes of pass `number`, as (condition, axes): the last may be shorter."""
         (size, a, b), inner, block = self.plan.depth[0], self.plan.depth[1:], self.plan.depth_block
         if size % block == 0:
             return [(None, ((block, a, b), *inner))]
@@ -95,15 +91,10 @@ class _Writer:
                 pack = self._pack(plan.vectors, depth, 2, plan.panel_width, self.panel_stride)
                 pack.call(vectors, self.column, self.columns, self.panels)
         with f.loop(0, self.rows, STRIP_ROWS) as strip:
-            first, count = (
-                self.row + strip.counter,
-                (self.rows - strip.counter).intrinsic("smin", STRIP_ROWS),
-            )
-            sums = (
-                self.sums.at(strip.counter * self.sums_stride, base)
-                if self.passes > 1
-                else self.sums
-            )
+            first = self.row + strip.counter
+            count = (self.rows - strip.counter).intrinsic("smin", STRIP_ROWS)
+            # With one pass a strip is finished at once, so all strips use the same memory.
+            sums = self.sums.at(strip.counter * self.sums_stride if self.passes > 1 else 0, base)
             for condition, depth in variants:
                 with self._when(condition):
                     if plan.packs_scalars:
@@ -112,14 +103,12 @@ class _Writer:
                         pack.call(scalars, first, count, self.strip)
                     self._multiply(depth, scalars, vectors, first, count, sums, number > 0)
             with f.when(number.compare("eq", self.passes - 1)):
-                self._finish(scope, sums, first, count)
+                self._epilogue(scope, sums, first, count)
 
     def _pack(self, side: Side, depth: Depth, which: int, width: int, panel_stride: int) -> Pack:
         dense = strides_of(tuple(axis[0] for axis in depth))
-        strides = tuple(
-            (x[0], x[which], unit * width) for x, unit in zip(depth, dense, strict=True)
-        )
-        strides = tuple(sorted(strides, key=lambda axis: -abs(axis[1])))
+        strides = [(x[0], x[which], unit * width) for x, unit in zip(depth, dense, strict=True)]
+        strides.sort(key=lambda axis: -abs(axis[1]))
         axis = Axis("p", side.axis.size)
         offset = side.offset.replace(lambda _: of(axis))
         lanes = width if width == TILE_ROWS else self.lanes
@@ -138,35 +127,28 @@ class _Writer:
         f, plan, base, side = self.f, self.plan, self.base, self.plan.scalars
         dense = strides_of(tuple(axis[0] for axis in depth))
         depth = merged(
-            tuple(
-                (
-                    size,
-                    unit * plan.strip_width if plan.packs_scalars else a,
-                    unit * plan.panel_width if plan.packs_vectors else b,
-                )
-                for (size, a, b), unit in zip(depth, dense, strict=True)
+            (
+                size,
+                unit * plan.strip_width if plan.packs_scalars else a,
+                unit * plan.panel_width if plan.packs_vectors else b,
             )
+            for (size, a, b), unit in zip(depth, dense, strict=True)
         )
         row_stride = 1 if plan.packs_scalars else side.offset.stride(side.axis)
-        per_panel, all_vectors = (
-            plan.panel_width // self.lanes,
-            -(-plan.vectors.axis.size // self.lanes),
-        )
+        lanes = self.lanes
+        per_panel, all_vectors = plan.panel_width // lanes, ceil_div(plan.vectors.axis.size, lanes)
         with f.loop(0, count, TILE_ROWS) as tile:
             rows = self._tile_rows(scalars, first, tile.counter)
             heights = _cases(count - tile.counter, side.axis.size, TILE_ROWS)
             with f.loop(0, self.columns, plan.panel_width) as panel:
                 source = self._panel(vectors, panel.counter)
                 target = sums.at(tile.counter * self.sums_stride + panel.counter, base)
-                left = (self.columns - panel.counter + (self.lanes - 1)) // self.lanes
-                for (is_height, height), (is_width, width) in itertools.product(
-                    heights, _cases(left, all_vectors, per_panel)
-                ):
+                left = (self.columns - panel.counter + (lanes - 1)) // lanes
+                widths = _cases(left, all_vectors, per_panel)
+                for (is_height, height), (is_width, width) in itertools.product(heights, widths):
                     with self._when(is_height), self._when(is_width):
-                        routine = Tile(
-                            base, height, row_stride, width, self.lanes, depth, self.sums_stride
-                        )
-                        routine.call(rows[:height], source, target, accumulate)
+                        code = Tile(base, height, row_stride, width, lanes, depth, self.sums_stride)
+                        code.call(rows[:height], source, target, accumulate)
 
     def _panel(self, vectors: Register, column: Register) -> Register:
         plan = self.plan
@@ -188,14 +170,14 @@ class _Writer:
         )
         return [scalars.at(scope.index(side.offset), self.base) for scope in scopes]
 
-    def _finish(self, scope: Scope, sums: Register, first: Register, count: Register) -> None:
+    def _epilogue(self, scope: Scope, sums: Register, first: Register, count: Register) -> None:
         f, kernel, base = self.f, self.kernel, self.base
         spans, stride = [(first, count), (self.column, self.columns)], self.sums_stride
         if self.plan.is_transposed:
             axis, depth = Axis("p", STRIP_ROWS), ((self.plan.columns, 1, STRIP_ROWS),)
-            turn = Pack(base, self.lanes, axis, of(axis) * stride, depth, STRIP_ROWS, 0)
-            turn.call(sums, f.constant(0), count, self.turned)
-            spans, sums, stride = spans[::-1], self.turned, STRIP_ROWS
+            transpose = Pack(base, self.lanes, axis, of(axis) * stride, depth, STRIP_ROWS, 0)
+            transpose.call(sums, f.constant(0), count, self.transposed)
+            spans, sums, stride = spans[::-1], self.transposed, STRIP_ROWS
         (top, height), (left, width) = spans
         step = min(2 * self.lanes, 16)
         rest = kernel.columns.size % step
@@ -207,10 +189,8 @@ class _Writer:
 
         whole = width - width % step if rest else width
         with f.loop(0, height) as loop:
-            row, line = (
-                scope.inside({kernel.rows: top + loop.counter}),
-                sums.at(loop.counter * stride, base),
-            )
+            row = scope.inside({kernel.rows: top + loop.counter})
+            line = sums.at(loop.counter * stride, base)
             row.evaluate(roots_of(kernel.stores))
             if kernel.columns.size >= step:
                 with self._when(whole > 0 if rest else None), f.loop(0, whole, step) as across:
@@ -221,7 +201,7 @@ class _Writer:
 
 
 def _cases(left: Register, total: int, full: int) -> list[tuple[Register | None, int]]:
-    """The sizes that a piece of `total` can have, each with when it does."""
+    """(condition, size) for a piece of `total` cut into `full`s, where `left` is still to do."""
     if total % full == 0 or total < full:
         return [(None, min(total, full))]
     return [(left > full - 1, full), (left < full, total % full)]

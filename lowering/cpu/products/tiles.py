@@ -5,27 +5,28 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ....ir.types import Shape
 from ...fusion.axes import split_axis
 from ...fusion.index import Axis, Index
-from ..emit.builder import Function, Module, Register
+from ..emit.builder import Function, Register
 from ..emit.scope import Scope, masked_load
 
 Depth = tuple[tuple[int, int, int], ...]
 """For each summed axis, the outermost first: its size, and a stride for each of two arrays."""
 _MAX_UNROLLED = 9
 _UNROLL = 4
-# Rows of an operand lie too far apart for the processor to fetch them ahead by itself.
+# Rows this far apart defeat the hardware prefetcher, so the code prefetches this many ahead.
 _ROWS_AHEAD = 8
 _FAR_ELEMENTS = 256
 _SHUFFLE_BYTES = 16
-"""Shuffles are fast within this much of a vector."""
+"""A shuffle is fast if it moves elements only within pieces of a vector of this size."""
 
 
-def merged(depth: Depth) -> Depth:
+def merged(depth: Iterable[tuple[int, int, int]]) -> Depth:
+    """Drops axes of size 1, and joins neighbours that both arrays step through as one."""
     joined: list[tuple[int, int, int]] = []
     for size, a, b in (axis for axis in depth if axis[0] > 1):
         if joined and joined[-1][1:] == (a * size, b * size):
@@ -35,16 +36,16 @@ def merged(depth: Depth) -> Depth:
 
 
 class Tile(NamedTuple):
-    """`c (+)= a b` for a few rows, each with its own pointer, and a few vectors of columns."""
+    """The micro-kernel: `c = a b` or `c += a b` in registers, for a few rows and vectors."""
 
     base: str
     rows: int
     row_stride: int | None
-    """If there is one, only the first row has a pointer."""
+    """Between the rows of `a`. If None, a call passes a pointer for each row."""
     vectors: int
     lanes: int
     depth: Depth
-    """If the outermost size is 0, each call gives it."""
+    """With the strides of `a` and `b`. An outermost size of 0 means that each call passes it."""
     c_stride: int
 
     def call(
@@ -57,15 +58,15 @@ class Tile(NamedTuple):
     def _write(self, f: Function) -> None:
         *a, b, c, accumulate = f.parameters
         base, lanes = self.base, self.lanes
+        columns = range(0, self.vectors * lanes, lanes)
         size = a.pop(0) if self.depth and not self.depth[0][0] else None
         is_far = len(self.depth) > 1 and abs(self.depth[0][1]) > _FAR_ELEMENTS
         is_short = math.prod(x[0] for x in self.depth[1:]) <= _MAX_UNROLLED
         ahead = self.depth[0][1] * _ROWS_AHEAD if is_far and is_short else 0
-        rows = (
-            [(x, 0) for x in a]
-            if self.row_stride is None
-            else [(a[0], row * self.row_stride) for row in range(self.rows)]
-        )
+        if self.row_stride is None:
+            rows = [(x, 0) for x in a]
+        else:
+            rows = [(a[0], row * self.row_stride) for row in range(self.rows)]
 
         def multiply(
             at_a: Register, at_b: Register, steps: Sequence[Shape], totals: list[Register]
@@ -73,12 +74,9 @@ class Tile(NamedTuple):
             starts = {pointer: pointer.at(at_a, base) for pointer in a}
             start_b = b.at(at_b, base)
             for pointer, offset in (rows[0], rows[-1]) if ahead else ():
-                prefetch(starts[pointer].at(offset + ahead, base))
+                _prefetch(starts[pointer].at(offset + ahead, base))
             for step_a, step_b in steps:
-                vectors = [
-                    start_b.at(step_b + n * lanes, base).load(base, lanes)
-                    for n in range(self.vectors)
-                ]
+                vectors = [start_b.at(step_b + x, base).load(base, lanes) for x in columns]
                 remaining, totals = iter(totals), []
                 for pointer, offset in rows:
                     factor = starts[pointer].at(offset + step_a, base).load(base).spread(lanes)
@@ -93,11 +91,7 @@ class Tile(NamedTuple):
                 at_a, at_b = (loop.counter * stride for stride in self.depth[0][1:])
                 loop.carried = _sum_over(self.depth[1:], at_a, at_b, multiply, loop.carried)
             totals = loop.carried
-        places = [
-            c.at(row * self.c_stride + n * lanes, base)
-            for row in range(self.rows)
-            for n in range(self.vectors)
-        ]
+        places = [c.at(row * self.c_stride + x, base) for row in range(self.rows) for x in columns]
         with f.when(accumulate):
             for place, total in zip(places, totals, strict=True):
                 place.store(place.load(base, lanes) + total)
@@ -125,21 +119,25 @@ def _sum_over(
     whole = size - size % step
     with at_a.function.loop(0, whole, step, totals) as loop:
         here = at_a + loop.counter * a, at_b + loop.counter * b
-        loop.carried = _sum_over(
-            ((step, a, b), *inner) if step > 1 else inner, *here, multiply, loop.carried
-        )
+        unrolled = ((step, a, b), *inner) if step > 1 else inner
+        loop.carried = _sum_over(unrolled, *here, multiply, loop.carried)
     if whole == size:
         return loop.carried
-    return multiply(
-        at_a + whole * a, at_b + whole * b, _offsets(((size - whole, a, b), *inner)), loop.carried
-    )
+    rest = _offsets(((size - whole, a, b), *inner))
+    return multiply(at_a + whole * a, at_b + whole * b, rest, loop.carried)
 
 
 def contiguous_run(axis: Axis, offset: Index) -> int:
-    """How many neighbours along `axis`, from any multiple of that on, are neighbours in memory."""
+    """The length of the equal runs that `axis` falls into, each contiguous in memory."""
     parts, whole = split_axis(axis, [offset])
     split = offset.replace(lambda _: whole)
     return parts[-1].size if parts and split.stride(parts[-1]) == 1 else 1
+
+
+def has_contiguous_vectors(axis: Axis, offset: Index, lanes: int) -> bool:
+    """Whether each aligned group of `lanes` positions along `axis` can be loaded as one vector."""
+    run = contiguous_run(axis, offset)
+    return run == axis.size or run % lanes == 0
 
 
 class Pack(NamedTuple):
@@ -149,20 +147,18 @@ class Pack(NamedTuple):
     lanes: int
     axis: Axis
     offset: Index
-    """Of each position along `axis`."""
+    """Where each position along `axis` lies in the operand."""
     depth: Depth
-    """With the strides of the operand and of a panel."""
+    """The summed axes, with the strides of the operand and of a panel."""
     width: int
     panel_stride: int
 
     def call(self, source: Register, first: Register, count: Register, panels: Register) -> None:
-        module: Module = source.function.module
-        name = module.shared(self, ["ptr", "i64", "i64", "ptr"], self._write)
+        name = source.function.module.shared(self, ["ptr", "i64", "i64", "ptr"], self._write)
         source.function.call(name, [source, first, count, panels])
 
     def _write(self, f: Function) -> None:
-        run = contiguous_run(self.axis, self.offset)
-        if run == self.axis.size or run % self.lanes == 0:
+        if has_contiguous_vectors(self.axis, self.offset, self.lanes):
             self._copy(f)
         else:
             self._transpose(f)
@@ -176,7 +172,7 @@ class Pack(NamedTuple):
         is_ragged = self.axis.size % self.width > 0
         ahead = self.depth[-1][1] * _ROWS_AHEAD if self.depth else 0
         with (
-            _each(f, self.depth) as (read, written),
+            _loop_over(f, self.depth) as (read, written),
             f.loop(0, (count + (self.width - 1)) // self.width) as panel,
         ):
             target = panels.at(panel.counter * self.panel_stride + written, base)
@@ -187,32 +183,26 @@ class Pack(NamedTuple):
                     for lane in range(0, self.width, lanes):
                         place = self._start(source.at(read, base), start + lane)
                         if ahead and not lane:
-                            prefetch(place.at(ahead, base))
+                            _prefetch(place.at(ahead, base))
                         if masked:
-                            left = (f.constant(self.axis.size - lane) - start).convert(
-                                "trunc", "i32"
-                            )
-                            vector = masked_load(
-                                place, f.counting(lanes).convert("trunc", "i32") < left, base
-                            )
+                            left = f.constant(self.axis.size - lane) - start
+                            vector = masked_load(place, first_lanes(left, lanes), base)
                         else:
                             vector = place.load(base, lanes)
                         target.at(lane, base).store(vector)
 
     def _transpose(self, f: Function) -> None:
-        """Past the end of the axis, lanes repeat its last position."""
+        """Packs an operand that is strided along the axis. Lanes past its end repeat the last."""
         (source, first, count, panels), base, lanes = f.parameters, self.base, self.lanes
         *outer, (size, stride, spacing) = self.depth or ((1, 0, 0),)
         side = _SHUFFLE_BYTES // (8 if base == "double" else 4)
         squares = size - size % side if stride == 1 else 0
         with f.loop(0, count, lanes) as chunk:
-            positions = [
-                (first + chunk.counter + n).intrinsic("smin", self.axis.size - 1)
-                for n in range(lanes)
-            ]
+            last = self.axis.size - 1
+            positions = [(first + chunk.counter + n).intrinsic("smin", last) for n in range(lanes)]
             starts = [self._start(source, position) for position in positions]
             column = chunk.counter // self.width * self.panel_stride + chunk.counter % self.width
-            with _each(f, tuple(outer)) as (read, written):
+            with _loop_over(f, tuple(outer)) as (read, written):
                 target = panels.at(column + written, base)
                 if squares:
                     with f.loop(0, squares, side) as loop:
@@ -226,14 +216,20 @@ class Pack(NamedTuple):
                         target.at(loop.counter * spacing, base).store(vector)
 
 
-def prefetch(place: Register) -> None:
-    """Never faults."""
+def first_lanes(count: Register, lanes: int) -> Register:
+    """A mask that is true in the first `count` of `lanes` lanes."""
+    count = count.convert("trunc", "i32")
+    return count.function.counting(lanes).convert("trunc", "i32") < count
+
+
+def _prefetch(place: Register) -> None:
+    """A prefetch never faults, so `place` may lie outside the operand."""
     for_reading, nearest, of_data = (place.function.constant(n, "i32") for n in (0, 3, 1))
     place.function.call("llvm.prefetch.p0", [place, for_reading, nearest, of_data])
 
 
 @contextlib.contextmanager
-def _each(f: Function, depth: Depth) -> Iterator[tuple[Register, Register]]:
+def _loop_over(f: Function, depth: Depth) -> Iterator[tuple[Register, Register]]:
     with contextlib.ExitStack() as loops:
         first = second = f.constant(0)
         for size, a, b in depth:
@@ -243,27 +239,18 @@ def _each(f: Function, depth: Depth) -> Iterator[tuple[Register, Register]]:
 
 
 def _transposed(runs: Sequence[Register], side: int) -> list[Register]:
-    """Vector `n` has element `n` of each run. Only the joining of runs crosses 16-byte lanes."""
+    """Transposes `runs`: vector `n` has element `n` of each. Only joins cross 16-byte pieces."""
     vectors = []
     for row in range(side):
         parts = list(runs[row::side])
         while len(parts) > 1:
-            parts = [
-                a.shuffle(b, range(2 * a.lanes))
-                for a, b in zip(parts[::2], parts[1::2], strict=True)
-            ]
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [a.shuffle(b, range(2 * a.lanes)) for a, b in pairs]
         vectors += parts
     lanes, half = len(runs), side // 2
-    zips = [
-        [
-            start + skip + n // 2 + lanes * (n % 2)
-            for start in range(0, lanes, side)
-            for n in range(side)
-        ]
-        for skip in (0, half)
-    ]
+    # These interleave the low halves, and the high halves, of each piece of two vectors.
+    low = [at + n // 2 + lanes * (n % 2) for at in range(0, lanes, side) for n in range(side)]
+    zips = low, [pick + half for pick in low]
     for _ in range(side.bit_length() - 1):
-        vectors = [
-            vectors[n].shuffle(vectors[n + half], picks) for n in range(half) for picks in zips
-        ]
+        vectors = [vectors[n].shuffle(vectors[n + half], x) for n in range(half) for x in zips]
     return vectors

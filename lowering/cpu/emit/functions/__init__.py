@@ -1,4 +1,4 @@
-"""Mathematical functions as vector code. The C library takes one element at a time.
+"""Mathematical functions as vector code, since the C library takes one element at a time.
 
 The coefficients are fits at Chebyshev nodes or minimax ones, with the constant term first. The
 tests hold each function to a few units in the last place, with infinities, NaN, signed zeros and

@@ -7,7 +7,7 @@ import math
 from ..builder import Register
 from .arithmetic import FORMATS, bits_of, fma, odd_series, per_lane, polynomial
 
-# Within pi / 4.
+# The series of sine and cosine, for |x| <= pi / 4.
 _SIN = {
     "float": (-0.166666548, 0.0083321691, -0.000195159512),
     "double": (
@@ -32,7 +32,7 @@ _COS = {
         -1.1382611119025631e-11,
     ),
 }
-# Within 1.
+# The odd series of atan, for |x| <= 1.
 _ATAN = {
     "float": (
         -0.333333317,
@@ -69,7 +69,7 @@ _ATAN = {
         -1.1832505417555692e-05,
     ),
 }
-# All parts but the last can be multiplied by a number of quarter turns without rounding.
+# pi / 2 as a sum (Cody and Waite): each part but the last times a count of quarter turns is exact.
 _HALF_PI = {
     "float": (1.5707963109016418, 1.5893254773528196e-08),
     "double": (
@@ -83,7 +83,7 @@ _MAX_REDUCED_ANGLE = 1e6
 
 
 def _quadrant_sine_cosine(x: Register) -> tuple[Register, Register, Register]:
-    """The quarter turns in an integer's low bits, and the functions of the angle that is left."""
+    """The quadrant of `x` in an integer's low bits, and sine and cosine of the reduced angle."""
     is_narrow = x.base == "float"
     rest = x.convert("fpext", "double") if is_narrow else x
     turns = (rest * (2 / math.pi)).intrinsic("roundeven")
@@ -96,29 +96,27 @@ def _quadrant_sine_cosine(x: Register) -> tuple[Register, Register, Register]:
 
 
 def _unless_far(name: str, x: Register, result: Register) -> Register:
-    """Only the C library has enough digits of pi for a huge angle."""
+    """`result`, except for a huge angle: only the C library has enough digits of pi for that."""
     f, slot = x.function, x.function.allocate(x.base, x.lanes)
     slot.store(result)
-    any_far = is_far = x.intrinsic("fabs") > _MAX_REDUCED_ANGLE
-    if x.lanes > 1:
-        any_far = f.call(f"llvm.vector.reduce.or.{is_far.mangled}", [is_far], "i1")
-    with f.when(any_far):
+    is_far = x.intrinsic("fabs") > _MAX_REDUCED_ANGLE
+    with f.when(is_far.reduce("or") if x.lanes > 1 else is_far):
         slot.store(is_far.choose(per_lane(name, x), result))
     return slot.load(x.base, x.lanes)
 
 
-def _wave(quadrant: Register, sine: Register, cosine: Register) -> Register:
+def _sine_in_quadrant(quadrant: Register, sine: Register, cosine: Register) -> Register:
     result = (quadrant & 1).compare("eq", 0).choose(sine, cosine)
     return (quadrant & 2).compare("eq", 0).choose(result, -result)
 
 
 def sin(x: Register) -> Register:
-    return _unless_far("sin", x, _wave(*_quadrant_sine_cosine(x)))
+    return _unless_far("sin", x, _sine_in_quadrant(*_quadrant_sine_cosine(x)))
 
 
 def cos(x: Register) -> Register:
     quadrant, sine, cosine = _quadrant_sine_cosine(x)
-    return _unless_far("cos", x, _wave(quadrant + 1, sine, cosine))
+    return _unless_far("cos", x, _sine_in_quadrant(quadrant + 1, sine, cosine))
 
 
 def tan(x: Register) -> Register:
@@ -127,7 +125,7 @@ def tan(x: Register) -> Register:
     return _unless_far("tan", x, is_even.choose(sine, -cosine) / is_even.choose(cosine, sine))
 
 
-def _first_quadrant(rise: Register, run: Register) -> Register:
+def _angle_of_slope(rise: Register, run: Register) -> Register:
     is_steep = rise > run
     slope = is_steep.choose(run, rise) / is_steep.choose(rise, run)
     # Two zeros, or two infinities, have no quotient.
@@ -138,21 +136,21 @@ def _first_quadrant(rise: Register, run: Register) -> Register:
 
 def atan2(y: Register, x: Register) -> Register:
     y, x = y.alike(x)
-    angle = _first_quadrant(y.intrinsic("fabs"), x.intrinsic("fabs"))
+    angle = _angle_of_slope(y.intrinsic("fabs"), x.intrinsic("fabs"))
     return (bits_of(x) < 0).choose(x.like(math.pi) - angle, angle).intrinsic("copysign", y)
 
 
 def atan(x: Register) -> Register:
-    return _first_quadrant(x.intrinsic("fabs"), x.like(1)).intrinsic("copysign", x)
+    return _angle_of_slope(x.intrinsic("fabs"), x.like(1)).intrinsic("copysign", x)
 
 
-def _other_side(x: Register) -> Register:
+def _sqrt_one_minus_square(x: Register) -> Register:
     return ((x.like(1) - x) * (x + 1)).intrinsic("sqrt")
 
 
 def asin(x: Register) -> Register:
-    return _first_quadrant(x.intrinsic("fabs"), _other_side(x)).intrinsic("copysign", x)
+    return _angle_of_slope(x.intrinsic("fabs"), _sqrt_one_minus_square(x)).intrinsic("copysign", x)
 
 
 def acos(x: Register) -> Register:
-    return atan2(_other_side(x), x)
+    return atan2(_sqrt_one_minus_square(x), x)

@@ -1,4 +1,4 @@
-"""What the functions are built from. Each takes float32 or float64."""
+"""The building blocks of the mathematical functions, for float32 and float64."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from ..builder import Operand, Register
 
 class Format(NamedTuple):
     integer: str
-    """The type of the same width."""
+    """The integer type of the same width."""
     fraction_bits: int
     bias: int
     ln2_high: float
-    """Short enough to be multiplied by an exponent without rounding."""
+    """The leading digits of ln(2): few enough that a product with an exponent is exact."""
     ln2_low: float
 
     @property
@@ -61,7 +61,7 @@ def odd_series(x: Register, coefficients: Sequence[float]) -> Register:
 
 
 def at_most(x: Register, high: float) -> Register:
-    """Keeps a NaN, as `clamp` does."""
+    """The minimum of `x` and `high`. A NaN stays a NaN, here and in `clamp`."""
     return (x > high).choose(high, x)
 
 
@@ -70,16 +70,16 @@ def clamp(x: Register, low: float, high: float) -> Register:
 
 
 def saturating(
-    x: Register, above: Sequence[float], below: Sequence[float], limit: float
+    x: Register, numerator: Sequence[float], denominator: Sequence[float], limit: float
 ) -> Register:
     """An odd ratio of polynomials that rounds to exactly 1 beyond `limit`."""
     square = x * x
-    ratio = x * polynomial(square, above) / polynomial(square, below)
+    ratio = x * polynomial(square, numerator) / polynomial(square, denominator)
     return clamp((square > limit * limit).choose(x, ratio), -1, 1)
 
 
 def per_lane(name: str, *operands: Register) -> Register:
-    """A function of the C library."""
+    """Calls a function of the C library once for each lane."""
     first, *_ = operands = tuple(operands[0].alike(*operands[1:]))
     f, name = first.function, name + "f" * (first.base == "float")
     if first.lanes == 1:

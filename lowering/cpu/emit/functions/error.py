@@ -6,9 +6,10 @@ from ..builder import Register
 from .arithmetic import FORMATS, at_most, bits_of, fma, from_bits, polynomial, saturating
 from .exponential import exp_of_nonpositive, scaled_exp
 
-_ERF_ABOVE = (1.12837915, 0.190783846, 0.0527902883, 0.00377961006, 0.000284808649, 2.04197096e-06)
-_ERF_BELOW = (1, 0.502410501, 0.114257529, 0.0149974389, 0.00116521298, 3.80040793e-05)
-# erf(x) / x - 1 in powers of x**2, within 1.
+# float32's erf(x) / x, as a ratio of polynomials in x**2.
+_NUMERATOR = (1.12837915, 0.190783846, 0.0527902883, 0.00377961006, 0.000284808649, 2.04197096e-06)
+_DENOMINATOR = (1, 0.502410501, 0.114257529, 0.0149974389, 0.00116521298, 3.80040793e-05)
+# erf(x) / x - 1 in powers of x**2, for |x| <= 1.
 _ERF = (
     0.12837916709551256,
     -0.37612638903183543,
@@ -82,11 +83,11 @@ _VANISHES = {"float": 10.1, "double": 27.3}
 
 
 def _tail(size: Register) -> Register:
-    """`erfc` of what is not negative."""
+    """`erfc` of a non-negative argument."""
     base, pivot = size.base, _PIVOT[size.base]
     size = at_most(size, _VANISHES[base])
     scaled = polynomial((size - pivot) / (size + pivot), _TAIL[base]) / fma(size, 2, 1)
-    # The exponential would magnify the rounding of a square. That of half the digits is exact.
+    # exp would magnify the rounding of size**2, so square its leading half, which is exact.
     high = from_bits(bits_of(size) & -(1 << (FORMATS[base].fraction_bits // 2 + 1)))
     return scaled * scaled_exp(-high * high, (high - size) * (high + size))
 
@@ -98,7 +99,7 @@ def erfc(x: Register) -> Register:
 
 def erf(x: Register) -> Register:
     if x.base == "float":
-        return saturating(x, _ERF_ABOVE, _ERF_BELOW, 3.92)
+        return saturating(x, _NUMERATOR, _DENOMINATOR, 3.92)
     size = at_most(x.intrinsic("fabs"), 6)
     square = size * size
     near = fma(polynomial(square, _ERF), size, size)

@@ -18,7 +18,7 @@ from .arithmetic import (
 )
 from .logarithm import log
 
-# (exp(r) - 1 - r) / r**2 for r within ln(2) / 2.
+# (exp(r) - 1 - r) / r**2 for |r| <= ln(2) / 2.
 _EXPM1 = {
     "float": (0.5, 0.166666667, 0.041666464, 0.00833331082, 0.00139337514, 0.000198911034),
     "double": (
@@ -39,7 +39,7 @@ _EXP = {
     "float": (1, 1, 0.50000001, 0.166665187, 0.0416662047, 0.00836890258, 0.00139505799),
     "double": (1, 1, *_EXPM1["double"]),
 }
-# Within 1.
+# The odd series of sinh, for |x| <= 1.
 _SINH = {
     "float": (0.166666666, 0.00833333968, 0.00019838102, 2.80628026e-06),
     "double": (
@@ -52,13 +52,13 @@ _SINH = {
         7.746178593018827e-13,
     ),
 }
-_TANH_ABOVE = (1, 0.133797179, 0.00349403448, 2.05834803e-05, 1.33190709e-08)
-_TANH_BELOW = (1, 0.467130331, 0.0258710729, 0.000328309273, 7.76201896e-07)
+_TANH_NUMERATOR = (1, 0.133797179, 0.00349403448, 2.05834803e-05, 1.33190709e-08)
+_TANH_DENOMINATOR = (1, 0.467130331, 0.0258710729, 0.000328309273, 7.76201896e-07)
 # Beyond these, the exponential rounds to zero, or overflows.
 _LOWEST = {"float": -104, "double": -746}
 _HIGHEST = {"float": 89, "double": 710}
 _NEGLIGIBLE = -40
-"""Its exponential changes no digit of 1."""
+"""Below this, exp(x) is too small to change 1 when it is added."""
 
 
 def _reduce(x: Register, tail: Register | None = None) -> tuple[Register, Register]:
@@ -88,7 +88,7 @@ def exp(x: Register) -> Register:
 
 
 def exp_of_nonpositive(x: Register) -> Register:
-    """For a softmax's weights. What would be subnormal in float32 is zero."""
+    """A cheaper `exp` for a softmax's weights: x <= 0, and float32's subnormals flush to zero."""
     format, (count, reduced) = FORMATS[x.base], _reduce(x)
     power = from_bits(count.apply("shl", format.fraction_bits) + format.one)
     return (x < -87).choose(0, polynomial(reduced, _EXP[x.base]) * power)
@@ -121,13 +121,13 @@ def cosh(x: Register) -> Register:
 
 def tanh(x: Register) -> Register:
     if x.base == "float":
-        return saturating(x, _TANH_ABOVE, _TANH_BELOW, 9.01)
+        return saturating(x, _TANH_NUMERATOR, _TANH_DENOMINATOR, 9.01)
     grown = expm1(at_most(x.intrinsic("fabs") * 2, -_NEGLIGIBLE))
     return (grown / (grown + 2)).intrinsic("copysign", x)
 
 
 def float32_power(x: Register, y: Register) -> Register:
-    """Through float64, so that a power which float32 can hold is exact."""
+    """`x ** y`, computed in float64, so that a power which float32 can hold is exact."""
     size = x.intrinsic("fabs")
     exponent = log(size.convert("fpext", "double")) * y.convert("fpext", "double")
     result = scaled_exp(clamp(exponent, _LOWEST[x.base], _HIGHEST[x.base]))
@@ -136,5 +136,5 @@ def float32_power(x: Register, y: Register) -> Register:
     is_odd = is_whole & half.compare("one", half.intrinsic("floor"))
     result = is_odd.choose(result.intrinsic("copysign", x), result)
     result = ((x < 0) & (x > -math.inf) & (is_whole ^ 1)).choose(math.nan, result)
-    is_endless_one = size.compare("oeq", 1) & y.intrinsic("fabs").compare("oeq", math.inf)
-    return (y.compare("oeq", 0) | x.compare("oeq", 1) | is_endless_one).choose(1, result)
+    is_one_to_infinity = size.compare("oeq", 1) & y.intrinsic("fabs").compare("oeq", math.inf)
+    return (y.compare("oeq", 0) | x.compare("oeq", 1) | is_one_to_infinity).choose(1, result)

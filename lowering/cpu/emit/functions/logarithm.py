@@ -60,13 +60,12 @@ def log(x: Register) -> Register:
 def log1p(x: Register) -> Register:
     rounded = x + 1
     lost = (x - (rounded - 1)) / rounded
-    return rounded.compare("oeq", 1).choose(
-        x, log(rounded) + lost.compare("uno", lost).choose(0, lost)
-    )
+    is_tiny = rounded.compare("oeq", 1)
+    return is_tiny.choose(x, log(rounded) + lost.compare("uno", lost).choose(0, lost))
 
 
 def _log_of_sum(x: Register, less_one: Register) -> Register:
-    """`log1p(less_one)`, which is `log(2 * x)` for a large `x`, whose square can overflow."""
+    """`log1p(less_one)`. For a large `x`, where `less_one` can overflow, it is `log(2 * x)`."""
     is_large = x > 2.0 ** FORMATS[x.base].fraction_bits
     result = log1p(is_large.choose(x, less_one))
     return is_large.choose(result + math.log(2), result)
