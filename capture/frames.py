@@ -48,7 +48,7 @@ def owner_of(file: str) -> Owner:
 
 
 def user_source(at_least: Owner = Owner.USER, stop: FrameType | None = None) -> Source | None:
-    """The innermost line that `at_least` owns, or failing that the innermost library's."""
+    """The innermost line of user code (or of `at_least`), or else the innermost of a library."""
     frame: FrameType | None = sys._getframe(1)
     fallback = None
     while frame is not None and frame is not stop:
@@ -66,12 +66,12 @@ class OpSources:
     """Tells where each op comes from, when asked from within its dispatch."""
 
     def __init__(self, labels: Mapping[int, str]) -> None:
-        """`labels` names modules by their id."""
+        """`labels` maps the id of each module to its name."""
         self._labels = labels
         self._gradients: dict[int, Source] = {}
 
     def current(self) -> Source | None:
-        """An op of the backward pass has the source of its forward op."""
+        """The source of the op being dispatched. A gradient op gets that of its forward op."""
         running = internals.backward_sequence_number()
         source = None if running is None else self._gradients.get(running)
         source = source or _running_op(self._labels)
@@ -91,7 +91,7 @@ def _running_op(labels: Mapping[int, str]) -> Source | None:
         elif line is None and owner_of(code.co_filename) is not Owner.FRAMEWORK:
             line = frame
         elif line is None and code.co_name == "__torch_dispatch__":
-            dispatch = frame  # The outermost is the user's op, and the others its decomposition.
+            dispatch = frame  # The outermost is the user's op; inner ones are its decomposition.
         frame = frame.f_back
     if line is None:
         return None

@@ -67,7 +67,7 @@ def _record(
         if id(value) not in given:
             position = call.position(value)
             if value.requires_grad and id(value) in objects.seen:
-                # One autograd leaf, however the step reaches it.
+                # The step also reaches it as state, and a stand-in would be a second autograd leaf.
                 boundary.pinned.append((position, value))
                 given[id(value)] = value
             else:
@@ -109,7 +109,7 @@ def _differs(old: tuple[Any, list[Any]], new: tuple[Any, list[Any]]) -> bool:
 
 
 def _new_contents(container: Any, is_shared: bool) -> dict[Any, Any]:
-    """The step changed a copy, which is only right if it cannot also see the original."""
+    """What to store in an argument whose copy the step changed, if it cannot see the original."""
     table = refillable(container)
     if table is None or is_shared:
         raise PythonWriteError(
@@ -121,7 +121,7 @@ def _new_contents(container: Any, is_shared: bool) -> dict[Any, Any]:
 
 
 def parameter_names(function: Callable[..., Any], count: int | None = None) -> list[str]:
-    """Those of the first `count` positional arguments, or else all that it has."""
+    """The names of the first `count` positional arguments, or else of all the parameters."""
     try:
         target = function.forward if isinstance(function, nn.Module) else function
         parameters = list(inspect.signature(target).parameters.values())

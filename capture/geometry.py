@@ -12,8 +12,8 @@ def packed(view: Geometry, whole: Geometry) -> Geometry | None:
     if 0 in view.shape:
         return view
     if view.is_symbolic(*whole.shape) and whole.is_dense():
-        return view._replace(offset=view.offset - whole.offset)  # Binding checks its reach.
-    # Runs of memory, outermost first. Axes that continue one another form a single run.
+        return view._replace(offset=view.offset - whole.offset)  # Bounds are checked later.
+    # Runs of memory, outermost first. Axes that are contiguous with each other form one run.
     runs: list[tuple[int, int]] = []
     for axis in whole.moving_axes():
         count, stride = whole.shape[axis], whole.strides[axis]

@@ -22,7 +22,7 @@ __all__ = ["BatchNorm", "Op", "OpPacket", "without_dispatch_modes"]
 
 _C: Any = torch._C
 TensorBase: Any = _C.TensorBase
-"""Has the unpatched form of every Tensor method and attribute."""
+"""Tensor's C++ base class, which has the unpatched form of every method and attribute."""
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
 RUN_BACKWARD = "_engine_run_backward"
 TOTAL_NORM = "_get_total_norm"
@@ -179,13 +179,13 @@ def gradient_hooks(tensor: Tensor) -> dict[int, Any] | None:
     return tensor._backward_hooks
 
 
-def has_hooks(tensor: Tensor) -> bool:
+def has_hooks(tensor: Any) -> bool:
     return any(getattr(tensor, name) for name in TENSOR_HOOKS)
 
 
 @contextlib.contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
-    """Those of a caller, as `checkpoint` sets, are for real tensors only."""
+    """Removes the caller's hooks, such as `checkpoint`'s, which must not see captured tensors."""
     autograd, popped = _C._autograd, []
     try:
         while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
@@ -261,7 +261,7 @@ def outside_dispatch() -> Iterator[None]:
 
 
 def reasons_about_sizes(module_name: str) -> bool:
-    """Whether the module is one of torch's that ask whether a comparison holds for all sizes."""
+    """Whether it is one of torch's modules that handle symbolic sizes and expect SymBools."""
     return module_name.startswith(("torch._", "torch.fx."))
 
 
@@ -282,14 +282,14 @@ class _SizeOracle:
 def size_node_attribute(node: Any, name: str) -> Any:
     """The attributes of torch's own SymNode that its Python code reads."""
     found = {"shape_env": _SizeOracle, "expr": node, "_hint": None, "hint": None, "constant": None}
-    found["free_symbols"] = set()  # It has no unbacked ones, which is what kernels ask.
+    found["free_symbols"] = set()  # Kernels read this only to look for unbacked symbols.
     if name not in found:
         raise AttributeError(f"a named size has no attribute {name!r}")
     return found[name]
 
 
-def settle_before_patching() -> None:
-    """What torch sets up on first use must see its own attributes, and not our patches."""
+def finish_lazy_setup() -> None:
+    """Triggers torch's lazy set-up, which would otherwise cache our patches as its own."""
     torch.overrides.get_default_nowrap_functions()
-    if torch.__version__ < "2.14":  # Its meta kernels import Dynamo, which reads them all.
+    if torch.__version__ < "2.14":  # Its meta kernels import Dynamo, which scans torch.
         import torch._dynamo as _  # noqa: F401

@@ -11,7 +11,7 @@ from . import internals
 from .internals import Op
 
 aten = torch.ops.aten
-# They return views, but do not say so, to spare autograd the bookkeeping.
+# These return views, but their schemas hide that to spare autograd the bookkeeping.
 _UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
 _SYMBOLIC_TYPES = ("number", "Tensor")
 
@@ -64,13 +64,13 @@ def _input_types(op: Op) -> list[str]:
 
 
 def sibling(op: Op, name: str) -> Op | None:
-    """The pure overload of `name` that takes the arguments of `op`, less any `out`."""
+    """The pure overload of `name` that takes the arguments of `op`, apart from any `out`."""
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     wanted = _input_types(op)
     pure = [other for other in overloads if not signature(other).mutates]
     exact = [other for other in pure if _input_types(other) == wanted]
-    # A factory's `out=` form leaves out the options that the given tensor settles.
+    # A factory's `out=` form lacks options such as `dtype`, which it takes from `out`.
     longer = [other for other in pure if _input_types(other)[: len(wanted)] == wanted]
     return next(iter(exact + (longer if signature(op).has_out else [])), None)
 

@@ -161,7 +161,7 @@ def _description(example: CapturedTensor) -> Tensor:
 
 
 def _example(external: External) -> Tensor:
-    """Never the same object twice, since one example may serve for inputs that later differ."""
+    """A new tensor each time: two inputs that were given one example must not count as aliases."""
     real = external.real
     assert real is not None
     example = (
@@ -201,7 +201,7 @@ def _check_output(session: Session, position: int, value: Any) -> None:
 
 
 def _watch_variables(objects: ObjectWatcher, frame: FrameType) -> None:
-    """The variables are the block's own to rebind. The objects in them are watched."""
+    """Watches the objects in the block's variables. The block may rebind the variables freely."""
     objects.patch_globals(frame.f_globals)
     global_names, all_names = names_used(frame.f_code)
     objects.names_in_code |= all_names

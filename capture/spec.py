@@ -30,7 +30,7 @@ class Spec:
         self.shape, self.dtype, self.device = tuple(shape), dtype, torch.device(device)
 
     def example(self) -> Tensor:
-        """Capture never touches its memory."""
+        """An uninitialized tensor. Capture never reads it, so its pages are never touched."""
         return torch.empty(self.shape, dtype=self.dtype, device=self.device)
 
     def __repr__(self) -> str:

@@ -61,7 +61,7 @@ class BackwardPass:
     """The tensor inputs that have to stay unchanged until the backward pass, as in eager."""
     refusals: Sequence[Refusal]
     written_state: Sequence[int]
-    """The recipes of buffers that get a `grad_fn` from an in-place op. It only refuses."""
+    """The recipes of buffers that an in-place op gives a `grad_fn`, which raises if it is run."""
     behind_refusals: Sequence[int]
     """The recipes of all that a refused gradient might have reached."""
 

@@ -36,7 +36,7 @@ class _FromOutside(torch.autograd.Function):
 
 
 class GradientBoundary:
-    """Names each tensor by its index in `recipes`, to which it adds those for inputs."""
+    """Refers to each tensor by its index in `recipes`, and appends recipes for inputs."""
 
     def __init__(self, memory: TensorMemory, gradients: Gradients) -> None:
         self._memory, self._gradients = memory, gradients
@@ -78,12 +78,12 @@ class GradientBoundary:
         return None if external is None else (self._fetch(external), external.order)
 
     def all_that_require_grad(self) -> list[int]:
-        """What a refusal has to lead to: `autograd.grad` runs only what leads to its inputs."""
+        """All possible targets. A refusal needs an edge to each, or `autograd.grad` skips it."""
         found = [x for x in self._memory.externals.all if self._enters_with_grad(x)]
         return [*map(self._fetch, found), *self._returned_leaves.values()]
 
     def require_separate_writes(self) -> None:
-        """Autograd has not seen that two stand-ins are views of one tensor."""
+        """Refuses a write to memory that two inputs share, since autograd cannot see that."""
         externals = self._memory.externals
         for external in [x for x in externals.all if x.written]:
             sharing = [external, *externals.note_write(external)]
@@ -133,7 +133,7 @@ class GradientBoundary:
             self.roots.append((tensor, Root(index, kind, place.view.memory_order())))
 
     def _find_written(self) -> None:
-        """The inputs to which an in-place op has given a new history."""
+        """Finds the inputs to which an in-place op has given a new `grad_fn`."""
         for external in self._memory.externals.all:
             tensor = self._tensor_of(external) if external.written else None
             if tensor is None or tensor.grad_fn is None:

@@ -40,7 +40,7 @@ class History:
     """
 
     def __init__(self, memory: TensorMemory, roots: Mapping[int, Tensor], first_node: int) -> None:
-        """`roots` are given by their bits. A node older than `first_node` is the caller's."""
+        """`roots` is keyed by bit position. A node older than `first_node` is the caller's."""
         self._memory, self._roots, self._first_node = memory, roots, first_node
         self.sources: dict[Edge, Tensor] = {}
         """Where gradients end: leaves, and tensors that came with a history of their own."""
@@ -121,7 +121,7 @@ class History:
                         ready.append(child)
 
     def _require_unobserved(self) -> None:
-        """These were set on stand-ins, and would be missing on the caller's tensors."""
+        """Refuses hooks and `retain_grad` on stand-ins, which the caller's tensors would lack."""
         leaves = (x for x in self.sources.values() if isinstance(x, CapturedTensor))
         retains = any(root.retains_grad for root in self._roots.values())
         if retains or any(map(internals.has_hooks, leaves)):
@@ -164,7 +164,7 @@ class History:
 
 @contextlib.contextmanager
 def _muted(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """The hooks of the caller's tensors run in the caller's own backward pass, and only there."""
+    """Disables the hooks of the caller's tensors, which run in the caller's own backward pass."""
     tables = [(x, dict(x)) for x in map(internals.gradient_hooks, tensors) if x]
     for table, _ in tables:
         table.clear()

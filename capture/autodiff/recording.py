@@ -27,7 +27,7 @@ from .side_effects import recording_backward
 
 
 class BackwardRecording:
-    """Follows one capture. All methods run while it is suspended."""
+    """Adds a backward pass to one capture. All methods run while the capture is suspended."""
 
     def __init__(self, session: Session) -> None:
         self._session, self._memory = session, session.memory
@@ -84,7 +84,7 @@ class BackwardRecording:
         return placeholder, self._memory.new_tensor(value, view, place.device)
 
     def _run_all_that_can(self, tangents: Sequence[Tensor]) -> History:
-        """As in eager, a result that cannot be differentiated does no harm until that is tried."""
+        """Drops the roots whose backward pass fails. As in eager, they raise only when used."""
         roots = {i: tensor for i, (tensor, _) in enumerate(self._boundary.roots)}
         while roots:
             history = History(self._memory, roots, self._boundary.first_node)
@@ -109,7 +109,7 @@ class BackwardRecording:
         finally:
             for external in was_read:
                 external.was_read = True
-        # `& True` gives each a node of the backward pass, even if the forward pass has computed it.
+        # `& True` makes a node in the backward pass, even if the forward pass computed the flag.
         checks = recorder.checks[check_count:]
         self._checks = [dataclasses.replace(x, passed=x.passed & True) for x in checks]
         del recorder.checks[check_count:]
@@ -136,7 +136,7 @@ class BackwardRecording:
 
 
 def _is_rereadable(external: External, saved_by_eager: bool) -> bool:
-    """Eager forbids changing what it has saved, and nobody changes a parameter before backward."""
+    """Whether backward may read the input again: it is a parameter, or eager saves it too."""
     real, cell = external.real, external.cell
     if real is None or external.changed or cell.contents is not cell.initial:
         return False

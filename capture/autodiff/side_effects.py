@@ -1,10 +1,9 @@
-"""A recorded backward pass computes gradients and does nothing else."""
+"""Refuses a backward pass that does anything but compute gradients."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from ...ir.errors import CaptureError, PythonWriteError
 from ...ir.value import Value
@@ -17,11 +16,12 @@ from ..tracking.trackers import Trackers
 
 @contextlib.contextmanager
 def recording_backward(session: Session) -> Iterator[None]:
-    """Resumes a suspended capture. Whatever raises, the forward pass is left as it was."""
+    """Resumes a suspended capture. After an error, the forward pass is left as it was."""
     recorder, memory, trackers = session.recorder, session.memory, session.trackers
     externals = memory.externals.all
     written, check_count = [x.written for x in externals], len(recorder.checks)
-    python, grads = _python_writes(trackers), _gradient_records(trackers)
+    python = {(table, key): new for table, key, new in trackers.objects.changes()}
+    grads = _gradient_records(trackers)
     journal: dict[Cell, Value] = {}
     try:
         active.recorder, memory.journal = recorder, journal
@@ -37,8 +37,9 @@ def recording_backward(session: Session) -> Iterator[None]:
                 "compile the whole step with its backward() inside.",
                 user_source(),
             )
-        for place, (label, value) in _python_writes(trackers).items():
-            if place not in python or python[place][1] is not value:
+        for table, key, new in trackers.objects.changes():
+            if (table, key) not in python or python[table, key] is not new:
+                label = table.slot(key).label
                 raise PythonWriteError(
                     f"a hook or a custom function changes {label} during the backward pass, which "
                     "is compiled and runs no Python. Put the hook on a parameter, an argument or "
@@ -52,14 +53,6 @@ def recording_backward(session: Session) -> Iterator[None]:
         for cell, contents in journal.items():
             cell.contents = contents
         raise
-
-
-def _python_writes(trackers: Trackers) -> dict[tuple[int, Any], tuple[str, Any]]:
-    return {
-        (id(table), key): (table.slot(key).label, new)
-        for table in trackers.objects.tables
-        for key, _, new in table.changes()
-    }
 
 
 def _gradient_records(trackers: Trackers) -> set[int]:

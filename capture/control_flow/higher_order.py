@@ -169,7 +169,7 @@ def _while_loop(
 
 
 def _call(enclosure: Enclosure, function: Function, arguments: Sequence[Any]) -> Any:
-    """Tensors come back as clones, so that each has a node of its own within the enclosure."""
+    """Calls `function`, and clones its results so that each has its own autograd node inside."""
     return enclosure.run(
         lambda: map_leaves(
             function(*arguments), lambda x: x.clone() if isinstance(x, Tensor) else x
@@ -178,7 +178,7 @@ def _call(enclosure: Enclosure, function: Function, arguments: Sequence[Any]) ->
 
 
 class _WithGradient(torch.autograd.Function):
-    """Hands `results` on, as functions of the tensors that follow."""
+    """Returns `results` with a `grad_fn` that leads to the trailing tensors through `backward`."""
 
     @staticmethod
     def forward(ctx: Any, results: Any, needs_grad: Any, backward: Backward, *_: Tensor) -> Any:
@@ -204,7 +204,7 @@ def _attached(
 ) -> Sequence[Any]:
     if not sources:
         return results
-    # As views, since an enclosure around this one sees torch's functions and not `apply`.
+    # `view_as` lets an outer Enclosure substitute its leaves, since it cannot intercept `apply`.
     return _WithGradient.apply(results, needs_grad, backward, *(x.view_as(x) for x in sources))
 
 

@@ -21,13 +21,14 @@ from ..recording.recorder import Recorder
 from ..tensors.captured import CapturedTensor
 from ..tensors.cells import Cell
 from ..tensors.memory import TensorMemory
+from ..tracking.gradients import autograd_nodes
 from ..tracking.objects import ObjectWatcher
 
 
 @dataclass
 class Region:
     spans: list[range] = field(default_factory=list)
-    """The serials of its values. A gradient's region also has those of the code it derives from."""
+    """The serial numbers of its values. A gradient's region includes its forward code's."""
     checks: list[Check] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
 
@@ -58,7 +59,7 @@ class Region:
 def as_graphs(
     regions: Sequence[Region], leading: Sequence[Value] = ()
 ) -> tuple[list[Value], list[Graph]]:
-    """The outer values that any region reads, and for each a graph of `leading` and then those."""
+    """The outer values that the regions read, and graphs that take `leading` and then those."""
     walks = [region.walk() for region in regions]
     read = dict.fromkeys(x for _, outer in walks for x in outer if x not in leading)
     graphs = []
@@ -93,7 +94,7 @@ class Enclosure(TorchFunctionMode):
         )
 
     def stand_in(self, value: Any) -> Any:
-        """What stands for `value` within."""
+        """The object that the enclosed code sees in place of `value`."""
         if type(value) in (list, tuple):
             return type(value)(map(self.stand_in, value))
         if not isinstance(value, Tensor) or self._is_inner(value):
@@ -120,23 +121,20 @@ class Enclosure(TorchFunctionMode):
                 "Return the new value instead, and store it afterwards.",
                 user_source(),
             )
-        for table in self._objects.tables:
-            for key, _, new in table.changes():
-                kept = (x for x in self._objects.captured_within(new) if isinstance(x, Tensor))
-                if any(map(self._is_inner, kept)):
-                    raise PythonWriteError(
-                        f"a function given to {self._construct} stores a tensor in "
-                        f"{table.slot(key).label}. Return it instead, and store it afterwards.",
-                        user_source(),
-                    )
+        for table, key, new in self._objects.changes():
+            kept = (x for x in self._objects.captured_within(new) if isinstance(x, Tensor))
+            if any(map(self._is_inner, kept)):
+                raise PythonWriteError(
+                    f"a function given to {self._construct} stores a tensor in "
+                    f"{table.slot(key).label}. Return it instead, and store it afterwards.",
+                    user_source(),
+                )
         return result
 
     def sources_of(self, results: Iterable[Any]) -> list[tuple[Tensor, Tensor]]:
         """Each outer tensor that gradients of `results` flow to, with the leaf that replaced it."""
-        roots = [x.grad_fn for x in results if isinstance(x, Tensor) and x.grad_fn is not None]
-        pending, seen, reached = roots, set(roots), set()
-        while pending:
-            node = pending.pop()
+        reached = set()
+        for node in autograd_nodes(x.grad_fn for x in results if isinstance(x, Tensor)):
             if (leaf := internals.accumulated_leaf(node)) is not None:
                 if not self._is_inner(leaf):
                     raise CaptureError(
@@ -145,7 +143,4 @@ class Enclosure(TorchFunctionMode):
                         user_source(),
                     )
                 reached.add(id(leaf))
-            fresh = {child for child, _ in node.next_functions if child is not None} - seen
-            seen |= fresh
-            pending += fresh
         return [pair for pair in self._pairs.values() if id(pair[1]) in reached]

@@ -28,8 +28,10 @@ class Call:
     def __init__(self, memory: TensorMemory, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
         self.memory, self.op, self.signature = memory, op, signature(op)
         parameters = self.signature.parameters
-        self.args = tuple(map(_settled, args, parameters))
-        self.kwargs = {x.name: _settled(kwargs[x.name], x) for x in parameters if x.name in kwargs}
+        self.args = tuple(map(_plain_if_size, args, parameters))
+        self.kwargs = {
+            x.name: _plain_if_size(kwargs[x.name], x) for x in parameters if x.name in kwargs
+        }
 
     def tensors(self, leaving_out: str = "") -> list[Tensor]:
         given = (*self.args, *(x for name, x in self.kwargs.items() if name != leaving_out))
@@ -95,12 +97,12 @@ class Call:
         return self.memory.new_tensor(value, described.view._replace(offset=0), device)
 
 
-def _settled(value: Any, parameter: schemas.Parameter) -> Any:
-    """A symbolic number can be data, but not a size or an axis."""
+def _plain_if_size(value: Any, parameter: schemas.Parameter) -> Any:
+    """Makes a symbolic number plain where the op takes a size or an axis."""
     if parameter.takes_symbolic:
         return value
     if isinstance(value, list):
-        return [_settled(item, parameter) for item in value]
+        return [_plain_if_size(item, parameter) for item in value]
     return for_shape(value)
 
 

@@ -60,7 +60,7 @@ def record_fallback(call: Call) -> Any:
         all_passed(recorder.checks),
     )
     if is_custom or not values:
-        # It may have effects of its own. As a check it runs once, in order, whether used or not.
+        # It may have side effects. A check makes it run once and in order, even if it is unused.
         recorder.checks.append(Check(was_called, _WAS_SKIPPED, source=user_source()))
     for target, value in zip(targets, values[len(kept) :], strict=True):
         call.memory.write(target, value)
@@ -82,7 +82,7 @@ def all_passed(checks: Sequence[Check]) -> Value:
     for check in reversed(checks):
         passed &= check.passed
         if check.message is _WAS_SKIPPED and check.passed.operands[0].op == "foreign":
-            break  # It stands for all the checks before it.
+            break  # That op ran only if all earlier checks passed.
     return passed
 
 
@@ -92,7 +92,7 @@ class _Operands:
     def __init__(self, call: Call) -> None:
         self._call = call
         self.values: list[Value] = []
-        # One operand for one view of memory, so that the kernel sees it as one tensor.
+        # Equal views share one operand, so that the kernel sees them as one tensor.
         self._indices: dict[tuple[Place, bool, bool], int] = {}
 
     def add(self, value: Value) -> int:
@@ -119,7 +119,7 @@ class _Operands:
         return argument
 
     def require_apart(self, targets: Sequence[Tensor]) -> None:
-        """The kernel writes to copies, and so would not see its writes through another view."""
+        """Refuses overlapping arguments: the kernel gets copies, which would not see its writes."""
         for target, ((place, *_), index) in itertools.product(targets, self._indices.items()):
             if index != self.index_of(target) and _overlap(self._call.memory.place(target), place):
                 raise _refusal(self._call, "it writes to memory that another argument also views")
@@ -173,7 +173,7 @@ def _aliased_argument(call: Call, bound: Sequence[Any], alias: Any) -> Any:
 
 
 def _new_tensors(call: Call, per_return: Sequence[Any], aliases: Sequence[Any]) -> dict[int, Meta]:
-    """By their position among the leaves of the kernel's result."""
+    """The results that are not arguments, by their position in the kernel's flattened result."""
 
     def metas(item: Any) -> list[Any]:
         return [y for x in item for y in metas(x)] if isinstance(item, list) else [item]

@@ -49,6 +49,7 @@ class RecordingMode(internals.DispatchMode):
         return self._record(Call(self._memory, op, args, kwargs or {}))
 
     def _record(self, call: Call) -> Any:
+        """Tries each way to give the op a meaning, in the order that `rules/table.py` gives."""
         op, traits = call.op, call.signature
         if call.kwargs.get("generator") is not None:
             require_default_generator(call.kwargs["generator"])
@@ -89,7 +90,7 @@ class RecordingMode(internals.DispatchMode):
             self._open_prims.remove(call.op)
 
     def _unshared(self, call: Call, result: Any) -> Any:
-        """A kernel returns new memory, where its decomposition may hand back an argument."""
+        """Clones a decomposition's result if it aliases an argument, as the kernel's would not."""
         if isinstance(result, list | tuple):
             return [self._unshared(call, item) for item in result]
         if not isinstance(result, Tensor):
@@ -101,7 +102,7 @@ class RecordingMode(internals.DispatchMode):
         return result
 
     def _refuse_partial_overlap(self, call: Call) -> None:
-        """As eager does, for the ops whose result would depend on the order of their writes."""
+        """Raises as eager does if an input overlaps the output, so that write order matters."""
         target = next(x for x in call.signature.parameters if x.written)
         written = self._memory.place(call.kwargs[target.name] if target.is_out else call.args[0])
         for other in call.tensors(leaving_out=target.name):
@@ -219,12 +220,12 @@ class RecordingMode(internals.DispatchMode):
 
 
 def _casts_into_out(op: Op) -> bool:
-    """Most other kernels refuse an `out` of another dtype, and some compute in that dtype."""
+    """Whether eager casts the result to `out`'s dtype. Other ops refuse it or compute in it."""
     return torch.Tag.pointwise in op.tags or op.overloadpacket in (aten.cat, aten.stack)
 
 
 def _as_sizes(value: Any) -> Any:
-    """A rule gets a named size as it gets any other: as what goes into a shape."""
+    """Unwraps symbolic sizes into the IR's expressions, which a rule can put in a shape."""
     if isinstance(value, list):
         return list(map(_as_sizes, value))
     return value if (size := size_of(value)) is None else size

@@ -36,7 +36,7 @@ def capture_dynamic(
 ) -> DynamicGraph:
     call = Flattened(args, kwargs)
     axes = named_axes(dynamic, function, args, kwargs, call, strict)
-    if not strict:  # A graph for an empty tensor is another graph, so that size is left as it is.
+    if not strict:  # Empty tensors need a graph of their own, so a size of 0 stays unnamed.
         empty = {x.name for x in axes if call.tensors[x.position].shape[x.axis] == 0}
         axes = [x for x in axes if x.name not in empty]
     try:
@@ -61,12 +61,12 @@ class _Search:
         self._cases: list[Case] = []
 
     def cases(self, example: dict[str, int]) -> list[Case]:
-        # Code treats a size of 1 specially, so that is no example of the others.
+        # PyTorch treats a size of 1 specially, so first record the general case at size 2.
         if 1 in example.values():
             self._try({name: max(size, 2) for name, size in example.items()})
         if not self._serves(example):
             self._cases.append(self._for_example(example))
-        for case in self._cases:  # It grows.
+        for case in self._cases:  # `_try` appends to this list as it goes.
             for name in example:
                 one, two = ({**case.dimensions.example, name: size} for size in (1, 2))
                 is_about_one = not case.dimensions.broken(two) and not self._serves(one)
@@ -78,14 +78,14 @@ class _Search:
         return any(not case.dimensions.broken(sizes) for case in self._cases)
 
     def _try(self, sizes: dict[str, int]) -> None:
-        """These sizes are our own idea, and the function may well refuse them."""
+        """Records at sizes that the user did not give, so an error only means one case fewer."""
         try:
             self._cases.append(self._case(sizes))
         except Exception as error:
             logger.info("no capture for %s: %s", sizes, error)
 
     def _for_example(self, sizes: dict[str, int]) -> Case:
-        """Where code cannot take a named size, the dimension is fixed and all else goes on."""
+        """Records at the example's sizes. If a named size raises, fixes it and tries again."""
         try:
             return self._case(sizes)
         except Exception as error:

@@ -25,7 +25,7 @@ def _error(problem: str) -> CaptureError:
 
 
 def checked(dynamic: Any) -> Declaration | None:
-    """A copy, which the user's later changes do not reach. None if it names nothing."""
+    """Validates `dynamic=` and returns a deep copy of it, or None if it names nothing."""
     if dynamic is None:
         return None
     if not isinstance(dynamic, Mapping) or not all(
@@ -76,7 +76,7 @@ def named_axes(
 def _within(
     value: Any, entries: Mapping[Any, Any], label: str
 ) -> Iterator[tuple[Tensor, int, str, str]]:
-    """An axis is that of every tensor in a container. A nested mapping picks one of its items."""
+    """An axis applies to every tensor in a container. A nested mapping picks one of its items."""
     for key, entry in entries.items():
         if isinstance(entry, Mapping):
             yield from _within(_item(value, key, label), entry, f"{label}[{key!r}]")

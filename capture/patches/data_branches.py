@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from .. import internals
+from ..rules.operands import require_at_run_time
 from ..tensors.captured import CapturedTensor
 from . import tensor_values
-from .kernels.composites import require
 
 _RAISE_IF_TRUE = {
     ("torch.nn.functional", "gaussian_nll_loss"): "var has negative entry/entries",
@@ -24,13 +24,13 @@ _CONSTRAINT = ("torch.distributions.constraints", "check")
 
 
 def truth(original: Any, flag: Tensor) -> bool:
-    # Told by the caller, because that function may have been imported by name before any patch.
+    # The calling function is recognized and not patched, as it may have been imported by name.
     caller = None if internals.is_transformed(flag) else _caller()
     if caller == _CONSTRAINT:
         return _validate(flag)
     if caller not in _RAISE_IF_TRUE:
         return tensor_values.convert(original, flag)
-    require(~flag, _RAISE_IF_TRUE[caller])
+    require_at_run_time(~flag, _RAISE_IF_TRUE[caller])
     return False
 
 
@@ -45,7 +45,9 @@ def is_compiling(original: Any) -> bool:
 
 
 def _validate(valid: Tensor) -> bool:
-    require(valid, "a distribution was given a parameter or a sample outside its constraint")
+    require_at_run_time(
+        valid, "a distribution was given a parameter or a sample outside its constraint"
+    )
     return True
 
 

@@ -75,7 +75,7 @@ def step_if_finite(_: Any, __: Any, optimizer: Any, state: Any, *args: Any, **kw
         if new_entry is not old_entry:
             entry.container()[entry.key] = _either(tracked, skipped, old_entry, new_entry)
     flag = tracked.first_flag
-    # A skipped first step leaves the seeds, which the next call takes for the state of a later one.
+    # A skipped first step still creates the state, so the next step would not count as the first.
     if flag and flag.value in ancestors(list(after.values())) and not _starts_from_zeros(optimizer):
         require_at_run_time(
             ops.eq(flag.value, 0) | ~skipped,
@@ -90,7 +90,7 @@ def _initial(external: External) -> Value:
 
 
 def _either(tracked: TrackedOptimizer, skipped: Value, old: Any, new: Any) -> Any:
-    """For an entry that the step has rebound."""
+    """Selects between the old and the new value of a state entry that the step has rebound."""
     memory = tracked.memory
     if isinstance(old, Tensor) and isinstance(new, Tensor) and old.shape == new.shape:
         place = memory.place(new)

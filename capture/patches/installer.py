@@ -33,7 +33,7 @@ def installed() -> Iterator[None]:
     global _captures
     with _lock:
         if _captures == 0:
-            internals.settle_before_patching()
+            internals.finish_lazy_setup()
             _register_kernels()
             _set_attributes()
         _captures += 1

@@ -48,202 +48,148 @@ _OUT_FORMS = [
     *(getattr(aten.linalg_matrix_rank, x) for x in _RANK_FORMS),
 ]
 
+# fmt: off
 PATCHES: dict[Attribute | Kernel, str] = {
     # Values that pass between tensors and Python.
-    Function(Tensor, "item", tensor_values.item): (
-        "Gives a symbolic number, so that the graph does not freeze the value."
-    ),
-    Function(Tensor, "__float__ __int__ __complex__ __index__", tensor_values.convert): (
-        "Python needs a plain number: guards it if the host knows it, and raises if it is data."
-    ),
-    Function(Tensor, "tolist", tensor_values.tolist): (
-        "The original reads memory without an op, and would freeze what it finds."
-    ),
-    Function(Tensor, "numpy __dlpack__ __reduce_ex__", tensor_values.refuse_export): (
-        "Data that leaves torch would be used where capture cannot see it."
-    ),
-    Function((torch, Tensor), "equal", tensor_values.equal): (
-        "Gives a symbolic bool, where the original can only return a plain one."
-    ),
-    Function((torch, Tensor), "allclose", tensor_values.allclose): (
-        "Gives a symbolic bool, where the original can only return a plain one."
-    ),
-    Function(torch, "tensor as_tensor", tensor_values.from_data): (
-        "The originals would freeze symbolic numbers, tensors in lists and long-lived arrays."
-    ),
-    Function(Tensor, "new_tensor", tensor_values.new_tensor): (
-        "The original would bypass the patch of torch.tensor."
-    ),
+    Function(Tensor, "item", tensor_values.item):
+        "Gives a symbolic number, so that the graph does not freeze the value.",
+    Function(Tensor, "__float__ __int__ __complex__ __index__", tensor_values.convert):
+        "Python needs a plain number: guards it if the host knows it, and raises if it is data.",
+    Function(Tensor, "tolist", tensor_values.tolist):
+        "The original reads memory without an op, and would freeze what it finds.",
+    Function(Tensor, "numpy __dlpack__ __reduce_ex__", tensor_values.refuse_export):
+        "Data that leaves torch would be used where capture cannot see it.",
+    Function((torch, Tensor), "equal", tensor_values.equal):
+        "Gives a symbolic bool, where the original can only return a plain one.",
+    Function((torch, Tensor), "allclose", tensor_values.allclose):
+        "Gives a symbolic bool, where the original can only return a plain one.",
+    Function(torch, "tensor as_tensor", tensor_values.from_data):
+        "The originals would freeze symbolic numbers, tensors in lists and long-lived arrays.",
+    Function(Tensor, "new_tensor", tensor_values.new_tensor):
+        "The original would bypass the patch of torch.tensor.",
+
     # Symbolic numbers.
-    Attribute(math, number_functions.MATH_NAMES, number_functions.math_function): (
-        "The originals would convert a symbolic number to a float, and so freeze it."
-    ),
-    Global(math, number_functions.MATH_NAMES, number_functions.math_function): (
-        "A module that says `from math import sqrt` holds the unpatched function."
-    ),
-    Global(builtins, "max min", number_functions.extreme): (
-        "The originals would branch on a comparison of symbolic numbers."
-    ),
-    Global(builtins, "len", number_functions.length): (
-        "The original must return an int, which would fix a named dimension."
-    ),
-    Attribute(SYMBOLIC, "__init__", adopting_sizes): (
-        "torch's C++ hands sizes to Python in its own classes, which lack our arithmetic."
-    ),
+    Attribute(math, number_functions.MATH_NAMES, number_functions.math_function):
+        "The originals would convert a symbolic number to a float, and so freeze it.",
+    Global(math, number_functions.MATH_NAMES, number_functions.math_function):
+        "A module that says `from math import sqrt` holds the unpatched function.",
+    Global(builtins, "max min", number_functions.extreme):
+        "The originals would branch on a comparison of symbolic numbers.",
+    Global(builtins, "len", number_functions.length):
+        "The original must return an int, which would fix a named dimension.",
+    Attribute(SYMBOLIC, "__init__", adopting_sizes):
+        "torch's C++ hands sizes to Python in its own classes, which lack our arithmetic.",
+
     # Branches on data.
-    Function(Tensor, "__bool__", data_branches.truth): (
-        "Like float(), except that PyTorch's own `if bad: raise` becomes a check at run time."
-    ),
-    Function(torch, internals.IS_ALL_TRUE, data_branches.is_all_true): (
-        "Turns the argument validation of torch.distributions into a check at run time."
-    ),
-    Function(torch.compiler, "is_compiling", data_branches.is_compiling): (
-        "Libraries avoid branching on data when it is true."
-    ),
-    Function(internals.HIGHER_ORDER_UTILS, internals.HIGHER_ORDER_ENTRY, record_higher_order): (
-        "torch.cond and torch.while_loop would hand their functions to Dynamo."
-    ),
+    Function(Tensor, "__bool__", data_branches.truth):
+        "Like float(), except that PyTorch's own `if bad: raise` becomes a check at run time.",
+    Function(torch, internals.IS_ALL_TRUE, data_branches.is_all_true):
+        "Turns the argument validation of torch.distributions into a check at run time.",
+    Function(torch.compiler, "is_compiling", data_branches.is_compiling):
+        "Libraries avoid branching on data when it is true.",
+    Function(internals.HIGHER_ORDER_UTILS, internals.HIGHER_ORDER_ENTRY, record_higher_order):
+        "torch.cond and torch.while_loop would hand their functions to Dynamo.",
+
     # Autograd.
-    Attribute(Tensor, "grad", autograd.grad_property): (
-        "A read of .grad is guarded and a write is replayed, and neither is an op."
-    ),
-    Attribute(Tensor, "requires_grad", autograd.requires_grad_property): (
-        "A change of the flag is undone after capture and replayed on each call."
-    ),
-    Function(Tensor, "requires_grad_", autograd.set_requires_grad): (
-        "A change of the flag is undone after capture and replayed on each call."
-    ),
-    Attribute(Tensor, "data", autograd.data_property): (
-        "Assigning to .data would swap a real tensor's storage for one that has no data."
-    ),
-    Function(torch.autograd, internals.RUN_BACKWARD, autograd.run_backward): (
-        "The engine writes .grad from C++, so its leaves have to be found beforehand."
-    ),
-    Function(nn.Module, "zero_grad", autograd.zero_module_grads): (
-        "The original tests `grad is not None`, which would make the first call a separate graph."
-    ),
-    Function(Optimizer, "zero_grad", autograd.zero_optimizer_grads): (
-        "The original tests `grad is not None`, which would make the first call a separate graph."
-    ),
+    Attribute(Tensor, "grad", autograd.grad_property):
+        "A read of .grad is guarded and a write is replayed, and neither is an op.",
+    Attribute(Tensor, "requires_grad", autograd.requires_grad_property):
+        "A change of the flag is undone after capture and replayed on each call.",
+    Function(Tensor, "requires_grad_", autograd.set_requires_grad):
+        "A change of the flag is undone after capture and replayed on each call.",
+    Attribute(Tensor, "data", autograd.data_property):
+        "Assigning to .data would swap a real tensor's storage for one that has no data.",
+    Function(torch.autograd, internals.RUN_BACKWARD, autograd.run_backward):
+        "The engine writes .grad from C++, so its leaves have to be found beforehand.",
+    Function(nn.Module, "zero_grad", autograd.zero_module_grads):
+        "The original tests `grad is not None`, which would make the first call a separate graph.",
+    Function(Optimizer, "zero_grad", autograd.zero_optimizer_grads):
+        "The original tests `grad is not None`, which would make the first call a separate graph.",
+
     # Modules and iterators.
-    Attribute(nn.Module, "__getattribute__", objects.attribute_reader): (
-        "The attributes that the step reads are guarded."
-    ),
-    Function(nn.Module, "__setattr__", objects.set_attribute): (
-        "The attributes that the step assigns are replayed, even if their value did not change."
-    ),
-    Function(_LAZY, "materialize", objects.refuse_lazy_module): (
-        "A lazy module would be left with parameters that have no data."
-    ),
-    Function(internals.BatchNorm, "forward", objects.batch_norm): (
-        "With momentum=None, the original calls float() on the count of batches."
-    ),
-    Global(builtins, "next", objects.checked_next): (
-        "A batch that the step takes from an outer iterator would be frozen into the graph."
-    ),
+    Attribute(nn.Module, "__getattribute__", objects.attribute_reader):
+        "The attributes that the step reads are guarded.",
+    Function(nn.Module, "__setattr__", objects.set_attribute):
+        "The attributes that the step assigns are replayed, even if their value did not change.",
+    Function(_LAZY, "materialize", objects.refuse_lazy_module):
+        "A lazy module would be left with parameters that have no data.",
+    Function(internals.BatchNorm, "forward", objects.batch_norm):
+        "With momentum=None, the original calls float() on the count of batches.",
+    Global(builtins, "next", objects.checked_next):
+        "A batch that the step takes from an outer iterator would be frozen into the graph.",
+
     # Optimizers.
-    Attribute(Optimizer, _OPTIMIZER_TABLES, optimizers.tracking_property): (
-        "The first use of an optimizer starts its tracking, however the step has reached it."
-    ),
-    Function(Optimizer, "__init__", optimizers.create): (
-        "An optimizer that the step makes starts afresh on each call, and is not tracked."
-    ),
-    Function(LRScheduler, "__setattr__", optimizers.set_scheduler_attribute): (
-        "A scheduler that is stepped inside the step would move only once, so that is refused."
-    ),
-    Function(LRScheduler, "get_last_lr", optimizers.last_rates): (
-        "The original returns the scheduler's own copy of the rates, which would be frozen."
-    ),
-    Function(AveragedModel, "update_parameters", optimizers.update_average): (
-        "The original branches on whether this is its first update."
-    ),
-    Function(GradScaler, internals.SCALER_START, grad_scaler.start): (
-        "Creates the scale as a real tensor, so that one graph serves the first call and the rest."
-    ),
-    Function(GradScaler, "step", grad_scaler.step): (
-        "A fused optimizer would skip the step by itself, but capture records the plain update."
-    ),
-    Function(GradScaler, internals.SCALER_STEP_IF_FINITE, grad_scaler.step_if_finite): (
-        "The original branches on whether a gradient overflowed."
-    ),
-    Function(GradScaler, "update", grad_scaler.update): (
-        "Guards the scaler's settings, and leaves its bookkeeping out of the replayed writes."
-    ),
+    Attribute(Optimizer, _OPTIMIZER_TABLES, optimizers.tracking_property):
+        "The first use of an optimizer starts its tracking, however the step has reached it.",
+    Function(Optimizer, "__init__", optimizers.create):
+        "An optimizer that the step makes starts afresh on each call, and is not tracked.",
+    Function(LRScheduler, "__setattr__", optimizers.set_scheduler_attribute):
+        "A scheduler that is stepped inside the step would move only once, so that is refused.",
+    Function(LRScheduler, "get_last_lr", optimizers.last_rates):
+        "The original returns the scheduler's own copy of the rates, which would be frozen.",
+    Function(AveragedModel, "update_parameters", optimizers.update_average):
+        "The original branches on whether this is its first update.",
+    Function(GradScaler, internals.SCALER_START, grad_scaler.start):
+        "Creates the scale as a real tensor, so that one graph serves the first call and the rest.",
+    Function(GradScaler, "step", grad_scaler.step):
+        "A fused optimizer would skip the step by itself, but capture records the plain update.",
+    Function(GradScaler, internals.SCALER_STEP_IF_FINITE, grad_scaler.step_if_finite):
+        "The original branches on whether a gradient overflowed.",
+    Function(GradScaler, "update", grad_scaler.update):
+        "Guards the scaler's settings, and leaves its bookkeeping out of the replayed writes.",
+
     # Randomness.
-    Attribute(torch.random, "default_generator", randomness.default_generator): (
-        "Catches torch.manual_seed and torch.get_rng_state, under whatever name they are called."
-    ),
-    Function(_CUDA, "manual_seed manual_seed_all seed seed_all", randomness.refuse_seeding): (
-        "Seeding would happen only once, at capture."
-    ),
-    Function(_CUDA, "get_rng_state", randomness.get_state): (
-        "Checkpointing saves each device's generator, but a graph has one seed for all devices."
-    ),
-    Function(_CUDA, "set_rng_state", randomness.set_state): (
-        "Checkpointing restores each device's generator, to repeat the draws of the forward pass."
-    ),
-    Attribute((random, numpy.random), randomness.global_draws, randomness.checked_draw): (
-        "A draw would be frozen into the graph. Another thread's must not count as the step's."
-    ),
-    Function(numpy.random, "default_rng", randomness.new_generator): (
-        "The draws of a generator with no seed would be frozen into the graph."
-    ),
+    Attribute(torch.random, "default_generator", randomness.default_generator):
+        "Catches torch.manual_seed and torch.get_rng_state, under whatever name they are called.",
+    Function(_CUDA, "manual_seed manual_seed_all seed seed_all", randomness.refuse_seeding):
+        "Seeding would happen only once, at capture.",
+    Function(_CUDA, "get_rng_state", randomness.get_state):
+        "Checkpointing saves each device's generator, but a graph has one seed for all devices.",
+    Function(_CUDA, "set_rng_state", randomness.set_state):
+        "Checkpointing restores each device's generator, to repeat the draws of the forward pass.",
+    Attribute((random, numpy.random), randomness.global_draws, randomness.checked_draw):
+        "A draw would be frozen into the graph. Another thread's must not count as the step's.",
+    Function(numpy.random, "default_rng", randomness.new_generator):
+        "The draws of a generator with no seed would be frozen into the graph.",
+
     # ATen ops that have to be caught above autograd.
-    Kernel([aten.one_hot.default], composites.one_hot): (
-        "Under a dispatch mode the original skips its range check, and gives a row of zeros."
-    ),
-    Kernel([aten.istft.default], composites.istft): (
-        "The original branches on data to reject a window whose overlap-add has a zero."
-    ),
-    Kernel([aten.ctc_loss.IntList], composites.ctc_loss): (
-        "For the mean, the original fills a tensor of the lengths through its address."
-    ),
-    Kernel([aten.tensor_split.tensor_indices_or_sections], composites.tensor_split): (
-        "The original reads the positions through their address, even if the host knows them."
-    ),
-    Kernel([aten.cov.default], composites.weighted_covariance): (
-        "The original branches on data to validate the weights."
-    ),
-    Kernel([aten.index_fill.int_Tensor], composites.index_fill): (
-        "The gradient formula for the value calls unique, whose shape depends on data."
-    ),
-    Kernel([aten.index_fill_.int_Tensor], composites.index_fill_): (
-        "The gradient formula for the value calls unique, whose shape depends on data."
-    ),
-    Kernel(_OUT_FORMS, composites.into_out, takes_op=True): (
-        "Under a dispatch mode the originals leave `out` unwritten, or change its strides."
-    ),
-    Kernel(_INTERPOLATIONS, composites.interpolate, takes_op=True): (
-        "The originals compute the output size with plain ints, which would fix a named dimension."
-    ),
-    Kernel(list(recurrent.CELLS), recurrent.layers, takes_op=True): (
-        "The originals would fix a named batch size, and cuDNN reads the addresses of the weights."
-    ),
-    Kernel([aten.scaled_dot_product_attention.default], attention.attention): (
-        "Keeps attention one op on a GPU and with dropout, where the original would split it up."
-    ),
-    Kernel([aten.index.Tensor], masked_selection.index): (
-        "The length of x[mask] depends on data, so it is held at full length beside its mask."
-    ),
-    Kernel([aten.masked_select.default], masked_selection.masked_select): (
-        "Becomes x[mask], so that it is held in the same way."
-    ),
-    Kernel([aten.index_put.default], masked_selection.put_differentiably): (
-        "In `x[mask] = token`, the gradient formula for the token would select by the mask."
-    ),
-    Kernel([aten.index_put_.default], masked_selection.put_in_place): (
-        "In `x[mask] = token`, the gradient formula for the token would select by the mask."
-    ),
-    Kernel([aten.narrow.Tensor, aten.narrow.default], indexed_views.narrow): (
-        "A view whose start depends on data has no fixed offset, and becomes a gather."
-    ),
-    Kernel([aten.item.default], indexed_views.item): (
-        "In x[i], PyTorch reads a 0-d tensor i as a C integer. This keeps the tensor for select."
-    ),
-    Kernel([aten.select.int], indexed_views.select): (
-        "A view whose index depends on data has no fixed offset, and becomes a gather."
-    ),
-    Kernel([aten.copy_.default], indexed_views.copy): (
-        "Autograd takes such a gathered view for a copy, and has to be told of a write through it."
-    ),
+    Kernel([aten.one_hot.default], composites.one_hot):
+        "Under a dispatch mode the original skips its range check, and gives a row of zeros.",
+    Kernel([aten.istft.default], composites.istft):
+        "The original branches on data to reject a window whose overlap-add has a zero.",
+    Kernel([aten.ctc_loss.IntList], composites.ctc_loss):
+        "For the mean, the original fills a tensor of the lengths through its address.",
+    Kernel([aten.tensor_split.tensor_indices_or_sections], composites.tensor_split):
+        "The original reads the positions through their address, even if the host knows them.",
+    Kernel([aten.cov.default], composites.weighted_covariance):
+        "The original branches on data to validate the weights.",
+    Kernel([aten.index_fill.int_Tensor], composites.index_fill):
+        "The gradient formula for the value calls unique, whose shape depends on data.",
+    Kernel([aten.index_fill_.int_Tensor], composites.index_fill_):
+        "The gradient formula for the value calls unique, whose shape depends on data.",
+    Kernel(_OUT_FORMS, composites.into_out, takes_op=True):
+        "Under a dispatch mode the originals leave `out` unwritten, or change its strides.",
+    Kernel(_INTERPOLATIONS, composites.interpolate, takes_op=True):
+        "The originals compute the output size with plain ints, which would fix a named dimension.",
+    Kernel(list(recurrent.CELLS), recurrent.layers, takes_op=True):
+        "The originals would fix a named batch size, and cuDNN reads the addresses of the weights.",
+    Kernel([aten.scaled_dot_product_attention.default], attention.attention):
+        "Keeps attention one op on a GPU and with dropout, where the original would split it up.",
+    Kernel([aten.index.Tensor], masked_selection.index):
+        "The length of x[mask] depends on data, so it is held at full length beside its mask.",
+    Kernel([aten.masked_select.default], masked_selection.masked_select):
+        "Becomes x[mask], so that it is held in the same way.",
+    Kernel([aten.index_put.default], masked_selection.put_differentiably):
+        "In `x[mask] = token`, the gradient formula for the token would select by the mask.",
+    Kernel([aten.index_put_.default], masked_selection.put_in_place):
+        "In `x[mask] = token`, the gradient formula for the token would select by the mask.",
+    Kernel([aten.narrow.Tensor, aten.narrow.default], indexed_views.narrow):
+        "A view whose start depends on data has no fixed offset, and becomes a gather.",
+    Kernel([aten.item.default], indexed_views.item):
+        "In x[i], PyTorch reads a 0-d tensor i as a C integer. This keeps the tensor for select.",
+    Kernel([aten.select.int], indexed_views.select):
+        "A view whose index depends on data has no fixed offset, and becomes a gather.",
+    Kernel([aten.copy_.default], indexed_views.copy):
+        "Autograd takes such a gathered view for a copy, and has to be told of a write through it.",
 }
+# fmt: on

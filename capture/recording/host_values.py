@@ -1,7 +1,8 @@
 """Values that Python may look at during capture, because the host can compute them before a call.
 
-These are the functions of constants, hyperparameters and step counters. Looking at one that can
-change adds a condition, which is checked on every call.
+The host is the Python process, as opposed to the compiled program. It knows the values that depend
+only on constants, hyperparameters and step counters. Looking at one that can change adds a guard,
+called a condition, which is checked before every call.
 """
 
 from __future__ import annotations
@@ -83,7 +84,7 @@ class HostValues:
         return is_known and value not in self._varying and value not in self._sized
 
     def decide(self, value: Value, capture_id: int) -> Array:
-        """Like `peek`, for when Python is about to depend on the answer."""
+        """The contents of `value`, for Python to depend on. Guards them; raises for data."""
         array = self.peek(value)
         if array is None:
             raise no_value(capture_id)

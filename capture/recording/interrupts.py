@@ -9,7 +9,10 @@ from ..frames import Owner, owner_of
 
 
 class InterruptedBetweenOps(Uninterrupted):
-    """For a capture, which must stay interruptible, but not while it has torch's modes switched."""
+    """Holds Ctrl-C until the next op, unless it lands in the user's code or is pressed twice.
+
+    Elsewhere it could strike while torch's dispatch modes are half switched.
+    """
 
     __slots__ = ()
 

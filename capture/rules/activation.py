@@ -50,7 +50,7 @@ def silu_backward(out: TensorType, *operands: Value) -> Value:
 
 
 def _gelu_gate(x: Value, approximate: str) -> Value:
-    """Twice the normal distribution function, less one."""
+    """2 * cdf(x) - 1, for the standard normal distribution."""
     if approximate == "tanh":
         return ops.tanh(_TANH_SCALE * (x + _TANH_CUBIC * (x * x * x)))
     return ops.erf(x * math.sqrt(0.5))

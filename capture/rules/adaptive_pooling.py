@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
+from functools import partial
 from typing import Any
 
 from ...ir import ops
@@ -40,7 +40,7 @@ def fractional_max(
     for axis, (length, taps, outputs) in enumerate(
         zip(x.shape[-count:], size, pooled, strict=True)
     ):
-        # Two dimensions take their samples from the last axis to the first, and three in order.
+        # Eager's 2-d kernel reads its samples in reverse axis order, and its 3-d kernel does not.
         sample = ops.narrow(samples, 2, 1 - axis if count == 2 else axis, 1)
         sample, counter = ops.reshape(sample, (*planes, 1)), ops.iota(outputs)
         step = ops.constant(length - taps, x.dtype) / max(outputs - 1, 1)
@@ -70,12 +70,8 @@ def _unpool(count: int, x: Value, index: Value, size: Shape, *_: Any) -> Value:
     return ops.put_flat(x, index, (*x.shape[:-count], *size), count, "set")
 
 
-rule(aten.fractional_max_pool2d_backward)(functools.partial(_max_backward, 2))
+rule(aten.fractional_max_pool2d_backward)(partial(_max_backward, 2))
 for _count in (2, 3):
-    rule(getattr(aten, f"_adaptive_avg_pool{_count}d_backward"))(
-        functools.partial(_average_backward, _count)
-    )
-    rule(getattr(aten, f"adaptive_max_pool{_count}d_backward"))(
-        functools.partial(_max_backward, _count)
-    )
-    self_typed(getattr(aten, f"max_unpool{_count}d").default)(functools.partial(_unpool, _count))
+    rule(getattr(aten, f"_adaptive_avg_pool{_count}d_backward"))(partial(_average_backward, _count))
+    rule(getattr(aten, f"adaptive_max_pool{_count}d_backward"))(partial(_max_backward, _count))
+    self_typed(getattr(aten, f"max_unpool{_count}d").default)(partial(_unpool, _count))

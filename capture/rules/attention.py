@@ -1,4 +1,4 @@
-"""The fused kernel that `scaled_dot_product_attention` picks. Its other path needs no rule."""
+"""The fused kernel of `scaled_dot_product_attention`. Its unfused path consists of other ops."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def _scale(query: Value, scale: float | None) -> float:
 
 
 def _with_dropout(op: str, operands: list[Value], **attrs: Any) -> tuple[Value, ...]:
-    """Only `fused_attention.py` asks for it, and gives both directions one stream."""
+    """Reached through `patches/kernels/attention.py`, which gives both passes the same stream."""
     bits = current().randomness.bits(())
     return ops.results(apply(op, *bits.operands, *operands, stream=bits.attrs["stream"], **attrs))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from ...ir import ops
 from ...ir.types import BOOL, TensorType, is_complex, is_float
@@ -12,24 +13,23 @@ from .operands import Operand, as_value, common_dtype
 from .table import aten, rule
 
 
-def _comparison(compare: Callable[[Value, Value], Value]) -> Callable[..., Value]:
-    def build(out: TensorType, a: Operand, b: Operand) -> Value:
-        dtype = common_dtype(a, b)
-        return compare(as_value(a, dtype), as_value(b, dtype))
-
-    return build
+def _comparison(
+    compare: Callable[[Value, Value], Value], out: TensorType, a: Operand, b: Operand
+) -> Value:
+    dtype = common_dtype(a, b)
+    return compare(as_value(a, dtype), as_value(b, dtype))
 
 
 def _logical(combine: Callable[..., Value]) -> Callable[..., Value]:
     return lambda out, *operands: combine(*(ops.cast(x, BOOL) for x in operands))
 
 
-rule(aten.eq)(_comparison(ops.eq))
-rule(aten.ne)(_comparison(ops.ne))
-rule(aten.lt)(_comparison(ops.lt))
-rule(aten.le)(_comparison(ops.le))
-rule(aten.gt)(_comparison(lambda a, b: a > b))
-rule(aten.ge)(_comparison(lambda a, b: a >= b))
+rule(aten.eq)(partial(_comparison, ops.eq))
+rule(aten.ne)(partial(_comparison, ops.ne))
+rule(aten.lt)(partial(_comparison, ops.lt))
+rule(aten.le)(partial(_comparison, ops.le))
+rule(aten.gt)(partial(_comparison, lambda a, b: a > b))
+rule(aten.ge)(partial(_comparison, lambda a, b: a >= b))
 rule(aten.logical_and)(_logical(ops.bitwise_and))
 rule(aten.logical_or)(_logical(ops.bitwise_or))
 rule(aten.logical_xor)(_logical(ops.bitwise_xor))

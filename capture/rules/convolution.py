@@ -10,7 +10,7 @@ from ...ir import ops
 from ...ir.types import TensorType
 from ...ir.value import Value
 from ..shapes.meta import Meta
-from .layouts import following
+from .layouts import channels_last_like
 from .operands import per_axis, wide
 from .table import aten, equivalent, rule
 
@@ -26,11 +26,11 @@ def _window(
 
 
 def _forward_layout(described: Meta, x: Tensor, weight: Tensor, *_: Any) -> Meta | None:
-    return following(described, x, weight)
+    return channels_last_like(described, x, weight)
 
 
 def _backward_layout(described: list[Any], grad: Tensor, x: Tensor, weight: Tensor, *_: Any) -> Any:
-    return [*(following(item, x, weight) for item in described[:2]), described[2]]
+    return [*(channels_last_like(item, x, weight) for item in described[:2]), described[2]]
 
 
 @rule(aten.convolution, layout=_forward_layout)

@@ -87,7 +87,7 @@ def arange_between(start: Any, end: Any, **options: Any) -> Tensor:
 
 @equivalent(aten.lift_fresh)
 def literal(tensor: Tensor) -> Tensor:
-    """What `torch.tensor(data)` and `torch.from_numpy` have just made."""
+    """Captures the real tensor that `torch.tensor(data)` or `torch.from_numpy` has just made."""
     memory, arrays = current_memory(), current_trackers().objects.arrays
     if isinstance(tensor, CapturedTensor):
         return tensor

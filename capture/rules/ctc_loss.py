@@ -21,7 +21,7 @@ Lengths = Value | list[int]
 
 
 def _log_sum(terms: Value) -> Value:
-    """Over the first axis."""
+    """logsumexp over the first axis."""
     peak = ops.reduce("max", terms, [0])
     peak = ops.select(ops.eq(peak, -math.inf), 0, peak)
     return ops.log(ops.reduce_sum(ops.exp(terms - peak), [0])) + peak
@@ -58,7 +58,7 @@ class _Lattice:
         self.emitted = ops.select(self.state <= self.last, ops.move_axis(emitted, -1, 0), -math.inf)
 
     def _labels(self, targets: Value, lengths: Value, blank: int) -> Value:
-        """[batch, longest], where the targets may come padded or joined end to end."""
+        """The targets as [batch, longest]. They may be given padded or concatenated."""
         # A target with more labels than there are steps has no path anyway.
         longest = min(targets.shape[-1], self.steps)
         place = ops.positions((lengths.shape[0], longest), 1)
@@ -83,7 +83,7 @@ class _Lattice:
         return _log_sum(ways) + self._emitted_at(time)
 
     def alpha(self) -> tuple[Value, Value]:
-        """For all steps, and the negative log likelihood."""
+        """Returns alpha at every time step, and the negative log likelihood."""
         paths, history = ops.select(ops.eq(self.state, 0), 0, self._impossible()), []
         for time in range(self.steps):
             paths = ops.select(time < self.input_lengths, self._advance(paths, 1, time), paths)

@@ -129,7 +129,7 @@ def _integer_power(base: Value, exponent: Value, bits: int | None) -> Value:
     for bit in range(base.dtype.itemsize * 8 if bits is None else bits):
         result = ops.select(ops.ne(ops.shift_right(exponent, bit) & 1, 0), result * square, result)
         square = square * square
-    # Only 1 and -1 have whole reciprocals, and the loop has got those right.
+    # A negative exponent gives 0, except for bases 1 and -1, where the loop's result is right.
     return ops.select((exponent < 0) & ops.ne(ops.absolute(base), 1), 0, result)
 
 

@@ -56,7 +56,7 @@ def _check_offsets(offsets: Value, length: int) -> None:
 
 
 def _maxima(bags: _Bags, rows: Value) -> tuple[Value, Value]:
-    """Each bag's maxima, and the row that first has each. As in eager, only a first NaN wins."""
+    """Each bag's maxima and their first rows. As in eager, NaN wins only in a bag's first row."""
     length, places = rows.shape[0], ops.positions(rows.shape, 0)
     best = bags.combine(ops.select(ops.is_nan(rows), -math.inf, rows), "max", -math.inf)
     opens = ops.eq(places, bags.spread(bags.combine(places, "min", length)))
@@ -91,7 +91,7 @@ def embedding_bag(
     else:
         result, chosen = bags.combine(rows, "add", 0), bags.sizes
         result = bags.averaged(result) if mode == MEAN else result
-    # The kernels leave out, or size differently, what their own backward pass does not read.
+    # A saved result that eager's backward kernel does not read may have another shape: fill it.
     saved = [
         value if value.shape == described.shape else ops.full_like(described, 0)
         for value, described in zip((bags.bag, bags.sizes, chosen), out[1:], strict=True)

@@ -12,7 +12,7 @@ from .table import aten, rule
 
 
 def _normalized(x: Value, sizes: list[int], code: int, inverse: bool) -> Value:
-    """torch's `code` divides by 1, by the root of the size, or by the size."""
+    """torch's `code` of 0, 1 or 2 divides by 1, by the square root of the size, or by the size."""
     factor = math.prod(sizes) ** (inverse - code / 2)
     if is_complex(x.dtype) and factor != 1:
         return ops.make_complex(ops.real(x) * factor, ops.imag(x) * factor)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -58,23 +58,20 @@ def exp2(out: TensorType, x: Value) -> Value:
     return ops.exp(x * math.log(2)) if is_complex(x.dtype) else ops.power(2, x)
 
 
-def _logarithm(base: int) -> Callable[..., Value]:
-    def build(out: TensorType, x: Value) -> Value:
-        (x,) = promoted(out.dtype, x)
-        result = ops.log(x)
-        if is_complex(x.dtype):
-            parts = ops.real(result), ops.imag(result)
-            return ops.make_complex(*(part / math.log(base) for part in parts))
-        # Exact at the powers of the base, since callers round it to count digits.
-        result = result / math.log(base)
-        nearest = ops.round_even(result)
-        return ops.select(ops.eq(ops.power(base, nearest), x), nearest, result)
-
-    return build
+def _logarithm(base: int, out: TensorType, x: Value) -> Value:
+    (x,) = promoted(out.dtype, x)
+    result = ops.log(x)
+    if is_complex(x.dtype):
+        parts = ops.real(result), ops.imag(result)
+        return ops.make_complex(*(part / math.log(base) for part in parts))
+    # Exact at the powers of the base, since callers round it to count digits.
+    result = result / math.log(base)
+    nearest = ops.round_even(result)
+    return ops.select(ops.eq(ops.power(base, nearest), x), nearest, result)
 
 
-rule(aten.log2)(_logarithm(2))
-rule(aten.log10)(_logarithm(10))
+rule(aten.log2)(partial(_logarithm, 2))
+rule(aten.log10)(partial(_logarithm, 10))
 
 
 @rule(aten.round.decimals)
@@ -92,7 +89,7 @@ def round_to_decimals(out: TensorType, x: Value, decimals: int) -> Value:
 @rule(aten.hypot)
 def hypot(out: TensorType, a: Value, b: Value) -> Value:
     a, b = (ops.absolute(ops.cast(x, FLOAT64)) for x in promoted(out.dtype, a, b))
-    # A power of two keeps the squares in range and changes no digit.
+    # Scaling by a power of two keeps the squares in range, and is exact.
     large = ops.maximum(a, b)
     scale = ops.select(large > 1e150, ops.full_like(large, 2.0**-600), 1)
     scale = ops.select(large < 1e-150, 2.0**600, scale)
@@ -128,7 +125,7 @@ def conjugate(out: TensorType, x: Value) -> Value:
 
 @equivalent(aten._conj)
 def conjugate_number(x: Tensor | complex) -> Any:
-    """The gradient of `x * 1j` conjugates the number, which arrives here as it is."""
+    """The gradient of `x * 1j` calls this op on a Python number in place of a tensor."""
     if isinstance(x, Tensor):
         return NotImplemented
     return torch.full((), x.conjugate(), dtype=torch.complex128, device="cpu")

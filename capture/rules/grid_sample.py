@@ -26,7 +26,7 @@ class _Tap(NamedTuple):
     inside: Value
     weight: Value
     slope: Value
-    """The weight's derivative by the grid's coordinate."""
+    """The derivative of the weight with respect to the grid's coordinate."""
 
 
 def _folded(at: Value, size: int, padding: int, aligned: bool) -> tuple[Value, Value]:
@@ -83,7 +83,7 @@ def _taps(coordinate: Value, size: int, mode: int, padding: int, aligned: bool) 
 
 
 def _corners(x: Value, grid: Value, *settings: Any) -> Iterator[tuple[_Tap, ...]]:
-    """The grid names the last axis first."""
+    """Each combination of one tap per axis. A grid point lists its coordinates last axis first."""
     if x.dtype != grid.dtype:
         raise RuntimeError(f"grid_sample needs one dtype, but got {x.dtype} and {grid.dtype}")
     along = [
@@ -104,7 +104,7 @@ def _if_inside(corner: tuple[_Tap, ...], values: Value) -> Value:
 
 
 def _read(x: Value, corner: tuple[_Tap, ...]) -> Value:
-    """With the channels last."""
+    """The pixels at one corner, with the channels last, and 0 outside the image."""
     return _if_inside(corner, ops.gather(wide(x), *_address(corner)))
 
 

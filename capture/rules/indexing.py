@@ -219,7 +219,7 @@ class _AdvancedIndex:
         ]
         shape = ops.common_shape([index.shape for index in self.indices])
         rest = [size for axis, size in enumerate(x.shape) if axis not in given]
-        # The indices' axes take the place of the indexed ones if those are neighbours.
+        # As in NumPy, the index's axes replace the indexed ones if adjacent, or else come first.
         first = self.axes[0] if self.axes[-1] - self.axes[0] == len(given) - 1 else 0
         others = range(len(shape), len(shape) + len(rest))
         self.order = [*others[:first], *range(len(shape)), *others[first:]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ def _backward(kernel: str, out: TensorType, grad: Value, *arguments: Any) -> Val
 
 for _name in resampling.MODES:
     if hasattr(aten, _name):
-        rule(getattr(aten, _name).default)(functools.partial(_forward, _name))
-        rule(getattr(aten, f"{_name}_backward").default)(functools.partial(_backward, _name))
+        rule(getattr(aten, _name).default)(partial(_forward, _name))
+        rule(getattr(aten, f"{_name}_backward").default)(partial(_backward, _name))
 for _op in (aten.upsample_nearest2d.default, aten.upsample_nearest3d.default):
-    equivalent(_op)(functools.partial(_channels_last_shortcut, _op))
+    equivalent(_op)(partial(_channels_last_shortcut, _op))

@@ -1,8 +1,8 @@
-"""Ops whose result's shape depends on data, where that data or an argument settles the shape."""
+"""Ops whose result's shape depends on data, in the cases where capture can know that shape."""
 
 from __future__ import annotations
 
-import functools
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,7 +48,7 @@ for _op in (
     aten.unique_consecutive.default,
     aten.repeat_interleave.Tensor,
 ):
-    equivalent(_op)(functools.partial(of_constants, _op))
+    equivalent(_op)(partial(of_constants, _op))
 
 
 @equivalent(aten.bincount.default)

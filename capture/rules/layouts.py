@@ -14,7 +14,7 @@ from ..shapes.meta import Meta
 
 
 def _is_channels_last(x: Tensor) -> bool:
-    """As eager's kernels judge it: by the order of the strides, with or without gaps."""
+    """Eager's test, which looks only at the order of the strides and so allows gaps."""
     if x.ndim not in (4, 5):
         return False
     shape, strides = x.shape, x.stride()
@@ -25,12 +25,12 @@ def _is_channels_last(x: Tensor) -> bool:
         if strides[axis] < reach:
             return False
         reach = strides[axis] * shape[axis]
-    # With one element in each image, the strides tell nothing.
+    # With one element in each image, the strides are ambiguous and count as contiguous.
     return strides[0] >= reach > strides[1] > 0 and x.numel() > 0
 
 
-def following(described: Meta | None, *tensors: Tensor) -> Meta | None:
-    """The real kernels answer in channels-last if either operand is. The meta kernel does not."""
+def channels_last_like(described: Meta | None, *tensors: Tensor) -> Meta | None:
+    """Makes the result channels-last if any of `tensors` is, which the meta kernels fail to do."""
     if described is None or not any(map(_is_channels_last, tensors)):
         return described
     shape = described.view.shape
@@ -38,7 +38,7 @@ def following(described: Meta | None, *tensors: Tensor) -> Meta | None:
 
 
 def pointwise_layout(described: Any, *arguments: Any) -> Any:
-    """The meta kernels lose track of an operand's order when they cast or scale another."""
+    """Eager's strides for a binary op. The meta kernels get them wrong after a cast or a scale."""
     tensors = [x for x in arguments if isinstance(x, Tensor)]
     if len(tensors) != 2 or not isinstance(described, Meta):
         return described

@@ -10,14 +10,7 @@ from ...ir import ops
 from ...ir.types import INT64, TensorType
 from ...ir.value import Value
 from ..tensors.memory import current_memory
-from .matrices import (
-    adjoint,
-    batched_alike,
-    factorable,
-    first_zero_pivot,
-    transposed,
-    triangle,
-)
+from .matrices import adjoint, batched_alike, factorable, first_zero_pivot, transposed, triangle
 from .operands import require_at_run_time
 from .table import aten, equivalent, rule
 
@@ -165,7 +158,7 @@ def _determinant_factors(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The LU factors, their pivots, and the sign that the pivots give."""
     if a.ndim < 2 or a.shape[-2] != a.shape[-1]:
         raise RuntimeError(f"a determinant needs square matrices, but got {tuple(a.shape)}")
-    # Autograd's formulas expect the factors of the transpose in just this case.
+    # Autograd's formulas expect the factors of the transpose for a real, contiguous matrix.
     packed, pivots, _ = aten.linalg_lu_factor_ex(
         a.mT if a.is_contiguous() and not a.is_complex() else a
     )

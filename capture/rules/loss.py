@@ -39,7 +39,7 @@ def _class_weights(
 
 @equivalent(aten.nll_loss_forward, aten.nll_loss2d_forward)
 def _require_integer_labels(x: Tensor, target: Tensor, *_: Any, **__: Any) -> Any:
-    """The meta kernel would speak of a gather."""
+    """Raises eager's error for other labels. That of the meta kernel is about a gather."""
     if target.dtype not in (torch.int64, torch.uint8):
         raise RuntimeError(f"expected target dtype to be Long or Byte, but got {target.dtype}")
     return NotImplemented
@@ -122,7 +122,7 @@ def _row_grads(grad: Value, rows: Value, reduction: int) -> Value:
 def _margins(
     rows: Value, target: Value, margin: Operand, weight: Value | None
 ) -> tuple[Value, Value, Value | int]:
-    """How far each class is within the margin of the true one, which that is, and its weight."""
+    """Each class's violation of the margin, a mask of the true class, and that class's weight."""
     label = checked_index(ops.reshape(target, (rows.shape[0], 1)), rows.shape[1], "a class label")
     is_true = ops.eq(ops.positions(rows.shape, 1), label)
     excess = as_value(margin, rows.dtype) - ops.take_along(rows, label, 1) + rows

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ def _require_one_type(*operands: Value) -> None:
 @rule(aten.mm.default, aten.bmm.default)
 def matmul(out: TensorType, a: Value, b: Value) -> Value:
     _require_one_type(a, b)
-    if a.dtype == BOOL and not (a.size and b.size):  # Eager has no kernel, and here needs none.
+    if a.dtype == BOOL and not (a.size and b.size):  # Eager allows bools only if empty.
         return ops.full_like(out, False)
     return ops.matmul(a, b)
 
@@ -44,26 +45,29 @@ def vdot(out: TensorType, a: Value, b: Value) -> Value:
     return times_vector(out, ops.conj(a), b)
 
 
-def _added_to(multiply: Callable[[TensorType, Value, Value], Value]) -> Callable[..., Value]:
-    def build(
-        out: TensorType, x: Value, a: Value, b: Value, beta: Operand, alpha: Operand
-    ) -> Value:
-        _require_one_type(x, a)
-        product = multiply(out, a, b)
-        product = product * as_value(alpha, product.dtype)
-        # A factor of 0 ignores its term, even where that is NaN.
-        if not isinstance(alpha, Number) and alpha == 0:
-            product = ops.full_like(product, 0)
-        if not isinstance(beta, Number) and beta == 0:
-            return product
-        return product + ops.cast(x, product.dtype) * as_value(beta, product.dtype)
+def _added_to(
+    multiply: Callable[[TensorType, Value, Value], Value],
+    out: TensorType,
+    x: Value,
+    a: Value,
+    b: Value,
+    beta: Operand,
+    alpha: Operand,
+) -> Value:
+    _require_one_type(x, a)
+    product = multiply(out, a, b)
+    product = product * as_value(alpha, product.dtype)
+    # A factor of 0 ignores its term, even where that is NaN.
+    if not isinstance(alpha, Number) and alpha == 0:
+        product = ops.full_like(product, 0)
+    if not isinstance(beta, Number) and beta == 0:
+        return product
+    return product + ops.cast(x, product.dtype) * as_value(beta, product.dtype)
 
-    return build
 
-
-rule(aten.addmm.default, aten.baddbmm.default)(_added_to(matmul))
-rule(aten.addmv)(_added_to(times_vector))
-rule(aten.addbmm)(_added_to(lambda out, a, b: ops.dot(a, b, ([0, 2], [0, 1]))))
+rule(aten.addmm.default, aten.baddbmm.default)(partial(_added_to, matmul))
+rule(aten.addmv)(partial(_added_to, times_vector))
+rule(aten.addbmm)(partial(_added_to, lambda out, a, b: ops.dot(a, b, ([0, 2], [0, 1]))))
 
 
 @rule(aten._int_mm)
@@ -73,7 +77,7 @@ def int8_matmul(out: TensorType, a: Value, b: Value) -> Value:
 
 @equivalent(aten._trilinear)
 def trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: list[int]) -> Tensor:
-    """`F.bilinear` and its gradients. `axes` has those that each operand lacks, then the summed."""
+    """For `F.bilinear`. `axes` lists the axes that each operand lacks, and then the summed ones."""
     count = a.ndim + len(axes[0])
     left, middle, right, kept = (
         [axis for axis in range(count) if axis not in {i % count for i in missing}]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -42,7 +43,7 @@ def flip(out: TensorType, x: Value, dims: list[int]) -> Value:
 
 @equivalent(aten.roll.default)
 def roll(x: Tensor, shifts: list[int], dims: Sequence[int] = ()) -> Any:
-    """Two slices, as in eager. The decomposition gathers, and lays its result out otherwise."""
+    """Joins two slices, as eager does. The decomposition gathers, and gives other strides."""
     if not x.numel() or not x.ndim or not dims or len(shifts) != len(dims):
         return NotImplemented
     for shift, dim in zip(shifts, dims, strict=True):
@@ -74,20 +75,15 @@ def triu(out: TensorType, x: Value, diagonal: int) -> Value:
     return ops.select(_diagonal_offset(x) >= diagonal, x, 0)
 
 
-def _written_through(view: Any) -> Any:
-    """The functional form of assigning to a view."""
-
-    def scatter(base: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        result = base.clone()
-        view(result, *args, **kwargs).copy_(source)
-        return result
-
-    return scatter
+def _written_through(view: Any, base: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A copy of `base` in which `view(copy, ...)` holds `source`."""
+    result = base.clone()
+    view(result, *args, **kwargs).copy_(source)
+    return result
 
 
-def _gradient_of(view: Any) -> Any:
-    scatter = _written_through(view)
-    return lambda grad, sizes, *args: scatter(grad.new_zeros(sizes), grad, *args)
+def _gradient_of(view: Any, grad: Tensor, sizes: list[int], *args: Any) -> Tensor:
+    return _written_through(view, grad.new_zeros(sizes), grad, *args)
 
 
 for _view, _scatter, _backward in (
@@ -95,8 +91,8 @@ for _view, _scatter, _backward in (
     (aten.select.int, aten.select_scatter, aten.select_backward),
     (aten.diagonal.default, aten.diagonal_scatter, aten.diagonal_backward),
 ):
-    equivalent(_scatter)(_written_through(_view))
-    equivalent(_backward)(_gradient_of(_view))
+    equivalent(_scatter)(partial(_written_through, _view))
+    equivalent(_backward)(partial(_gradient_of, _view))
 
 
 @equivalent(aten.as_strided_scatter.default)
@@ -118,17 +114,16 @@ def as_strided_scatter(
     return memory.as_strided(*whole)
 
 
-def _copied_into_list(view: Any) -> Any:
-    def copy(*args: Any, out: list[Tensor], **kwargs: Any) -> None:
-        parts = view(*args, **kwargs)
-        if len(parts) != len(out) or any(x.dtype != parts[0].dtype for x in out):
-            raise RuntimeError(f"expected out= to be {len(parts)} tensors of the input's dtype")
-        for target, part in zip(out, parts, strict=True):
-            (target if target.shape == part.shape else target.resize_(part.shape)).copy_(part)
-
-    return copy
+def _copied_into_list(view: Any, *args: Any, out: list[Tensor], **kwargs: Any) -> None:
+    parts = view(*args, **kwargs)
+    if len(parts) != len(out) or any(x.dtype != parts[0].dtype for x in out):
+        raise RuntimeError(f"expected out= to be {len(parts)} tensors of the input's dtype")
+    for target, part in zip(out, parts, strict=True):
+        (target if target.shape == part.shape else target.resize_(part.shape)).copy_(part)
 
 
-equivalent(aten.unbind_copy.int_out)(_copied_into_list(aten.unbind.int))
-equivalent(aten.split_copy.Tensor_out)(_copied_into_list(aten.split.Tensor))
-equivalent(aten.split_with_sizes_copy.out)(_copied_into_list(aten.split_with_sizes.default))
+equivalent(aten.unbind_copy.int_out)(partial(_copied_into_list, aten.unbind.int))
+equivalent(aten.split_copy.Tensor_out)(partial(_copied_into_list, aten.split.Tensor))
+equivalent(aten.split_with_sizes_copy.out)(
+    partial(_copied_into_list, aten.split_with_sizes.default)
+)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.types import TensorType
 from ...ir.value import Value
-from .layouts import following
+from .layouts import channels_last_like
 from .operands import at_least_1d, wide
 from .table import WithWrites, aten, equivalent, rule
 
@@ -144,7 +144,7 @@ def batch_norm_no_update(out: list[TensorType], *arguments: Any) -> tuple[Value,
 
 @equivalent(aten.native_batch_norm, aten._native_batch_norm_legit.default)
 def batch_norm_for_inference(x: Tensor, *arguments: Any) -> Any:
-    """The CPU's kernel then saves no statistics, unlike the meta kernel."""
+    """In inference the CPU's kernel returns empty statistics, unlike the meta kernel."""
     *vectors, training, momentum, eps = arguments
     if training or not x.is_cpu:
         return NotImplemented
@@ -190,11 +190,11 @@ def _per_group(x: Value, *vectors: Value | None) -> list[Any]:
 def _group_layout(described: list[Any], x: Tensor, *arguments: Any) -> list[Any]:
     """On a CPU the result is channels-last if the input is."""
     y, *statistics = _saved_types(described, x, *arguments)
-    return [following(y, x) if x.is_cpu else y, *statistics]
+    return [channels_last_like(y, x) if x.is_cpu else y, *statistics]
 
 
 def _group_backward_layout(described: list[Any], grad: Tensor, x: Tensor, *_: Any) -> list[Any]:
-    return [following(described[0], x) if x.is_cpu else described[0], *described[1:]]
+    return [channels_last_like(described[0], x) if x.is_cpu else described[0], *described[1:]]
 
 
 @rule(aten.native_group_norm, layout=_group_layout)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 
 from ...ir import ops
 from ...ir.graph import Check, Graph, Input, Role
@@ -15,6 +16,7 @@ from ..context import current, suspended
 from ..dtypes import ir_dtype, torch_dtype
 from ..frames import user_source
 from ..scalars.numbers import Number
+from ..tensors.memory import current_memory
 
 Operand: TypeAlias = Value | Number | Scalar
 
@@ -66,8 +68,9 @@ def per_axis(setting: Sequence[int], count: int) -> Shape:
     return tuple(setting) * (count if len(setting) == 1 else 1)
 
 
-def require_at_run_time(condition: Value, message: str) -> None:
+def require_at_run_time(condition: Value | Tensor, message: str) -> None:
     """The call raises, and changes nothing, unless `condition` holds for all elements."""
+    condition = current_memory().read(condition) if isinstance(condition, Tensor) else condition
     current().checks.append(Check(ops.reduce("min", condition), message, False, user_source()))
 
 
@@ -81,7 +84,7 @@ def checked_index(index: Value, size: int, what: str, wraps: bool = False) -> Va
 
 
 def loop(start: Sequence[Value], step: Callable[..., Sequence[Value]]) -> tuple[Value, ...]:
-    """While the first value is true, `step(*values)` replaces the leading ones."""
+    """A while loop on `values[0]`. Each `step(*values)` gives new values for the first few."""
     values = [ops.placeholder(x.dtype, x.shape) for x in start]
     inputs = [Input(x, Role.ARGUMENT, f"carried{i}") for i, x in enumerate(values)]
     return ops.while_loop(start, Graph(inputs, step(*values)))

@@ -1,6 +1,6 @@
 """QR, eigenvalues and singular values, and the functions of a matrix that come from them.
 
-Eigenvectors and singular vectors are only settled up to a sign or phase, which may not be eager's.
+Eigenvectors and singular vectors are unique only up to a sign or phase, which may not be eager's.
 """
 
 from __future__ import annotations
@@ -55,8 +55,7 @@ def _finite(a: Value, name: str) -> Value:
 
 
 def _eigh(a: Value, name: str) -> tuple[Value, ...]:
-    values, vectors = ops.eigh(_finite(triangle(a, lower=True), name))
-    return values, vectors
+    return ops.eigh(_finite(triangle(a, lower=True), name))
 
 
 @rule(aten._linalg_eigh)

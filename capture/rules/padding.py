@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
+from functools import partial
 
 from torch import Tensor
 
@@ -11,7 +11,7 @@ from ...ir import ops
 from ...ir.types import TensorType
 from ...ir.value import Value
 from ..shapes.meta import Meta
-from .layouts import following
+from .layouts import channels_last_like
 from .operands import wide
 from .table import aten, rule
 
@@ -56,14 +56,14 @@ def _backward(mirrors: bool, out: TensorType, grad: Value, x: Value, amounts: li
 
 def _layout(described: Meta, x: Tensor, amounts: list[int]) -> Meta | None:
     """On a CPU, a batch of images or volumes stays channels-last."""
-    return following(described, x) if x.is_cpu and x.ndim == 2 + len(amounts) // 2 else described
+    return (
+        channels_last_like(described, x)
+        if x.is_cpu and x.ndim == 2 + len(amounts) // 2
+        else described
+    )
 
 
 for _name, _mirrors in (("reflection", True), ("replication", False)):
     for _count in (1, 2, 3):
-        rule(getattr(aten, f"{_name}_pad{_count}d"), layout=_layout)(
-            functools.partial(_pad, _mirrors)
-        )
-        rule(getattr(aten, f"{_name}_pad{_count}d_backward"))(
-            functools.partial(_backward, _mirrors)
-        )
+        rule(getattr(aten, f"{_name}_pad{_count}d"), layout=_layout)(partial(_pad, _mirrors))
+        rule(getattr(aten, f"{_name}_pad{_count}d_backward"))(partial(_backward, _mirrors))

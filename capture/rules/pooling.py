@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ...ir import ops
@@ -34,19 +34,13 @@ def _window(
     return ops.Window(sizes, strides, both_sides, gaps)
 
 
-def _max_pool(count: int) -> Callable[..., Any]:
-    def build(out: list[TensorType], x: Value, *settings: Any) -> tuple[Value, ...]:
-        return ops.max_pool(x, _window(count, x.shape, out[0].shape, *settings[:4]))
-
-    return build
+def _max_pool(count: int, out: list[TensorType], x: Value, *settings: Any) -> tuple[Value, ...]:
+    return ops.max_pool(x, _window(count, x.shape, out[0].shape, *settings[:4]))
 
 
-def _max_pool_backward(count: int) -> Callable[..., Value]:
-    def build(out: TensorType, grad: Value, x: Value, *settings: Any) -> Value:
-        window = _window(count, x.shape, grad.shape, *settings[:4])
-        return ops.max_pool_grad(wide(grad), settings[-1], x.shape, window)
-
-    return build
+def _max_pool_backward(count: int, out: TensorType, grad: Value, x: Value, *settings: Any) -> Value:
+    window = _window(count, x.shape, grad.shape, *settings[:4])
+    return ops.max_pool_grad(wide(grad), settings[-1], x.shape, window)
 
 
 def _averaging(
@@ -68,24 +62,20 @@ def _averaging(
     return window, counts
 
 
-def _avg_pool(count: int) -> Callable[..., Value]:
-    def build(out: TensorType, x: Value, *settings: Any) -> Value:
-        window, divisor = _averaging(count, x, out.shape, *settings)
-        return ops.sum_pool(wide(x), window) / divisor
-
-    return build
+def _avg_pool(count: int, out: TensorType, x: Value, *settings: Any) -> Value:
+    window, divisor = _averaging(count, x, out.shape, *settings)
+    return ops.sum_pool(wide(x), window) / divisor
 
 
-def _avg_pool_backward(count: int) -> Callable[..., Value]:
-    def build(out: TensorType, grad: Value, x: Value, *settings: Any) -> Value:
-        window, divisor = _averaging(count, x, grad.shape, *settings)
-        return ops.sum_pool_grad(wide(grad) / divisor, x.shape, window)
-
-    return build
+def _avg_pool_backward(count: int, out: TensorType, grad: Value, x: Value, *settings: Any) -> Value:
+    window, divisor = _averaging(count, x, grad.shape, *settings)
+    return ops.sum_pool_grad(wide(grad) / divisor, x.shape, window)
 
 
 for _count in (2, 3):
-    rule(getattr(aten, f"max_pool{_count}d_with_indices"))(_max_pool(_count))
-    rule(getattr(aten, f"max_pool{_count}d_with_indices_backward"))(_max_pool_backward(_count))
-    rule(getattr(aten, f"avg_pool{_count}d"))(_avg_pool(_count))
-    rule(getattr(aten, f"avg_pool{_count}d_backward"))(_avg_pool_backward(_count))
+    rule(getattr(aten, f"max_pool{_count}d_with_indices"))(partial(_max_pool, _count))
+    rule(getattr(aten, f"max_pool{_count}d_with_indices_backward"))(
+        partial(_max_pool_backward, _count)
+    )
+    rule(getattr(aten, f"avg_pool{_count}d"))(partial(_avg_pool, _count))
+    rule(getattr(aten, f"avg_pool{_count}d_backward"))(partial(_avg_pool_backward, _count))

@@ -1,4 +1,4 @@
-"""Random tensors. They have eager's distributions, and not its bits."""
+"""Random tensors. They have eager's distributions, but not the same values for a seed."""
 
 from __future__ import annotations
 
@@ -88,8 +88,8 @@ def exponential(out: TensorType, _: Value, rate: float) -> Value:
 def bernoulli(out: TensorType, x: Value, probability: Operand | None = None) -> Value:
     chance = as_value(x if probability is None else probability, FLOAT32)
     require_at_run_time((chance >= 0) & (chance <= 1), "bernoulli expects p to be in [0, 1]")
-    # The elements that `dropout` keeps. Eager spells dropout either way, and ws.verify needs both
-    # to draw alike.
+    # Written to pick the elements that `dropout` keeps. Eager implements dropout with either op,
+    # and ws.verify needs the two to agree.
     return _unit(out, FLOAT32) >= 1 - (probability if isinstance(probability, float) else chance)
 
 
@@ -121,7 +121,7 @@ def _integers(out: TensorType, low: int, high: int) -> Value:
 
 
 def _end(dtype: DType) -> int:
-    """Just past the integers that `dtype` holds without gaps."""
+    """One more than the largest integer up to which `dtype` represents all integers."""
     return 1 + (
         2 ** (ml_dtypes.finfo(dtype).nmant + 1) if is_float(dtype) else int(extremes(dtype)[1])
     )

@@ -69,7 +69,7 @@ def lstm_layer(out: list[TensorType], x: Value, *arguments: Any) -> tuple[Value,
 def lstm_layer_backward(out: list[TensorType], x: Value, *arguments: Any) -> tuple[Value, ...]:
     weights, (hidden, cell) = arguments[:4], arguments[4:6]
     output_grad, hidden_grad, cell_grad, reverse, _, _, _, biased = arguments[9:17]
-    # Written as in the forward pass, so that the two merge and nothing is computed twice.
+    # The same ops as in the forward pass, which common-subexpression elimination then merges.
     steps = _unrolled(x, weights, hidden, cell, reverse, biased)
     hidden_grad, cell_grad = (
         ops.full_like(steps[0].cell, 0) if grad is None else _state(grad)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 from ...ir import ops
@@ -51,45 +52,35 @@ def _require_elements(x: Value, dims: Dims) -> None:
         raise kind("max and min need elements, and the reduced dimension has size 0")
 
 
-def _extreme(kind: str) -> Callable[..., Value]:
-    def build(out: TensorType, x: Value, dims: Dims, *_: Any) -> Value:
-        _require_elements(x, dims)
-        return _reduced(kind, x, out, dims)
-
-    return build
+def _extreme(kind: str, out: TensorType, x: Value, dims: Dims, *_: Any) -> Value:
+    _require_elements(x, dims)
+    return _reduced(kind, x, out, dims)
 
 
-def _arg_extreme(kind: str) -> Callable[..., Value]:
-    def build(out: TensorType, x: Value, dim: int | None, *_: Any) -> Value:
-        _require_elements(x, dim)
-        x = ops.reshape(x, (x.size,)) if dim is None else at_least_1d(x)
-        return ops.reshape(ops.arg_reduce(kind, x, dim or 0), out.shape)
-
-    return build
+def _arg_extreme(kind: str, out: TensorType, x: Value, dim: int | None, *_: Any) -> Value:
+    _require_elements(x, dim)
+    x = ops.reshape(x, (x.size,)) if dim is None else at_least_1d(x)
+    return ops.reshape(ops.arg_reduce(kind, x, dim or 0), out.shape)
 
 
-def _extreme_and_index(kind: str) -> Callable[..., tuple[Value, Value]]:
-    value, index = _extreme(kind), _arg_extreme(kind)
-    return lambda out, x, dim, *_: (value(out[0], x, dim), index(out[1], x, dim))
+def _extreme_and_index(kind: str, out: list[TensorType], x: Value, dim: int, *_: Any) -> Any:
+    return _extreme(kind, out[0], x, dim), _arg_extreme(kind, out[1], x, dim)
 
 
-def _truth(kind: str) -> Callable[..., Value]:
-    def build(out: TensorType, x: Value, dims: Dims = None, *_: Any) -> Value:
-        return ops.cast(x, BOOL) if dims == [] else _reduced(kind, ops.cast(x, BOOL), out, dims)
-
-    return build
+def _truth(kind: str, out: TensorType, x: Value, dims: Dims = None, *_: Any) -> Value:
+    return ops.cast(x, BOOL) if dims == [] else _reduced(kind, ops.cast(x, BOOL), out, dims)
 
 
 rule(aten.sum.default)(_over_all(total))
 rule(aten.prod.default)(_over_all(product))
 rule(aten.mean.default)(_over_all(mean))
-rule(aten.any)(_truth("max"))
-rule(aten.all)(_truth("min"))
+rule(aten.any)(partial(_truth, "max"))
+rule(aten.all)(partial(_truth, "min"))
 for _kind in ("max", "min"):
-    rule(getattr(aten, f"a{_kind}"))(_extreme(_kind))
-    rule(getattr(aten, f"arg{_kind}"))(_arg_extreme(_kind))
-    rule(getattr(aten, _kind).default)(_over_all(_extreme(_kind)))
-    rule(getattr(aten, _kind).dim)(_extreme_and_index(_kind))
+    rule(getattr(aten, f"a{_kind}"))(partial(_extreme, _kind))
+    rule(getattr(aten, f"arg{_kind}"))(partial(_arg_extreme, _kind))
+    rule(getattr(aten, _kind).default)(_over_all(partial(_extreme, _kind)))
+    rule(getattr(aten, _kind).dim)(partial(_extreme_and_index, _kind))
 
 
 def _squared_magnitude(x: Value) -> Value:

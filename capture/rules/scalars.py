@@ -45,7 +45,7 @@ def arange_of_plain_numbers(*bounds: Any, **options: Any) -> Any:
 
 @equivalent(aten._has_same_storage_numel)
 def has_same_storage_size(a: Tensor, b: Tensor) -> bool:
-    """Forward-mode autograd asks, and on a no lays the tangent out afresh."""
+    """Only forward-mode autograd asks. False makes it copy the tangent, which is always right."""
     return False
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ...ir import ops
@@ -13,32 +13,26 @@ from .operands import wide
 from .table import aten, rule
 
 
-def _cumulative(kind: str) -> Callable[..., Value]:
-    def build(out: TensorType, x: Value, dim: int, *_: Any) -> Value:
-        return ops.scan(kind, wide(ops.cast(x, out.dtype)), dim) if x.ndim and x.size else x
-
-    return build
+def _cumulative(kind: str, out: TensorType, x: Value, dim: int, *_: Any) -> Value:
+    return ops.scan(kind, wide(ops.cast(x, out.dtype)), dim) if x.ndim and x.size else x
 
 
-rule(aten.cumsum.default)(_cumulative("sum"))
-rule(aten.cumprod.default)(_cumulative("prod"))
+rule(aten.cumsum.default)(partial(_cumulative, "sum"))
+rule(aten.cumprod.default)(partial(_cumulative, "prod"))
 
 
-def _running_extreme(kind: str) -> Callable[..., tuple[Value, Value]]:
-    def build(out: list[TensorType], x: Value, dim: int) -> tuple[Value, Value]:
-        if x.size <= 1:
-            return x, ops.full_like(out[1], 0)
-        x = ops.cast(x, UINT8) if x.dtype == BOOL else wide(x)
-        values = ops.scan(kind, x, dim)
-        # Of equal elements, and of NaNs, the latest gives the index.
-        leads = ops.eq(x, values) | ops.is_nan(x)
-        return values, ops.scan("max", ops.select(leads, ops.positions(x.shape, dim), 0), dim)
-
-    return build
+def _running_extreme(kind: str, out: list[TensorType], x: Value, dim: int) -> tuple[Value, Value]:
+    if x.size <= 1:
+        return x, ops.full_like(out[1], 0)
+    x = ops.cast(x, UINT8) if x.dtype == BOOL else wide(x)
+    values = ops.scan(kind, x, dim)
+    # Among equal elements, and among NaNs, eager returns the last index.
+    leads = ops.eq(x, values) | ops.is_nan(x)
+    return values, ops.scan("max", ops.select(leads, ops.positions(x.shape, dim), 0), dim)
 
 
-rule(aten.cummax.default)(_running_extreme("max"))
-rule(aten.cummin.default)(_running_extreme("min"))
+rule(aten.cummax.default)(partial(_running_extreme, "max"))
+rule(aten.cummin.default)(partial(_running_extreme, "min"))
 
 
 def _log_add_exp(a: Value, b: Value) -> Value:
@@ -49,7 +43,7 @@ def _log_add_exp(a: Value, b: Value) -> Value:
 
 @rule(aten.logcumsumexp.default, aten._logcumsumexp.default)
 def logcumsumexp(out: TensorType, x: Value, dim: int) -> Any:
-    """By doubling. One shared maximum would lose the elements that come long before it."""
+    """A scan in log2(n) steps. Subtracting one overall maximum would underflow early elements."""
     if is_complex(x.dtype):
         return NotImplemented
     x, distance = wide(x), 1

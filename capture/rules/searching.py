@@ -10,13 +10,12 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.types import BOOL, INT64, TensorType
 from ...ir.value import Value
-from ..tensors.memory import current_memory
 from .operands import Operand, as_value, checked_index, common_dtype, require_at_run_time
 from .table import aten, equivalent, rule
 
 
 def insertion_points(ordered: Value, values: Value, right: bool) -> Value:
-    """Along the last axis. `ordered` is one row for all values, or has their leading axes."""
+    """Binary search along the last axis of `ordered`, which is 1-d or batched like `values`."""
     size = ordered.shape[-1]
     low, high = ops.full(values.shape, 0, INT64), ops.full(values.shape, size, INT64)
     for _ in range(size.bit_length()):
@@ -99,17 +98,13 @@ def repeated_positions(out: TensorType, repeats: Value, _: int) -> Value:
 
 
 def _outer_edges(x: Tensor, low: Any = None, high: Any = None) -> tuple[Tensor, Tensor]:
-    """The given range, or else that of the data, and never an empty one."""
+    """The given range of a histogram, or else that of the data, or else 0 to 1."""
     if low is None:
         low, high = x.aminmax() if x.numel() else (0, 1)
     low, high = (x.new_zeros((), dtype=torch.float64) + edge for edge in (low, high))
-    _require(low.isfinite() & high.isfinite(), "the range of a histogram is not finite")
-    _require(low <= high, "the range of a histogram ends before it starts")
+    require_at_run_time(low.isfinite() & high.isfinite(), "the range of a histogram is not finite")
+    require_at_run_time(low <= high, "the range of a histogram ends before it starts")
     return low, high
-
-
-def _require(condition: Tensor, message: str) -> None:
-    require_at_run_time(current_memory().read(condition), message)
 
 
 @equivalent(aten.histc.default)

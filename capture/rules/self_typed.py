@@ -37,7 +37,7 @@ def _as_equivalent(op: Op, build: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def self_typed(*targets: Op) -> Callable[[F], F]:
-    """Like `rule`, with no `out`: `build` checks its arguments and gives its results their type."""
+    """Like `rule`, but `build` gets no `out`, and must check its arguments and cast its results."""
 
     def register(build: F) -> F:
         for op in targets:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ...ir import ops
@@ -15,7 +16,7 @@ from .table import aten, rule
 def _sorting_order(x: Value, dim: int, descending: bool) -> Value:
     if not descending:
         return ops.argsort(x, dim)
-    # Reversed on both sides, so that equal elements keep their order.
+    # Reversing before and after the sort keeps equal elements in their original order.
     return (x.shape[dim] - 1) - ops.reverse(ops.argsort(ops.reverse(x, [dim]), dim), [dim])
 
 
@@ -81,13 +82,10 @@ def _along_dim(rank: Callable[[Value], Value]) -> Callable[..., tuple[Value, ...
     return lambda out, x, dim, _: _ranked(out, x, dim, rank)
 
 
-def _of_all(rank: Callable[[Value], Value]) -> Callable[..., Value]:
-    def build(out: TensorType, x: Value) -> Value:
-        if x.size == 0:
-            return ops.full_like(out, float("nan") if is_float(x.dtype) else _empty_median(x))
-        return _ranked([out], ops.reshape(x, (x.size,)), 0, rank)[0]
-
-    return build
+def _of_all(rank: Callable[[Value], Value], out: TensorType, x: Value) -> Value:
+    if x.size == 0:
+        return ops.full_like(out, float("nan") if is_float(x.dtype) else _empty_median(x))
+    return _ranked([out], ops.reshape(x, (x.size,)), 0, rank)[0]
 
 
 def _empty_median(x: Value) -> int:
@@ -98,5 +96,5 @@ def _empty_median(x: Value) -> int:
 rule(aten.median.dim)(_along_dim(_middle_or_first_nan))
 rule(aten.nanmedian.dim)(_along_dim(_middle_of_numbers))
 rule(aten.mode.default)(_along_dim(_last_of_longest_run))
-rule(aten.median.default)(_of_all(_middle_or_first_nan))
-rule(aten.nanmedian.default)(_of_all(_middle_of_numbers))
+rule(aten.median.default)(partial(_of_all, _middle_or_first_nan))
+rule(aten.nanmedian.default)(partial(_of_all, _middle_of_numbers))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ...ir import ops
@@ -61,7 +61,7 @@ _BESSEL: list[tuple[Callable[..., Value], list[Any], list[Any]]] = [
 ]
 for _build, *_by_order in _BESSEL:
     for _order, _targets in enumerate(_by_order):
-        rule(*_targets)(_in_float64(functools.partial(_build, _order)))
+        rule(*_targets)(_in_float64(partial(_build, _order)))
 
 
 @rule(aten.polygamma)
@@ -90,7 +90,7 @@ def _chebyshev(kind: str, shifted: bool, x: Value, n: Value) -> Value:
 
 for _kind in "tuvw":
     for _prefix in ("", "shifted_"):
-        _build = functools.partial(_chebyshev, _kind, bool(_prefix))
+        _build = partial(_chebyshev, _kind, bool(_prefix))
         rule(getattr(aten, f"special_{_prefix}chebyshev_polynomial_{_kind}"))(_in_float64(_build))
 
 
@@ -100,7 +100,7 @@ def _by_recurrence(step: Callable[..., Value]) -> Callable[..., Value]:
     def build(x: Value, n: Value) -> Value:
         shape = ops.common_shape([x.shape, n.shape])
         x, n = ops.broadcast(x, shape), ops.broadcast(ops.trunc(n), shape)
-        n = ops.select(ops.absolute(n) < 2.0**63, n, -1)  # As eager's conversion to int64 has it.
+        n = ops.select(ops.absolute(n) < 2.0**63, n, -1)  # Eager's int64 cast makes these negative.
         start = [ops.reduce("max", n > 0), ops.constant(0.0), ops.cast(n >= 0, FLOAT64)]
         return loop([*start, ops.full_like(x, 0), x, n], advance)[2]
 

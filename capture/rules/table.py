@@ -11,6 +11,7 @@ rule may return NotImplemented to pass a call on.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -42,11 +43,11 @@ class WithWrites(NamedTuple):
 RULES: dict[Op, Rule] = {}
 _EQUIVALENTS: dict[Op, Callable[..., Any]] = {}
 FAMILIES: dict[str, Callable[[Op], Callable[..., Any] | None]] = {}
-"""By a prefix of the op's name, a maker of equivalents for a whole family of ops."""
+"""Maps a prefix of op names to a function that makes the equivalent of each such op."""
 
 
 def _overloads(targets: tuple[Op | OpPacket, ...]) -> Iterator[Op]:
-    """A packet stands for its overloads, less the `out=` ones."""
+    """Expands each packet, such as `aten.add`, into all its overloads except the `out=` ones."""
     for target in targets:
         if isinstance(target, OpPacket):
             overloads = (getattr(target, name) for name in target.overloads())
@@ -61,9 +62,9 @@ def rule(
     """Registers `build(out, *arguments)`.
 
     `out` is the result's TensorType, or a list of them. The arguments are the schema's, in order
-    and with defaults filled in, less `device`, `layout` and the like. A tensor is a Value, a dtype
-    is the IR's, and a symbolic number is a Number. The result is cast and broadcast to `out`; for
-    an in-place op it is stored in the first argument.
+    and with defaults filled in, without `device`, `layout` and the like. A tensor is a Value, a
+    dtype is the IR's, and a symbolic number is a Number. The result is cast and broadcast to
+    `out`; for an in-place op it is stored in the first argument.
 
     `fills` lets an in-place op write to an expanded tensor. `layout(meta, *torch arguments)`
     corrects the result's strides where the meta kernel's are not the real kernel's.
@@ -71,7 +72,7 @@ def rule(
 
     def register(build: F) -> F:
         for op in _overloads(targets):
-            # A mask takes no part in promotion.
+            # `pointwise_layout` promotes both operands, which would be wrong for a mask.
             is_plain = torch.Tag.pointwise in op.tags and op.overloadpacket not in _SELECTING
             usual = pointwise_layout if is_plain else None
             RULES[op] = Rule(build, fills, layout or usual)
@@ -90,6 +91,7 @@ def equivalent(*targets: Op | OpPacket) -> Callable[[F], F]:
     return register
 
 
+@functools.cache
 def equivalent_for(op: Op) -> Callable[..., Any] | None:
     if op in _EQUIVALENTS:
         return _EQUIVALENTS[op]

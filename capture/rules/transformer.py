@@ -95,12 +95,12 @@ def encoder_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Tensor:
 
 @equivalent(aten._nested_tensor_from_mask_left_aligned)
 def may_pack(x: Tensor, kept: Tensor) -> bool:
-    """The true answer is data, so `_filled` takes it into account instead."""
+    """Whether all padding is at the end depends on data, so `_filled` tests that at run time."""
     return True
 
 
 def _filled(x: Tensor, padding: Tensor, fill: float) -> Tensor:
-    """Eager only packs, and so only clears the padding, if that is at the end of each sequence."""
+    """Fills the padding if it is all at the ends of the sequences: only then does eager pack."""
     is_packed = (padding[:, :-1] <= padding[:, 1:]).all()
     return x.masked_fill((padding & is_packed)[..., None], fill)
 

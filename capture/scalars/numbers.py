@@ -53,20 +53,20 @@ class Number:
         return symbolic
 
     def concrete(self, *_: object) -> Any:
-        """A plain number, at the cost of a condition. Raises if it depends on tensor data."""
+        """A plain number, at the cost of a guard. Raises if it depends on tensor data."""
         if active.recorder is not self.recorder:
             raise no_value(self.capture_id, self.value.source)
         return self.recorder.concrete(self.value, self.capture_id)
 
     def for_comparison(self) -> Any:
-        """What Python gets from `<` and its like."""
+        """The result of a comparison: a plain, guarded bool if the host knows it, else symbolic."""
         return self.concrete() if self.has_hint() else self.symbolic()
 
     def fits_in_shape(self) -> bool:
         return False
 
     def function(self, name: str, build: Callable[..., Value], *others: Number) -> Number:
-        """`math`'s function of this name."""
+        """Applies `math`'s function `name`, which `build` expresses in the IR."""
         return self.combine(build, *others, to_float=True)
 
     def combine(
@@ -250,7 +250,7 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
 
 
 class Arithmetic:
-    """Python's arithmetic, recorded."""
+    """Python's operators for a symbolic number. Each records its operation on `node`."""
 
     node: Any
 
@@ -346,7 +346,7 @@ def _expired(cls: type) -> type:
 
 
 def expire(symbolic: Any) -> None:
-    """Outside a capture, torch's kernels would take the number for NaN without a word."""
+    """Makes torch refuse the number after its capture. Its kernels would silently read a NaN."""
     cls: Any = type(symbolic)
     set_class(symbolic, _expired(cls))
 
@@ -364,6 +364,6 @@ def own_number(symbolic: Any, recorder: Recorder) -> Number:
 
 
 def for_shape(value: Any) -> Any:
-    """A size or an axis. Of the symbolic numbers, only a named size can stay one."""
+    """Makes a symbolic number plain, for use as a size or an axis, unless it is a named size."""
     number = number_of(value)
     return value if number is None or number.fits_in_shape() else number.concrete()

@@ -35,7 +35,7 @@ class SizeContext:
 
 
 class SizeNumber(Number):
-    """A number that is computed from sizes alone. Looking at it states a constraint."""
+    """A number that is computed from sizes alone. Branching on it constrains those sizes."""
 
     def __init__(self, expression: Any, context: SizeContext) -> None:
         self.expression, self._context = expression, context
@@ -89,7 +89,7 @@ class SizeNumber(Number):
         return type(example_of(self.expression)) is bool
 
     def has_hint(self) -> bool:
-        return False  # So PyTorch asks about layouts whole, and does not compare sizes with 1.
+        return False  # Then PyTorch calls `is_contiguous` here, instead of comparing sizes with 1.
 
     def is_constant(self, *_: object) -> bool:
         return not isinstance(self.expression, Symbolic)
@@ -104,7 +104,7 @@ class SizeNumber(Number):
         return self if self.is_bool() else self.wrap(compute("ne", self.expression, 0))
 
     def either_way(self, general: bool) -> bool:
-        """PyTorch's code is right for all sizes if told `general`, and only faster otherwise."""
+        """Answers a branch in PyTorch whose `general` side is right for all sizes, if slower."""
         if (known := self.facts.known(self.expression)) is not None:
             return known
         is_cheap = self._context.wants_shape_only or typical(self.expression) == general
@@ -186,7 +186,7 @@ def _like_channels_last(view: Geometry, ndim: int) -> bool:
 
 
 def _about_layout(question: Callable[[Geometry], bool]) -> Callable[..., Number]:
-    """Answers as for large sizes. `TensorMemory.note_copy` covers what a size of 1 would change."""
+    """A SymNode method that assumes large sizes. `TensorMemory.note_copy` covers a size of 1."""
 
     def answer(self: SizeNumber, sizes: Sequence[Any], strides: Sequence[Any]) -> Number:
         shape, steps = (tuple(x.expression for x in numbers) for numbers in (sizes, strides))

@@ -33,11 +33,12 @@ class Argument(NamedTuple):
 
 
 def thaw(frozen: Any) -> Any:
+    """Turns Metas into meta tensors, and Arguments back into their values."""
     if isinstance(frozen, Argument):
         return frozen.value
     if not isinstance(frozen, Meta):
         return [thaw(item) for item in frozen]
-    # Ample storage, since how far a view may reach is for the real memory to say.
+    # A huge storage, so that no view is out of bounds here. The real memory checks that later.
     storage = torch.empty(2**40, dtype=frozen.dtype, device="meta")
     tensor = storage.as_strided(*frozen.view)
     if frozen.conj or frozen.neg:

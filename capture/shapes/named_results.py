@@ -34,7 +34,7 @@ _RESAMPLING_GRADIENT = re.compile(r"_?upsample_\w+_backward\.default")
 def infer(
     op: Op, args: Any, kwargs: Keywords, default_dtype: torch.dtype, wrap: Callable[[Any], Any]
 ) -> Any:
-    """`wrap` makes an expression into what torch takes for a number."""
+    """Like `meta.infer`. `wrap` turns a size expression into a symbolic number for torch."""
     at_example = meta.infer(op, *substitute((args, kwargs), example_of), default_dtype)
     traits = signature(op)
     keeps_strides = traits.is_view or traits.mutates
@@ -114,7 +114,7 @@ def _merged(at_example: Any, found: Any, keeps_strides: bool) -> Any:
         return at_example
     if substitute(found.shape, example_of) != at_example.view.shape:
         raise RuntimeError(f"the shape {found.shape} is not {at_example.view.shape} in the example")
-    # A graph for an empty tensor is another graph, so a size is either always 0 or never.
+    # Empty tensors need a graph of their own, so this constrains each size to be 0 or positive.
     shape = tuple(size if size > 0 else 0 for size in found.shape)
     if keeps_strides:
         return at_example._replace(view=found._replace(shape=shape))

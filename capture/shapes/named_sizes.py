@@ -30,7 +30,7 @@ class NamedSizes:
         self._axes = axes
         self._sizes = {x: n if x in fixed else named_dim(x, n) for x, n in example.items()}
         self.views: dict[int, Geometry] = {}
-        """How the arguments with named axes are taken to lie in memory, by position."""
+        """The assumed memory layout of each argument that has named axes, by position."""
         self.layout_matters = False
         """Whether the graph is right only for arguments with the strides of the example."""
         self._inferred: dict[Any, Any] = {}
@@ -64,7 +64,7 @@ class NamedSizes:
         if key not in self._inferred:
             self._context.wants_shape_only = True
             try:
-                with contextlib.suppress(Exception):  # The general path may not take the example.
+                with contextlib.suppress(Exception):  # A general path may reject the example.
                     self._inferred[key] = named_results.infer(*key, self._context.for_torch)
             finally:
                 self._context.wants_shape_only = False

@@ -1,7 +1,7 @@
 """The geometry of views with named sizes.
 
-The meta kernel has accepted the arguments at the example's sizes. Each comparison here states what
-other sizes must meet.
+The meta kernel has accepted the arguments at the example's sizes. Each comparison here adds a
+constraint, which other sizes must meet to use the same graph.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def _view(*packets: OpPacket) -> Callable[[F], F]:
 
 
 def same(a: int, b: int) -> bool:
-    """Unlike `==`, this tells of the example, and states a constraint if it has to."""
+    """Whether they are equal in the example, adding a constraint if that depends on the sizes."""
     return decide(compute("eq", a, b))
 
 
@@ -128,7 +128,7 @@ def _slice(x: Geometry, axis: int, start: int | None, end: int | None, step: int
     def clamped(index: int, is_start: bool) -> int:
         if isinstance(index, int) and abs(index) >= _WHOLE_AXIS:
             return size if index > 0 else 0
-        # In `table[:n]` a limit on n is better than a size of min(n, 512), which nothing matches.
+        # For `table[:n]`, constrain n <= 512: a size of min(n, 512) would not match any other n.
         limits = not isinstance(size, Size) or isinstance(index, Size)
         if index < 0:
             return index + size if limits and index + size >= 0 else size - _lesser(-index, size)
@@ -205,7 +205,7 @@ def _reshape(x: Geometry, wanted: Any) -> Any:
 def _strides_for(
     x: Geometry, shape: Sequence[int], equal: Callable[[int, int], bool]
 ) -> tuple[int, ...] | None:
-    runs: list[tuple[int, int]] = []  # Axes that continue one another, outermost first.
+    runs: list[tuple[int, int]] = []  # Stretches of contiguous axes, outermost first.
     for count, stride in _axes(x):
         if not equal(count, 1):
             joins = runs and equal(runs[-1][1], count * stride)

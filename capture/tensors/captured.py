@@ -24,7 +24,7 @@ class CapturedTensor(StandIn):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        # In a scope the recorder's dispatch mode comes first, so this is reached only outside.
+        # During its capture the dispatch mode takes every op, so this is reached only outside it.
         raise outside_scope(next((x.made_at for x in args if isinstance(x, cls)), None))
 
     def _unreadable(self, *_: Any, **__: Any) -> Any:

@@ -29,7 +29,7 @@ class Cell:
     def __init__(self, contents: Value, whole: Geometry | None = None) -> None:
         self._contents = self.initial = contents
         self._reads: dict[tuple[Geometry, DType], Value] = {}
-        # Set for a real tensor, of whose storage the cell holds only that tensor's own elements.
+        # For a real tensor, its view. The cell holds only those elements, not the whole storage.
         self.whole = whole
         self.external: External | None = None
 
@@ -108,7 +108,7 @@ class External:
         self.span: Span | None = None
         self.was_read = self.written = self.had_history = False
         self.read_only = view.repeats_elements() or view.interleaves()
-        # A tensor in another memory format enters the graph as it lies, and so needs no copy.
+        # The input's axes are in memory order, so that a channels-last tensor needs no copy.
         self.order = view.memory_order()
         shape = view.shape if self.order is None else [view.shape[axis] for axis in self.order]
         self.placeholder = value = ops.placeholder(dtype, shape)

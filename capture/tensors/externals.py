@@ -37,7 +37,7 @@ class Externals:
         if external.span is not None:
             for other in self._spans.overlapping(external.span):
                 if other.written:
-                    show_write(other, external)
+                    propagate_write(other, external)
             self._spans.add(external.span, external)
         return external
 
@@ -47,7 +47,7 @@ class Externals:
         return external
 
     def note_write(self, external: External) -> list[External]:
-        """Returns the others that share the written memory."""
+        """Marks `external` as written, and returns the other externals that share its memory."""
         if external.read_only:
             raise CaptureError(
                 "the step writes to a tensor whose elements overlap in memory, such as an "
@@ -59,7 +59,7 @@ class Externals:
         return [other for other in sharing if other is not external]
 
     def restore(self) -> None:
-        """Autograd has counted and linked the in-place ops, though none of them ran."""
+        """Undoes the version bumps and `grad_fn`s of in-place ops, which never really ran."""
         for tensor, version, had_no_history in reversed(self._autograd_state):
             if had_no_history and tensor.grad_fn is not None and not internals.is_view(tensor):
                 tensor.detach_()
@@ -67,7 +67,7 @@ class Externals:
                 internals.set_version(tensor, version)
 
 
-def show_write(written: External, other: External) -> None:
+def propagate_write(written: External, other: External) -> None:
     """Makes `other` hold what was stored in the memory that it shares with `written`."""
     assert written.span is not None and other.span is not None
     dtype = written.home.dtype

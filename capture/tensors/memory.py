@@ -27,7 +27,7 @@ from ..shapes.named_sizes import NamedSizes
 from ..shapes.named_views import same
 from .captured import CapturedTensor
 from .cells import Cell, External, Place
-from .externals import Externals, show_write
+from .externals import Externals, propagate_write
 
 
 class TensorMemory:
@@ -95,7 +95,7 @@ class TensorMemory:
         place.cell.write(place.view, value)
         for other in sharing:
             assert external is not None
-            show_write(external, other)
+            propagate_write(external, other)
 
     def tensor_at(self, place: Place) -> CapturedTensor:
         view, sizes = place.view, self.named_sizes
@@ -116,7 +116,7 @@ class TensorMemory:
         return self.tensor_at(Place(Cell.holding(value, view), view, value.dtype, device))
 
     def stand_in(self, external: External) -> CapturedTensor:
-        """A tensor for an input that will be another object, or does not exist yet."""
+        """A captured tensor for an input that each call supplies, or that does not exist yet."""
         return self.tensor_at(self.externals.add(external).home)
 
     def argument(self, example: Tensor, leaf: Leaf) -> tuple[External, CapturedTensor]:
@@ -208,6 +208,6 @@ current_memory: CurrentPart[TensorMemory] = CurrentPart()
 
 
 def _lazy_signs(tensor: Tensor, value: Value) -> Value:
-    """Applies, or equally undoes, the conjugation and negation that a view may only flag."""
+    """Applies a view's lazy conjugation and negation. Each is its own inverse."""
     value = ops.conj(value) if tensor.is_conj() else value
     return -value if tensor.is_neg() else value

@@ -1,4 +1,4 @@
-"""`x[:, length - 1]`. PyTorch's C++ would ask such an index for its number, and so fix it."""
+"""Indexing by a named size, as in `x[:, length - 1]`, which PyTorch would fix to one value."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..scalars.sizes import size_of
 
 
 def _axes_taken(item: Any) -> int | None:
-    """None for an item that only PyTorch should interpret, such as a list."""
+    """How many axes an item of an index consumes, or None if it is a list or the like."""
     if item is None or item is Ellipsis or type(item) is bool:
         return 0
     if isinstance(item, Tensor):
@@ -21,7 +21,7 @@ def _axes_taken(item: Any) -> int | None:
 
 
 def _selected(x: Tensor, index: Any) -> tuple[Tensor, Any]:
-    """Applies the named ints of an index. PyTorch, too, applies ints before any tensor."""
+    """Applies the named sizes in `index` first, as PyTorch does ints. Returns the rest too."""
     items = index if isinstance(index, tuple) else (index,)
     if all(size_of(item) is None for item in items):
         return x, index

@@ -1,9 +1,9 @@
 """One graph for an optimizer's first step and for all later ones.
 
 A step that creates state is recorded twice: as it is, and again with that state as an input. A call
-that finds no state creates it from seeds. Where the second recording, given the seeds, is the
-first, nothing more is needed. Where it is not, as for SGD's momentum, a flag selects.
-Stock Adam is known to be of the first kind, and its update is recorded only once.
+that finds no state creates it from initial values, called seeds. If the second recording computes
+the same as the first when given the seeds, it serves both cases. If not, as for SGD's momentum, an
+input flag selects between the two. Adam is known to need no flag, and is recorded only once.
 """
 
 from __future__ import annotations
@@ -26,10 +26,11 @@ from ..dtypes import torch_dtype
 from ..scalars import numbers
 from ..tensors.cells import Cell, External
 from .gradients import get_grad, set_grad
+from .objects import Table
 from .tracked_optimizer import Snapshot, TrackedOptimizer, is_host_readable
 
-PythonChanges: TypeAlias = Callable[[], list[tuple[int, Any, Any]]]
-"""Lists the writes to Python objects so far, each as a table's id, a key and the new value."""
+PythonChanges: TypeAlias = Callable[[], list[tuple[Table, Any, Any]]]
+"""Lists the step's writes so far to Python objects other than optimizers."""
 
 
 class FirstStep:
@@ -48,15 +49,15 @@ class FirstStep:
 
     @staticmethod
     def begin(tracked: TrackedOptimizer, python_changes: PythonChanges) -> FirstStep | None:
-        """None if nothing is left to do after the step."""
+        """Call it before `step`, and `finish` after. Returns None if there is nothing to finish."""
         if type(tracked.optimizer) in (Adam, AdamW):
-            tracked.memory.journal = None  # An optimizer around this one cannot be rewound.
+            tracked.memory.journal = None  # So an optimizer that wraps it is not recorded twice.
             _seed_adam(tracked)
             return None
         return FirstStep(tracked, python_changes)
 
     def _is_repeatable(self) -> bool:
-        """Not if it stepped another optimizer or changed an object, which `_rewind` cannot undo."""
+        """False if it ran another optimizer or changed an object: `_rewind` undoes neither."""
         if self._memory.journal is not self._journal:
             return False
         if self._python is None:
@@ -95,7 +96,7 @@ class FirstStep:
             self._tracked.given[entry] = entry.container()[entry.key] = seeded
         internals.unhooked_step(optimizer)(*args, **kwargs)
 
-        # All is read before anything is written, since tensors and cells overlap.
+        # Read all values before writing any, because several tensors may share one cell.
         merge = _Merger(self._tracked, seeds)
         later_entries = {entry: (value, self._value(value)) for entry, value in entries(optimizer)}
         later_externals = {x: x.place.read() for x in first_externals if x.place is not x.home}
@@ -137,7 +138,7 @@ class FirstStep:
 
 
 def _seed_adam(tracked: TrackedOptimizer) -> None:
-    """Lets it create its state, which is the part of its step that comes before the update."""
+    """Runs only the part of Adam's step that creates state, and makes that state an input."""
     optimizer = tracked.optimizer
     before = dict(entries(optimizer))
     with torch.no_grad():
@@ -149,7 +150,7 @@ def _seed_adam(tracked: TrackedOptimizer) -> None:
 
 
 def _seeded(tracked: TrackedOptimizer, entry: Entry, value: Any, seeds: dict[Value, Value]) -> Any:
-    """An input for a newly created entry, and a note of how a call is to create it."""
+    """Makes a newly created entry an input, and records the seed that a call creates it from."""
     memory, all_seeds = tracked.memory, tracked.seeds
     if isinstance(value, Tensor):
         place = memory.place(value)

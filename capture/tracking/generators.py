@@ -37,7 +37,7 @@ def python_randomness_error() -> UncapturedRandomnessError:
 
 
 def note_draw_elsewhere() -> None:
-    """Another thread has moved a global generator, so its state no longer tells of a capture."""
+    """Notes that another thread has moved a global generator, so no step is blamed for that."""
     global _draws_elsewhere
     _draws_elsewhere += 1
 
@@ -89,7 +89,7 @@ class Generators:
         self._streams.stream = self._saved[id(token)][1]
 
     def _was_seeded(self) -> bool:
-        """By a method of the generator itself, which cannot be patched."""
+        """Whether the step has called a method of torch's generator, which cannot be patched."""
         generator = torch.default_generator
         if threading.active_count() == 1:
             return not torch.equal(generator.get_state(), self._torch_state)

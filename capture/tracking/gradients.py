@@ -22,6 +22,19 @@ from ..tensors.memory import TensorMemory
 get_grad, set_grad = TensorBase.grad.__get__, TensorBase.grad.__set__
 
 
+def autograd_nodes(roots: Iterable[Any]) -> Iterator[Any]:
+    """Each node of the autograd graph under `roots` once, depth first. A root may be None."""
+    pending = [root for root in dict.fromkeys(roots) if root is not None]
+    seen = {None, *pending}
+    while pending:
+        node = pending.pop()
+        yield node
+        for child, _ in node.next_functions:
+            if child not in seen:
+                seen.add(child)
+                pending.append(child)
+
+
 @dataclass
 class GradRecord:
     """The `.grad` of one tensor from outside the step."""
@@ -46,6 +59,7 @@ class Gradients:
         self.leaves: dict[int, Tensor] = {}
         """Real leaves that a backward pass reached. Their hooks are part of the graph."""
         self._differentiated: set[Any] = set()
+        """The autograd nodes whose backward pass the step has run for good."""
         self.requirements: list[Callable[[], None]] = []
         """Each raises if autograd has missed something that gradients depend on."""
         self._arguments: dict[int, External] = {}
@@ -91,7 +105,7 @@ class Gradients:
         return self._arguments.get(id(tensor)) or self._memory.external(tensor)
 
     def zero(self, parameters: Iterable[Tensor], set_to_none: bool) -> None:
-        """`zero_grad`, without its look at whether there is a gradient: the first call has none."""
+        """`zero_grad`, without testing for a gradient, since only the first call has none."""
         for parameter in parameters:
             record = self._record(parameter)
             if set_to_none:
@@ -152,44 +166,28 @@ class Gradients:
             if external.real is not None and external.had_history
         }
         leaves = [root for root in roots if root.grad_fn is None and root.requires_grad]
-        pending = [root.grad_fn for root in roots if root.grad_fn is not None]
-        seen: set[Any] = set(pending)
-        while pending:
-            node = pending.pop()
+        for node in autograd_nodes(root.grad_fn for root in roots):
             if node in outside:
                 raise no_backward_error("backward() reaches a tensor computed before the step.")
             if (leaf := internals.accumulated_leaf(node)) is not None:
                 leaves.append(leaf)
-                continue
-            if is_final:
+            elif is_final:
                 self._differentiated.add(node)
-            for child, _ in node.next_functions:
-                if child is not None and child not in seen:
-                    seen.add(child)
-                    pending.append(child)
         leaves = [leaf for leaf in leaves if not internals.is_transformed(leaf)]
         for leaf in leaves:
             if not isinstance(leaf, CapturedTensor):
                 self.leaves[id(leaf)] = leaf
-            elif (argument := self._arguments.get(id(leaf))) and any(
-                getattr(argument.real, name) for name in internals.TENSOR_HOOKS
-            ):
+            elif (argument := self._arguments.get(id(leaf))) and internals.has_hooks(argument.real):
                 raise no_backward_error("backward() reaches an argument that has hooks.")
         return leaves
 
     def awaits_backward(self, tensor: Tensor) -> bool:
         """Whether the caller may still want to differentiate this result."""
         self._require_complete_history()
-        with self._mode:  # If a view's base has been written, this repeats its view ops.
-            pending, seen = [tensor.grad_fn], set()
-        while pending and self._differentiated:
-            node = pending.pop()
-            if node in self._differentiated:
-                return False
-            if node is not None and node not in seen:
-                seen.add(node)
-                pending += (child for child, _ in node.next_functions)
-        return tensor.requires_grad
+        with self._mode:  # Reading `grad_fn` repeats the view ops if the base was written.
+            root = tensor.grad_fn
+        done = self._differentiated
+        return tensor.requires_grad and (not done or done.isdisjoint(autograd_nodes([root])))
 
     def restore(self) -> None:
         for tensor, flag in self.flags_before.values():

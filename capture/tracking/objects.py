@@ -9,7 +9,7 @@ import functools
 import queue
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,13 +37,13 @@ _MAX_ITEMS_WATCHED = 200_000
 
 @dataclass(eq=False)
 class Table:
-    """Something whose entries Python can rebind: a dict, a list, a cell or an object's slots."""
+    """A snapshot of something whose entries can be rebound: a dict, list, cell or `__slots__`."""
 
     container: Any
     label: str
     before: dict[Any, Any]
     holder: Any = None
-    """The object or function that this is the attribute table, a cell or the globals of."""
+    """The object whose attributes these are, or the function whose cell or globals this is."""
     module: nn.Module | None = None
     """The innermost module that it lies within."""
     is_argument: bool = False
@@ -96,12 +96,12 @@ class ObjectWatcher:
         self.generators: list[tuple[Any, str]] = []
         self.arrays: list[np.ndarray] = []
         self.also_read: list[Slot] = []
-        """What stock code has read from its own objects, to be guarded."""
+        """Slots that PyTorch's own code has read from its objects, which also need guards."""
         self._made: dict[int, ModuleUse] = {}
-        """Modules that the step makes itself, in which nothing is from before the call."""
+        """Modules that the step creates. They hold no earlier state, and need no guards."""
         self._own_packages: set[str] = set()
         self.function: Any = None
-        """The step itself, unless it is a block."""
+        """The step function, or None for a `capture_scope` block."""
         self._named_by_module: set[int] = set()
         self._queue: collections.deque[tuple[Any, _Context]] = collections.deque()
 
@@ -116,7 +116,7 @@ class ObjectWatcher:
             active.recorder = recorder
 
     def watch_function(self, function: Any) -> None:
-        """The step's own code counts as the user's, even where it is an installed package's."""
+        """Watches the step function. Its package counts as user code, even if it is installed."""
         self.function = function
         package = (getattr(function, "__module__", None) or "").partition(".")[0]
         if package != "torch":
@@ -232,7 +232,7 @@ class ObjectWatcher:
             self._enter_instance(value, context)
 
     def _enter_optimizer(self, optimizer: Optimizer, context: _Context) -> None:
-        """Its groups and its state are followed by name, elsewhere. What they lead to is not."""
+        """Watches what its groups and state refer to. `TrackedOptimizer` follows those tables."""
         attributes = vars(optimizer)
         groups, states = attributes.get("param_groups", ()), attributes.get("state", {}).values()
         self._link(optimizer, (p for group in groups for p in group["params"]), context)
@@ -271,8 +271,13 @@ class ObjectWatcher:
         if isinstance(attributes := getattr(value, "__dict__", None), dict):
             self._add_table(attributes, context, value)
 
+    def changes(self, skipped: Container[int] = ()) -> list[tuple[Table, Any, Any]]:
+        """(table, key, new value) for each write so far, except to containers with these ids."""
+        tables = (x for x in self.tables if id(x.container) not in skipped)
+        return [(table, key, new) for table in tables for key, _, new in table.changes()]
+
     def restore(self) -> None:
-        """Takes captured values out of the user's objects, and undoes what a call will redo."""
+        """Undoes the writes that each call will replay, which removes all captured values."""
         for table in self.tables:
             changes = [change for change in table.changes() if self.is_replayed(table, *change)]
             if changes and isinstance(table.container, list | collections.deque | set):
@@ -298,7 +303,7 @@ class ObjectWatcher:
             and self.function is not None
             and self.is_users_own(table)
         ):
-            return True  # A flag such as `is_first`, which steers the next call elsewhere.
+            return True  # A flag such as `is_first`, which sends the next call down another branch.
         if holds_tensor(old) and not isinstance(table.container, collections.deque | set):
             return True
         return any(True for _ in self.captured_within(new))

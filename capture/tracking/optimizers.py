@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from ..internals import OPTIMIZER_HOOKS
 from ..scalars.inputs import NumberInputs
 from ..tensors.memory import TensorMemory
 from .first_step import FirstStep
-from .objects import ObjectWatcher
+from .objects import ObjectWatcher, Table
 from .tracked_optimizer import TrackedOptimizer
 
 
@@ -48,12 +48,9 @@ class Optimizers:
                 self._objects.patch_globals(getattr(inspect.unwrap(cls.step), "__globals__", {}))
 
     def _hook_step(self, tracked: TrackedOptimizer) -> None:
-        optimizer = tracked.optimizer
-        before, after = (
-            functools.partial(x, tracked) for x in (self._before_step, self._after_step)
-        )
-        self._undo.enter_context(optimizer.register_step_pre_hook(before))
-        handle = self._undo.enter_context(optimizer.register_step_post_hook(after))
+        optimizer, enter = tracked.optimizer, self._undo.enter_context
+        enter(optimizer.register_step_pre_hook(partial(self._before_step, tracked)))
+        handle = enter(optimizer.register_step_post_hook(partial(self._after_step, tracked)))
         # Ours go directly around the step, so that the user's hooks run once.
         vars(optimizer)[OPTIMIZER_HOOKS[1]].move_to_end(handle.id, last=False)
 
@@ -86,14 +83,11 @@ class Optimizers:
         for other in self.tracked.values():
             other.note_step_of(tracked)
 
-    def _python_changes(self) -> list[tuple[int, Any, Any]]:
-        """The writes that the step has made so far to objects other than optimizers."""
-        own = self.own_tables()
-        tables = (x for x in self._objects.tables if id(x.container) not in own)
-        return [(id(table), key, new) for table in tables for key, _, new in table.changes()]
+    def _python_changes(self) -> list[tuple[Table, Any, Any]]:
+        return self._objects.changes(skipped=self.own_tables())
 
     def require_none_made_for_state(self) -> None:
-        """In a block, the variable would be left holding an optimizer of captured tensors."""
+        """Refuses an optimizer that a scope makes for outer tensors: it could keep no state."""
         for optimizer in self.temporary.values():
             if any(self._memory.externals.find(p) for p in optimizer.state):
                 raise PythonWriteError(
@@ -104,12 +98,9 @@ class Optimizers:
 
     def own_tables(self) -> set[int]:
         """The ids of the containers in which capture has put its own numbers and hooks."""
-        found = {id(x) for tracked in self.tracked.values() for x in tracked.real.tables()}
-        return found | {
-            id(vars(x.optimizer).get(name))
-            for x in self.tracked.values()
-            for name in OPTIMIZER_HOOKS
-        }
+        tracked = self.tracked.values()
+        hooks = (vars(x.optimizer).get(name) for x in tracked for name in OPTIMIZER_HOOKS)
+        return {*map(id, hooks), *(id(table) for x in tracked for table in x.real.tables())}
 
     def restore(self) -> None:
         self._undo.close()

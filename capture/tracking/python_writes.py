@@ -128,7 +128,7 @@ class PythonWrites:
         return found
 
     def guard(self, unchanged: Unchanged, used: Iterable[Any]) -> None:
-        """Guards every reference on a path to the `used` objects, and what modules were asked."""
+        """Guards each reference on a path to a `used` object, and each module attribute read."""
         watcher = self._watcher
         for slot in watcher.also_read:
             unchanged.add(slot)
@@ -160,7 +160,7 @@ class PythonWrites:
                 unchanged.add(value_guards.keeps_its_contents(array, watcher.labels[id(array)]))
 
     def _guard_placeholders(self, unchanged: Unchanged, table: Table, changed: set[Any]) -> None:
-        """The step's own variables that hold no tensor yet: a number, or an empty container."""
+        """Guards the step's numbers and empty containers, which may hold tensors in later calls."""
         for key, value in table.before.items():
             if key in changed or any(x.container is value for x in self._changed):
                 continue
@@ -180,7 +180,7 @@ class PythonWrites:
 
     @functools.cached_property
     def _read_by_modules(self) -> set[int]:
-        """From each attribute that was read, through containers and the names that code has."""
+        """The ids of all that a module attribute which was read leads to, by names in the code."""
         watcher, children = self._watcher, defaultdict(list)
         pending = []
         for child, references in watcher.parents.items():
@@ -200,7 +200,7 @@ class PythonWrites:
         return found
 
     def _read_keys(self, table: Table) -> list[Any]:
-        """The entries that hold no state that the step used, but may have steered it."""
+        """The keys whose values lead to no tensor that was used, but may have decided a branch."""
         before, holder = table.before, table.holder
         if isinstance(holder, nn.Module):
             use = self._watcher.modules.get(id(holder))
@@ -240,7 +240,7 @@ def _has_parameters(value: Any) -> bool:
 
 
 def _is_function(value: Any) -> bool:
-    """Any but those that capture itself has put in a module's globals."""
+    """Whether it is a function, other than one that capture has put in a module's globals."""
     if isinstance(value, FunctionType):
         return not value.__globals__.get("__name__", "").startswith("wholestep.")
     return isinstance(value, BuiltinFunctionType)

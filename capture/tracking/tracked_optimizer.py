@@ -17,7 +17,7 @@ from ..scalars.inputs import NumberInputs
 from ..tensors.memory import TensorMemory
 
 _SCALAR_STATE = ("step", "eta", "mu", "mu_product")
-# These select kernels that compute the same update, but take no symbolic numbers.
+# Capture turns these off: their kernels compute the same update, but take no symbolic numbers.
 _KERNEL_CHOICES = ("foreach", "fused", "capturable")
 
 
@@ -42,7 +42,7 @@ class Snapshot:
     def restore(self) -> None:
         self._groups[:] = self._group_list
         for table, contents in self._tables:
-            # The one note that is kept stops a scheduler from warning that it came first.
+            # STEP_WAS_CALLED stays, or a scheduler would warn that it ran before the optimizer.
             for key in [key for key in table if key not in contents]:
                 if not (isinstance(key, str) and key == internals.STEP_WAS_CALLED):
                     del table[key]
@@ -86,7 +86,7 @@ class TrackedOptimizer:
         return [dict(group) for group in vars(self.optimizer)["param_groups"]]
 
     def require_groups_unchanged(self) -> None:
-        """Only the optimizer's own step may write to them: other code uses Python state."""
+        """Refuses a write to `param_groups` by anything but the optimizer's own step."""
         now = self._group_values()
         changed = len(now) != len(self._groups) or any(
             old.keys() != new.keys() or any(old[key] is not new[key] for key in old)

@@ -30,7 +30,7 @@ class _Array:
 
 
 def stays_a_number(slot: Slot) -> Slot:
-    """For `previous = 0`, which later holds a tensor. The number itself may change."""
+    """A guard that fails once a variable such as `previous = 0` comes to hold a tensor."""
     return Slot(_Holds(slot), "a_tensor", f"whether {slot.label} is a tensor")
 
 

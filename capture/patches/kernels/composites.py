@@ -13,13 +13,8 @@ from ...context import current
 from ...internals import Op
 from ...rules.operands import require_at_run_time
 from ...scalars.numbers import number_of
-from ...tensors.memory import current_memory
 
 aten = torch.ops.aten
-
-
-def require(condition: Tensor, message: str) -> None:
-    require_at_run_time(current_memory().read(condition), message)
 
 
 def are_plain(*values: Any) -> bool:
@@ -34,7 +29,7 @@ def has_named_size(*tensors: Tensor) -> bool:
 def one_hot(original: Any, labels: Tensor, num_classes: int = -1) -> Any:
     if num_classes >= 0 and are_plain(labels):
         in_range = (labels >= 0) & (labels < num_classes)
-        require(in_range, "one_hot's class values must be from 0 to num_classes - 1")
+        require_at_run_time(in_range, "one_hot's class values must be from 0 to num_classes - 1")
     return NotImplemented
 
 
@@ -60,7 +55,7 @@ def _checked_weights(name: str, weights: Tensor, count: int, floating: bool) -> 
         raise RuntimeError(f"cov(): expected {name} to be a vector of {count} {kind}s")
     if weights.is_complex() or weights.dtype == torch.bool:
         raise RuntimeError(f"cov(): {name} cannot be {weights.dtype}")
-    require(weights >= 0, f"cov(): {name} cannot be negative")
+    require_at_run_time(weights >= 0, f"cov(): {name} cannot be negative")
     return weights
 
 
@@ -82,7 +77,7 @@ def weighted_covariance(
     ]
     weights = functools.reduce(torch.mul, factors)
     total = weights.sum()
-    require(total != 0, "cov(): weights sum to zero, can't be normalized")
+    require_at_run_time(total != 0, "cov(): weights sum to zero, can't be normalized")
     lost = correction if aweights is None else correction * (weights * aweights).sum() / total
     centred = x - ((x * weights).sum(1) / total).unsqueeze(1)
     return (centred @ (centred * weights).mH / (total - lost).clamp(min=0)).squeeze()

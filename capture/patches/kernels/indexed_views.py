@@ -32,10 +32,10 @@ _INDEX_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8)
 
 
 class IndexedView(Cell):
-    """Gathered rows that follow their base, and that write through to it.
+    """Gathered rows that act as a view: they see writes to their base, and write through to it.
 
-    Autograd takes them for a copy, which is right until either side is written. `copy_` tells it
-    of the write; any other that gradients would have to follow is refused.
+    Autograd takes them for a copy, which is right until either side is written. A `copy_` is
+    repeated on the base for autograd to see. Any other write that affects gradients is refused.
     """
 
     def __init__(self, base: Tensor, axis: int, positions: Tensor, rows: CapturedTensor) -> None:
@@ -137,7 +137,7 @@ def _indexed_view(x: Tensor, axis: int, start: Tensor, length: int) -> Tensor:
 
 
 def _unknown_position(position: Any) -> Tensor | None:
-    """As a tensor, if only the running program can tell it."""
+    """`position` as a 0-d tensor if it depends on data, and None if the host knows it."""
     if (number := number_of(position)) is not None:
         is_known = number.has_hint() or number.fits_in_shape()
         return None if is_known else torch.full((), position, dtype=torch.int64)
@@ -166,7 +166,7 @@ class _Subscript(threading.local):
 
     index: Tensor | None = None
     place: tuple[int, int] | None = None
-    """The frame and its instruction. An error may leave an index behind, which no one must use."""
+    """The frame and instruction that set `index`, so that one left by an error is never used."""
 
 
 _subscript = _Subscript()
@@ -199,7 +199,7 @@ def select(original: Any, x: Tensor, dim: int, index: Any) -> Any:
     if position is None:
         return NotImplemented
     if not _is_indexable(x):
-        return original(x, dim, int(position))  # Refused, as any other look at data is.
+        return original(x, dim, int(position))  # `int` raises, since this is data.
     return _indexed_view(x, dim, position, 1).squeeze(dim)
 
 

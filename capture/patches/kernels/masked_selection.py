@@ -19,9 +19,10 @@ from ....ir.errors import DataDependentShapeError
 from ... import internals
 from ...context import current
 from ...frames import user_source
+from ...rules.operands import require_at_run_time
 from ...tensors.captured import CapturedTensor
 from ...tensors.memory import current_memory
-from .composites import are_plain, require
+from .composites import are_plain
 
 aten = torch.ops.aten
 
@@ -52,7 +53,7 @@ _KNOWN_ATTRIBUTES = {"dtype", "device", "ndim", "requires_grad", "is_cpu", "is_c
 
 class Selection(CapturedTensor):
     rows: Tensor
-    """[mask.numel(), ...]. The rows that are not chosen hold anything."""
+    """[mask.numel(), ...]. The rows that the mask does not select hold arbitrary values."""
     mask: Tensor
     refusal: DataDependentShapeError
 
@@ -114,10 +115,12 @@ class Selection(CapturedTensor):
         if mask.shape != self.mask.shape:
             raise copy.copy(self.refusal)
         if mask is not self.mask:
-            require(mask == self.mask, "x[mask] is combined with a selection under another mask")
+            require_at_run_time(
+                mask == self.mask, "x[mask] is combined with a selection under another mask"
+            )
 
     def _operand(self, operand: Any) -> Any:
-        """Rows that are not chosen count as ones, and pass no gradient on, not even a NaN."""
+        """Sets the unselected rows to 1, so that they cannot send a NaN into any gradient."""
         if isinstance(operand, Selection) and operand.rows.ndim == self.rows.ndim:
             self._require_same_mask(operand.mask)
             return self._chosen(operand.rows, 1)
@@ -237,7 +240,7 @@ def put_differentiably(
     if len(given) != 1 or not _is_mask(given[0][1]) or not values.requires_grad:
         return NotImplemented
     ((axis, mask),) = given
-    original(x.detach(), indices, values.detach(), accumulate)  # For all that it refuses.
+    original(x.detach(), indices, values.detach(), accumulate)  # Raises wherever eager would.
     after = x.ndim - axis - mask.ndim
     values = values.reshape(((1,) * x.ndim + values.shape)[-(axis + 1 + after) :])
     values = values.unflatten(axis, (1,) * mask.ndim)

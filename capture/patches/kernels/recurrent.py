@@ -1,4 +1,4 @@
-"""Recurrent layers on a batch of named size, which PyTorch's C++ would fix. Time is unrolled."""
+"""Recurrent layers without cuDNN, and unrolled over time where the batch size is named."""
 
 from __future__ import annotations
 
