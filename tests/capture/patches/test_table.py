@@ -1,0 +1,139 @@
+"""The table of patches is all that a capture changes in torch, Python and NumPy."""
+
+import builtins
+import math
+import runpy
+import sys
+import threading
+
+import pytest
+import torch
+
+import wholestep as ws
+from support import batch, trainer
+from wholestep.capture import internals
+from wholestep.capture.patches.kinds import Global, Kernel
+from wholestep.capture.patches.table import PATCHES
+
+LIBRARIES = ("torch", "numpy", "math", "random", "builtins")
+KERNELS = [op for patch in PATCHES if isinstance(patch, Kernel) for op in patch.ops]
+GLOBALS = [x for patch in PATCHES if isinstance(patch, Global) for x in patch.targets()]
+ATTRIBUTES = [
+    x for patch in PATCHES if not isinstance(patch, Kernel | Global) for x in patch.targets()
+]
+# torch's own bookkeeping: the flags that any dispatch mode sets, and a counter of hooks.
+BOOKKEEPING = (torch.utils._python_dispatch, torch.utils.hooks.RemovableHandle)
+
+
+def namespaces():
+    """Every loaded module of the libraries, and every class that one of those holds."""
+    modules = [x for name, x in list(sys.modules.items()) if name.split(".")[0] in LIBRARIES]
+    held = (x for module in modules for x in list(vars(module).values()))
+    classes = [x for x in held if issubclass(type(x), type)]
+    return {id(x): x for x in (*modules, *classes) if x not in BOOKKEEPING}.values()
+
+
+class Snapshot:
+    def __init__(self):
+        self.tables = [(owner, dict(vars(owner))) for owner in namespaces()]
+
+    def changes(self):
+        found, absent = set(), object()
+        for owner, before in self.tables:
+            now = dict(vars(owner))
+            names = before.keys() | now.keys()
+            found |= {(owner, x) for x in names if before.get(x, absent) is not now.get(x, absent)}
+        return found
+
+
+@pytest.fixture
+def snapshot():
+    ws.trace(trainer().step, *batch())  # torch imports and caches some things on first use.
+    return Snapshot()
+
+
+def test_every_entry_gives_its_reason_in_a_sentence():
+    assert [x for x, why in PATCHES.items() if len(why.split()) < 5 or why[-1] != "."] == []
+
+
+def test_nothing_is_patched_twice():
+    for targets in (ATTRIBUTES, GLOBALS, KERNELS):
+        assert targets and len(set(targets)) == len(targets)
+
+
+def test_a_capture_changes_exactly_the_listed_attributes_and_restores_them(snapshot):
+    with ws.CaptureDevice().capture_scope() as scope:
+        scope.complete(inputs=[], outputs=[])
+        assert snapshot.changes() == set(ATTRIBUTES)
+    assert snapshot.changes() == set()
+
+
+def test_an_optimizers_module_gets_only_the_listed_globals(snapshot):
+    step, (x, y) = trainer().step, batch()
+    with ws.CaptureDevice().capture_scope() as scope:
+        step(x, y)
+        scope.complete(inputs=[], outputs=[])
+        shadowed = snapshot.changes() - set(ATTRIBUTES)
+    assert {owner.__name__ for owner, _ in shadowed} == {"torch.optim.adam"}
+    assert {name for _, name in shadowed} <= {name for _, name in GLOBALS}
+    assert snapshot.changes() == set()
+
+
+@pytest.mark.parametrize("dynamic", [None, {0: {0: "batch"}}])
+def test_the_steps_own_globals_are_shadowed_and_restored(dynamic):
+    namespace = {"__name__": __name__, "root": math.sqrt, "min": 3}
+    exec("def step(x): raise KeyError(dict(globals()))", namespace)
+    before = dict(namespace)
+    with pytest.raises(KeyError) as raised:
+        ws.trace(namespace["step"], torch.ones(3), dynamic=dynamic)
+    during = raised.value.args[0]
+    changed = {name for name, x in during.items() if before.get(name) is not x}
+    # `min` is the module's own variable. A capture with named dimensions shadows `len` as well.
+    assert changed == {"root", "max", "next", *(["len"] if dynamic else [])}
+    assert during["root"].__wrapped__ is math.sqrt and during["max"].__wrapped__ is builtins.max
+    assert namespace == before
+
+
+def test_all_is_restored_after_an_error(snapshot):
+    step = trainer().step
+    with pytest.raises(ws.errors.UninitializedValueError):
+        ws.trace(lambda x, y: float(step(x, y)), *batch())
+    assert snapshot.changes() == set()
+
+
+def test_the_patches_stay_until_the_last_capture_ends(snapshot):
+    started, may_end = threading.Event(), threading.Event()
+
+    def capture():
+        with ws.CaptureDevice().capture_scope() as scope:
+            scope.complete(inputs=[], outputs=[])
+            started.set()
+            may_end.wait()
+
+    thread = threading.Thread(target=capture)
+    thread.start()
+    try:
+        assert started.wait(60)
+        ws.trace(torch.neg, torch.ones(3))
+        assert snapshot.changes() == set(ATTRIBUTES)
+    finally:
+        may_end.set()
+        thread.join()
+    assert snapshot.changes() == set()
+
+
+def test_the_kernels_are_the_listed_ones_and_apply_only_during_a_capture():
+    key = torch._C._dispatch_key_parse(internals.SPARE_KEY)
+    with ws.CaptureDevice().capture_scope() as scope:
+        scope.complete(inputs=[], outputs=[])
+        assert torch._C._dispatch_tls_is_dispatch_key_included(key)
+    assert not torch._C._dispatch_tls_is_dispatch_key_included(key)
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key(internals.SPARE_KEY)
+    assert set(registered) == {op.name() for op in KERNELS}
+
+
+def test_the_table_prints_with_every_target_and_reason(capsys):
+    runpy.run_module("wholestep.capture.patches")
+    printed = capsys.readouterr().out
+    targets = [f"{owner.__name__}.{name}" for owner, name in (*ATTRIBUTES, *GLOBALS)]
+    assert [x for x in (*targets, *map(str, KERNELS), *PATCHES.values()) if x not in printed] == []

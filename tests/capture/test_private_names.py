@@ -1,0 +1,52 @@
+"""Capture reaches torch's private names only through `internals.py`."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+CAPTURE = Path(__file__).parents[2] / "capture"
+PRIVATE = re.compile(r"_[A-Za-z]\w*")
+STANDARD_LIBRARY = {"_replace", "_make", "_fields", "_getframe"}
+# Prefixes of ATen ops, suffixes of Python's opcodes, and an attribute of our own.
+STRINGS = {"_foreach_", "_linear_cross_entropy_batch_chunked", "_GLOBAL", "_NAME"}
+STRINGS |= {"_wholestep_padding"}
+
+
+def private_names(source):
+    """The underscore names that `source` uses and does not define, apart from ATen's ops."""
+    used, own = set(), STANDARD_LIBRARY | STRINGS
+    pending = [ast.parse(source)]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.FunctionDef):
+            own.add(node.name)
+        elif isinstance(node, ast.Attribute):
+            owner = ast.unparse(node.value)
+            if owner == "self":
+                own.add(node.attr)
+            elif owner != "aten":
+                used.add(node.attr)
+        elif isinstance(node, ast.Import | ast.ImportFrom) and "torch" in ast.unparse(node):
+            used.update(re.findall(r"\w+", ast.unparse(node)))
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            used.update(node.value.split("."))
+        if not isinstance(node, ast.JoinedStr):  # Its parts are not whole names.
+            pending += ast.iter_child_nodes(node)
+    return set(filter(PRIVATE.fullmatch, used - own))
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["torch._C.f()", "x._version", "getattr(x, '_base')", "from torch._ops import OpOverload"],
+)
+def test_each_way_of_using_a_private_name_is_found(source):
+    assert len(private_names(source)) == 1
+
+
+def test_only_internals_uses_private_names():
+    paths = set(CAPTURE.rglob("*.py")) - set(CAPTURE.glob("binding/*.py"))
+    found = {path: private_names(path.read_text()) for path in paths}
+    assert found.pop(CAPTURE / "internals.py")
+    assert {str(path): names for path, names in found.items() if names} == {}
