@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +17,14 @@ from .types import Array, DType, Shape, TensorType, is_integer
 
 Scalar: TypeAlias = bool | int | float | complex
 _serials = itertools.count()
+
+
+def _operator(op: str) -> Callable[[Value, Operand], Value]:
+    return lambda self, other: elementwise(op, self, other)
+
+
+def _reflected(op: str) -> Callable[[Value, Operand], Value]:
+    return lambda self, other: elementwise(op, other, self)
 
 
 class Value:
@@ -72,50 +80,13 @@ class Value:
     def __invert__(self) -> Value:
         return elementwise("not", self)
 
-    def __add__(self, other: Operand) -> Value:
-        return elementwise("add", self, other)
-
-    def __radd__(self, other: Operand) -> Value:
-        return elementwise("add", other, self)
-
-    def __sub__(self, other: Operand) -> Value:
-        return elementwise("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Value:
-        return elementwise("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Value:
-        return elementwise("mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Value:
-        return elementwise("mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Value:
-        return elementwise("div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Value:
-        return elementwise("div", other, self)
-
-    def __and__(self, other: Operand) -> Value:
-        return elementwise("and", self, other)
-
-    def __or__(self, other: Operand) -> Value:
-        return elementwise("or", self, other)
-
-    def __xor__(self, other: Operand) -> Value:
-        return elementwise("xor", self, other)
-
-    def __lt__(self, other: Operand) -> Value:
-        return elementwise("lt", self, other)
-
-    def __le__(self, other: Operand) -> Value:
-        return elementwise("le", self, other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return elementwise("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Value:
-        return elementwise("le", other, self)
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("sub"), _reflected("sub")
+    __mul__, __rmul__ = _operator("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = _operator("div"), _reflected("div")
+    __lt__, __gt__ = _operator("lt"), _reflected("lt")
+    __le__, __ge__ = _operator("le"), _reflected("le")
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
 
 
 Operand: TypeAlias = Value | Scalar

@@ -29,10 +29,14 @@ _Dropout = tuple[Value, int, float]
 """The seed, the stream and the rate."""
 
 
+def _all_names(op: str) -> list[str]:
+    names = ["seed"] if op.startswith("dropout") else []
+    names += ["grad", "output", "log_total"] if op.endswith("grad") else []
+    return [*names, "query", "key", "value", "bias"]
+
+
 def operand_names(node: Value) -> list[str]:
-    names = ["seed"] if node.op.startswith("dropout") else []
-    names += ["grad", "output", "log_total"] if node.op.endswith("grad") else []
-    return [*names, "query", "key", "value", "bias"][: len(node.operands)]
+    return _all_names(node.op)[: len(node.operands)]
 
 
 def _infer_attention(
@@ -55,7 +59,7 @@ def _grouped(x: Value, key: Value) -> Value:
 
 
 def _probabilities(
-    query: Value, key: Value, bias: tuple[Value, ...], causal: bool, scale: float
+    query: Value, key: Value, bias: list[Value], causal: bool, scale: float
 ) -> tuple[Value, Value]:
     shape = (*query.shape[:3], key.shape[2])
     scores = reshape(matmul(_grouped(query, key), key, transpose_b=True), shape) * scale
@@ -80,14 +84,9 @@ def _dropped(x: Value, dropout: _Dropout | None) -> Value:
 
 
 def _attention(
-    query: Value,
-    key: Value,
-    value: Value,
-    *bias: Value,
-    causal: bool,
-    scale: float,
-    dropout: _Dropout | None = None,
+    *operands: Value, causal: bool, scale: float, dropout: _Dropout | None = None
 ) -> tuple[Value, Value]:
+    query, key, value, *bias = operands
     probabilities, log_total = _probabilities(query, key, bias, causal, scale)
     probabilities = _dropped(_grouped(probabilities, key), dropout)
     output = matmul(cast(probabilities, value.dtype), value)
@@ -95,17 +94,9 @@ def _attention(
 
 
 def _attention_grad(
-    grad: Value,
-    output: Value,
-    log_total: Value,
-    query: Value,
-    key: Value,
-    value: Value,
-    *bias: Value,
-    causal: bool,
-    scale: float,
-    dropout: _Dropout | None = None,
+    *operands: Value, causal: bool, scale: float, dropout: _Dropout | None = None
 ) -> tuple[Value, ...]:
+    grad, output, _log_total, query, key, value, *bias = operands
     # Written as in the forward pass, so that the two merge and nothing is computed twice.
     probabilities = _grouped(_probabilities(query, key, bias, causal, scale)[0], key)
     wide, grad = probabilities.dtype, _grouped(grad, key)
@@ -119,43 +110,27 @@ def _attention_grad(
     return tuple(cast(x, query.dtype) for x in (query_grad, key_grad, value_grad))
 
 
-def _flops(query: TensorType, key: TensorType, value: TensorType, *bias: TensorType) -> int:
-    return 2 * math.prod(query.shape[:3]) * key.shape[2] * (query.shape[3] + value.shape[3])
+def _define(op: str, infer: Callable[..., Any], expand: Callable[..., Any]) -> None:
+    def flops(result: TensorType, *operands: TensorType, **_: object) -> int:
+        query, key, value = operands[_all_names(op).index("query") :][:3]
+        forward = 2 * math.prod(query.shape[:3]) * key.shape[2] * (query.shape[3] + value.shape[3])
+        return 2 * forward if op.endswith("grad") else forward
+
+    define(op, infer, expand=expand, traits=[ATTENTION], flops=flops)
 
 
-def _define(
-    name: str, infer: Callable[..., Any], expand: Callable[..., Any], flops: Callable[..., int]
-) -> None:
-    """Defines the op, and its form with dropout, which has a seed before the same operands."""
+def _define_both(op: str, infer: Callable[..., Any], expand: Callable[..., Any]) -> None:
+    """Defines the op and its form with dropout, which has a seed before the same operands."""
 
-    def expand_dropout(
-        seed: Value, *operands: Value, stream: int, rate: float, **attrs: Any
-    ) -> Any:
+    def with_dropout(seed: Value, *operands: Value, stream: int, rate: float, **attrs: Any) -> Any:
         return expand(*operands, dropout=(seed, stream, rate), **attrs)
 
-    define(
-        name,
-        infer,
-        expand=expand,
-        traits=[ATTENTION],
-        flops=lambda result, *operands, **_: flops(*operands),
-    )
-    define(
-        f"dropout_{name}",
-        lambda seed, *operands, **_: infer(*operands),
-        expand=expand_dropout,
-        traits=[ATTENTION],
-        flops=lambda result, seed, *operands, **_: flops(*operands),
-    )
+    _define(op, infer, expand)
+    _define(f"dropout_{op}", lambda seed, *operands, **_: infer(*operands), with_dropout)
 
 
-_define("attention", _infer_attention, _attention, _flops)
-_define(
-    "attention_grad",
-    lambda *operands, **_: list(operands[3:6]),
-    _attention_grad,
-    lambda *operands: 2 * _flops(*operands[3:]),
-)
+_define_both("attention", _infer_attention, _attention)
+_define_both("attention_grad", lambda *operands, **_: list(operands[3:6]), _attention_grad)
 
 
 def attention(*operands: Value, causal: bool, scale: float) -> tuple[Value, ...]:

@@ -9,22 +9,21 @@ import numpy as np
 from ..patterns import under_broadcast
 from ..registry import define
 from ..traits import LITERAL
-from ..types import INT64, Array, DType, TensorType
+from ..types import INT64, Array, DType, Shape, TensorType
 from ..value import Scalar, Value, apply, broadcast, constant
 
+
+def _infer_constant(*, data: Array) -> TensorType:
+    return TensorType(data.dtype, data.shape)
+
+
+def _infer_iota(*, shape: Shape) -> TensorType:
+    return TensorType(INT64, shape)
+
+
 define("input", lambda *, type: type)
-define(
-    "constant",
-    lambda *, data: TensorType(data.dtype, data.shape),
-    lambda *, data: data,
-    traits=[LITERAL],
-)
-define(
-    "iota",
-    lambda *, shape: TensorType(INT64, shape),
-    lambda *, shape: np.arange(shape[0]),
-    traits=[LITERAL],
-)
+define("constant", _infer_constant, lambda *, data: data, traits=[LITERAL])
+define("iota", _infer_iota, lambda *, shape: np.arange(shape[0]), traits=[LITERAL])
 # Its true type is one of its operand's `parts`, which `infer` cannot see: `results` builds it.
 define("result", lambda whole, *, index: whole, lambda whole, *, index: whole[index])
 

@@ -204,18 +204,14 @@ def _infer_write(memory: TensorType, value: TensorType, **view: Any) -> TensorTy
     return memory
 
 
+def _expand_read(memory: Value, **view: Any) -> Value:
+    return read(memory, Geometry(**view))
+
+
+def _expand_write(memory: Value, value: Value, **view: Any) -> Value:
+    return ops.reshape(write(memory, Geometry(**view), value), memory.shape)
+
+
 # Which slices a view is made of depends on its sizes, so with named ones that waits for binding.
-define(
-    "strided_read",
-    _infer_read,
-    expand=lambda memory, **view: read(memory, Geometry(**view)),
-    traits=[DEFERRED],
-)
-define(
-    "strided_write",
-    _infer_write,
-    expand=lambda memory, value, **view: ops.reshape(
-        write(memory, Geometry(**view), value), memory.shape
-    ),
-    traits=[DEFERRED],
-)
+define("strided_read", _infer_read, expand=_expand_read, traits=[DEFERRED])
+define("strided_write", _infer_write, expand=_expand_write, traits=[DEFERRED])

@@ -2,7 +2,6 @@
 
 # Importing these adds their lowerings to the table.
 from . import control_flow as control_flow
-from . import fft as fft
 from . import linalg as linalg
 from .function import jax_function
 from .pipeline import prepare

@@ -8,11 +8,11 @@ products with the batch last, and products joined across time.
 from __future__ import annotations
 
 from ...ir.graph import Graph
-from ...ir.passes import expand_composites, run_passes
+from ...ir.passes import run_passes
 from ...ir.value import Value
 from . import composites
 from .halos import keep_windows_whole
-from .pipeline import FUSION_PASSES, require_lowerings
+from .pipeline import FUSION_PASSES, expand_for_xla
 from .placement import keep_batch_split
 
 
@@ -22,12 +22,8 @@ def _is_claimed(node: Value) -> bool:
 
 def prepare_for_partitioner(graph: Graph, device: str, count: int) -> Graph:
     """The counterpart of `prepare` for a mesh of `count` devices."""
-
-    def expand(graph: Graph) -> Graph:
-        return require_lowerings(expand_composites(graph, _is_claimed), device)
-
     passes = {
-        "expand composites": expand,
+        "expand composites": lambda graph: expand_for_xla(graph, device, _is_claimed),
         **FUSION_PASSES,
         "keep windows whole": keep_windows_whole,
         "keep the batch split": lambda graph: keep_batch_split(graph, count),

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ...ir import ops
 from ...ir.graph import Graph
 from ...ir.interpreter import unsupported
 from ...ir.passes import expand_composites, run_passes
 from ...ir.passes.merge_products import merge_sibling_products, merge_summed_products
-from ...ir.passes.rewrite import rewrite
+from ...ir.passes.rewrite import Rules, rewrite
+from ...ir.value import Value
 from . import composites, products
 from .counters import vectorize_counters
 from .primitives import is_lowered
@@ -22,8 +25,11 @@ FUSION_PASSES = {
 """These steer XLA's fusion and scheduling, on one device or on several."""
 
 
-def require_lowerings(graph: Graph, device: str) -> Graph:
-    """Returns `graph`, or raises for an op with no lowering, naming the user's `device`."""
+def expand_for_xla(
+    graph: Graph, device: str, claimed: Callable[[Value], bool], rules: Rules | None = None
+) -> Graph:
+    """Expands composites, and raises for an op with no lowering, naming the user's `device`."""
+    graph = expand_composites(graph, claimed, rules)
     for node in (*ops.foreign_nodes(graph.nodes), *graph.nodes):
         if not is_lowered(node):
             raise unsupported(node, device)
@@ -32,13 +38,9 @@ def require_lowerings(graph: Graph, device: str) -> Graph:
 
 def prepare(graph: Graph, device: str) -> Graph:
     """`device` is the user's name for the back end, for the error about an op with no lowering."""
-
-    def expand(graph: Graph) -> Graph:
-        expanded = expand_composites(graph, composites.is_claimed, composites.rules)
-        return require_lowerings(expanded, device)
-
+    claimed, rules = composites.is_claimed, composites.rules
     passes = {
-        "expand composites": expand,
+        "expand composites": lambda graph: expand_for_xla(graph, device, claimed, rules),
         "merge sibling products": merge_sibling_products,
         "merge summed products": merge_summed_products,
         "orient products": lambda graph: rewrite(graph, products.rules),

@@ -56,6 +56,9 @@ LOWERINGS |= {
     "concat": lambda *parts, axis: lax.concatenate(parts, axis),
     "pad": lambda x, fill, *, padding: lax.pad(x, fill, padding),
     "reverse": lambda x, *, axes: lax.rev(x, axes),
+    "scan": lambda x, *, kind, axis: getattr(lax, f"cum{kind}")(x, axis),
+    "arg_reduce": lambda x, *, kind, axis: getattr(lax, f"arg{kind}")(x, axis, np.int64),
+    "fft": lambda x, *, kind, length: lax.fft(x, lax.FftType[kind.upper()], (length,)),
 }
 
 
@@ -154,16 +157,6 @@ def _reduce(x: Array, *, kind: str, axes: Shape) -> Array:
     if x.dtype == types.BOOL:
         kind = "or" if kind == "max" else "and"
     return getattr(lax, f"reduce_{kind}")(x, axes)
-
-
-@lowers("scan")
-def _scan(x: Array, *, kind: str, axis: int) -> Array:
-    return getattr(lax, f"cum{kind}")(x, axis)
-
-
-@lowers("arg_reduce")
-def _arg_reduce(x: Array, *, kind: str, axis: int) -> Array:
-    return getattr(lax, f"arg{kind}")(x, axis, np.int64)
 
 
 @lowers("argsort")
