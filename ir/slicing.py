@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from .graph import Graph, Input, Role
 from .ops import placeholder
+from .patterns import is_constant
 from .value import Value, results
 
 
@@ -32,11 +33,6 @@ class Cut:
     def inputs(self, name: str) -> list[Input]:
         numbered = enumerate(self.arguments)
         return [Input(self._copies[x], Role.ARGUMENT, f"{name}{n}") for n, x in numbered]
-
-
-def is_constant(value: Value) -> bool:
-    """Or a broadcast of one."""
-    return (value.operands[0] if value.op == "broadcast" else value).op == "constant"
 
 
 def _whole(node: Value) -> tuple[Value, ...]:

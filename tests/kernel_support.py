@@ -12,10 +12,11 @@ import numpy as np
 from wholestep.ir import ops
 from wholestep.ir.graph import Graph, Input, Role
 from wholestep.ir.interpreter import run_graph
+from wholestep.ir.passes.partition import host_calls
 from wholestep.ir.types import BOOL, FLOAT32, UINT8, is_float
 from wholestep.lowering.cpu.emit.scheduler import Call
 from wholestep.lowering.cpu.machine import Machine
-from wholestep.lowering.cpu.pipeline import plan_for_cpu, prepare, uncovered
+from wholestep.lowering.cpu.pipeline import plan_for_cpu, prepare
 from wholestep.lowering.fusion.kernels import Space
 from wholestep.runtime.backends.cpu.code import generate
 from wholestep.runtime.backends.cpu.llvm import host_machine
@@ -158,8 +159,8 @@ class _Fenced:
 
 class Program:
     def __init__(self, graph, machine=MACHINES[0]):
-        prepared = prepare(graph)
-        assert uncovered(prepared, machine) == []
+        prepared = prepare(graph, machine.has_half)
+        assert host_calls(prepared) == []
         self.graph, self.plan = graph, plan_for_cpu(prepared)
         self.code = generate(self.plan, machine)
         self._loaded = Loaded(graph, self.code)

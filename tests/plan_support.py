@@ -14,7 +14,8 @@ from wholestep.ir.types import UINT8
 from wholestep.lowering.cpu.pipeline import plan_for_cpu, prepare
 from wholestep.lowering.fusion.closing import expressions
 from wholestep.lowering.fusion.index import Axis, Digit
-from wholestep.lowering.fusion.kernels import Library, Product, Space
+from wholestep.lowering.fusion.kernels import HostCall, Library, Product, Space
+from wholestep.lowering.fusion.verifier import verify_plan
 
 _UFUNCS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 _UFUNCS |= {"add": np.add, "mul": np.multiply}
@@ -51,6 +52,7 @@ def checked_plan(sketch, outputs, updates=None, tolerance=0):
 
 def run_plan(plan, graph, *data):
     """The outputs, then the updates."""
+    verify_plan(plan, graph, alignment=1)
     given = dict(zip((entry.value for entry in graph.inputs), data, strict=True))
     arrays = {Space(role.value): [given[x] for x in graph.inputs_of(role)] for role in Role}
     arrays[Space.CONSTANT] = plan.constants
@@ -63,11 +65,7 @@ def run_plan(plan, graph, *data):
     ends = [((Space.OUTPUT, number), x) for number, x in enumerate(graph.outputs)]
     memory |= {key: np.full(x.type.nbytes, 0xFF, UINT8) for key, x in ends}
     ends += [((Space.STATE, graph.inputs_of(Role.STATE).index(x)), x) for x in graph.updates]
-    writable = {(Space.SCRATCH, 0), *(key for key, _ in ends)}
-    for number, step in enumerate(plan.steps):
-        assert all(earlier < number for earlier in step.after)
-        for place, parameter in zip(step.places, step.kernel.parameters, strict=True):
-            assert not parameter.written or place[:2] in writable
+    for step in plan.steps:
         with np.errstate(all="ignore"):
             _Launch(step, memory).run()
     return [memory[key].view(x.dtype).reshape(x.shape) for key, x in ends]
@@ -105,7 +103,7 @@ class _Launch:
         )
 
     def run(self):
-        if isinstance(self._kernel, Library):
+        if isinstance(self._kernel, Library | HostCall):
             self._call()
         else:
             self._loop()
@@ -120,12 +118,13 @@ class _Launch:
             return sum((i * stride for i, stride in steps), np.full(view.shape, view.offset))
 
         kernel = self._kernel
-        results = kernel_for(kernel.node)(
-            *(self._read(x.buffer, offsets(x)) for x in kernel.operands)
-        )
-        for view, array in zip(
-            kernel.results, results if kernel.node.parts else [results], strict=True
-        ):
+        operands = [self._read(x.buffer, offsets(x)) for x in kernel.operands]
+        if isinstance(kernel, HostCall):
+            results = run_graph(kernel.graph, *operands)
+        else:
+            results = kernel_for(kernel.node)(*operands)
+            results = results if kernel.node.parts else [results]
+        for view, array in zip(kernel.results, results, strict=True):
             self._write(view.buffer, offsets(view), np.asarray(array))
 
     def _loop(self):

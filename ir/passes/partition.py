@@ -1,76 +1,173 @@
-"""Cuts a graph into compiled segments, with the nodes that PyTorch has to run between them."""
+"""Moves the ops that a back end has no kernel for into host calls, for another executor to run.
+
+A `host_call` node means what the graph that it holds means. So one FFT or custom op costs a call
+between two kernels, and the rest of the model stays compiled.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from enum import StrEnum
 
-from ..graph import Graph, Role
+from .. import cost, ops, traits
+from ..graph import Graph, Input, Role
+from ..patterns import is_literal, producer
+from ..registry import define
 from ..slicing import Cut
-from ..value import Value
+from ..source import built_at
+from ..types import DType
+from ..value import Value, ancestors, apply, results
+from .substitute import substitute
+
+# Going to XLA and back costs about what generated kernels save on this much arithmetic.
+_FLOPS_PER_XLA_CALL = 20_000_000
 
 
-class Segment(NamedTuple):
-    graph: Graph
-    arguments: list[Value]
-    """The values of the whole graph that its arguments stand for."""
-    outputs: list[Value]
-    """Likewise for its outputs."""
+class Executor(StrEnum):
+    XLA = "XLA"
+    """Compiles a graph, so neighbouring nodes share a call. It can also take the whole program."""
+    PYTORCH = "PyTorch"
+    """Runs one node in each call, on an eager kernel. That may be the user's own code."""
 
 
-def partition(graph: Graph, outside: Collection[Value]) -> tuple[list[Segment | Value], Segment]:
-    """The steps that write no state, in order, and the last segment.
+ExecutorFor = Callable[[Value], Executor | None]
+"""Who runs a node, or None if the back end does so itself."""
 
-    Each step is a segment or one of the `outside` nodes. The last segment has the graph's own
-    state, numbers, outputs and updates. The others take all that they read as arguments.
+
+def _inline(*operands: Value, graph: Graph, **_: object) -> list[Value]:
+    copies = dict(zip((entry.value for entry in graph.inputs), operands, strict=True))
+    for node in graph.nodes:
+        copies[node] = node.with_operands(tuple(copies[x] for x in node.operands))
+    return [copies[output] for output in graph.outputs]
+
+
+# `target` names the op that the call is made for, and the node has that op's source line.
+define(
+    "host_call",
+    lambda *_, graph, executor, target: [output.type for output in graph.outputs],
+    expand=_inline,
+)
+
+
+def partition(
+    graph: Graph, executor_for: ExecutorFor, has_type: Callable[[DType], bool] = lambda _: True
+) -> Graph:
+    """Replaces each node that has an executor by a result of a host call.
+
+    The whole graph becomes one call of XLA if the kernels would have too little work between its
+    calls, or would have to write an output or an update whose type fails `has_type`.
     """
-    stage, last = _stages(graph, outside)
-    inside: list[list[Value]] = [[] for _ in range(last + 1)]
-    after: list[list[Value]] = [[] for _ in range(last + 1)]
-    leaving = {root for root in graph.roots if stage.get(root) != last}
-    for node, number in stage.items():
-        (after if node in outside else inside)[number].append(node)
-        crossing = (x for x in node.operands if node in outside or stage.get(x) != number)
-        leaving.update(crossing)
-
-    steps: list[Segment | Value] = []
-    for nodes, outsiders in zip(inside[:-1], after, strict=False):
-        if outputs := [node for node in nodes if node in leaving]:
-            steps.append(_segment(nodes, Graph([], outputs)))
-        steps += outsiders
-    kept = [entry for entry in graph.inputs if entry.role is not Role.ARGUMENT]
-    return steps, _segment(inside[-1], Graph(kept, graph.outputs, graph.updates))
+    if whole_graph_call(graph) is not None:
+        return graph
+    assigned = _assign(graph, executor_for)
+    groups = _group(graph, assigned)
+    xla_calls = sum(assigned[members[0]] is Executor.XLA for members in groups)
+    causes = [node for node, executor in assigned.items() if executor is Executor.XLA]
+    causes += (unwritable := [root for root in graph.roots if not has_type(root.dtype)])
+    own = (node for node in graph.nodes if node not in assigned and node.op != "host_call")
+    if unwritable or (xla_calls and sum(map(cost.flops, own)) < xla_calls * _FLOPS_PER_XLA_CALL):
+        return _as_one_call(graph, next((x for x in causes if x.source), causes[0]))
+    return _with_calls(graph, groups, assigned)
 
 
-def is_literal(value: Value) -> bool:
-    """These belong to no segment: each step makes its own, so that XLA can see and fold them."""
-    return (value.operands[0] if value.op == "broadcast" else value).op in ("constant", "iota")
+def split_at_foreign_ops(graph: Graph) -> Graph:
+    """For a program that XLA runs: each foreign op, and all that one needs, goes into host calls.
+
+    What remains comes after the last of them, and so can update the state in place.
+    """
+    needed = set(ancestors(filter(has_foreign_op, graph.nodes)))
+
+    def executor_for(node: Value) -> Executor | None:
+        if has_foreign_op(node):
+            return Executor.PYTORCH
+        return Executor.XLA if node in needed else None
+
+    assigned = _assign(graph, executor_for)
+    return _with_calls(graph, _group(graph, assigned), assigned)
 
 
-def _stages(graph: Graph, outside: Collection[Value]) -> tuple[dict[Value, int], int]:
-    """Outside nodes run as early as they can, and the others in the first segment to need them."""
-    ready = {entry.value: 0 for entry in graph.inputs}
+def has_foreign_op(node: Value) -> bool:
+    """Whether it is a foreign op, or a branch or loop that holds one."""
+    return bool(node.parts) and any(True for _ in ops.foreign_nodes([node]))
+
+
+def host_calls(graph: Graph) -> list[Value]:
+    return [node for node in graph.nodes if node.op == "host_call"]
+
+
+def whole_graph_call(graph: Graph) -> Value | None:
+    """The call that holds all of a partitioned graph, if XLA was given that."""
+    first = next(iter(graph.nodes), None)
+    if first is None or first.attrs.get("executor") is not Executor.XLA:
+        return None
+    return first if all(producer(node) is first for node in graph.nodes) else None
+
+
+def _assign(graph: Graph, executor_for: ExecutorFor) -> dict[Value, Executor]:
+    assigned: dict[Value, Executor] = {}
     for node in graph.nodes:
-        ready[node] = max((ready[x] for x in node.operands), default=0) + (node in outside)
-    last = max(ready[node] for node in outside)
-    needed = dict.fromkeys(graph.roots, last)
-    for node in reversed(graph.nodes):
-        if node in outside:
-            needed[node] = ready[node] - 1
-        for operand in node.operands:
-            needed[operand] = min(needed.get(operand, last), needed[node])
-    stage = {}
+        if node.op == "result":
+            executor = assigned.get(producer(node))
+        else:
+            executor = None if node.op == "host_call" else executor_for(node)
+        if executor is not None:
+            assigned[node] = executor
+    return assigned
+
+
+def _group(graph: Graph, assigned: Mapping[Value, Executor]) -> list[list[Value]]:
+    """The nodes of each call. Literals join none, since each call of XLA makes its own."""
+    # A node's level is the most times that a path to it enters XLA. The nodes of one level can
+    # share a call, because a path that leaves them comes back at a higher level.
+    levels = {entry.value: 0 for entry in graph.inputs}
+    groups: defaultdict[int | Value, list[Value]] = defaultdict(list)
     for node in graph.nodes:
-        whole = node.operands[0] if node.op == "result" else node
-        if not is_literal(node) and (whole is node or whole not in outside):
-            stage[node] = needed[whole]
-    return stage, last
+        on_xla = assigned.get(node) is Executor.XLA
+        entries = (
+            levels[x] + (on_xla and assigned.get(x) is not Executor.XLA) for x in node.operands
+        )
+        levels[node] = max(entries, default=int(on_xla))
+        if node in assigned and not is_literal(node):
+            groups[levels[node] if on_xla else producer(node)].append(node)
+    return list(groups.values())
 
 
-def _segment(nodes: Iterable[Value], ends: Graph) -> Segment:
-    """`ends` has the inputs that the segment keeps as they are, and its roots."""
-    kept = {entry.value for entry in ends.inputs}
-    cut = Cut(nodes, stays=lambda value: value in kept or is_literal(value))
-    copied = ends.map_roots(cut.copy_of)
-    graph = Graph([*cut.inputs("value"), *ends.inputs], copied.outputs, copied.updates)
-    return Segment(graph, cut.arguments, list(ends.outputs))
+def _with_calls(
+    graph: Graph, groups: Sequence[Sequence[Value]], assigned: Mapping[Value, Executor]
+) -> Graph:
+    if not groups:
+        return graph
+    group_of = {node: members for members in groups for node in members}
+    leaving = set(graph.roots)
+    for node in graph.nodes:
+        leaving.update(x for x in node.operands if group_of.get(x) is not group_of.get(node))
+    replacements: dict[Value, Value] = {}
+    for members in groups:
+        replacements |= _outline(members, leaving, assigned[members[0]])
+    return substitute(graph, replacements)
+
+
+def _outline(
+    members: Sequence[Value], leaving: Collection[Value], executor: Executor
+) -> dict[Value, Value]:
+    # XLA folds the literals that it can see. PyTorch would make them on the host, even for a GPU.
+    cut = Cut(members, stays=lambda value: executor is Executor.XLA and is_literal(value))
+    outputs = [node for node in members if node in leaving]
+    inner = Graph(cut.inputs("value"), [*map(cut.copy_of, outputs)])
+    cause = max(members, key=lambda node: (node.op not in traits.ELEMENTWISE, cost.flops(node)))
+    return dict(zip(outputs, _call(inner, cut.arguments, executor, cause), strict=True))
+
+
+def _as_one_call(graph: Graph, cause: Value) -> Graph:
+    inner = Graph([Input(x.value, Role.ARGUMENT, x.name) for x in graph.inputs], graph.roots)
+    found = _call(inner, [entry.value for entry in graph.inputs], Executor.XLA, cause)
+    return graph.map_roots(dict(zip(graph.roots, found, strict=True)).__getitem__)
+
+
+def _call(
+    inner: Graph, operands: Sequence[Value], executor: Executor, cause: Value
+) -> tuple[Value, ...]:
+    target = cause.attrs.get("target", cause.op)
+    with built_at(cause.source):
+        return results(apply("host_call", *operands, graph=inner, executor=executor, target=target))

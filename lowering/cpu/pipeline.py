@@ -1,36 +1,33 @@
-"""The passes that make a graph ready for the CPU's generator, and which graphs it covers."""
+"""Describes the CPU to the shared pipeline: its own passes, and which ops it has kernels for."""
 
 from __future__ import annotations
 
-from ...ir import ops
+import functools
+
+from ...ir import ops, traits
 from ...ir.graph import Graph
-from ...ir.passes import after_pass, expand_composites
-from ...ir.passes.attention_forms import simplify_attention
-from ...ir.passes.merge_products import merge_sibling_products, merge_summed_products
+from ...ir.passes.partition import Executor, has_foreign_op, partition
 from ...ir.passes.pipeline import CLEAN_UP
 from ...ir.passes.rewrite import Rules, rewrite
 from ...ir.registry import OPS
-from ...ir.types import FLOAT16, Shape, is_complex
+from ...ir.types import FLOAT16, DType, Shape, is_complex
 from ...ir.value import Value
-from ..fusion import rules as fusion_rules
+from ..fusion import complex_numbers
+from ..fusion import rules as shared
 from ..fusion.kernels import Plan, Target
+from ..fusion.pipeline import Pipeline
 from ..fusion.planner import plan
-from ..fusion.storage import VIEWS
-from . import complex_parts
+from ..fusion.planning.building import is_planned
 from .emit import scans, sorting
 from .emit.elementwise import SUPPORTED
-from .islands import is_island, with_islands
-from .machine import Machine
 from .passes import attention, convolution, pooling
 from .passes.short_axes import widen_short_axes
 
-_COVERED = {*SUPPORTED, *VIEWS, "constant", "iota", "concat", "pad", "update_slice", "stored"}
-_COVERED |= {"reduce", "dot", "gather", "scatter", "mosaic", "mix", "input", "result"}
 _LONG_ROW, _ROW_CHUNK = 32768, 8192
 _LONG_COLUMN, _COLUMN_CHUNK = 256, 128
 # Each row of a wide array is a stream of its own, and a processor fetches only so many ahead.
 _WIDE, _STREAMS = 512, 16
-rules = Rules(fusion_rules.rules, pooling.rules, attention.rules, scans.rules, sorting.rules)
+rules = Rules(pooling.rules, attention.rules, scans.rules, sorting.rules)
 
 
 @rules("dot")
@@ -39,44 +36,56 @@ def _multiply_widely(node: Value) -> Value | None:
     return None if a is node.operands[0] else ops.dot(a, b, **node.attrs)
 
 
-def _lacks_kernel(node: Value) -> bool:
-    """Of a node as it was captured."""
-    is_rewritten = node.op in rules.by_op or OPS[node.op].expand is not None
-    is_known = node.op in _COVERED or is_rewritten
-    return not is_known or any(is_complex(x.dtype) for x in (node, *node.operands))
-
-
-def prepare(graph: Graph) -> Graph:
-    if any(node.op in ("real", "imag") for node in graph.nodes):
-        graph = after_pass("complex parts", rewrite(graph, Rules(CLEAN_UP, complex_parts.rules)))
-    if (divided := with_islands(graph, _lacks_kernel)) is not graph:
-        graph = after_pass("islands for XLA", divided)
-    if any(node.op.startswith("conv") for node in graph.nodes):
-        graph = after_pass("convolutions as products", rewrite(graph, convolution.rules))
-    graph = after_pass("simplify attention", simplify_attention(graph))
-    graph = after_pass("expand composites", expand_composites(graph, attention.is_claimed, rules))
-    graph = after_pass("merge products", merge_summed_products(merge_sibling_products(graph)))
-    return after_pass("widen short axes", widen_short_axes(graph))
-
-
-def _is_whole(node: Value) -> bool:
+def _is_library(node: Value) -> bool:
     """Whether it has a kernel of its own, into which nothing is fused."""
-    return attention.is_claimed(node) or sorting.is_claimed(node) or node.op in ("scan", "island")
+    return attention.is_claimed(node) or sorting.is_claimed(node) or node.op == "scan"
 
 
-def uncovered(graph: Graph, machine: Machine) -> list[Value]:
-    """The nodes of a prepared graph that there is no kernel for."""
-    own = (node for node in graph.nodes if not is_island(node))
-    return [
-        node
-        for node in (*own, *(root for root in graph.roots if root.op == "input"))
-        if (node.op not in _COVERED and not _is_whole(node))
-        or any(
-            is_complex(x.dtype) or (x.dtype == FLOAT16 and not machine.has_half)
-            for x in (node, *node.operands)
-        )
-        or (node.op == "nextafter" and node.dtype.itemsize == 2)
-    ]
+def _has_kernel(node: Value) -> bool:
+    if node.op in traits.ELEMENTWISE:
+        return node.op in SUPPORTED and not (node.op == "nextafter" and node.dtype.itemsize == 2)
+    return is_planned(node) or _is_library(node)
+
+
+def _will_be_rewritten(node: Value) -> bool:
+    return OPS[node.op].expand is not None or any(node.op in x.by_op for x in (rules, shared.rules))
+
+
+def _split_complex_numbers(graph: Graph) -> Graph:
+    has_parts = any(node.op in complex_numbers.rules.by_op for node in graph.nodes)
+    return rewrite(graph, Rules(CLEAN_UP, complex_numbers.rules)) if has_parts else graph
+
+
+def _convolutions_as_products(graph: Graph) -> Graph:
+    has_convolution = any(node.op in traits.CONVOLUTION for node in graph.nodes)
+    return rewrite(graph, convolution.rules) if has_convolution else graph
+
+
+def prepare(graph: Graph, has_half: bool = True) -> Graph:
+    """`has_half` is whether the processor converts float16. If not, XLA gets the ops on it."""
+
+    def has_type(dtype: DType) -> bool:
+        return not is_complex(dtype) and (has_half or dtype != FLOAT16)
+
+    def executor_for(node: Value, is_final: bool = True) -> Executor | None:
+        if has_foreign_op(node):
+            return Executor.PYTORCH
+        is_known = _has_kernel(node) or (not is_final and _will_be_rewritten(node))
+        has_types = all(has_type(x.dtype) for x in (node, *node.operands))
+        return None if is_known and has_types else Executor.XLA
+
+    as_captured = functools.partial(executor_for, is_final=False)
+    first_passes = {
+        "complex parts": _split_complex_numbers,
+        # XLA takes its share first, since it cannot read the ops that later passes build.
+        "partition as captured": lambda x: partition(x, as_captured, has_type),
+        "convolutions as products": _convolutions_as_products,
+    }
+    last_passes = {"widen short axes": widen_short_axes}
+    pipeline = Pipeline(
+        executor_for, attention.is_claimed, rules, first_passes, last_passes, has_type
+    )
+    return pipeline.prepare(graph)
 
 
 def _chunk(rows: int, length: int, is_contiguous: bool) -> int:
@@ -94,4 +103,4 @@ def _result_order(node: Value, number: int) -> Shape | None:
 
 
 def plan_for_cpu(graph: Graph) -> Plan:
-    return plan(graph, Target(_is_whole, _chunk, result_order=_result_order))
+    return plan(graph, Target(_is_library, _chunk, result_order=_result_order))

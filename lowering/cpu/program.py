@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from ...ir.fingerprint import attr_key
-from ..fusion.kernels import Kernel, Library, Plan, Product
+from ...ir.fingerprint import attr_key, fingerprint
+from ..fusion.kernels import HostCall, Kernel, Library, Plan, Product
 from .attention.backward import Backward
 from .attention.forward import Forward
 from .emit.builder import Module
-from .emit.entry import Written, begin_kernel
+from .emit.entry import Written
 from .emit.loops import write_loops
 from .emit.scans import Scan
 from .emit.scheduler import write_scheduler
@@ -29,7 +29,7 @@ _WHOLE_OPS: dict[str, type[Forward | Backward | Scan | Sort]] = {
 class Program(NamedTuple):
     text: str
     kernels: list[tuple[str, int]]
-    """For each step, its function and its number of tasks."""
+    """For each step, its name and its number of tasks. A host call has no task and no function."""
     thread_scratch_bytes: int
 
 
@@ -50,21 +50,24 @@ def write_program(plan: Plan, machine: Machine) -> Program:
 
 
 def _identity(kernel: Kernel) -> Hashable:
+    if isinstance(kernel, HostCall):
+        return kernel.executor, kernel.target, fingerprint(kernel.graph)
     if isinstance(kernel, Library):
         return kernel.node.op, attr_key(kernel.node), kernel.parameters, *kernel[2:]
     return kernel
 
 
 def _kind(kernel: Kernel) -> str:
+    if isinstance(kernel, HostCall):
+        return "host_call"
     if isinstance(kernel, Library):
         return kernel.node.op
     return "product" if isinstance(kernel, Product) else "reduction" if kernel.inner else "loops"
 
 
 def _write(module: Module, name: str, kernel: Kernel, machine: Machine) -> Written:
-    if isinstance(kernel, Library) and kernel.node.op == "island":
-        begin_kernel(module, name, 0)  # It does nothing. The runtime stops after it, and calls XLA.
-        return Written(1)
+    if isinstance(kernel, HostCall):
+        return Written(tasks=0)
     if isinstance(kernel, Library):
         return _WHOLE_OPS[kernel.node.op](module, name, kernel, machine).write()
     if isinstance(kernel, Product):

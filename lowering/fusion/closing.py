@@ -6,14 +6,25 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from ...ir.types import DType
+from ...ir.types import DType, is_complex
 from .axes import split_axis
+from .complex_numbers import on_real_numbers
 from .expr import INNER, Access, Expr, Rewriter, make, roots_of, walk
 from .index import Axis, Index, of, strides_of, weighted_sum
-from .kernels import Factor, Kernel, Library, Loops, Parameter, Product, Store, View
+from .kernels import (
+    Buffer,
+    Factor,
+    HostCall,
+    Kernel,
+    Library,
+    Loops,
+    Parameter,
+    Product,
+    Store,
+    View,
+)
 from .planning.bodies import Body
 from .planning.pieces import ROWS, Strided, Write
-from .planning.reading import Buffer
 
 
 class Closed(NamedTuple):
@@ -63,20 +74,26 @@ def close(body: Body, shared: dict[Hashable, Kernel]) -> Closed:
             for x, type in zip(factors, types, strict=True)
         )
         count = len(node.operands)
-        library = Library(parameters, node, views[:count], views[count:])
-        return Closed(library, arguments, _bytes_moved(body))
+        sides = views[:count], views[count:]
+        if main.is_host_call:
+            call = HostCall(parameters, **node.attrs, operands=sides[0], results=sides[1])
+            return Closed(call, arguments, _bytes_moved(body))
+        return Closed(Library(parameters, node, *sides), arguments, _bytes_moved(body))
     rows, length, _ = body.group.domain
     key = parameters, rows, length, stores, main.product, tuple(factors)
     if key not in shared:
+        kernel: Loops | Product
         if main.product is None:
-            shared[key] = _loops(parameters, Axis(ROWS, rows), Axis(INNER, length), stores)
+            kernel = _loops(parameters, Axis(ROWS, rows), Axis(INNER, length), stores)
         else:
             *sizes, depth = main.product
             batch, height, width = map(Axis, "bmn", sizes)
             element = weighted_sum(map(of, (batch, height, width)), strides_of(tuple(sizes)))
             epilogue = _moved(stores, {Axis(ROWS, rows): element})
             left, right = factors
-            shared[key] = Product(parameters, batch, height, width, depth, left, right, epilogue)
+            kernel = Product(parameters, batch, height, width, depth, left, right, epilogue)
+        has_complex = any(is_complex(x.dtype) for x in body.exprs)
+        shared[key] = on_real_numbers(kernel) if has_complex else kernel
     return Closed(shared[key], arguments, _bytes_moved(body))
 
 

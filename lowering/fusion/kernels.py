@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple, TypeAlias
 
+from ...ir.graph import Graph
+from ...ir.passes.partition import Executor
 from ...ir.source import Source
 from ...ir.types import Array, DType, Shape
 from ...ir.value import Value
@@ -85,7 +87,23 @@ class Library(NamedTuple):
     results: tuple[View, ...]
 
 
-Kernel: TypeAlias = Loops | Product | Library
+class HostCall(NamedTuple):
+    """A graph that the runtime has `executor` run, between two kernels.
+
+    The results are dense, and overlap no operand. Host calls keep the program's order, and a plan
+    writes no state until the last one has returned, so one that raises changes nothing.
+    """
+
+    parameters: tuple[Parameter, ...]
+    graph: Graph
+    executor: Executor
+    target: str
+    """The op that it is made for, by the name that reports use."""
+    operands: tuple[View, ...]
+    results: tuple[View, ...]
+
+
+Kernel: TypeAlias = Loops | Product | Library | HostCall
 
 
 class Space(StrEnum):
@@ -105,11 +123,45 @@ class Place(NamedTuple):
     offset: int = 0
     """In bytes."""
 
+    def shifted(self, elements: int, dtype: DType) -> Place:
+        return self._replace(offset=self.offset + elements * dtype.itemsize)
+
+
+@dataclass(eq=False)
+class Buffer:
+    """The memory of one value."""
+
+    dtype: DType
+    size: int
+    place: Place | None = None
+    """None for a temporary, until memory is planned."""
+    replaces: Buffer | None = None
+    """For the new contents of state, the old ones: these have to be read first."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_state(self) -> bool:
+        return self.place is not None and self.place.space is Space.STATE
+
+
+class PlacedView(NamedTuple):
+    """A strided array whose first element is at `place`."""
+
+    place: Place
+    dtype: DType
+    shape: Shape
+    strides: Shape
+
 
 class Step(NamedTuple):
     kernel: Kernel
     places: tuple[Place, ...]
-    """One for each parameter."""
+    """Where each parameter points."""
+    buffers: tuple[Buffer, ...]
+    """The buffer that each parameter points into."""
     after: tuple[int, ...]
     """The earlier steps that it has to follow, leaving aside the reuse of scratch memory."""
     ops: tuple[str, ...]
@@ -117,6 +169,16 @@ class Step(NamedTuple):
     flops: int
     bytes_moved: int
     nodes: tuple[Value, ...]
+
+    def placed(self, views: Sequence[View]) -> tuple[PlacedView, ...]:
+        """The operands or results of this step's library call or host call, in memory."""
+        placed = []
+        for number, shape, strides, offset in views:
+            dtype = self.kernel.parameters[number].dtype
+            placed.append(
+                PlacedView(self.places[number].shifted(offset, dtype), dtype, shape, strides)
+            )
+        return tuple(placed)
 
 
 @dataclass(frozen=True)
@@ -131,7 +193,7 @@ class Target:
     """What a back end tells the planner."""
 
     is_library: Callable[[Value], bool]
-    """Must hold for each op that is not elementwise, a view, a reduce, dot, gather or scatter."""
+    """Whether the back end runs a node whole, as it must if the planner has no kernel for it."""
     chunk: Callable[[int, int, bool], int]
     """How many terms one partial sum takes, given the rows, the terms of each, and whether those
     are neighbours in memory. Less than all terms splits the reduction into two kernels."""

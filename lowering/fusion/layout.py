@@ -7,19 +7,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ...ir.registry import OPS
+from ...ir import traits
 from ...ir.types import Shape
 from ...ir.value import Value
 from .index import strides_of
 
-_FOLLOWING = ("slice", "pad", "reverse", "concat", "update_slice", "mosaic")
 Orders = Mapping[Value, Shape | None]
 """Axes, the outermost first. None for a value that has no preference, as a broadcast has not."""
 
 
 def preferred_order(node: Value, orders: Orders) -> Shape | None:
     own = tuple(range(node.ndim))
-    if node.op in _FOLLOWING or OPS[node.op].elementwise:
+    if node.op in traits.KEEPS_AXES or node.op in traits.ELEMENTWISE:
         ordered = [x for x in node.operands if x.ndim == node.ndim and orders[x] is not None]
         found = [orders[x] for x in [x for x in ordered if x.op != "broadcast"] or ordered]
         return next((order for order in found if order != own), own) if found else None

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ...ir.registry import define
+from ...ir.traits import KEEPS_AXES, VIEW
 from ...ir.types import Array, Shape, TensorType
 from ...ir.value import Value, apply
 
@@ -53,9 +54,14 @@ def _mix(x: Array, *, axes: Shape, matrix: Matrix) -> Array:
     return x
 
 
-define("mosaic", lambda *parts, shape, regions: TensorType(parts[0].dtype, shape), _mosaic)
+define(
+    "mosaic",
+    lambda *parts, shape, regions: TensorType(parts[0].dtype, shape),
+    _mosaic,
+    traits=[KEEPS_AXES],
+)
 define("mix", _infer_mix, _mix)
-define("windows", _infer_windows, _windows)
+define("windows", _infer_windows, _windows, traits=[VIEW])
 define("stored", lambda x: x, lambda x: x)
 
 

@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
-from ...ir import cost
+from ...ir import cost, verifier
 from ...ir.graph import Graph
 from .closing import Closed, close
 from .kernels import Kernel, Plan, Step, Target
@@ -15,10 +15,11 @@ from .planning.bodies import Body, build_bodies
 from .planning.building import Builder
 from .planning.grouping import Group, group_pieces
 from .planning.memory import plan_memory
+from .verifier import verify_plan
 
 
 def plan(graph: Graph, target: Target) -> Plan:
-    """The graph has no composites but those that the target claims; see `rules` for the rest."""
+    """Plans a graph that `Pipeline.prepare` has made ready."""
     work = Builder(graph, target).build()
     bodies = build_bodies(group_pieces(work.pieces))
     shared: dict[Hashable, Kernel] = {}
@@ -30,7 +31,10 @@ def plan(graph: Graph, target: Target) -> Plan:
     scratch_bytes = plan_memory([bodies[i] for i in order], times, target.alignment)
     position = {old: new for new, old in enumerate(order)}
     steps = [_step(bodies[i], closed[i], sorted(position[x] for x in after[i])) for i in order]
-    return Plan(steps, work.reader.constants, scratch_bytes)
+    planned = Plan(steps, work.reader.constants, scratch_bytes)
+    if verifier.is_enabled():
+        verify_plan(planned, graph, target.alignment)
+    return planned
 
 
 def _dependencies(bodies: Sequence[Body]) -> list[set[int]]:
@@ -75,10 +79,10 @@ def _step(body: Body, closed: Closed, after: list[int]) -> Step:
     places = []
     for buffer, element in closed.arguments:
         assert buffer.place is not None
-        offset = buffer.place.offset + element * buffer.dtype.itemsize
-        places.append(buffer.place._replace(offset=offset))
+        places.append(buffer.place.shifted(element, buffer.dtype))
     pieces = [body.main, *(piece for _, piece, _ in body.group.pieces)]
     nodes = [node for piece in pieces for node in piece.nodes]
+    shown = nodes[0].attrs["graph"].nodes if body.main.is_host_call else nodes
     rows, length, _ = body.group.domain
     flops = sum(
         rows * length if x.op == "reduce" else math.prod(axis.size for axis in x.axes)
@@ -92,8 +96,9 @@ def _step(body: Body, closed: Closed, after: list[int]) -> Step:
     return Step(
         closed.kernel,
         tuple(places),
+        tuple(buffer for buffer, _ in closed.arguments),
         tuple(after),
-        tuple(dict.fromkeys(node.op for node in nodes)),
+        tuple(dict.fromkeys(node.op for node in shown)),
         tuple(dict.fromkeys(node.source for node in nodes if node.source)),
         flops,
         closed.bytes_moved,

@@ -8,11 +8,13 @@ from ...ir.types import short_name
 from .closing import expressions
 from .expr import Expr
 from .index import Axis
-from .kernels import Kernel, Library, Product
+from .kernels import HostCall, Kernel, Library, Product
 
 
 def format_kernel(kernel: Kernel) -> str:
     parameters = ", ".join(f"p{n}: {short_name(x.dtype)}" for n, x in enumerate(kernel.parameters))
+    if isinstance(kernel, HostCall):
+        return f"({parameters}):\n# {kernel.executor} runs {kernel.target}"
     if isinstance(kernel, Library):
         return f"({parameters}): {kernel.node.op}"
     if isinstance(kernel, Product):

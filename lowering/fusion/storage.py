@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Container
 from typing import NamedTuple
 
+from ...ir import traits
 from ...ir.graph import Graph
-from ...ir.registry import OPS
+from ...ir.patterns import under_views
 from ...ir.value import Value
 from .kernels import Target
 
-VIEWS = frozenset(("reshape", "transpose", "broadcast", "slice", "reverse", "windows"))
-_ALWAYS_STORED = {"reduce", "dot", "scatter", "update_slice", "stored", "result", "mosaic", "mix"}
-_CHEAP = (
-    "neg abs floor ceil round not add sub mul maximum minimum and or xor shift_left shift_right "
-    "eq ne lt le select cast bitcast"
-)
-_COSTS = dict.fromkeys(_CHEAP.split(), 1) | {"div": 4, "sqrt": 6, "rsqrt": 9, "pad": 2, "concat": 2}
+_COSTS = {"div": 4, "sqrt": 6, "rsqrt": 9, "pad": 2, "concat": 2}
 _COSTS |= {"exp": 12, "tanh": 14, "erf": 16, "expm1": 16, "log": 18, "log1p": 26}
 _COSTS |= {"gather": 2, "fma": 1, "literal": 0, "product": 0}
 _OTHER_COST = 60
@@ -29,8 +25,8 @@ _MAX_DEPTH = 60
 
 
 def cost_of(op: str) -> int:
-    """In additions."""
-    return _COSTS.get(op, _OTHER_COST)
+    """What one element of the op costs, in additions."""
+    return 1 if op in traits.CHEAP else _COSTS.get(op, _OTHER_COST)
 
 
 class _Inlined(NamedTuple):
@@ -44,29 +40,24 @@ class _Inlined(NamedTuple):
         return sum(c for c, _ in self.parts.values()), sum(n for _, n in self.parts.values())
 
 
-def under_views(value: Value) -> Value:
-    while value.op in VIEWS:
-        value = value.operands[0]
-    return value
-
-
 def under_reshapes(value: Value) -> Value:
     while value.op == "reshape":
         value = value.operands[0]
     return value
 
 
-def choose_stored(graph: Graph, target: Target) -> set[Value]:
+def choose_stored(graph: Graph, target: Target, always: Container[str]) -> set[Value]:
+    """`always` has the ops that cannot be computed where they are read."""
     reads: defaultdict[Value, float] = defaultdict(float)
     stored = {under_reshapes(root) for root in graph.roots}
     for node in reversed(graph.nodes):
-        if node.op == "dot" or target.is_library(node):
+        if node.op in ("dot", "host_call") or target.is_library(node):
             stored.add(node)
             stored.update(map(under_views, node.operands))
-        elif node.op in _ALWAYS_STORED or len(node.operands) > MAX_INLINED_PARTS:
+        elif node.op in always or len(node.operands) > MAX_INLINED_PARTS:
             stored.add(node)
         for position, x in enumerate(node.operands):
-            is_view = node.op in VIEWS or (node.op == "gather" and position == 0)
+            is_view = node.op in traits.VIEW or (node.op == "gather" and position == 0)
             times = 1 if node in stored or node.op == "gather" else reads[node]
             reads[x] += times * node.size / max(x.size, 1) if is_view else 1
 
@@ -85,7 +76,7 @@ def _inline(node: Value, operands: list[_Inlined]) -> _Inlined:
     depth = 1 + max((operand.depth for operand in operands), default=0)
     if node.op == "reshape":
         return _Inlined(operands[0].parts, depth)
-    if OPS[node.op].elementwise:
+    if node.op in traits.ELEMENTWISE:
         parts = {node: (cost_of(node.op), 0)}
         for operand in operands:
             parts |= operand.parts
@@ -94,7 +85,7 @@ def _inline(node: Value, operands: list[_Inlined]) -> _Inlined:
     cost, loads = sum(c for c, _ in totals), sum(n for _, n in totals)
     if node.op == "broadcast":  # What it repeats stays in a cache or a register.
         cost, loads = (cost + loads if node.operands[0].ndim else 0), 0
-    elif node.op not in VIEWS and node.op != "iota":
+    elif node.op not in traits.VIEW and node.op != "iota":
         cost += cost_of(node.op)
     return _Inlined({node: (cost, loads)}, depth)
 
@@ -103,7 +94,7 @@ def _is_worth_storing(node: Value, inlined: _Inlined, reads: float, target: Targ
     cost, loads = inlined.totals()
     if inlined.depth > _MAX_DEPTH:
         return True
-    if node.op in VIEWS or node.op == "iota" or (target.inline_scalars and node.size == 1):
+    if node.op in traits.VIEW or node.op == "iota" or (target.inline_scalars and node.size == 1):
         return False
     if reads <= 1:
         return cost + loads > _MAX_INLINED

@@ -12,9 +12,9 @@ from ...ir.ops.random import GAMMA, ROUNDS
 from ...ir.types import FLOAT32, DType, widened
 from ...ir.value import Value
 from ..fusion.index import strides_of
-from ..fusion.kernels import Place
+from ..fusion.kernels import Place, PlacedView
 from .code import INT32_LIMIT, Code, Writer, all_of, blocks, linear, load, next_power_of_two, store
-from .program import KernelCall, Settings, Strided, Work, kernel_call
+from .program import KernelCall, Settings, Work, kernel_call
 from .scalars import literal, type_name
 from .target import Target
 
@@ -37,8 +37,8 @@ def supports(node: Value) -> bool:
 
 def calls(
     node: Value,
-    operands: Sequence[Strided],
-    results: Sequence[Strided],
+    operands: Sequence[PlacedView],
+    results: Sequence[PlacedView],
     work: Work,
     settings: Settings,
     workspace: Place,
@@ -53,7 +53,7 @@ def calls(
         views |= dict(zip(("output", "log_total"), results, strict=True))
         return [_forward(_Kernel("forward", node, views, settings), work._replace(flops=flops))]
     views |= dict(zip(("query_grad", "key_grad", "value_grad"), results, strict=True))
-    views["expected"] = Strided(workspace, FLOAT32, rows, strides_of(rows))
+    views["expected"] = PlacedView(workspace, FLOAT32, rows, strides_of(rows))
     # Each of the two reads all operands.
     work = work._replace(flops=flops, bytes_moved=work.bytes_moved * 3 // 4)
     first = _query_grad(_Kernel("query", node, views, settings), work)
@@ -77,7 +77,7 @@ class _Kernel:
     """What the three kernels share. `rows` index the queries, and `columns` the keys."""
 
     def __init__(
-        self, kind: str, node: Value, views: dict[str, Strided], settings: Settings
+        self, kind: str, node: Value, views: dict[str, PlacedView], settings: Settings
     ) -> None:
         self.kind, self.views, self.dtype = kind, views, views["query"].dtype
         self.causal, self.scale = node.attrs["causal"], literal(node.attrs["scale"], FLOAT32)

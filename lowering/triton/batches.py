@@ -18,7 +18,6 @@ from ..fusion.closing import expressions
 from ..fusion.kernels import Kernel, Loops, Place, Space, Step
 from . import loops, scalars
 from .code import Code, Writer
-from .complex_pairs import on_real_numbers
 from .expressions import HOLE, filled
 from .program import ALIGNMENT, KernelCall, Table, Work, kernel_call
 
@@ -43,25 +42,24 @@ def kernel_name(ops: Sequence[str]) -> str:
 
 class Batcher:
     def __init__(self) -> None:
-        self._known: dict[Loops, tuple[Loops, loops.Nest, Hashable]] = {}
+        self._known: dict[Loops, tuple[loops.Nest, Hashable]] = {}
 
-    def _describe(self, kernel: Loops) -> tuple[Loops, loops.Nest, Hashable]:
+    def _describe(self, kernel: Loops) -> tuple[loops.Nest, Hashable]:
         if kernel not in self._known:
-            real = on_real_numbers(kernel)
-            nest = loops.nest_of(real)
+            nest = loops.nest_of(kernel)
             sample = loops.Tiling((2,) * len(nest.axes), (True,) * len(nest.axes))
             shape = HOLE.sub("", loops.body(nest, sample))
-            self._known[kernel] = real, nest, (nest.form, real.parameters, shape)
+            self._known[kernel] = nest, (nest.form, kernel.parameters, shape)
         return self._known[kernel]
 
     def key(self, kernel: Kernel) -> Hashable:
         """Equal for the kernels that can share a launch."""
-        return self._describe(kernel)[2] if isinstance(kernel, Loops) else None
+        return self._describe(kernel)[1] if isinstance(kernel, Loops) else None
 
     def call(self, steps: Sequence[Step], constants: list[Array]) -> KernelCall:
         """The steps have one key, and are independent. May add to `constants`."""
-        described = [self._describe(x.kernel) for x in steps if isinstance(x.kernel, Loops)]
-        parameters, nests = described[0][0].parameters, [nest for _, nest, _ in described]
+        nests = [self._describe(x.kernel)[0] for x in steps if isinstance(x.kernel, Loops)]
+        parameters = steps[0].kernel.parameters
         read = {x.attr.buffer for x in expressions(nests[0].stores) if x.op == "load"}
         tiling = loops.choose_tiling(nests, any(updates_in_place(step, read) for step in steps))
         bodies = {id(x): loops.body(x, tiling) for x in {id(x): x for x in nests}.values()}

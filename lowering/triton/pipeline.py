@@ -5,41 +5,38 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 
-from ...ir import cost
+from ...ir import traits
 from ...ir.graph import Graph
-from ...ir.ops.attention import ATTENTION_OPS
-from ...ir.passes import after_pass, expand_composites, simplify
-from ...ir.passes.attention_forms import simplify_attention
-from ...ir.passes.merge_products import merge_sibling_products, merge_summed_products
-from ...ir.passes.rewrite import Rules, merge_common_subexpressions, rewrite
-from ...ir.value import Value
+from ...ir.passes import simplify
+from ...ir.passes.rewrite import merge_common_subexpressions, rewrite
+from ...ir.patterns import inner_graphs
 from ..fusion import kernels, planner
-from ..fusion import rules as planner_rules
-from ..fusion.kernels import Library, Place, Product, Space, Step
+from ..fusion.kernels import HostCall, Library, Place, Product, Space, Step
+from ..fusion.pipeline import Pipeline
 from . import attention, loops, rules
 from .batches import Batcher
 from .products import Products
-from .program import Call, Choice, LibraryCall, Program, Settings, Strided, Work, shifted
+from .program import Call, Choice, LibraryCall, Program, Settings, Work
 from .scan import scan
 
 _SCRATCH_ALIGNMENT = 256
 
 
-def prepare(graph: Graph) -> Graph:
-    graph = rewrite(simplify(graph), rules.views)
-    graph = after_pass("simplify attention", simplify_attention(graph))
-    graph = after_pass("expand", expand_composites(graph, rules.is_claimed, rules.rules))
-    graph = after_pass("merge products", merge_summed_products(merge_sibling_products(graph)))
-    own = Rules(planner_rules.rules, rules.rules)
-    graph = after_pass("prepare for kernels", expand_composites(graph, rules.is_claimed, own))
-    graph = merge_common_subexpressions(rules.widen_late(rules.store_early(graph)))
-    return after_pass("store early", graph)
+def _choose_what_to_store(graph: Graph) -> Graph:
+    return merge_common_subexpressions(rules.widen_late(rules.store_early(graph)))
 
 
 def lower(graph: Graph, settings: Settings) -> Program:
-    graph, batcher = prepare(graph), Batcher()
+    pipeline = Pipeline(
+        executor_for=functools.partial(rules.executor_for, deterministic=settings.deterministic),
+        is_claimed=rules.is_claimed,
+        rules=rules.rules,
+        first_passes={"cancel transposes": lambda x: rewrite(simplify(x), rules.views)},
+        last_passes={"store early": _choose_what_to_store},
+    )
+    graph, batcher = pipeline.prepare(graph), Batcher()
     target = kernels.Target(
-        is_library=functools.partial(rules.is_whole, deterministic=settings.deterministic),
+        is_library=rules.is_library,
         chunk=loops.partial_sum_length,
         inline_scalars=True,
         result_order=rules.result_order,
@@ -51,7 +48,7 @@ def lower(graph: Graph, settings: Settings) -> Program:
     products = Products(settings, batcher, workspace)
     steps: list[Call | Choice] = []
     for batch in _batches(plan.steps, batcher):
-        if isinstance(batch[0].kernel, Library):
+        if isinstance(batch[0].kernel, Library | HostCall):
             steps += _whole_op(batch[0], settings, workspace)
         elif isinstance(batch[0].kernel, Product):
             steps.append(products.lower(batch[0]))
@@ -64,7 +61,7 @@ def _fallbacks(graph: Graph) -> Iterator[str]:
     for node in graph.nodes:
         if rules.is_fallback(node):
             yield node.attrs.get("target") or f"{node.op} ({node.operands[0].dtype.name})"
-        for inner in (x for x in node.attrs.values() if isinstance(x, Graph)):
+        for inner in inner_graphs(node).values():
             yield from _fallbacks(inner)
 
 
@@ -82,23 +79,13 @@ def _batches(steps: Sequence[Step], batcher: Batcher) -> Iterator[Sequence[Step]
 
 
 def _whole_op(step: Step, settings: Settings, workspace: Place) -> Sequence[Call]:
-    kernel = step.kernel
-    assert isinstance(kernel, Library)
-
-    def strided(view: kernels.View) -> Strided:
-        dtype = kernel.parameters[view.buffer].dtype
-        return Strided(shifted(step.places[view.buffer], view.offset, dtype), dtype, *view[1:3])
-
-    node, work = kernel.node, Work.of([step])._replace(flops=_flops(kernel.node))
-    operands, results = (tuple(map(strided, side)) for side in (kernel.operands, kernel.results))
-    if node.op in ATTENTION_OPS:
-        return attention.calls(node, operands, results, work, settings, workspace)
-    if node.op == "scan" and not rules.is_fallback(node):
-        return [scan(node, operands[0], results[0], work)]
-    return [LibraryCall(node, operands, results, work)]
-
-
-def _flops(node: Value) -> int:
-    if node.op == "library_conv":
-        return cost.flops(Value(node.attrs["kind"], node.operands, node.attrs, node.type))
-    return cost.flops(node)
+    kernel, work = step.kernel, Work.of([step])
+    assert isinstance(kernel, Library | HostCall)
+    operands, results = step.placed(kernel.operands), step.placed(kernel.results)
+    if isinstance(kernel, HostCall):
+        return [LibraryCall(kernel, operands, results, work)]
+    if kernel.node.op in traits.ATTENTION:
+        return attention.calls(kernel.node, operands, results, work, settings, workspace)
+    if kernel.node.op == "scan":
+        return [scan(kernel.node, operands[0], results[0], work)]
+    return [LibraryCall(kernel.node, operands, results, work)]

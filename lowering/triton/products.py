@@ -9,12 +9,11 @@ from ...ir.types import FLOAT32, DType
 from ..fusion.closing import expressions
 from ..fusion.expr import Access, Expr, make
 from ..fusion.index import Axis, Index, of, strides_of, unflatten, weighted_sum
-from ..fusion.kernels import Factor, Loops, Parameter, Place, Product, Step
+from ..fusion.kernels import Factor, Loops, Parameter, Place, PlacedView, Product, Step
 from .batches import Batcher, kernel_name, updates_in_place, used_parameters
 from .code import Code, Writer, all_of, blocks, load, next_power_of_two
-from .complex_pairs import on_real_numbers
 from .expressions import Expressions, filled, indices_of, needs_64_bits
-from .program import Call, Choice, LibraryCall, Settings, Strided, Work, kernel_call, shifted
+from .program import Call, Choice, LibraryCall, Settings, Work, kernel_call
 
 LIBRARY = "library"
 MIN_TIMED_FLOPS = 1 << 28
@@ -130,7 +129,7 @@ class Products:
 
     def lower(self, step: Step) -> Call | Choice:
         assert isinstance(step.kernel, Product)
-        kernel, work = on_real_numbers(step.kernel), Work.of([step])
+        kernel, work = step.kernel, Work.of([step])
         flops = 2 * math.prod((*(axis.size for axis in kernel[1:4]), *kernel.depth))
         is_timed = flops >= MIN_TIMED_FLOPS or self._settings.tune
         read = {x.attr.buffer for x in expressions(kernel.stores) if x.op == "load"}
@@ -177,11 +176,11 @@ class Products:
         )
         operands = [left, right]
         if bias is not None:
-            place = shifted(step.places[bias.buffer], bias.offset.constant, dtype)
-            operands.append(Strided(place, dtype, (kernel.columns.size,), (1,)))
+            place = step.places[bias.buffer].shifted(bias.offset.constant, dtype)
+            operands.append(PlacedView(place, dtype, (kernel.columns.size,), (1,)))
         shape = tuple(axis.size for axis in axes)
         dense = weighted_sum(map(of, axes), strides_of(shape))
-        output = Strided(self._workspace, dtype, shape, strides_of(shape))
+        output = PlacedView(self._workspace, dtype, shape, strides_of(shape))
         nbytes = math.prod(shape) * dtype.itemsize
         factor_bytes = sum(math.prod(x.shape) for x in (left, right)) * dtype.itemsize
         work = Work(("dot",), step.sources, flops, factor_bytes + nbytes, step.nodes[:1])
@@ -204,14 +203,14 @@ class Products:
         return [product, self._batcher.call([rest], [])]
 
 
-def _matrices(step: Step, kernel: Product, factor: Factor, axis: Axis) -> Strided | None:
+def _matrices(step: Step, kernel: Product, factor: Factor, axis: Axis) -> PlacedView | None:
     """As [batch, `axis`, depth]."""
     strides = (factor.offset.stride(kernel.batch), factor.offset.stride(axis), *factor.strides)
     known = tuple(stride for stride in strides if stride is not None and stride >= 0)
     if len(known) != len(strides) or len(kernel.depth) != 1:
         return None
-    place = shifted(step.places[factor.buffer], factor.offset.constant, _dtype(kernel))
-    return Strided(place, _dtype(kernel), (kernel.batch.size, axis.size, *kernel.depth), known)
+    place = step.places[factor.buffer].shifted(factor.offset.constant, _dtype(kernel))
+    return PlacedView(place, _dtype(kernel), (kernel.batch.size, axis.size, *kernel.depth), known)
 
 
 def _library_result(kernel: Product, exprs: list[Expr]) -> tuple[Expr | None, Access | None]:

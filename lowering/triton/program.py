@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from ...ir.source import Source
-from ...ir.types import Array, DType, Shape
+from ...ir.types import Array
 from ...ir.value import Value
-from ..fusion.kernels import Place, Step
+from ..fusion.kernels import HostCall, Place, PlacedView, Step
 from .code import Code
 from .target import Target
 
@@ -69,24 +69,21 @@ class KernelCall(NamedTuple):
         return [x for x in flat if isinstance(x, Place)]
 
 
-class Strided(NamedTuple):
-    place: Place
-    dtype: DType
-    shape: Shape
-    strides: Shape
-
-
 class LibraryCall(NamedTuple):
-    node: Value | None
-    """None for a matrix product: batches of left and right factors, and perhaps a bias."""
-    operands: tuple[Strided, ...]
-    results: tuple[Strided, ...]
+    """A call that goes through PyTorch."""
+
+    callee: HostCall | Value | None
+    """A host call, a convolution's node, or None for a batched product with an optional bias."""
+    operands: tuple[PlacedView, ...]
+    results: tuple[PlacedView, ...]
     work: Work
     workspace: int = 0
 
     @property
     def name(self) -> str:
-        return "product" if self.node is None else self.node.attrs.get("target", self.node.op)
+        if isinstance(self.callee, HostCall):
+            return self.callee.target
+        return "product" if self.callee is None else self.callee.op
 
     @property
     def written(self) -> tuple[Place, ...]:
@@ -126,10 +123,6 @@ class Program:
 
     def scratch_bytes(self, calls: Iterable[Call]) -> int:
         return self.planned_bytes + max((call.workspace for call in calls), default=0)
-
-
-def shifted(place: Place, elements: int, dtype: DType) -> Place:
-    return place._replace(offset=place.offset + elements * dtype.itemsize)
 
 
 def kernel_call(

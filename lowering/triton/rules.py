@@ -4,32 +4,21 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...ir import ops
+from ...ir import ops, traits
 from ...ir.graph import Graph
-from ...ir.ops.attention import ATTENTION_OPS
-from ...ir.ops.convolution import CONVOLUTION_OPS
+from ...ir.passes.partition import Executor
 from ...ir.passes.rewrite import Rules
 from ...ir.passes.substitute import substitute
 from ...ir.registry import OPS, define
 from ...ir.source import built_at
 from ...ir.types import FLOAT64, INT32, Shape, TensorType, is_complex, is_float, widened
 from ...ir.value import Value, apply
+from ..fusion.complex_numbers import lacks_real_form
 from ..fusion.ops import stored
-from ..fusion.storage import VIEWS, cost_of, under_reshapes
+from ..fusion.planning.building import is_planned
+from ..fusion.storage import cost_of, under_reshapes
 from . import attention
-from .complex_pairs import lacks_real_form
 
-_PLANNED = VIEWS | {
-    "input",
-    "constant",
-    "iota",
-    "result",
-    "stored",
-    "concat",
-    "pad",
-    "update_slice",
-}
-_PLANNED |= {"reduce", "dot", "gather", "scatter"}
 _MAX_INLINED_COST = 32
 rules = Rules()
 views = Rules()
@@ -40,19 +29,26 @@ def _infer_library_conv(a: TensorType, b: TensorType, *, kind: str, **attrs: obj
     return OPS[kind].infer(a, b, **attrs)._replace(dtype=a.dtype)
 
 
+def _count_library_conv(*types: TensorType, kind: str, **attrs: object) -> int:
+    count = OPS[kind].flops
+    assert count is not None
+    return count(*types, **attrs)
+
+
 define(
     "library_conv",
     _infer_library_conv,
     expand=lambda a, b, *, kind, **attrs: ops.cast(apply(kind, a, b, **attrs), a.dtype),
+    flops=_count_library_conv,
 )
 """A convolution or one of its gradients, whose result has the operands' type."""
 
 
 def is_claimed(node: Value) -> bool:
     """Whether a composite stays whole."""
-    if node.op in ATTENTION_OPS:
+    if node.op in traits.ATTENTION:
         return attention.supports(node)
-    return node.op == "library_conv" or (node.op in CONVOLUTION_OPS and _library_has(node))
+    return node.op == "library_conv" or (node.op in traits.CONVOLUTION and _library_has(node))
 
 
 def is_fallback(node: Value) -> bool:
@@ -61,19 +57,25 @@ def is_fallback(node: Value) -> bool:
     return node.op == "foreign" or is_scattered_product or lacks_real_form(node)
 
 
-def is_whole(node: Value, deterministic: bool) -> bool:
-    """Whether the planner has to leave it alone."""
+def is_library(node: Value) -> bool:
+    """Whether it has a kernel or a recordable library call of its own, into which nothing fuses."""
+    return node.op in traits.ATTENTION or node.op in ("scan", "library_conv")
+
+
+def executor_for(node: Value, deterministic: bool) -> Executor | None:
     if is_fallback(node):
-        return True
-    if node.op == "dot":
-        return node.dtype == FLOAT64 or is_complex(node.dtype)
-    if node.op == "scatter" and deterministic:  # Atomic additions come in any order.
-        return node.attrs["combine"] == "set" or node.dtype.kind in "fVc"
-    return node.op not in _PLANNED and not OPS[node.op].elementwise
+        has_kernel = False
+    elif node.op == "dot":
+        has_kernel = node.dtype != FLOAT64 and not is_complex(node.dtype)
+    elif node.op == "scatter" and deterministic:  # Atomic operations come in any order.
+        has_kernel = node.attrs["combine"] != "set" and node.dtype.kind not in "fVc"
+    else:
+        has_kernel = node.op in traits.ELEMENTWISE or is_planned(node) or is_library(node)
+    return None if has_kernel else Executor.PYTORCH
 
 
 def result_order(node: Value, number: int) -> Shape | None:
-    if node.op in ATTENTION_OPS and node.parts[number].ndim == 4:
+    if node.op in traits.ATTENTION and node.parts[number].ndim == 4:
         return attention.ROW_MAJOR
     is_image = node.op == "library_conv" and node.attrs["kind"] != "conv_weight_grad"
     return _channels_last(node.ndim) if is_image and node.ndim > 3 else None
@@ -113,7 +115,7 @@ def _cancel_around_a_split(node: Value) -> Value | None:
     return ops.reshape(inner.operands[0], node.shape) if places == sorted(places) else None
 
 
-@rules(*CONVOLUTION_OPS)
+@rules(*traits.CONVOLUTION)
 def _call_library(node: Value) -> Value | None:
     if not _library_has(node):
         return None
@@ -160,7 +162,7 @@ def store_early(graph: Graph) -> Graph:
     costs: dict[Value, int] = {}
     replacements = {}
     for node in graph.nodes:
-        if node.size == 1 and OPS[node.op].elementwise:
+        if node.size == 1 and node.op in traits.ELEMENTWISE:
             own = cost_of(node.op) * (4 if node.dtype == FLOAT64 else 1)
             costs[node] = own + max(costs.get(x, 0) for x in node.operands)
         elif node.op == "broadcast" and costs.get(node.operands[0], 0) > _MAX_INLINED_COST:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from ...ir.value import Value
 from ..fusion.index import Axis, of, unflatten, weighted_sum
+from ..fusion.kernels import PlacedView
 from . import scalars
 from .code import Code, Writer, blocks, load, next_power_of_two, store
 from .expressions import Expressions, filled, needs_64_bits
-from .program import KernelCall, Strided, Work, kernel_call
+from .program import KernelCall, Work, kernel_call
 
 _TILE = 1024
 _COALESCED = 16
 
 
-def scan(node: Value, operand: Strided, result: Strided, work: Work) -> KernelCall:
+def scan(node: Value, operand: PlacedView, result: PlacedView, work: Work) -> KernelCall:
     """A program walks along its rows, and carries the last element of each tile to the next."""
     kind, axis, dtype = node.attrs["kind"], node.attrs["axis"], node.dtype
     rows, terms = Axis("x", node.size // node.shape[axis]), Axis("j", node.shape[axis])

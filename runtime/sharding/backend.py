@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...ir.graph import Graph
 from ...lowering.xla.partitioned import prepare_for_partitioner
 from ..backend import Backend, Executable
-from ..backends.flex import with_fallbacks
+from ..backends.flex import around_foreign_ops, with_fallbacks
 from .cluster import Cluster
 from .executable import ShardedExecutable
 
@@ -15,8 +15,10 @@ class ShardedBackend(Backend):
         self._name, self._cluster, self._split_state = name, cluster, split_state
 
     def compile(self, graph: Graph) -> Executable:
-        is_flex = self._name == "flex"
-        executable = with_fallbacks(graph, self._compile) if is_flex else self._compile(graph)
+        if self._name == "flex":
+            executable = with_fallbacks(graph, lambda x: around_foreign_ops(x, self._compile))
+        else:
+            executable = self._compile(graph)
         executable.device_count = self._cluster.size
         return executable
 

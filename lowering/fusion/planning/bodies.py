@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from ....ir.types import DType
 from ..expr import Access, Expr, Rewriter, make, roots_of, walk
 from ..index import Axis, Index
+from ..kernels import Buffer
 from .grouping import Group
 from .pieces import ROWS, Write
-from .reading import Buffer
 
 
 class Body:

@@ -5,22 +5,31 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
+from collections.abc import Callable
 
+from ....ir import traits
 from ....ir.graph import Graph, Role
+from ....ir.passes.partition import host_calls
 from ....ir.passes.substitute import use_counts
+from ....ir.patterns import producer
 from ....ir.types import Shape
-from ....ir.value import Value
+from ....ir.value import Value, ancestors
 from ..index import ZERO, Index, strides_of
-from ..kernels import Place, Space, Target
+from ..kernels import Buffer, Place, Space, Target
 from ..layout import preferred_order
 from ..storage import choose_stored, under_reshapes
 from .factors import add_product, strided
 from .mixing import mix_all
 from .pieces import Domain, Piece, Strided, Work, Write, every_position, order_of, row_of
-from .reading import Buffer, Held, Position, load
+from .reading import INLINED, Held, Position, load
 from .reductions import add_reduction
 
 _SPARE_ELEMENTS = 48
+
+
+def is_planned(node: Value) -> bool:
+    """Whether the planner makes kernels of it. Elementwise ops are up to the back end."""
+    return node.op in traits.VIEW or node.op in INLINED or node.op in _ALWAYS_STORED
 
 
 class Builder:
@@ -39,12 +48,23 @@ class Builder:
 
     def build(self) -> Work:
         ends = self._ends()
-        self._homes = {x: end for x, end in reversed(ends) if not end.replaces}
+        # What a host call needs comes first, and writes no state: the call may raise.
+        self._before_host_calls = early = set(ancestors(host_calls(self._graph)))
+        self._homes = {
+            x: end
+            for x, end in reversed(ends)
+            if not end.replaces and not (end.is_state and producer(x) in early)
+        }
+        self._result_homes = {
+            (producer(x), x.attrs["index"]): end
+            for x, end in self._homes.items()
+            if x.op == "result"
+        }
         self._roots = {x for x, _ in ends}
-        stored = choose_stored(self._graph, self._target)
-        for node in self._graph.nodes:
+        stored = choose_stored(self._graph, self._target, _ALWAYS_STORED)
+        for node in sorted(self._graph.nodes, key=lambda node: node not in early):
             self._orders[node] = preferred_order(node, self._orders)
-            if node in stored and (node.size or node.parts):
+            if node in stored and any(part.size for part in node.parts or [node.type]):
                 self._reader.restart()
                 self._store(node)
         # All of the old state is read before any is replaced, so that a swap works.
@@ -56,7 +76,7 @@ class Builder:
             if end.replaces is None:
                 self._finish(value, held, end)
                 continue
-            if held is None or value.op == "input" or self._is_state(held.buffer):
+            if held is None or value.op == "input" or held.buffer.is_state:
                 held = self._work.copy(value, tuple(range(value.ndim)))
             replacements.append((value, held, end))
         for replacement in replacements:
@@ -82,9 +102,6 @@ class Builder:
         read = self._reader.read(value, at) if held is None else load(held, at)
         self._work.add(Piece(domain, [Write(end, row_of(domain), read)], [], early=True), value)
 
-    def _is_state(self, buffer: Buffer) -> bool:
-        return buffer.place is not None and buffer.place.space is Space.STATE
-
     def _allocate(self, node: Value) -> Held:
         if node in self._roots or self._orders[node] is None:
             self._orders[node] = tuple(range(node.ndim))
@@ -97,25 +114,28 @@ class Builder:
         return Held(buffer, strides_of(node.shape, self._orders[node]))
 
     def _store(self, node: Value) -> None:
-        if node.op == "result":
-            self._held[node] = self._library_results[node.operands[0]][node.attrs["index"]]
-            self._orders[node] = order_of(self._held[node].strides)
-        elif self._target.is_library(node):
-            self._library(node)
-        elif node.op in ("scatter", "update_slice"):
-            self._overwrite(node)
-        elif node.op == "stored" and (found := self._dense(node.operands[0])) is not None:
-            self._held[node] = found
+        if node.op == "host_call" or self._target.is_library(node):
+            self._whole(node)
+        elif node.op in _ALWAYS_STORED:
+            self._held[node] = _ALWAYS_STORED[node.op](self, node)
         else:
-            held = self._allocate(node)
-            if node.op == "dot":
-                add_product(self._work, node, held)
-            elif node.op == "reduce":
-                add_reduction(self._work, node, held, self._target)
-            else:
-                special = {"concat": self._concat, "mosaic": self._mosaic, "mix": self._mix}
-                special.get(node.op, self._pointwise)(node, held)
-            self._held[node] = held
+            self._held[node] = self._concat(node) if node.op == "concat" else self._pointwise(node)
+
+    def _result(self, node: Value) -> Held:
+        held = self._library_results[producer(node)][node.attrs["index"]]
+        self._orders[node] = order_of(held.strides)
+        return held
+
+    def _product(self, node: Value) -> Held:
+        add_product(self._work, node, held := self._allocate(node))
+        return held
+
+    def _reduction(self, node: Value) -> Held:
+        add_reduction(self._work, node, held := self._allocate(node), self._target)
+        return held
+
+    def _stored(self, node: Value) -> Held:
+        return self._dense(node.operands[0]) or self._pointwise(node)
 
     def _dense(self, value: Value) -> Held | None:
         """The buffer that already holds `value` with its axes in their own order, if any."""
@@ -125,23 +145,28 @@ class Builder:
             return Held(read.attr.buffer, strides_of(value.shape))
         return None
 
-    def _pointwise(self, node: Value, held: Held) -> None:
+    def _pointwise(self, node: Value) -> Held:
+        held = self._allocate(node)
         domain, at = every_position(node.shape, self._orders[node])
         write = Write(held.buffer, row_of(domain), self._reader.compute(node, at))
         self._work.add(Piece(domain, [write], []), node)
+        return held
 
-    def _concat(self, node: Value, held: Held) -> None:
-        axis, start = node.attrs["axis"], 0
+    def _concat(self, node: Value) -> Held:
+        held, axis, start = self._allocate(node), node.attrs["axis"], 0
         for part in (part for part in node.operands if part.size):
             self._work.write(part, held, [(start * (i == axis), 1) for i in range(node.ndim)])
             start += part.shape[axis]
+        return held
 
-    def _mosaic(self, node: Value, held: Held) -> None:
+    def _mosaic(self, node: Value) -> Held:
+        held = self._allocate(node)
         for part, region in zip(node.operands, node.attrs["regions"], strict=True):
             self._work.write(part, held, region)
+        return held
 
-    def _mix(self, node: Value, held: Held) -> None:
-        (x,), axes = node.operands, node.attrs["axes"]
+    def _mix(self, node: Value) -> Held:
+        (x,), axes, held = node.operands, node.attrs["axes"], self._allocate(node)
         domain, at = every_position(
             tuple(1 if a in axes else n for a, n in enumerate(x.shape)), None
         )
@@ -155,8 +180,9 @@ class Builder:
         )
         writes = [Write(held.buffer, held.offset(position(c)), value) for c, value in mixed.items()]
         self._work.add(Piece(domain, writes, []), node)
+        return held
 
-    def _overwrite(self, node: Value) -> None:
+    def _overwrite(self, node: Value) -> Held:
         base, updates, *indices = node.operands
         held = self._held.get(base)
         if held is not None and self._can_overwrite(base, held, node):
@@ -164,33 +190,38 @@ class Builder:
         else:
             held = self._allocate(node)
             self._work.write(base, held)
-        self._held[node] = held
         if not updates.size:
-            return
+            return held
         if node.op == "update_slice":
             region = [(start, step) for start, _, step in node.attrs["region"]]
             self._work.write(updates, held, region).overwrites = True
-            return
+            return held
         self._reader.restart()
         domain, at = every_position(updates.shape, None)
         offset = held.offset(self._reader.addressed(node.shape, indices, node.attrs["axes"], at))
         write = Write(held.buffer, offset, self._reader.read(updates, at), node.attrs["combine"])
         self._work.add(Piece(domain, [write], [], overwrites=True), node)
+        return held
 
     def _can_overwrite(self, base: Value, held: Held, node: Value) -> bool:
         if self._uses[base] > 1 or base.op == "stored":
             return False
         if base.op == "input":
             new = self._graph.updates.get(base)
-            return new is not None and under_reshapes(new) is node
+            is_update = new is not None and under_reshapes(new) is node
+            return is_update and node not in self._before_host_calls
         return held.buffer.place is None and node not in self._homes
 
-    def _library(self, node: Value) -> None:
+    def _whole(self, node: Value) -> None:
+        """Adds a library call or a host call."""
         operands = [strided(self._work, x) for x in node.operands]
         results = []
         for number, part in enumerate(node.parts or [node.type]):
             order = self._target.result_order(node, number)
-            home = None if order or node.parts else self._homes.get(node)
+            if node.op == "host_call":
+                home = self._result_homes.get((node, number))
+            else:
+                home = None if order or node.parts else self._homes.get(node)
             results.append(
                 Held(home or Buffer(part.dtype, part.size), strides_of(part.shape, order))
             )
@@ -200,3 +231,15 @@ class Builder:
         self._reader.restart()
         written = [Strided(buffer, ZERO, strides) for buffer, strides in results]
         self._work.add(Piece(Domain(0), [], [], operands, written), node)
+
+
+_ALWAYS_STORED: dict[str, Callable[[Builder, Value], Held]] = {
+    "dot": Builder._product,
+    "reduce": Builder._reduction,
+    "scatter": Builder._overwrite,
+    "update_slice": Builder._overwrite,
+    "mosaic": Builder._mosaic,
+    "mix": Builder._mix,
+    "stored": Builder._stored,
+    "result": Builder._result,
+}

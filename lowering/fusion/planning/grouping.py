@@ -8,8 +8,8 @@ from collections.abc import Iterable
 
 from ..expr import Rewriter, roots_of, walk
 from ..index import Axis, Index, of
+from ..kernels import Buffer
 from .pieces import ROWS, Domain, Piece
-from .reading import Buffer
 
 _MAX_EXPRESSIONS = 200
 _MAX_BUFFERS = 24
@@ -65,10 +65,16 @@ def group_pieces(pieces: list[Piece]) -> list[Group]:
     writers: defaultdict[Buffer, list[Group]] = defaultdict(list)
     readers: defaultdict[Buffer, list[Group]] = defaultdict(list)
     ticks = itertools.count(-1, -1)
+    last_host_call: Group | None = None
     for group in groups:
         reads, written = group.reads(), group.written()
         earlier = [x for buffer in reads for x in writers[buffer]]
         earlier += [x for buffer in written if buffer.replaces for x in readers[buffer.replaces]]
+        # Host calls keep their order, and each write of state follows all of them.
+        if last_host_call and (group.main.is_host_call or any(x.is_state for x in written)):
+            earlier.append(last_host_call)
+        if group.main.is_host_call:
+            last_host_call = group
         group.before = {x.current() for x in earlier}
         for other in group.before:
             other.after.add(group)

@@ -11,7 +11,8 @@ from ....ir.types import Shape
 from ....ir.value import Value
 from ..expr import Expr
 from ..index import ZERO, Axis, Index, of, strides_of, unflatten
-from .reading import Buffer, Held, Position, Reader
+from ..kernels import Buffer
+from .reading import Held, Position, Reader
 
 ROWS = "i"
 
@@ -54,6 +55,10 @@ class Piece:
     """Whether it changes some elements of a buffer that is already full."""
     early: bool = False
     """Whether it should run as soon as it can."""
+
+    @property
+    def is_host_call(self) -> bool:
+        return self.nodes[0].op == "host_call"
 
 
 class Work:

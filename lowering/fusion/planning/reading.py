@@ -3,35 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ....ir.registry import OPS
-from ....ir.types import INT64, Array, DType, Shape
+from ....ir import traits
+from ....ir.types import INT64, Array, Shape
 from ....ir.value import Value
 from ..expr import Access, Bound, Expr, index_value, literal, make, pick, within
 from ..index import ZERO, Index, strides_of, unflatten, weighted_sum
-from ..kernels import Place, Space
+from ..kernels import Buffer, Place, Space
 
 Position = tuple[Index, ...]
 Guards = tuple[Bound, ...]
-
-
-@dataclass(eq=False)
-class Buffer:
-    dtype: DType
-    size: int
-    place: Place | None = None
-    """None for a temporary, until memory is planned."""
-    replaces: Buffer | None = None
-    """For the new contents of state, the old ones: these have to be read first."""
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
 
 
 class Held(NamedTuple):
@@ -64,16 +49,14 @@ class Reader:
         return self._known[key]
 
     def compute(self, node: Value, at: Position, guards: Guards = ()) -> Expr:
-        """Even if the node is held in memory."""
-        if OPS[node.op].elementwise:
+        """The node's element from those of its operands, even if the node is held in memory."""
+        if node.op in traits.ELEMENTWISE:
             self.visited[node] = None
             return make(
                 node.op, node.dtype, tuple([self.read(x, at, guards) for x in node.operands])
             )
-        if node.op in ("constant", "concat", "pad", "gather"):
-            return getattr(self, f"_{node.op}")(node, at, guards)
-        if node.op == "iota":
-            return index_value(at[0])
+        if node.op in INLINED:
+            return INLINED[node.op](self, node, at, guards)
         return self.read(node.operands[0], _through_view(node, at), guards)
 
     def hold_constant(self, node: Value) -> Held:
@@ -150,6 +133,16 @@ class Reader:
         }
         rest = iter(at[rank:])
         return tuple(picks[axis] if axis in picks else next(rest) for axis in range(len(shape)))
+
+
+INLINED: dict[str, Callable[[Reader, Value, Position, Guards], Expr]] = {
+    "constant": Reader._constant,
+    "iota": lambda reader, node, at, guards: index_value(at[0]),
+    "concat": Reader._concat,
+    "pad": Reader._pad,
+    "gather": Reader._gather,
+}
+"""The ops that can be computed where they are read, besides views and elementwise ones."""
 
 
 def load(held: Held, at: Position, guards: Guards = ()) -> Expr:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from ....ir.value import Value
 from ..expr import INNER, Bound, Expr, make, neutral, within
 from ..index import Axis, Index, of, strides_of, unflatten, weighted_sum
-from ..kernels import Target
+from ..kernels import Buffer, Target
 from .pieces import Domain, Piece, Work, Write, row_of
-from .reading import Buffer, Guards, Held, Position, load
+from .reading import Guards, Held, Position, load
 
 
 def add_reduction(work: Work, node: Value, held: Held, target: Target) -> None:

@@ -6,18 +6,18 @@ import functools
 import importlib.util
 import logging
 
-from ....ir import cost
+from ....ir import ops
 from ....ir.errors import DeviceError
 from ....ir.fingerprint import fingerprint
 from ....ir.graph import Graph
-from ....ir.registry import OPS
-from ....ir.value import Value
+from ....ir.interpreter import unsupported
+from ....ir.passes.partition import Executor, host_calls, whole_graph_call
 from ...backend import Backend, Executable
 from ...cache.versions import host_processor
 from . import llvm
-from .code import Code, generate, plan_of
+from .code import Code, generate, plan_of, prepared
 from .executable import GENERATED, CpuExecutable
-from .islands import Island, island_kernels
+from .host_calls import HostStep, host_calls_of
 
 logger = logging.getLogger("wholestep")
 
@@ -32,40 +32,45 @@ class CpuBackend(Backend):
 
         return XlaBackend(self._name)
 
-    def _xla_for(self, node: Value) -> Backend:
+    def _compile_with_xla(self, graph: Graph, target: str) -> Executable:
         if importlib.util.find_spec("jax") is None:  # A saved program is loaded without it.
             raise DeviceError(
-                f"'cpu' has no kernel of its own for this program's {node.op}, and needs "
+                f"'cpu' has no kernel of its own for this program's {target}, and needs "
                 "XLA for it: pip install jax. The slow device 'ndarray' needs nothing."
             )
-        logger.info("compiling with XLA, for %s at %s", node, node.source)
-        return self._xla
+        logger.info("compiling with XLA, for %s", target)
+        return self._xla.compile(graph)
 
     def compile(self, graph: Graph) -> Executable:
-        from ....lowering.cpu.pipeline import plan_for_cpu, prepare, uncovered
+        for node in ops.foreign_nodes(graph.nodes):
+            raise unsupported(node, self._name)
+        return self._compile(graph)
 
-        prepared, machine = prepare(graph), llvm.host_machine()
-        if missing := uncovered(prepared, machine):
-            return self._xla_for(missing[0]).compile(graph)
-        plan, islands = plan_for_cpu(prepared), {}
+    def _compile(self, graph: Graph) -> Executable:
+        from ....lowering.cpu.pipeline import plan_for_cpu
+
+        ready = prepared(graph)
+        if (whole := whole_graph_call(ready)) is not None:
+            # XLA gets the graph itself, so that it can update the state in place.
+            return self._compile_with_xla(graph, whole.attrs["target"])
+        plan = plan_for_cpu(ready)
+        code, steps = generate(plan, llvm.host_machine()), {}
         compiled: dict[str, Executable] = {}
-        for step, kernel in island_kernels(plan).items():
-            inner = kernel.node.attrs["graph"]
-            if (digest := fingerprint(inner)) not in compiled:
-                compiled[digest] = self._xla_for(_costliest(inner)).compile(inner)
-            islands[step] = Island(kernel, compiled[digest])
-        return CpuExecutable(graph, generate(plan, machine), islands)
+        for number, call in host_calls_of(plan).items():
+            digest = fingerprint(call.graph)
+            if call.executor is Executor.XLA and digest not in compiled:
+                compiled[digest] = self._compile_with_xla(call.graph, call.target)
+            steps[number] = HostStep(plan, code, number, compiled.get(digest))
+        return CpuExecutable(graph, code, steps)
 
     def remark(self, graph: Graph) -> str:
-        from ....lowering.cpu.pipeline import prepare, uncovered
-
-        prepared = prepare(graph)
-        whole = uncovered(prepared, llvm.host_machine())
-        parts = [_costliest(x.attrs["graph"]) for x in prepared.nodes if x.op == "island"]
-        for node in whole or parts:
-            if node.source and node.op not in ("foreign", "result"):
-                op = f"{node.source.describe_op(node.op)} at {node.source}"
-                what = "this graph" if whole else f"{len(parts)} of this graph's steps"
+        ready = prepared(graph)
+        calls = [x for x in host_calls(ready) if x.attrs["executor"] is Executor.XLA]
+        for call in calls:
+            if call.source:
+                op = f"{call.source.describe_op(call.attrs['target'])} at {call.source}"
+                is_whole = call is whole_graph_call(ready)
+                what = "this graph" if is_whole else f"{len(calls)} of this graph's steps"
                 return f"XLA runs {what}, since no kernel is generated for {op}"
         return ""
 
@@ -76,17 +81,14 @@ class CpuBackend(Backend):
     def deserialize(self, graph: Graph, code: bytes) -> Executable:
         if code[: len(GENERATED)] != GENERATED:
             return self._xla.deserialize(graph, code)
-        found = Code.from_bytes(code[len(GENERATED) :])
-        kernels = island_kernels(plan_of(graph)) if found.islands else {}
-        islands = {
-            step: Island(kernel, self._xla.deserialize(kernel.node.attrs["graph"], stored))
-            for (step, kernel), stored in zip(kernels.items(), found.islands, strict=True)
-        }
-        return CpuExecutable(graph, found, islands)
-
-
-def _costliest(graph: Graph) -> Value:
-    return max(graph.nodes, key=lambda node: (not OPS[node.op].elementwise, cost.flops(node)))
+        found, steps = Code.from_bytes(code[len(GENERATED) :]), {}
+        if found.host_calls:
+            plan = plan_of(graph)
+            for (n, call), stored in zip(
+                host_calls_of(plan).items(), found.host_calls, strict=True
+            ):
+                steps[n] = HostStep(plan, found, n, self._xla.deserialize(call.graph, stored))
+        return CpuExecutable(graph, found, steps)
 
 
 def create(name: str) -> Backend:

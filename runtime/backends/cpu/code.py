@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ....ir.graph import Graph
 from ....lowering.cpu.machine import Machine
 from ....lowering.fusion.kernels import Plan, Space
+from .llvm import compile_object, host_machine
 
 _ALIGNMENT = 64
 _HEADER = struct.Struct("<Q")
@@ -24,11 +25,11 @@ class Code(NamedTuple):
     thread_scratch_bytes: int
     object_code: bytes
     constants: bytes
-    islands: Sequence[bytes] = ()
-    """XLA's code for each step that is an island."""
+    host_calls: Sequence[bytes] = ()
+    """XLA's code for each host call."""
 
     def to_bytes(self) -> bytes:
-        parts = [self.object_code, self.constants, *self.islands]
+        parts = [self.object_code, self.constants, *self.host_calls]
         table = zlib.compress(json.dumps([*self[:3], [*map(len, parts)]]).encode(), 1)
         return b"".join([_HEADER.pack(len(table)), table, *parts])
 
@@ -37,19 +38,24 @@ class Code(NamedTuple):
         start = _HEADER.size + _HEADER.unpack_from(data)[0]
         steps, scratch, per_thread, sizes = json.loads(zlib.decompress(data[_HEADER.size : start]))
         spans = itertools.pairwise(itertools.accumulate(sizes, initial=start))
-        object_code, constants, *islands = (bytes(data[a:b]) for a, b in spans)
-        return Code(steps, scratch, per_thread, object_code, constants, islands)
+        object_code, constants, *host_calls = (bytes(data[a:b]) for a, b in spans)
+        return Code(steps, scratch, per_thread, object_code, constants, host_calls)
+
+
+def prepared(graph: Graph) -> Graph:
+    from ....lowering.cpu.pipeline import prepare  # Stored code loads without the generator.
+
+    return prepare(graph, host_machine().has_half)
 
 
 def plan_of(graph: Graph) -> Plan:
-    from ....lowering.cpu.pipeline import plan_for_cpu, prepare
+    from ....lowering.cpu.pipeline import plan_for_cpu
 
-    return plan_for_cpu(prepare(graph))
+    return plan_for_cpu(prepared(graph))
 
 
 def generate(plan: Plan, machine: Machine) -> Code:
     from ....lowering.cpu.program import write_program
-    from .llvm import compile_object
 
     program, constants, starts = write_program(plan, machine), bytearray(), []
     for array in plan.constants:

@@ -17,7 +17,7 @@ from ....lowering.fusion.kernels import Plan
 from ...arrays import as_array, overlapping, state_array, state_tensor, torch_dtype
 from ...backend import ArrayCall, BoundExecutable, Executable, Launch
 from .code import Code, plan_of
-from .islands import FrameWithIslands, Island
+from .host_calls import FrameWithHostCalls, HostStep
 from .llvm import host_machine
 from .loaded import Frame, Loaded
 from .team import team
@@ -38,14 +38,17 @@ def _threads() -> int:
 
 class CpuExecutable(Executable):
     def __init__(
-        self, graph: Graph, code: Code, islands: Mapping[int, Island] | None = None
+        self, graph: Graph, code: Code, host_steps: Mapping[int, HostStep] | None = None
     ) -> None:
-        self.graph, self.loaded, self._islands = graph, Loaded(graph, code), islands or {}
-        self.scratch_bytes = code.scratch_bytes
+        self.graph, self.loaded = graph, Loaded(graph, code, bool(host_steps))
+        self.scratch_bytes, self._host_steps = code.scratch_bytes, host_steps or {}
+        self._xla = [x.compiled for x in self._host_steps.values() if x.compiled is not None]
+        self._calls_pytorch = len(self._xla) < len(self._host_steps)
 
-    def frame(self, state: Sequence[int]) -> Frame:
-        if self._islands:
-            return FrameWithIslands(self.loaded, state, self._islands)
+    def frame(self, state: Sequence[int], tensors: Sequence[Tensor] = ()) -> Frame:
+        """Takes the addresses of the state, and any tensors that they are of."""
+        if self._host_steps:
+            return FrameWithHostCalls(self.loaded, state, tensors, self._host_steps)
         return Frame(self.loaded, state)
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
@@ -67,9 +70,11 @@ class CpuExecutable(Executable):
             frame.call(numbers, _threads())
         return outputs
 
-    def serialize(self) -> bytes:
-        islands = [x.executable.serialize() or b"" for x in self._islands.values()]
-        return GENERATED + self.loaded.code._replace(islands=islands).to_bytes()
+    def serialize(self) -> bytes | None:
+        if self._calls_pytorch:
+            return None
+        host_calls = [x.serialize() or b"" for x in self._xla]
+        return GENERATED + self.loaded.code._replace(host_calls=host_calls).to_bytes()
 
     @functools.cached_property
     def _plan(self) -> Plan:
@@ -90,9 +95,11 @@ class CpuExecutable(Executable):
             x.name: step.kernel for x, step in zip(self.launches, self._plan.steps, strict=True)
         }
         texts = [name + format_kernel(kernel) for name, kernel in named.items()]
-        return "\n\n".join([*texts, *(x.executable.listing() for x in self._islands.values())])
+        return "\n\n".join([*texts, *(x.listing() for x in self._xla)])
 
-    def time_launches(self) -> list[float]:
+    def time_launches(self) -> list[float] | None:
+        if self._calls_pytorch:  # A custom op may have side effects.
+            return None
         arguments, state, numbers = (
             [np.ones(x.shape, x.dtype) for x in self.graph.inputs_of(role)] for role in Role
         )
@@ -111,7 +118,7 @@ class _Bound(BoundExecutable):
     ) -> None:
         import torch
 
-        graph, addresses = executable.graph, []
+        graph, dense = executable.graph, []
         self._staged: list[tuple[Tensor, Shape | None, Tensor, bool]] = []
         """State that kernels cannot use in place, a dense twin of each, and if it is written."""
         values = graph.inputs_of(Role.STATE)
@@ -124,8 +131,8 @@ class _Bound(BoundExecutable):
                 twin = torch.empty(value.shape, dtype=tensor.dtype, device="cpu")
                 self._staged.append((tensor, order, twin, number in written))
                 tensor = twin
-            addresses.append(tensor.data_ptr())
-        self._frame = executable.frame(addresses)
+            dense.append(tensor)
+        self._frame = executable.frame([x.data_ptr() for x in dense], dense)
         self._outputs = [_allocator(x.shape, torch_dtype(x.dtype)) for x in graph.outputs]
         self._threads = torch.get_num_threads
 
@@ -141,13 +148,15 @@ class _Bound(BoundExecutable):
                 word += 1
             for word, tensor in enumerate(outputs, frame.outputs):
                 words[word] = tensor.data_ptr()
-            (self._call_staged if self._staged else frame.call)(numbers, self._threads())
+            (self._call_staged if self._staged else frame.call)(numbers, self._threads(), arguments)
         return outputs
 
-    def _call_staged(self, numbers: Sequence[float], threads: int) -> None:
+    def _call_staged(
+        self, numbers: Sequence[float], threads: int, arguments: Sequence[Tensor]
+    ) -> None:
         for tensor, order, twin, _ in self._staged:
             np.copyto(as_array(twin), state_array(tensor, order))
-        self._frame.call(numbers, threads)
+        self._frame.call(numbers, threads, arguments)
         for tensor, order, twin, is_written in self._staged:
             if is_written:
                 np.copyto(state_array(tensor, order), as_array(twin))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,13 +15,16 @@ from ....lowering.cpu.emit.scheduler import Call
 from ....lowering.fusion.kernels import Space
 from .code import Code
 from .llvm import Library, host_machine
-from .team import team
+from .team import Block, team
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _PAGE = 4096
 
 
 class Loaded:
-    def __init__(self, graph: Graph, code: Code) -> None:
+    def __init__(self, graph: Graph, code: Code, has_host_calls: bool = False) -> None:
         self.code, self._library = code, Library(code.object_code)
         counts = {Space(role.value): len(graph.inputs_of(role)) for role in Role}
         counts |= {Space.OUTPUT: len(graph.outputs), Space.CONSTANT: 1, Space.SCRATCH: 1}
@@ -29,21 +33,23 @@ class Loaded:
         self.size = int(Call.BUFFERS)
         for space, count in counts.items():
             self.first[space], self.size = self.size, self.size + count
-        addresses = {name: self._library.address(name) for name in {x[0] for x in code.steps}}
+        functions = {name for name, tasks, _ in code.steps if tasks}
+        addresses = {name: self._library.address(name) for name in functions}
         words: list[int] = []
-        self.starts = []
-        """For each step, its first word in `steps`."""
+        starts = []
         for name, tasks, places in code.steps:
-            self.starts.append(len(words))
-            words += [addresses[name], tasks, len(places)]
+            starts.append(len(words))
+            words += [addresses[name] if tasks else 0, tasks, len(places)]
             for region, number, offset in places:
                 words += [self.first[region] + number, offset]
         self.steps = np.array(words, np.int64)
+        self.step_addresses = (self.steps.ctypes.data + 8 * np.array(starts, np.int64)).tolist()
         self.constants = np.frombuffer(code.constants, np.uint8)
-        most_tasks = max((tasks for _, tasks, _ in code.steps), default=1)
+        most_tasks = max([1, *(tasks for _, tasks, _ in code.steps)])
         self.max_threads = min(most_tasks, host_machine().threads)
         self.per_thread = -(-code.thread_scratch_bytes // _PAGE) * _PAGE
-        self.scratch = team.scratch(self.max_threads * self.per_thread + code.scratch_bytes)
+        nbytes = self.max_threads * self.per_thread + code.scratch_bytes
+        self.scratch = team.scratch(nbytes, has_host_calls)
         self.numbers = struct.Struct(
             "".join("d" if is_float(x.dtype) else "q" for x in graph.inputs_of(Role.NUMBER))
         )
@@ -62,13 +68,7 @@ class Frame:
         self.arguments, self.outputs = first[Space.ARGUMENT], first[Space.OUTPUT]
         self._numbers = ctypes.create_string_buffer(loaded.numbers.size)
         words[Call.STEPS], words[Call.STEP_COUNT] = loaded.steps.ctypes.data, len(loaded.code.steps)
-        words[Call.THREAD_SCRATCH], words[Call.THREAD_SCRATCH_BYTES] = (
-            loaded.scratch.address,
-            loaded.per_thread,
-        )
-        words[first[Space.SCRATCH]] = (
-            loaded.scratch.address + loaded.max_threads * loaded.per_thread
-        )
+        self.use_scratch(loaded.scratch)
         words[first[Space.CONSTANT]] = loaded.constants.ctypes.data
         words[first[Space.STATE] : first[Space.STATE] + len(state)] = list(state)
         for number in range(loaded.numbers.size // 8):
@@ -77,7 +77,17 @@ class Frame:
         self._setting: tuple[int, tuple[int, int]] | None = None
         self._own_threads = 0
 
-    def call(self, numbers: Sequence[float], threads: int) -> None:
+    def use_scratch(self, block: Block) -> None:
+        """The threads' own scratch memory comes first in the block, and then the plan's."""
+        words, loaded = self.words, self._loaded
+        words[Call.THREAD_SCRATCH] = block.address
+        words[Call.THREAD_SCRATCH_BYTES] = loaded.per_thread
+        words[loaded.first[Space.SCRATCH]] = block.address + loaded.max_threads * loaded.per_thread
+
+    def call(
+        self, numbers: Sequence[float], threads: int, arguments: Sequence[Tensor] = ()
+    ) -> None:
+        """Only host calls look at `arguments`. Kernels use the addresses in `words`."""
         loaded = self._loaded
         if not loaded.code.steps:
             return None

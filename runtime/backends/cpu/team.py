@@ -14,7 +14,7 @@ import queue
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ....lowering.cpu.emit.scheduler import Board
@@ -26,8 +26,9 @@ _HUGE_PAGE = 2 << 20
 class Block:
     """Pages that take no memory until they are touched, and are given back with the block."""
 
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
+    def __init__(self, nbytes: int, has_host_calls: bool = False) -> None:
+        self.nbytes, self.has_host_calls = nbytes, has_host_calls
+        self.is_reserved = False
         self._pages = mmap.mmap(-1, max(nbytes, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         if nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
             with contextlib.suppress(OSError):
@@ -53,13 +54,31 @@ class Team:
         """The addresses of `GOMP_parallel` and `omp_get_thread_num`, once they can be used."""
         self._may_use_openmp = True
 
-    def scratch(self, nbytes: int) -> Block:
-        """Calls never overlap, so a block that is large enough serves any number of programs."""
+    def scratch(self, nbytes: int, has_host_calls: bool) -> Block:
+        """Native calls never overlap, so a block that is large enough serves many programs.
+
+        Those with host calls have blocks apart, since another program may run during such a call.
+        """
         with self.lock:
-            fitting = [x for x in self._blocks if nbytes <= x.nbytes <= 4 * nbytes + _HUGE_PAGE]
-            block = min(fitting, key=lambda block: block.nbytes) if fitting else Block(nbytes)
+            free = (
+                x for x in self._blocks if x.has_host_calls == has_host_calls and not x.is_reserved
+            )
+            fitting = [x for x in free if nbytes <= x.nbytes <= 4 * nbytes + _HUGE_PAGE]
+            block = (
+                min(fitting, key=lambda x: x.nbytes) if fitting else Block(nbytes, has_host_calls)
+            )
             self._blocks.add(block)
         return block
+
+    @contextlib.contextmanager
+    def reserved(self, block: Block) -> Iterator[Block]:
+        """Gives `block`, or another one if a call that is waiting for a host call is using it."""
+        block = self.scratch(block.nbytes, has_host_calls=True) if block.is_reserved else block
+        block.is_reserved = True
+        try:
+            yield block
+        finally:
+            block.is_reserved = False
 
     def give_back_scratch(self) -> None:
         with self.lock:

@@ -19,9 +19,16 @@ from ...arrays import torch_dtype
 
 @contextlib.contextmanager
 def plain_kernels() -> Iterator[None]:
-    """The graph already holds what autograd and autocast would add."""
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        yield
+    """Turns autograd and autocast off, since the graph already holds what they would add."""
+    enabled = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+    try:
+        for kind in enabled:
+            torch.set_autocast_enabled(kind, False)
+        with torch.no_grad():
+            yield
+    finally:
+        for kind in enabled:
+            torch.set_autocast_enabled(kind, True)
 
 
 def copy_of(tensor: Tensor) -> Tensor:

@@ -18,12 +18,15 @@ from ....ir import interpreter, ops, types
 from ....ir.graph import Graph
 from ....ir.interpreter import Interpreter, Kernel
 from ....ir.passes import expand_composites
+from ....ir.patterns import inner_graphs
 from ....ir.types import DType, Shape
 from ....ir.value import Value
 from ...arrays import as_array, new_tensor, numpy_dtype, torch_dtype
-from .foreign import ForeignKernel, copy_of
+from .foreign import ForeignKernel, copy_of, plain_kernels
 from .linalg import LINALG_KERNELS
 
+Function = Callable[[Any], list[Any]]
+"""From a graph's input tensors to its output tensors."""
 _SAME_NAME = (
     "neg abs floor ceil round exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh "
     "tanh asinh acosh atanh erf erfc erfinv lgamma real imag add sub mul pow atan2 nextafter "
@@ -54,10 +57,10 @@ KERNELS |= {
     "argsort": lambda x, *, axis: torch.argsort(x, dim=axis, stable=True),
 }
 # PyTorch stores these types, and has almost no kernels for them.
-_STORAGE_ONLY = {np.dtype(name) for name in ("uint16", "uint32", "uint64")}
+STORAGE_ONLY = {np.dtype(name) for name in ("uint16", "uint32", "uint64")}
 
 
-def torch_interpreter(graph: Graph, inputs: Sequence[Value]) -> Callable[[Any], list[Any]]:
+def torch_interpreter(graph: Graph, inputs: Sequence[Value]) -> Function:
     """From tensors for `inputs` to tensors for the graph's roots."""
     return Interpreter(
         inputs, expand_composites(Graph(graph.inputs, graph.roots)).outputs, kernel_for
@@ -68,7 +71,7 @@ def kernel_for(node: Value) -> Kernel:
     if node.op in NODE_KERNELS:
         return NODE_KERNELS[node.op](node)
     dtypes = {value.dtype for value in (node, *node.operands)}
-    if dtypes & _STORAGE_ONLY and node.op != "result":
+    if dtypes & STORAGE_ONLY and node.op != "result":
         return _by_definition(node)
     return functools.partial(KERNELS[node.op], **node.attrs)
 
@@ -84,24 +87,31 @@ def _constant(node: Value) -> Kernel:
     return lambda: tensor
 
 
-def _inner(graph: Graph) -> Callable[[Any], list[Any]]:
+def _interpreted(graph: Graph) -> Function:
     return torch_interpreter(graph, [entry.value for entry in graph.inputs])
 
 
-def _cond(node: Value) -> Kernel:
-    if_true, if_false = _inner(node.attrs["if_true"]), _inner(node.attrs["if_false"])
+def _control_flow(node: Value, compile: Callable[[Graph], Function] = _interpreted) -> Kernel:
+    if node.op == "while":
+        return functools.partial(ops.iterate, compile(node.attrs["body"]), len(node.parts))
+    if_true, if_false = compile(node.attrs["if_true"]), compile(node.attrs["if_false"])
     return lambda predicate, *operands: (if_true if predicate else if_false)(operands)
 
 
-def _while(node: Value) -> Kernel:
-    return functools.partial(ops.iterate, _inner(node.attrs["body"]), len(node.parts))
+def host_function(graph: Graph, compile: Callable[[Graph], Function] = _interpreted) -> Function:
+    """Runs a host call's graph on its operands' device. `compile` is for branches and loops."""
+
+    def kernel(node: Value) -> Kernel:
+        return _control_flow(node, compile) if inner_graphs(node) else kernel_for(node)
+
+    return plain_kernels()(Interpreter([x.value for x in graph.inputs], graph.outputs, kernel))
 
 
 NODE_KERNELS: dict[str, Callable[[Value], Kernel]] = {
     "constant": _constant,
     "foreign": ForeignKernel,
-    "cond": _cond,
-    "while": _while,
+    "cond": _control_flow,
+    "while": _control_flow,
 }
 """For the ops that prepare something once: from the node to its kernel."""
 

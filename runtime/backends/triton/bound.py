@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +20,7 @@ from ....lowering.triton.program import Call, Settings
 from ....lowering.triton.target import Target
 from ...arrays import overlapping, state_array, state_tensor
 from ...backend import BoundExecutable
+from ..torch.foreign import plain_kernels
 from .frame import Frame, Slot, empty, tables_of
 from .library import Library, can_be_recorded
 from .machine import Action, Machine
@@ -42,20 +42,6 @@ def _library_settings() -> tuple[Any, ...]:
     return cudnn.enabled, cudnn.deterministic, cudnn.conv.fp32_precision
 
 
-@contextlib.contextmanager
-def plain_kernels() -> Iterator[None]:
-    """The graph already holds what autograd and autocast would add."""
-    enabled = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
-    try:
-        for kind in enabled:
-            torch.set_autocast_enabled(kind, False)
-        with torch.no_grad():
-            yield
-    finally:
-        for kind in enabled:
-            torch.set_autocast_enabled(kind, True)
-
-
 class Health:
     """Outlives each binding, since a failed call may well be followed by a new one."""
 
@@ -72,9 +58,8 @@ class Loaded(NamedTuple):
     library: Library
     types: Mapping[Slot, TensorType]
     constants: Mapping[Slot, Tensor]
-    runs_user_code: bool
-    """A custom op may raise, or call another program, in the middle of the step."""
-    is_inner: bool
+    shares_scratch: bool
+    """False for a branch or a loop's body, and for a program whose custom op may call another."""
     health: Health
 
 
@@ -98,10 +83,11 @@ class Bound(BoundExecutable):
         self._frame = frame = Frame(machine, loaded.kernels, loaded.library)
         self._slots = {space: [x for x in loaded.types if x[0] is space] for space in Space}
         scratch = loaded.types[Space.SCRATCH, 0]
-        is_alone = loaded.runs_user_code or loaded.is_inner
         frame.put(
             (Space.SCRATCH, 0),
-            empty(scratch, machine) if is_alone else machine.shared_scratch(scratch.size),
+            machine.shared_scratch(scratch.size)
+            if loaded.shares_scratch
+            else empty(scratch, machine),
         )
         for slot, tensor in loaded.constants.items():
             frame.put(slot, tensor)
@@ -126,7 +112,7 @@ class Bound(BoundExecutable):
         loaded, machine, frame = self._loaded, self._machine, self._frame
         numbers = {value: i for i, value in enumerate(loaded.graph.inputs_of(Role.STATE))}
         self._written = written = {numbers[value] for value in loaded.graph.updates}
-        copied = overlapping(self._state, written) | (written if loaded.runs_user_code else set())
+        copied = overlapping(self._state, written)
         self._staged: list[int] = []
         self._on_host: list[int] = []
         self._in_place: set[Slot] = set()

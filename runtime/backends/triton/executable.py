@@ -21,10 +21,12 @@ from ....lowering.triton.program import Call, Choice, KernelCall, Settings
 from ....lowering.triton.target import Target
 from ...arrays import new_tensor
 from ...backend import BoundExecutable, Executable, Launch
+from ..torch.foreign import plain_kernels
+from ..torch.kernels import Function
 from . import binaries
-from .bound import Bound, Health, Loaded, plain_kernels, settings_now
+from .bound import Bound, Health, Loaded, settings_now
 from .frame import Frame, Slot
-from .library import Function, Library, can_be_recorded
+from .library import Library, can_be_recorded
 from .machine import Machine
 from .tuning import Bench, pick_forms
 
@@ -90,8 +92,7 @@ class TritonExecutable(Executable):
             library,
             types,
             constants,
-            runs_user_code,
-            self._is_inner,
+            not (runs_user_code or self._is_inner),
             self._health,
         )
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ....ir.types import TensorType
-from ....lowering.fusion.kernels import Place, Space
-from ....lowering.triton.program import Call, KernelCall, Strided, Table
+from ....lowering.fusion.kernels import Place, PlacedView, Space
+from ....lowering.triton.program import Call, KernelCall, Table
 from ...arrays import torch_dtype
 from .library import Library
 from .machine import Machine, Span
@@ -66,8 +66,8 @@ class Frame:
         tensors += [self._tables[x][1] for x in call.arguments if isinstance(x, Table)]
         return [(x.data_ptr(), x.data_ptr() + x.nbytes) for x in tensors]
 
-    def _view(self, strided: Strided) -> Tensor:
-        place, dtype, shape, strides = strided
+    def _view(self, placed: PlacedView) -> Tensor:
+        place, dtype, shape, strides = placed
         view = torch.empty(0, dtype=torch_dtype(dtype), device=self._machine.device)
         if 0 in shape:
             return view.reshape(shape)

@@ -1,64 +1,53 @@
-"""The calls that are not generated kernels: libraries, through PyTorch, and control flow."""
+"""The calls that are not generated kernels: the vendor's libraries and host calls, by PyTorch."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ....ir import ops
 from ....ir.graph import Graph
 from ....ir.value import Value
+from ....lowering.fusion.kernels import HostCall
 from ....lowering.triton.program import Call, KernelCall, LibraryCall
-from ..torch.kernels import kernel_for
+from ..torch.kernels import STORAGE_ONLY, Function, host_function
 
-Function = Callable[[Sequence[Tensor]], list[Tensor]]
 # Their PyTorch forms make host tensors, or read their operands through NumPy.
 _ON_THE_HOST = ("row_order",)
-_STORAGE_ONLY = (torch.uint16, torch.uint32, torch.uint64)
 
 
 def can_be_recorded(call: Call) -> bool:
-    """The others may wait for the GPU, or decide on the host what to launch."""
-    return isinstance(call, KernelCall) or call.node is None or call.node.op == "library_conv"
+    """A host call cannot: it may wait for the GPU, or decide on the host what to launch."""
+    return isinstance(call, KernelCall) or not isinstance(call.callee, HostCall)
 
 
 class Library:
     def __init__(self, compile: Callable[[Graph], Function]) -> None:
         """`compile` is for the graphs that branches and loops hold."""
         self._compile = compile
-        self._functions: dict[Value, Callable[..., Any]] = {}
+        self._functions: dict[Graph, Function] = {}
 
     def prepare(self, call: Call) -> None:
-        if isinstance(call, LibraryCall) and call.node is not None and not can_be_recorded(call):
-            self._functions[call.node] = self._function(call.node)
-
-    def _function(self, node: Value) -> Callable[..., Any]:
-        if node.op == "cond":
-            yes, no = (self._compile(node.attrs[name]) for name in ("if_true", "if_false"))
-            return lambda predicate, *operands: (yes if predicate else no)(operands)
-        if node.op == "while":
-            return functools.partial(
-                ops.iterate, self._compile(node.attrs["body"]), len(node.parts)
-            )
-        return kernel_for(node)
+        if isinstance(call, LibraryCall) and isinstance(call.callee, HostCall):
+            self._functions[call.callee.graph] = host_function(call.callee.graph, self._compile)
 
     def run(self, call: LibraryCall, operands: list[Tensor], results: list[Tensor]) -> None:
-        node = call.node
-        if node is None:
+        if call.callee is None:
             _product(results[0], *operands)
-        elif node.op == "library_conv":
-            results[0].copy_(_convolution(node, results[0], *operands))
-        else:
-            is_numpy = not node.parts and any(x.dtype in _STORAGE_ONLY for x in operands + results)
-            if is_numpy or node.op in _ON_THE_HOST:
+        elif isinstance(call.callee, HostCall):
+            graph = call.callee.graph
+            if _needs_host_tensors(graph.nodes[0]):
                 operands = [x.cpu() for x in operands]
-            found = self._functions[node](*operands)
-            for result, value in zip(results, found if node.parts else [found], strict=True):
-                result.copy_(value)
+            for result, found in zip(results, self._functions[graph](operands), strict=True):
+                result.copy_(found)
+        else:
+            results[0].copy_(_convolution(call.callee, results[0], *operands))
+
+
+def _needs_host_tensors(node: Value) -> bool:
+    is_numpy = not node.parts and any(x.dtype in STORAGE_ONLY for x in (node, *node.operands))
+    return is_numpy or node.op in _ON_THE_HOST
 
 
 def _product(result: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> None:

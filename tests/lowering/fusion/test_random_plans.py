@@ -6,6 +6,7 @@ from kernel_support import assert_agree, seeds
 from plan_support import run_plan
 from random_graphs import RandomGraph
 from wholestep.ir.interpreter import run_graph
+from wholestep.ir.passes.partition import Executor, partition
 from wholestep.ir.passes.rewrite import rewrite
 from wholestep.lowering.cpu.pipeline import plan_for_cpu, prepare
 from wholestep.lowering.fusion.kernels import Loops, Target
@@ -35,10 +36,26 @@ def with_a_library_and_batched_launches(graph):
     return plan(rewrite(graph, rules), target)
 
 
+def with_host_calls(graph):
+    """Its plans also have to write all state after the last of them, which the verifier checks."""
+    graph = rewrite(graph, rules)
+    chosen = set(graph.nodes[3::7])
+    graph = partition(
+        graph, lambda node: Executor.PYTORCH if node in chosen or node.op == "scan" else None
+    )
+    batch = (lambda kernel: isinstance(kernel, Loops) or None) if len(chosen) % 2 else None
+    return plan(graph, Target(lambda node: False, lambda rows, length, _: length, batch=batch))
+
+
 @pytest.mark.parametrize("batch", seeds(6))
 @pytest.mark.parametrize(
     "planner",
-    [for_the_cpu, unsimplified_with_short_partial_sums, with_a_library_and_batched_launches],
+    [
+        for_the_cpu,
+        unsimplified_with_short_partial_sums,
+        with_a_library_and_batched_launches,
+        with_host_calls,
+    ],
 )
 def test_a_plan_computes_what_its_graph_does(planner, batch):
     for number in range(batch * _BATCH, (batch + 1) * _BATCH):

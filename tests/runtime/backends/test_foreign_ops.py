@@ -216,6 +216,64 @@ def test_autocast_around_the_call_does_not_reach_the_kernels(device):
     assert_close(result, x @ x)
 
 
+@pytest.mark.parametrize(
+    ("size", "note"), [(8, "XLA runs this graph,"), (320, "XLA runs 2 of this graph's steps")]
+)
+def test_complex_values_pass_between_xla_and_a_custom_op(size, note):
+    calls.clear()
+    total = torch.zeros(size, size)
+
+    def function(x):
+        spectrum = cube(torch.fft.rfft(x @ x / size))
+        return total.add_(torch.fft.irfft(spectrum, size) / size).clone()
+
+    compiled, x = ws.compile(function, device="flex"), torch.randn(size, size)
+    found = compiled(x)
+    assert_close(total, found)
+    assert_close(found * 2, function(x), rtol=1e-4, atol=1e-4)
+    assert note in str(ws.explain(compiled)) and calls == ["cube"] * 2
+    assert ws.explain(compiled).fallbacks == ["wstest.cube.default"]
+
+
+def test_a_custom_op_may_call_compiled_code_and_even_its_own_caller():
+    @custom_op("wstest::nested", mutates_args=())
+    def nested(x: Tensor) -> Tensor:
+        calls.append("nested")
+        return x + (inner(x) + outer(x / 2) if len(calls) < 3 else 0)
+
+    def products(x):
+        return (x @ x).sin() @ (x @ x.T).cos() / 16
+
+    def function(x):
+        kept = products(x)
+        return nested(kept @ x / 4) @ kept + x
+
+    nested.register_fake(like_first)
+    x, inner, outer = torch.randn(16, 16), products, function
+    calls.clear()
+    expected = function(x)
+    inner, outer = (ws.compile(f, device="flex") for f in (products, function))
+    inner(x)
+    for _ in range(2):
+        calls.clear()
+        assert_close(outer(x), expected, rtol=1e-4, atol=1e-4)
+        assert calls == ["nested"] * 3
+
+
+def test_a_custom_op_may_keep_its_operands(device):
+    @custom_op(f"wstest::keep_{device}", mutates_args=())
+    def keep(xs: list[Tensor]) -> None:
+        calls.append(xs)
+
+    weight = torch.arange(6.0)
+    compiled = ws.compile(lambda x: keep([x.sin(), x[1:], weight[2:]]), device=device)
+    inputs = torch.randn(2, 6)
+    for x in inputs:
+        compiled(x.clone())
+    assert ws.explain(compiled).time_by_line  # Timing it must not run the op.
+    assert_close(calls, [[x.sin(), x[1:], weight[2:]] for x in inputs])
+
+
 def test_a_wrong_fake_kernel_is_an_error(device):
     @custom_op(f"wstest::shorter_{device}", mutates_args=())
     def shorter(x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import wholestep as ws
+from wholestep.runtime.backends.xla import host
 
 
 def spectral(h):
@@ -52,7 +53,7 @@ def two_layers():
 
 
 @pytest.mark.parametrize("middle", [spectral, rotary, whitened, branching])
-def test_training_through_an_island(middle):
+def test_training_through_a_host_call(middle):
     ours = two_layers()
     theirs = copy.deepcopy(ours)
     step, eager = ws.compile(training(ours, middle), device="cpu"), training(theirs, middle)
@@ -60,9 +61,10 @@ def test_training_through_an_island(middle):
         torch.testing.assert_close(step(x), eager(x))
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
     assert "of this graph's steps, since no kernel is generated" in str(ws.explain(step))
+    assert all(seconds >= 0 for seconds in ws.explain(step).time_by_line.values())
 
 
-def test_stored_code_holds_its_islands(tmp_path):
+def test_stored_code_holds_its_host_calls(tmp_path):
     model, x = two_layers().requires_grad_(False), torch.randn(256, 256)
 
     def forward(x):
@@ -84,3 +86,39 @@ def test_a_failed_factorization_leaves_the_state_as_it_was():
     with pytest.raises(ws.errors.CheckFailedError, match="positive-definite"):
         step(torch.randn(256, 256))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("uses_up_its_buffers", [False, True])
+def test_a_failure_of_xla_changes_nothing_and_can_be_retried(monkeypatch, uses_up_its_buffers):
+    """Nothing orders the FFT before the optimizer, or the batch norm's update, but the plan."""
+    model = nn.Sequential(nn.Linear(256, 256), nn.BatchNorm1d(256), nn.Linear(256, 256))
+    optimizer, failures = torch.optim.SGD(model.parameters(), 0.1), [MemoryError("XLA failed")]
+
+    def step(x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+        return torch.fft.rfft(x * model[0].weight.detach().sum()).abs().max()
+
+    class Failing:
+        def __init__(self, compiled):
+            self.compiled, self.memory_analysis = compiled, compiled.memory_analysis
+
+        def __call__(self, *buffers):
+            if not failures:
+                return self.compiled(*buffers)
+            if uses_up_its_buffers:
+                buffers[0].delete()
+            raise failures.pop()
+
+    compile_graph = host.compile_graph
+    monkeypatch.setattr(host, "compile_graph", lambda *given: Failing(compile_graph(*given)))
+    x, before = torch.randn(256, 256), copy.deepcopy(model.state_dict())
+    compiled = ws.compile(ws.trace(step, x), device="cpu")
+    with pytest.raises(MemoryError, match="XLA failed"):
+        compiled(x)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    found = compiled(x)
+    expected = torch.fft.rfft(x * model[0].weight.sum()).abs().max()
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=0)
+    assert not torch.equal(model[0].weight, before["0.weight"])

@@ -1,0 +1,132 @@
+"""Runs a plan's host calls between its kernels, on the memory that the plan has given them."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ....ir.errors import StateLostError
+from ....ir.types import Array
+from ....lowering.cpu.emit.scheduler import Call
+from ....lowering.fusion.kernels import HostCall, Place, PlacedView, Plan, Space
+from ...arrays import as_array, memory_at, new_tensor
+from ...backend import Executable
+from .code import Code
+from .loaded import Frame, Loaded
+from .team import team
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_TIMESPEC_BYTES = 16
+
+
+class HostStep:
+    """A host call, ready to run. `compiled` is XLA's code for it, or None if PyTorch runs it."""
+
+    def __init__(self, plan: Plan, code: Code, number: int, compiled: Executable | None) -> None:
+        places = tuple(Place(Space(space), *rest) for space, *rest in code.steps[number][2])
+        step, call = plan.steps[number]._replace(places=places), host_calls_of(plan)[number]
+        self.operands, self.results = step.placed(call.operands), step.placed(call.results)
+        self.compiled = compiled
+        self._function: Any
+        if compiled is None:
+            from ..torch.kernels import host_function  # A saved program is loaded without torch.
+
+            self._function = host_function(call.graph)
+        else:
+            self._function = compiled.bind_arrays([])
+
+    def run(
+        self, operands: Sequence[Array], inputs: Mapping[Space, Sequence[Tensor]]
+    ) -> list[Array]:
+        if self.compiled is None:
+            tensors = [_tensor(*pair, inputs) for pair in zip(self.operands, operands, strict=True)]
+            return [*map(as_array, self._function(tensors))]
+        try:
+            return self._function(operands, ())
+        except StateLostError as error:  # XLA has lost only buffers of its own.
+            self._function = self.compiled.bind_arrays([])
+            raise (error.__cause__ or error) from None
+
+
+def host_calls_of(plan: Plan) -> dict[int, HostCall]:
+    """By the number of their step."""
+    return {n: x.kernel for n, x in enumerate(plan.steps) if isinstance(x.kernel, HostCall)}
+
+
+def _tensor(view: PlacedView, array: Array, inputs: Mapping[Space, Sequence[Tensor]]) -> Tensor:
+    """A custom op may keep its operands, so it gets a view of the caller's tensor or a copy."""
+    (space, number, offset), dtype, shape, strides = view
+    base = inputs[space][number] if inputs.get(space) and array.size else None
+    if base is None or base.data_ptr() + offset != array.ctypes.data:
+        return new_tensor(array)
+    return base.detach().as_strided(
+        shape, strides, base.storage_offset() + offset // dtype.itemsize
+    )
+
+
+def _note_time(times: int, number: int) -> None:
+    """Does for a host call what the native scheduler does for a kernel; see `Call.TIMES`."""
+    if times:
+        timespec = (ctypes.c_int64 * 2).from_address(times + number * _TIMESPEC_BYTES)
+        timespec[:] = [*divmod(time.clock_gettime_ns(time.CLOCK_MONOTONIC), 10**9)]
+
+
+class FrameWithHostCalls(Frame):
+    """Runs the kernels up to each host call in one native call, and then the host call."""
+
+    def __init__(
+        self,
+        loaded: Loaded,
+        state: Sequence[int],
+        tensors: Sequence[Tensor],
+        steps: Mapping[int, HostStep],
+    ) -> None:
+        super().__init__(loaded, state)
+        self._state, self._steps = tensors, steps
+        self._ends = [-1, *steps, len(loaded.code.steps)]
+
+    def call(
+        self, numbers: Sequence[float], threads: int, arguments: Sequence[Tensor] = ()
+    ) -> None:
+        words, loaded = self.words, self._loaded
+        times, buffers = words[Call.TIMES], words[Call.BUFFERS :]
+        # A custom op may call compiled code, even this program. So the scratch block is reserved,
+        # and the addresses and numbers are written again after each host call.
+        with team.reserved(loaded.scratch) as scratch:
+            for previous, end in itertools.pairwise(self._ends):
+                words[Call.BUFFERS :] = [*buffers]
+                self.use_scratch(scratch)
+                loaded.numbers.pack_into(self._numbers, 0, *numbers)
+                if (start := previous + 1) < end:
+                    words[Call.STEPS] = loaded.step_addresses[start]
+                    words[Call.STEP_COUNT] = end - start
+                    words[Call.TIMES] = times and times + start * _TIMESPEC_BYTES
+                    super().call(numbers, threads)
+                    words[Call.TIMES] = times
+                if end in self._steps:
+                    _note_time(times, end)
+                    self._run(self._steps[end], arguments)
+                    _note_time(times, end + 1)
+
+    def _run(self, step: HostStep, arguments: Sequence[Tensor]) -> None:
+        operands, results = ([*map(self._array, x)] for x in (step.operands, step.results))
+        found = step.run(operands, {Space.ARGUMENT: arguments, Space.STATE: self._state})
+        for result, array in zip(results, found, strict=True):
+            np.copyto(result, array)
+
+    def _array(self, view: PlacedView) -> Array:
+        (space, number, offset), dtype, shape, steps = view
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        strides = [step * dtype.itemsize for step in steps]
+        reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        address = self.words[self._loaded.first[space] + number] + offset
+        memory = memory_at(address, reach + dtype.itemsize, owner=None)
+        return np.ndarray(shape, dtype, memory, strides=strides)
