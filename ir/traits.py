@@ -16,9 +16,9 @@ LITERAL: Trait = set()
 MOVEMENT: Trait = set()
 """Does no arithmetic: each element of the result is a copy of an element of an operand."""
 VIEW: Trait = set()
-"""A movement of one operand that other strides alone can express, so that it needs no copy."""
+"""A movement of one operand that new strides can express. Declaring it implies `MOVEMENT`."""
 KEEPS_AXES: Trait = set()
-"""A movement that only shifts elements along the axes, each of which keeps its place and role."""
+"""Only shifts elements along axes: each axis of the result is that same axis of the operands."""
 
 ELEMENTWISE: Trait = set()
 """Each element of the result depends only on the operands' elements at the same index."""

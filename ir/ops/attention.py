@@ -24,7 +24,6 @@ from .movement import positions, reshape
 from .random import random_bits, unit_interval
 from .reduction import reduce, reduce_sum
 
-ATTENTION_OPS = ("attention", "attention_grad", "dropout_attention", "dropout_attention_grad")
 _Dropout = tuple[Value, int, float]
 """The seed, the stream and the rate."""
 

@@ -24,8 +24,6 @@ from .window import Window as Window
 _MAX_DEPTHWISE_TAPS = 49
 T = TypeVar("T", Value, TensorType)
 
-CONVOLUTION_OPS = ("conv", "conv_input_grad", "conv_weight_grad")
-
 
 def _infer_conv(x: TensorType, weight: TensorType, *, window: Window, groups: int) -> TensorType:
     require(x.dtype == weight.dtype, "the operands differ in type")

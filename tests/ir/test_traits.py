@@ -53,8 +53,8 @@ def operands_of(node):
 
 
 def test_every_movement_has_an_example():
-    assert {node.op for node in EXAMPLES} >= traits.MOVEMENT & OWN
-    assert traits.VIEW | traits.KEEPS_AXES <= traits.MOVEMENT
+    assert {node.op for node in EXAMPLES} >= (traits.MOVEMENT | traits.KEEPS_AXES) & OWN
+    assert traits.VIEW <= traits.MOVEMENT
 
 
 @pytest.mark.parametrize("node", EXAMPLES, ids=lambda node: node.op)
