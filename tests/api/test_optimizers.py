@@ -36,13 +36,14 @@ def tiny():
     return nn.Sequential(nn.Linear(40, 5, bias=False), nn.Tanh(), nn.Linear(5, 3, bias=False))
 
 
-def training(make_optimizer, steps=4, make_scheduler=None):
+def training(make_optimizer, steps=4, make_scheduler=None, dtype=torch.float32):
     def story(wrap):
-        twin = trainer(make_optimizer, tiny)
+        twin = trainer(make_optimizer, lambda: tiny().to(dtype))
         scheduler = make_scheduler and make_scheduler(twin.optimizer)
         step = wrap(twin.step)
         for _ in range(steps):
-            loss = step(*batch())
+            x, y = batch()
+            loss = step(x.to(dtype), y)
             yield loss, twin.model, twin.optimizer
             if scheduler:
                 plateau = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
@@ -74,7 +75,6 @@ def test_every_stock_optimizer_with_two_groups_and_a_scheduler(name, form):
         ("Adam", {"betas": (0.0, 0.9)}),
         ("Adam", {"lr": torch.tensor(0.1), "betas": (torch.tensor(0.8), torch.tensor(0.9))}),
         ("AdamW", {"lr": torch.tensor(0.1), "fused": True}),
-        ("RMSprop", {"momentum": 0.9, "centered": True, "weight_decay": 0.1}),
         ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.3}),
         ("NAdam", {"weight_decay": 0.1, "decoupled_weight_decay": True}),
         ("ASGD", {"lambd": 0.1, "weight_decay": 0.1}),
@@ -85,6 +85,16 @@ def test_stock_options(name, options):
     story = training(
         lambda p: STOCK[name](p, **copy.deepcopy(options)), 5, lambda o: lr_scheduler.StepLR(o, 2)
     )
+    assert_same_story(story, "ndarray", captures=1)
+
+
+def test_centered_rmsprop():
+    """In float64: in float32, eager's own rounding error here is as large as the tolerance."""
+
+    def make(parameters):
+        return optim.RMSprop(parameters, momentum=0.9, centered=True, weight_decay=0.1)
+
+    story = training(make, 5, lambda o: lr_scheduler.StepLR(o, 2), torch.float64)
     assert_same_story(story, "ndarray", captures=1)
 
 

@@ -211,7 +211,8 @@ def test_a_step_as_it_is_written(body):
     "f",
     [
         lambda x: F.gaussian_nll_loss(x, x, x),
-        lambda x: torch.distributions.Normal(x, x).log_prob(x),
+        # Explicit, since torch.export in another test turns the default off for the process.
+        lambda x: torch.distributions.Normal(x, x, validate_args=True).log_prob(x),
         lambda x: F.one_hot(x.long(), 2),
         lambda x: clipped_or_refused(x.log()),
     ],
