@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from . import __version__
 from .ir.errors import ArtifactError, CaptureError
 from .ir.program.file_form.contents import Contents
-from .ir.program.file_form.manifest import traced_graph
+from .ir.program.file_form.manifest import traced_program
 from .ir.types import Array
 from .runtime.artifact import file
-from .runtime.artifact.arguments import to_array
 from .runtime.artifact.container import MAX_SECTIONS, replacing
-from .runtime.artifact.program import Program
+from .runtime.artifact.conversion import to_array
+from .runtime.artifact.program import LoadedProgram
 from .runtime.artifact.targets import STABLEHLO, compile_targets, program_device
 from .runtime.call.lock import call_lock
 from .runtime.devices import Device, requested_device
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def save(
-    program: CapturedGraph | Program,
+    program: CapturedGraph | LoadedProgram,
     path: str | os.PathLike[str],
     targets: Sequence[str | Device] | None = None,
 ) -> None:
@@ -41,7 +41,7 @@ def save(
         with replacing(path) as output:
             with file.faults_reported(f"cannot save {path}"):
                 contents = file.as_it_will_be_read(contents)
-                graph = traced_graph(contents)
+                graph = traced_program(contents).graph
             code = compile_targets(graph, [default] if names is None else names, known)
             code += _still_wanted(known, code, other_targets=names is None)
             file.write(output, contents, tensor, code, f"wholestep {__version__}")
@@ -49,20 +49,20 @@ def save(
 
 def load(
     path: str | os.PathLike[str], device: str | Device | None = None, native: bool = True
-) -> Program:
+) -> LoadedProgram:
     """Reads a file that `ws.save` wrote.
 
     Stored code that fits this machine is run, so the file is trusted like any program. With
     `native=False`, none of it is: the program is compiled from the IR.
     """
     path, chosen = _path(path), program_device(device)
-    return Program(file.read(path, with_code=bool(native)), path, chosen)
+    return LoadedProgram(file.read(path, with_code=bool(native)), path, chosen)
 
 
 def _still_wanted(
     known: Sequence[file.Code], fresh: Sequence[file.Code], other_targets: bool
 ) -> list[file.Code]:
-    """Code for other shapes, and for other machines. Not what a fresh target has outdated."""
+    """The code to keep beside `fresh`: for other shapes or machines, unless it is outdated."""
     targets, versions, keys = ({x[field] for x in fresh} for field in range(3))
     kept = [
         x for x in known if x.version in versions or (other_targets and x.target not in targets)
@@ -72,8 +72,9 @@ def _still_wanted(
 
 def _parts(program: Any) -> tuple[Contents, Callable[[str], Array], Sequence[file.Code], str]:
     """The contents, a reader of its tensors, the code that it has, and its default target."""
-    if isinstance(program, Program):
-        return *program._current(), program._device.name
+    if isinstance(program, LoadedProgram):
+        contents, code = program.current_contents()
+        return contents, program.state.tensors.read, code, program.device.name
     if sys.modules.get("torch") is not None:
         from .capture.binding.captured import CapturedGraph
         from .capture.context import active

@@ -37,7 +37,7 @@ class Autodiff:
 
     @property
     def device(self) -> Device | None:
-        """None leaves the choice to the tensors."""
+        """The device that it wraps, or None if the place of the tensors is to decide."""
         return self._device
 
     @property

@@ -5,21 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import threading
 import types
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from .capture.autodiff.captured import DifferentiableGraph, no_gradient_error
-from .capture.binding.call import Replay
 from .capture.binding.captured import CapturedGraph
+from .capture.binding.environment import LiveObjects
 from .capture.binding.flattener import Flattener
-from .capture.binding.origins import Leaf
 from .capture.binding.results import no_backward_error
-from .capture.binding.slots import MismatchError
 from .capture.binding.trees import Flattened
 from .capture.context import active
 from .capture.dynamic.cases import capture_dynamic
@@ -33,9 +33,13 @@ from .ir.errors import CaptureError, DeviceError, GuardError, WholestepWarning
 from .ir.graph import Graph
 from .ir.options import Options
 from .ir.passes.check_finite import check_finite
-from .runtime.backend import Executable
+from .ir.program.guards import MismatchError
+from .ir.program.origins import Leaf
 from .runtime.cache.compiler import Compiler
-from .runtime.call.lock import call_lock as _lock
+from .runtime.call.caller import Caller
+from .runtime.call.checked import CheckedExecutable
+from .runtime.call.lock import call_lock
+from .runtime.call.variants import Variants
 from .runtime.devices import Device, host_device
 from .runtime.progress import progress
 from .runtime.sharding.device import ShardedDevice
@@ -46,6 +50,23 @@ MAX_CAPTURES_KEPT = 32
 MAX_SHAPES_KEPT = 256
 CAPTURES_BEFORE_WARNING = 12
 _CAUSES_KEPT = 100
+
+
+class _Thread(threading.local):
+    runs_originals = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def running_originals(enabled: bool = True) -> Iterator[None]:
+    """Meanwhile, on this thread, a compiled function or module runs its original eagerly."""
+    outer, _thread.runs_originals = _thread.runs_originals, enabled
+    try:
+        yield
+    finally:
+        _thread.runs_originals = outer
 
 
 def _device_for(captured: CapturedGraph, settings: Settings) -> Device:
@@ -69,38 +90,33 @@ def _device_for(captured: CapturedGraph, settings: Settings) -> Device:
 
 
 def _compile(
-    compiler: Compiler, device: Device, options: Options, fallbacks: dict[str, None], graph: Graph
-) -> Executable:
-    executable = compiler.compile(check_finite(graph) if options.check_nan else graph, device)
-    fallbacks.update(dict.fromkeys(executable.fallbacks))
-    return executable
+    compiler: Compiler, device: Device, options: Options, graph: Graph
+) -> CheckedExecutable:
+    return compiler.compile(check_finite(graph) if options.check_nan else graph, device)
 
 
 class Compiled(ABC):
     """What a compiled function and a compiled graph have in common."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._compiler = Compiler()
-        self._replays: list[Replay] = []
-        """The most recently used first."""
+    def __init__(self, name: str, settings: Settings, is_dynamic: bool) -> None:
+        self.name, self.settings, self.device = name, settings, settings.device
+        self.compiler = Compiler()
+        self.variants = Variants[DynamicGraph](MAX_SHAPES_KEPT if is_dynamic else MAX_CAPTURES_KEPT)
+        self.captures = 0
+        self.causes: list[str] = []
         self._flatten = Flattener().flatten
-        self._dynamic: list[DynamicGraph] = []
-        """Captures with named dimensions. Each shape of theirs becomes one of `_replays`."""
-        self._captures = 0
-        self._causes: list[str] = []
-        self._device = settings.device
-        self._fallbacks: dict[str, None] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active.recorder is not None:
             return self._call_during_capture(args, kwargs)
+        if _thread.runs_originals and isinstance(self, CompiledFunction):
+            return self.captured_function()(*args, **kwargs)
         if is_transforming():
             raise _under_a_transform()
-        if self._settings.shard is None:
+        if self.settings.shard is None:
             return self._call(args, kwargs)
-        with _lock:
-            return call_on_global_batch(self._call, self._settings, args, kwargs)
+        with call_lock:
+            return call_on_global_batch(self._call, self.settings, args, kwargs)
 
     @abstractmethod
     def _call_during_capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
@@ -108,100 +124,81 @@ class Compiled(ABC):
     @abstractmethod
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
-    def _add(self, captured: CapturedGraph, any_strides: bool) -> Replay:
-        self._device = _device_for(captured, self._settings)
+    def _compiled(self, captured: CapturedGraph, any_strides: bool) -> Caller:
+        self.device = _device_for(captured, self.settings)
         # It holds no reference to `self`, since a backward pass may be compiled long after.
-        compile = functools.partial(
-            _compile, self._compiler, self._device, self._settings.options, self._fallbacks
-        )
+        compile = functools.partial(_compile, self.compiler, self.device, self.settings.options)
+        link = None
         if isinstance(captured, DifferentiableGraph):
-            captured = with_backward(captured, self._settings.autodiff, compile, _lock)
-        replay = Replay(captured, compile(captured.ir), any_strides)
-        kept = MAX_SHAPES_KEPT if self._dynamic else MAX_CAPTURES_KEPT
-        self._replays = [replay, *self._replays[: kept - 1]]
-        return replay
+            captured, link = with_backward(captured, self.settings.autodiff, compile)
+        executable = compile(captured.ir)
+        return Caller(
+            captured.program, executable, LiveObjects(captured, executable, any_strides, link)
+        )
+
+    def _specialize(self, graph: DynamicGraph, call: Flattened) -> Caller:
+        return self._compiled(graph.fit(call), any_strides=True)
 
     def _count_capture(self, cause: str) -> None:
-        self._captures += 1
-        self._causes = [*self._causes[1 - _CAUSES_KEPT :], cause]
-
-    def _call_dynamic(self, call: Flattened) -> Any:
-        """Raises MismatchError if no capture with named dimensions serves the call."""
-        causes = []
-        for position, replay in enumerate(self._replays):
-            if replay.captured.assumptions.arguments == call.structure:
-                with contextlib.suppress(MismatchError):
-                    result = replay(call)
-                    self._replays.insert(0, self._replays.pop(position))
-                    return result
-        for graph in self._dynamic:
-            before = self._replays
-            try:
-                return self._add(graph.fit(call), any_strides=True)(call)
-            except MismatchError as mismatch:
-                self._replays = before
-                causes.append(str(mismatch))
-        raise MismatchError(causes[0] if causes else "the first call")
+        self.captures += 1
+        self.causes = [*self.causes[1 - _CAUSES_KEPT :], cause]
 
 
 class CompiledFunction(Compiled):
     def __init__(self, function: Callable[..., Any], settings: Settings) -> None:
         functools.update_wrapper(self, function, updated=())
-        super().__init__(settings)
+        name = getattr(function, "__qualname__", type(function).__name__)
+        super().__init__(name, settings, is_dynamic=settings.dynamic is not None)
         self._function = function
 
     def captured_function(self) -> Callable[..., Any]:
         return self._function
 
+    def copy_for(self, device: Device | None) -> CompiledFunction:
+        """One that starts with these variants, if they are for that device, and adds none here."""
+        copy = CompiledFunction(self._function, replace(self.settings, device=device))
+        if device in (self.settings.device, self.device):
+            copy.device, copy.variants.callers = self.device, list(self.variants.callers)
+            copy.variants.templates = self.variants.templates
+        return copy
+
     def _call_during_capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """It becomes part of the enclosing graph."""
+        """The function becomes part of the enclosing graph."""
         return self._function(*args, **kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self._flatten(args, kwargs)
-        with _lock:
-            if self._settings.dynamic is not None:
-                try:
-                    return self._call_dynamic(call)
-                except MismatchError as mismatch:
-                    reason = str(mismatch)
-                return self._capture_and_call(args, kwargs, reason)
-            cause = None
-            for position, replay in enumerate(self._replays):
-                try:
-                    result = replay(call)
-                except MismatchError as mismatch:
-                    cause = cause or mismatch.with_traceback(None)  # Worded only if needed.
-                    continue
-                if position:
-                    self._replays.insert(0, self._replays.pop(position))
-                return result
-            return self._capture_and_call(args, kwargs, str(cause or "the first call"))
+        with call_lock:
+            try:
+                return self.variants.call(call, self._specialize)
+            except MismatchError as mismatch:
+                cause = str(mismatch)
+            return self._capture_and_call(args, kwargs, cause)
 
     def _capture_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], cause: str) -> Any:
-        name = getattr(self._function, "__qualname__", type(self._function).__name__)
+        name, variants = self.name, self.variants
         logger.info("capturing %s: %s", name, cause)
-        if self._captures + 1 == CAPTURES_BEFORE_WARNING:
+        if self.captures + 1 == CAPTURES_BEFORE_WARNING:
             warnings.warn(
                 f"{name} is being captured for the {CAPTURES_BEFORE_WARNING}th time, now because "
                 f"{cause}. Pad inputs to a few shapes, and pass changing numbers as tensors. "
                 "ws.explain lists every cause.",
                 WholestepWarning,
-                stacklevel=4 if self._settings.shard is None else 5,
+                stacklevel=4 if self.settings.shard is None else 5,
             )
-        what = self._function, args, kwargs, self._settings.options.max_nodes
-        dynamic = self._settings.dynamic
+        what = self._function, args, kwargs, self.settings.options.max_nodes
+        dynamic = self.settings.dynamic
         try:
             with progress(f"capturing {name}"):
                 if dynamic is None:
                     captured = capture_call(*what, differentiable=True)
                 else:
                     graph = capture_dynamic(*what, dynamic, strict=False, differentiable=True)
-                    self._dynamic = [graph, *self._dynamic[: MAX_CAPTURES_KEPT - 1]]
+                    variants.templates = [graph, *variants.templates[: MAX_CAPTURES_KEPT - 1]]
                     captured = graph.fit(Flattened(args, kwargs))
-            replay = self._add(captured, any_strides=dynamic is not None)
+            caller = variants.add(self._compiled(captured, any_strides=dynamic is not None))
             self._count_capture(cause)
-            return replay(Flattened(args, kwargs))
+            return caller.call(Flattened(args, kwargs))
         except MismatchError as mismatch:
             raise CaptureError(
                 f"capturing {name} changed what its own graph depends on: {mismatch}. "
@@ -215,7 +212,7 @@ class CompiledFunction(Compiled):
     def __reduce__(self) -> Any:
         if isinstance(self._function, types.FunctionType) and _is_named(self):
             return self._function.__qualname__
-        return CompiledFunction, (self._function, self._settings)
+        return CompiledFunction, (self._function, self.settings)
 
     def __repr__(self) -> str:
         return f"<compiled {self._function!r}>"
@@ -235,13 +232,14 @@ class CompiledGraph(Compiled):
     def __init__(self, captured: CapturedGraph, settings: Settings) -> None:
         if active.recorder is not None:
             raise _inside_capture()
-        super().__init__(settings)
-        with _lock:
+        super().__init__("graph", settings, is_dynamic=isinstance(captured, DynamicGraph))
+        with call_lock:
             if isinstance(captured, DynamicGraph):
-                self._dynamic, captured = [captured], captured.bind(captured.example_sizes)
-            self._replay = self._add(captured, any_strides=True)
+                self.variants.templates, captured = [captured], captured.at(captured.example_sizes)
+            self.variants.add(self._compiled(captured, any_strides=True))
             self._count_capture("the given graph")
-        self._keywords = [name for name, _ in captured.assumptions.arguments[1]]
+        self._captured = captured
+        self._keywords = [name for name, _ in captured.program.signature.structure[1]]
 
     def _call_during_capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise _inside_capture()
@@ -250,12 +248,12 @@ class CompiledGraph(Compiled):
         if kwargs and kwargs.keys() == set(self._keywords):
             kwargs = {name: kwargs[name] for name in self._keywords}
         call = self._flatten(args, kwargs)
-        with _lock:
+        with call_lock:
             try:
-                return self._call_dynamic(call) if self._dynamic else self._replay(call)
+                return self.variants.call(call, self._specialize)
             except MismatchError as mismatch:
                 reason = str(mismatch)
-        if name := _newly_differentiable(self._replay.captured, call):
+        if name := _newly_differentiable(self._captured, call):
             raise no_backward_error(f"{name} requires grad, and the graph has no backward for it.")
         raise GuardError(
             f"this graph no longer fits: {reason}. Undo that change, capture the graph again, or "
@@ -264,15 +262,19 @@ class CompiledGraph(Compiled):
         )
 
     def __repr__(self) -> str:
-        return f"<compiled {self._replay.captured!r} on {self._device}>"
+        return f"<compiled {self._captured!r} on {self.device}>"
 
 
 def _newly_differentiable(captured: CapturedGraph, call: Flattened) -> str | None:
     """The name of an argument that requires grad, and did not at capture."""
     wanting = {position for position, tensor in enumerate(call.tensors) if tensor.requires_grad}
-    for entry in captured.tensors:
+    for entry in captured.program.tensors:
         origin = entry.origin
-        if isinstance(origin, Leaf) and origin.index in wanting and not entry.traits.requires_grad:
+        if (
+            isinstance(origin, Leaf)
+            and origin.index in wanting
+            and not entry.metadata.requires_grad
+        ):
             return entry.name
     return None
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from .capture import internals
-from .capture.binding.effects import refillable
 from .capture.binding.trees import Flattened, map_leaves, plain_attributes
 from .capture.frames import user_source
 from .ir.errors import DeviceError, StateLostError
 from .ir.interrupts import Uninterrupted
+from .ir.program.effects import refillable
 from .runtime.arrays import as_array
 from .runtime.devices import Device, host_device
 from .runtime.sharding.batch import join_batch

@@ -16,7 +16,7 @@ class Settings:
     """Checked by `ws.compile`, and pickled with its result."""
 
     device: Device | None
-    """None leaves the choice to the tensors."""
+    """None if the place of the tensors is to decide."""
     options: Options
     shard: str | None = None
     autodiff: Autodiff | None = None

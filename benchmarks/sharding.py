@@ -40,7 +40,7 @@ def state_bytes(workload: Workload) -> int:
 
 
 def xla_executable(step: Any) -> Any:
-    return step._replays[0]._executable.inner.compiled
+    return step.variants.callers[0].executable.inner.compiled
 
 
 def measure(name: str) -> None:

@@ -102,7 +102,7 @@ load, backend = ws.load, ws.Device("cpu").backend
 imported = resident("VmRSS")
 program = load({path!r})
 assert np.abs(program({arguments}) - np.load({expected!r})).max() < {tolerance}
-weights = sum(x.nbytes for x in program._contents.tensors.values())
+weights = sum(x.nbytes for x in program.contents.tensors.values())
 print([weights, resident("VmHWM") - imported, resident("VmHWM") - bare])
 """
 

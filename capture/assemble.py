@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,16 +14,11 @@ from torch import Tensor
 from ..ir import ops
 from ..ir.errors import CaptureError, UndeclaredInputError
 from ..ir.graph import Graph, Input, Role
-from ..ir.value import Value, ancestors
-from . import internals
-from .autodiff.recording import BackwardRecording
-from .binding import effects
-from .binding.aliasing import Located, SpanIndex, overlaps
-from .binding.captured import Assumptions, CapturedGraph, ReboundSlot, TensorInput
-from .binding.guards import TensorTraits
-from .binding.modules import outermost_modules
-from .binding.optimizers import Entry
-from .binding.origins import (
+from ..ir.program.effects import Effect, Refill, Store, WriteBack
+from ..ir.program.guards import Conditions, Guard, HasGrad, HasOffset, IsState
+from ..ir.program.origins import (
+    Attribute,
+    Entry,
     Fixed,
     GradOf,
     IsFirstStep,
@@ -31,9 +27,20 @@ from .binding.origins import (
     OptimizerNumber,
     OptimizerTensor,
     Origin,
+    Slot,
+    Target,
 )
-from .binding.results import TensorRecipe
-from .binding.slots import Slot
+from ..ir.program.program import Program
+from ..ir.program.signature import Rebound, Signature
+from ..ir.program.tensors import Metadata, TensorInput, TensorRecipe
+from ..ir.value import Value, ancestors
+from . import internals
+from .autodiff.recording import BackwardRecording
+from .binding.aliasing import Located, SpanIndex, overlaps
+from .binding.captured import CapturedGraph
+from .binding.guards import batched, have_no_hooks, metadata_of
+from .binding.modules import outermost_modules
+from .binding.slots import keeps_contents, keeps_value
 from .binding.trees import Flattened
 from .context import suspended
 from .dtypes import torch_dtype
@@ -56,7 +63,8 @@ class Boundary:
     stand_ins: dict[int, Leaf]
     """By the id of each tensor that the step was given in place of an argument."""
     pinned: list[tuple[int, Tensor]] = field(default_factory=list)
-    writes: list[tuple[effects.Effect, Any]] = field(default_factory=list)
+    refills: dict[int, dict[Any, Any]] = field(default_factory=dict)
+    """The new contents of each container among the arguments that the step changed."""
     declared: Container[int] | None = None
     """For a block: the ids of its inputs and outputs."""
     undeclared: dict[External, int] = field(default_factory=dict)
@@ -75,25 +83,28 @@ class _Assembly:
         self.session, self.boundary = session, boundary
         self.memory, self.trackers = session.memory, session.trackers
         self.outputs = Outputs(self.memory, self.trackers, boundary.stand_ins)
-        self.writes = list(boundary.writes)
+        self.effects: list[Effect] = []
         self.rebound_entries: set[Entry] = set()
         self.has_grad: list[tuple[External, bool]] = []
         self.fresh: dict[External, Value] = {}
         self.absent: dict[Value, Value] = {}
         """Zeros for the gradients that were carried in case a later call had them, needlessly."""
-        self.rebound: list[ReboundSlot] = []
-        self.still_fixed: list[Any] = []
+        self.rebound: list[Rebound] = []
+        self.still_fixed: list[Slot] = []
 
     def build(self, result: Any) -> CapturedGraph:
         memory, objects, outputs = self.memory, self.trackers.objects, self.outputs
         self.trackers.generators.verify()
-        self._optimizer_writes()
+        entries = self._optimizer_writes()
         python = PythonWrites(memory, self.trackers, self.boundary.declared)
-        self.writes += [(effects.SetSlot(change.slot), change.new) for change in python.rebindings]
-        builders = [outputs.builder(x) for x in (result, *(value for _, value in self.writes))]
+        returned = outputs.tree(result)
+        self.effects += [Refill(i, outputs.tree(x)) for i, x in self.boundary.refills.items()]
+        for entry, value in entries:
+            self._store(entry, value)
+        for change in python.rebindings:
+            self._store(change.slot, change.new)
         call = self._rebound_slots(python)
         self._gradient_writes()
-        builders += [outputs.builder(value) for _, value in self.writes[len(builders) - 1 :]]
         recipes = outputs.recipes()
         if (backward := self.boundary.backward) is not None:
             backward.record(outputs.tensors, recipes)
@@ -112,21 +123,30 @@ class _Assembly:
         tensors = [self._tensor_input(x, x.placeholder in in_graph) for x in externals]
         numbers = graph.inputs_of(Role.NUMBER)
         numbers += [x for x in conditions.inputs_of(Role.NUMBER) if x not in in_graph]
-        assumptions = self._assumptions(call, externals, conditions, numbers)
+        origins: dict[Value, Any] = {x.placeholder: x.origin for x in externals} | number_origins
+        located = (Located(i, x.span, x.changed) for i, x in enumerate(externals) if x.span)
+        shared = overlaps(located, SpanIndex())
+        needs_strides = outputs.views_arguments or bool(shared or memory.externals.offset_matters)
         used: list[Any] = [x.origin.tensor for x in externals if isinstance(x.origin, Fixed)]
         used += filter(memory.externals.reach_into, objects.arrays)
-        python.guard(assumptions.objects, [*used, *(x.optimizer for x in assumptions.optimizers)])
-        return CapturedGraph(
-            graph,
-            tensors,
-            [number_origins[placeholder] for placeholder in numbers],
-            assumptions,
-            recipes,
-            write_backs,
-            [effect for effect, _ in self.writes],
-            lambda built, computed: [builder(built, computed) for builder in builders],
-            modules=outermost_modules(objects.seen, objects.labels, used),
+        program = Program(
+            graph=graph,
+            signature=Signature(call.structure, (), self.rebound, call.strides, needs_strides),
+            tensors=tensors,
+            numbers=[number_origins[placeholder] for placeholder in numbers],
+            guards=[*self._guards(python, used)],
+            conditions=Conditions(conditions, [origins[x.value] for x in conditions.inputs]),
+            overlaps=shared,
+            recipes=recipes,
+            write_backs=write_backs,
+            effects=self.effects,
+            result=returned,
         )
+        modules = outermost_modules(objects.seen, objects.labels, used)
+        return CapturedGraph(program, batched(program.guards), modules)
+
+    def _store(self, target: Target, value: Any) -> None:
+        self.effects.append(Store(target, self.outputs.tree(value)))
 
     def _require_unused(self, undeclared: dict[External, int], recipes: list[TensorRecipe]) -> None:
         used = {recipe.base for recipe in recipes}
@@ -139,14 +159,16 @@ class _Assembly:
                     user_source(),
                 )
 
-    def _optimizer_writes(self) -> None:
+    def _optimizer_writes(self) -> list[tuple[Entry, Any]]:
+        writes = []
         for tracked in self.trackers.optimizers.tracked.values():
             tracked.require_groups_unchanged()
             for entry, value in tracked.entries():
                 if entry not in tracked.given or tracked.given[entry] is not value:
-                    self.writes.append((effects.SetOptimizerEntry(entry), value))
+                    writes.append((entry, value))
                     self.rebound_entries.add(entry)
                     tracked.guard.written.append(entry)
+        return writes
 
     def _gradient_writes(self) -> None:
         gradients = self.trackers.gradients
@@ -160,8 +182,8 @@ class _Assembly:
         for record in gradients.records.values():
             self._gradient_write(record)
         for tensor, _ in gradients.flags_before.values():
-            effect = effects.SetTensorAttribute(gradients.owner_of(tensor).origin, "requires_grad")
-            self.writes.append((effect, tensor.requires_grad))
+            flag = Attribute(gradients.owner_of(tensor).origin, "requires_grad")
+            self._store(flag, tensor.requires_grad)
 
     def _gradient_write(self, record: GradRecord) -> None:
         owner, final = record.owner, get_grad(record.tensor)
@@ -187,7 +209,7 @@ class _Assembly:
             )
             self.memory.externals.add(memory)
         else:
-            self.writes.append((effects.SetTensorAttribute(owner.origin, "grad"), final))
+            self._store(GradOf(owner.origin), final)
 
     def _rebound_slots(self, python: PythonWrites) -> Flattened:
         """Makes what the step found in a slot that it rebinds an argument of the call."""
@@ -199,7 +221,7 @@ class _Assembly:
             if any(objects.reference_count(x.real) > 1 for x in used):
                 self.still_fixed.append(change.slot)
             elif used or change.was_read:
-                self.rebound.append(ReboundSlot(change.slot, call.describe(change.old)))
+                self.rebound.append(Rebound(change.slot, call.describe(change.old)))
                 for external in used:
                     assert external.real is not None
                     old, external.origin = external.origin, Leaf(call.position(external.real))
@@ -217,7 +239,7 @@ class _Assembly:
 
     def _write_backs(
         self, externals: Sequence[External]
-    ) -> tuple[dict[Value, Value], list[tuple[int, int]]]:
+    ) -> tuple[dict[Value, Value], list[WriteBack]]:
         updates = {memory.placeholder: value for memory, value in self.fresh.items()}
         write_backs = []
         for index, external in enumerate(externals):
@@ -230,7 +252,7 @@ class _Assembly:
                     user_source(),
                 )
             if self._is_per_call(external.origin):
-                write_backs.append((index, self.outputs.add(external.final_value())))
+                write_backs.append(WriteBack(index, self.outputs.add(external.final_value())))
             else:
                 updates[external.placeholder] = external.final_value()
         return updates, write_backs
@@ -280,16 +302,16 @@ class _Assembly:
 
     def _tensor_input(self, external: External, in_graph: bool) -> TensorInput:
         home, origin = external.home, external.origin
-        traits = TensorTraits(home.view.shape, torch_dtype(home.dtype), home.device)
+        assumed = Metadata(home.view.shape, torch_dtype(home.dtype), home.device)
         if isinstance(origin, Fixed | Leaf) and external.real is not None:
-            traits = TensorTraits.of(external.real)
-            if external.view.shape != traits.shape or external.view.is_symbolic():
-                traits = traits._replace(shape=external.view.shape, strides=external.view.strides)
+            assumed = metadata_of(external.real)
+            if external.view.shape != assumed.shape or external.view.is_symbolic():
+                assumed = assumed._replace(shape=external.view.shape, strides=external.view.strides)
         fresh = external in self.fresh
         return TensorInput(
             origin,
             self._name(external),
-            traits,
+            assumed,
             external.order,
             self._is_per_call(origin),
             in_graph,
@@ -297,59 +319,34 @@ class _Assembly:
             fresh,
         )
 
-    def _assumptions(
-        self,
-        call: Flattened,
-        externals: Sequence[External],
-        conditions: Graph,
-        numbers: list[Value],
-    ) -> Assumptions:
-        offset_matters = self.memory.externals.offset_matters
-        found: dict[Value, int | Origin] = {x.placeholder: x.origin for x in externals}
-        found |= {placeholder: index for index, placeholder in enumerate(numbers)}
-        located = (Located(i, x.span, x.changed) for i, x in enumerate(externals) if x.span)
-        shared = overlaps(located, SpanIndex())
-        assumed = Assumptions(
-            call.structure,
-            call.strides,
-            self.session.ambient_modes,
-            conditions,
-            [found[entry.value] for entry in conditions.inputs],
-            shared,
-            [tracked.guard for tracked in self.trackers.optimizers.tracked.values()],
-            rebound=self.rebound,
-            rebound_entries=self.rebound_entries,
-            pinned=self.boundary.pinned,
-            offsets=[
-                (x.origin, x.view.offset)
-                for x in offset_matters
-                if isinstance(x.origin, Fixed | Leaf)
-            ],
-            has_grad=[(x.origin, present, self._name(x)) for x, present in self.has_grad],
-            views_arguments=self.outputs.views_arguments or bool(shared or offset_matters),
-        )
+    def _guards(self, python: PythonWrites, used: list[Any]) -> Iterator[Guard]:
+        """In the order in which they are checked, and so in which a cause is looked for."""
+        optimizers = [tracked.guard for tracked in self.trackers.optimizers.tracked.values()]
+        leaves = self.trackers.gradients.leaves.values()
+        yield self.session.modes_guard
         for slot in self.still_fixed:
-            assumed.objects.add(slot)
-        self._guard_hooks(assumed)
-        return assumed
-
-    def _guard_hooks(self, assumed: Assumptions) -> None:
+            yield from keeps_value(slot)
         for table in internals.global_hook_tables():
-            assumed.objects.add_all(table, "a global hook table")
-        for guard in assumed.optimizers:
-            for name in internals.OPTIMIZER_HOOKS:
-                assumed.objects.add_all(
-                    vars(guard.optimizer).get(name, {}), f"the optimizer's {name}"
-                )
-        for leaf in self.trackers.gradients.leaves.values():
-            if not internals.has_hooks(leaf):
-                assumed.hookless.append(leaf)
-                continue
-            for name in internals.TENSOR_HOOKS:
-                label = f"{self._label(leaf)}.{name}"
-                assumed.objects.add(Slot(leaf, name, label))
-                if getattr(leaf, name) is not None:
-                    assumed.objects.add_all(getattr(leaf, name), label)
+            yield from keeps_contents(table, "a global hook table")
+        for guard, name in itertools.product(optimizers, internals.OPTIMIZER_HOOKS):
+            hooks = vars(guard.optimizer).get(name, {})
+            yield from keeps_contents(hooks, f"the optimizer's {name}")
+        for leaf, name in itertools.product(
+            filter(internals.has_hooks, leaves), internals.TENSOR_HOOKS
+        ):
+            slot = Slot(leaf, name, f"{self._label(leaf)}.{name}")
+            yield from keeps_value(slot)
+            if slot.fetch() is not None:
+                yield from keeps_contents(slot.fetch(), slot.label)
+        yield from python.guards([*used, *(guard.optimizer for guard in optimizers)])
+        yield from (IsState(Leaf(position), tensor) for position, tensor in self.boundary.pinned)
+        for external in self.memory.externals.offset_matters:
+            if isinstance(external.origin, Fixed | Leaf):
+                yield HasOffset(external.origin, external.view.offset, self._name(external))
+        yield from (HasGrad(x.origin, present, self._name(x)) for x, present in self.has_grad)
+        if hookless := [leaf for leaf in leaves if not internals.has_hooks(leaf)]:
+            yield have_no_hooks(hookless)
+        yield from optimizers
 
 
 def _number_name(found: NumberOrigin) -> str:

@@ -10,12 +10,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..ir.errors import PythonWriteError
+from ..ir.program.effects import refillable
+from ..ir.program.origins import Leaf
 from . import internals
 from .assemble import Boundary, assemble
 from .autodiff.recording import BackwardRecording
 from .binding.captured import CapturedGraph
-from .binding.effects import RefillArgument, refillable
-from .binding.origins import Leaf
 from .binding.trees import Flattened, map_leaves, split
 from .context import suspended
 from .frames import user_source
@@ -92,7 +92,7 @@ def _record(
     for position, (container, old) in enumerate(zip(containers, before, strict=True)):
         if _differs(old, _entries(container)):
             is_shared = id(call.containers[position]) in objects.seen
-            boundary.writes.append((RefillArgument(position), _new_contents(container, is_shared)))
+            boundary.refills[position] = _new_contents(container, is_shared)
     return assemble(session, boundary, result)
 
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 import collections
 import copy
 import functools
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..ir.errors import CaptureError
+from ..ir.program.origins import Leaf
+from ..ir.program.tensors import TensorRecipe
+from ..ir.program.trees import Constant, Container, Copy, NumberAt, TensorAt, Tree
 from ..ir.value import Value
 from . import geometry
-from .binding.origins import Leaf
-from .binding.results import TensorRecipe
 from .binding.trees import split, split_object
 from .frames import user_source
 from .scalars.numbers import number_of, own_number
@@ -25,9 +25,6 @@ from .tensors.captured import CapturedTensor
 from .tensors.cells import Cell
 from .tensors.memory import TensorMemory
 from .tracking.trackers import Trackers
-
-Builder: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], Any]
-"""From the built tensors and the graph's outputs to one Python value."""
 
 
 class Outputs:
@@ -48,18 +45,17 @@ class Outputs:
         self.values.append(value)
         return len(self.values) - 1
 
-    def builder(self, value: Any) -> Builder:
-        """No builder may hold a captured value, which would keep the whole capture alive."""
+    def tree(self, value: Any) -> Tree:
+        """How a call builds `value`. A captured value left in it would keep the capture alive."""
         if isinstance(value, Tensor):
             self._memory.place(value)  # A real tensor that is only passed on is an input too.
             index, _ = self._tensors.setdefault(id(value), (len(self._tensors), value))
-            return lambda tensors, outputs: tensors[index]
+            return TensorAt(index)
         if number_of(value) is not None:
             position = self.add(own_number(value, self._memory.recorder).value)
-            return lambda tensors, outputs: outputs[position].item()
+            return NumberAt(position)
         if isinstance(value, torch.Size) and any(map(number_of, value)):
-            sizes = self.builder(tuple(value))
-            return lambda tensors, outputs: torch.Size(sizes(tensors, outputs))
+            return Container(tuple, [*map(self.tree, value)], torch.Size)
         objects = self._trackers.objects
         branch = None if id(value) in objects.seen else split(value)
         if branch is None and any(True for _ in objects.captured_within(value)):
@@ -68,7 +64,7 @@ class Outputs:
             is_own = (
                 isinstance(value, np.ndarray | set | bytearray) and id(value) not in objects.seen
             )
-            return _copied(value) if is_own else _constant(value)
+            return Copy(copy.copy(value)) if is_own else Constant.of(value)
         if id(value) in self._open:
             raise CaptureError(
                 f"the step's result, a {type(value).__name__}, contains itself. "
@@ -76,12 +72,12 @@ class Outputs:
                 user_source(),
             )
         self._open.add(id(value))
-        children, rebuild = [self.builder(child) for child in branch.children], branch.rebuild
+        children = [*map(self.tree, branch.children)]
         self._open.remove(id(value))
-        return lambda tensors, outputs: rebuild([child(tensors, outputs) for child in children])
+        return Container(branch.kind, children, branch.rebuild)
 
     def recipes(self) -> list[TensorRecipe]:
-        """One for each tensor that a builder has asked for. Call it once, after all of those."""
+        """One for each tensor that a tree refers to. Call it once, after the last `tree`."""
         tensors = self.tensors
         sharing = collections.Counter(self._memory.place(tensor).cell for tensor in tensors)
         wholes: dict[Cell, int] = {}
@@ -119,12 +115,3 @@ class Outputs:
             return output(self.add(value))
         position = self.add(geometry.in_memory_order(value, view))
         return output(position, view._replace(offset=0), tensor.dtype)
-
-
-def _constant(value: Any) -> Builder:
-    return lambda tensors, outputs: value
-
-
-def _copied(value: Any) -> Builder:
-    kept = copy.copy(value)
-    return lambda tensors, outputs: copy.copy(kept)

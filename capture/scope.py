@@ -13,10 +13,10 @@ from torch import Tensor
 
 from ..ir import errors
 from ..ir.options import Options
+from ..ir.program.origins import Leaf
 from ..ir.value import ancestors
 from .assemble import Boundary, assemble
 from .binding.captured import CapturedGraph
-from .binding.origins import Leaf
 from .binding.trees import Flattened, plain_attributes
 from .context import active, outside_scope, suspended
 from .frames import user_source

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..ir.errors import ScopeActiveError
 from ..ir.interrupts import Uninterrupted
+from ..ir.program.origins import Leaf
 from ..ir.source import origin
-from .binding.guards import ambient_modes
-from .binding.origins import Leaf
+from .binding.guards import in_present_modes
 from .context import active, suspended
 from .dispatch.mode import RecordingMode
 from .frames import OpSources, user_source
@@ -33,7 +33,7 @@ class Session:
     """Builds the parts of a capture and switches them on. No part knows of the session."""
 
     def __init__(self, max_nodes: int, named_sizes: NamedSizes | None = None) -> None:
-        self.ambient_modes = ambient_modes()
+        self.modes_guard = in_present_modes()
         self._undo, self._interrupts = contextlib.ExitStack(), InterruptedBetweenOps()
         objects = ObjectWatcher(installer.patch_globals)
         sources = OpSources(objects.labels)

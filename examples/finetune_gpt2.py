@@ -1,6 +1,10 @@
-"""Fine-tunes distilgpt2 with a compiled step, beside an eager twin, and compares their losses."""
+"""Fine-tunes distilgpt2 with a compiled step, beside an eager twin, and compares their losses.
+
+With --lora, it trains peft's low-rank adapters in place of the model's own weights.
+"""
 
 import copy
+import sys
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -16,8 +20,14 @@ TEXT = (
 STEPS, LENGTH = 4, 12
 
 
-def training_step(model):
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
+def with_adapters(model):
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+
+
+def training_step(model, lr):
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=lr)
 
     def step(tokens):
         optimizer.zero_grad()
@@ -30,13 +40,15 @@ def training_step(model):
     return step
 
 
-def main():
+def main(lora=False):
+    model = AutoModelForCausalLM.from_pretrained(NAME)
+    model, lr = (with_adapters(model), 3e-3) if lora else (model, 5e-5)
     # In eval mode, since dropout's masks would differ from eager's, and the losses with them.
-    model = AutoModelForCausalLM.from_pretrained(NAME).eval()
+    model.eval()
     tokens = AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids
     batches = tokens[:, : 2 * LENGTH].split(LENGTH, 1) * (STEPS // 2)
-    expected = list(map(training_step(copy.deepcopy(model)), batches))
-    step = ws.compile(training_step(model))
+    expected = list(map(training_step(copy.deepcopy(model), lr), batches))
+    step = ws.compile(training_step(model, lr))
     for batch, wanted in zip(batches, expected, strict=True):
         loss = step(batch)
         print(f"loss {loss:.5f}, and in eager {wanted:.5f}")
@@ -46,4 +58,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(lora="--lora" in sys.argv)

@@ -1,3 +1,4 @@
 """Devices, back ends and executables: all that runs a graph."""
 
-from .cache import own_source as own_source  # Notes the files before more of them are loaded.
+# Imported first, so that it sees the source files as they were when the rest was loaded.
+from .cache import own_source as own_source

@@ -50,7 +50,7 @@ def as_array(tensor: Tensor) -> Array:
 
 
 def aligned_empty(type: TensorType) -> Array:
-    """XLA borrows only aligned memory, and silently copies any other."""
+    """An uninitialized array that XLA can use in place. It silently copies unaligned memory."""
     raw = np.empty(type.nbytes + ALIGNMENT, np.uint8)
     return np.ndarray(type.shape, type.dtype, raw, offset=-raw.ctypes.data % ALIGNMENT)
 
@@ -72,7 +72,7 @@ def state_array(tensor: Tensor, order: Shape | None) -> Array:
 
 
 def state_tensor(tensor: Tensor, order: Shape | None) -> Tensor:
-    """A view for one call. Kept longer, it would stop another program from moving the state."""
+    """The state as the graph sees it. Drop it after the call: a live view pins the memory."""
     return tensor.detach() if order is None else tensor.detach().permute(order)
 
 
@@ -116,4 +116,4 @@ def tensor_at(address: int, type: TensorType, owner: object) -> Tensor:
     if not type.size:
         return torch.empty(type.shape, dtype=dtype, device="cpu")
     flat = torch.frombuffer(memory_at(address, type.nbytes, owner), dtype=dtype)
-    return flat.resize_(type.shape)  # Not `view`: the caller's tensor must not be one.
+    return flat.resize_(type.shape)  # `view` would make the result count as a view.

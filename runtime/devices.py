@@ -105,7 +105,7 @@ def _find_factory(name: str, given: str) -> Callable[[str], Backend]:
             f"These are enabled: {enabled}.",
         )
     known = list(dict.fromkeys([*_BUILT_IN, "xla:cuda", *_RESERVED, *plugins]))
-    spelled = "cuda" if name.startswith("gpu") else name  # By its letters, that would be wgpu.
+    spelled = "cuda" if name.startswith("gpu") else name  # Or else wgpu would be nearest.
     (nearest,) = difflib.get_close_matches(spelled, known, n=1, cutoff=0)
     raise DeviceError(
         f"Unknown {ENVIRONMENT_VARIABLE} override: '{given}'. Did you mean '{nearest}'? "

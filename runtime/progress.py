@@ -18,13 +18,13 @@ from ..ir.passes.watch import watching
 logger = logging.getLogger("wholestep")
 QUIET_SECONDS = 2.0
 _REDRAW_SECONDS = 0.25
-# Whoever comes first, and so the outermost of nested activities, has the terminal's last line.
+# Only one activity draws a status line: the first, and so the outermost of nested ones.
 _one_line = threading.Lock()
 
 
 @contextlib.contextmanager
 def progress(activity: str) -> Iterator[None]:
-    """Around work that may be long. `activity` reads like "compiling step for cpu"."""
+    """Reports work that may be long. `activity` reads like "compiling step for cpu"."""
     started = time.perf_counter()
     with contextlib.ExitStack() as stack:
         if _wants_status_line() and _one_line.acquire(blocking=False):
@@ -37,7 +37,7 @@ def progress(activity: str) -> Iterator[None]:
 
 
 def _wants_status_line() -> bool:
-    """Not if the log is showing this anyway, or has been told to show only errors."""
+    """True on a terminal, unless the log shows the same or has been limited to errors."""
     is_terminal = getattr(sys.stderr, "isatty", bool)()
     return is_terminal and logger.getEffectiveLevel() == logging.WARNING
 
@@ -47,7 +47,7 @@ class _StatusLine:
         self._activity, self._terminal = activity, terminal
         self._detail, self._width = "", 0
         self._finished, self._drawing = threading.Event(), threading.Lock()
-        # Not a threading.Thread: capture can tell more about seeding when it counts only one.
+        # Unseen by `threading`: with a second thread, capture cannot tell who drew a number.
         _thread.start_new_thread(self._redraw, (time.perf_counter(),))
 
     def note_pass(self, name: str, graph: Graph) -> None:

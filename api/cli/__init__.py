@@ -39,7 +39,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 def _parsed(argv: Sequence[str] | None) -> argparse.Namespace:
-    """argparse by itself takes no input files after an option."""
+    """Parses the arguments. Unlike plain argparse, it takes input files after an option too."""
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
     if rest and (not hasattr(arguments, "inputs") or any(x.startswith("-") for x in rest)):
@@ -61,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (WholestepError, OSError) as error:
         print(f"wholestep: {error}", file=sys.stderr)
         return 1
-    except ModuleNotFoundError as error:  # In the small install.
+    except ModuleNotFoundError as error:  # An install for running saved files lacks torch.
         package = (error.name or "").partition(".")[0]
         print(f"wholestep: {arguments.command} needs: pip install {package}", file=sys.stderr)
         return 1

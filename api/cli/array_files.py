@@ -24,7 +24,7 @@ _MAX_HEADER_BYTES = 1 << 16
 
 
 def read_arrays(path: str) -> dict[str, Array]:
-    """By name, which is empty for the one array of a .npy file. The contents tell the format."""
+    """The arrays by name ("" in a .npy file). The format is told by content, not by suffix."""
     remedy = " Give a file from numpy.save, numpy.savez or safetensors."
     with faults_reported(f"cannot read {path}", remedy), opened(path) as file:
         start, size = file.read(9), os.fstat(file.fileno()).st_size
@@ -88,7 +88,7 @@ class _FileStream:
 
 
 def write_arrays(path: str, arrays: Mapping[str, Array]) -> None:
-    """The suffix tells the format. NumPy's have no bfloat16, so there it is widened."""
+    """Writes the format that the suffix names. NumPy's formats get bfloat16 as float32."""
     if path.endswith(".npy") and len(arrays) != 1:
         raise ArtifactError(
             f"a .npy file holds one array, and the program gives {len(arrays)}: "

@@ -11,6 +11,7 @@ import time
 
 import numpy as np
 
+from ..ir.graph import Role
 from ..ir.types import Array, TensorType, kind
 from .options import whole_number
 from .output import add_json_option, print_report, stage, table
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _made_up(type: TensorType) -> Array:
-    """Ones are valid as indices and as masks."""
+    """An input to time the program on. Integers are ones, which are valid indices and masks."""
     if kind(type.dtype) in "fc":
         return np.asarray(np.random.default_rng(0).random(type.shape), type.dtype)
     return np.ones(type.shape, type.dtype)
@@ -40,13 +41,13 @@ def run(arguments: argparse.Namespace) -> None:
     program = load_program(arguments)
     loading = time.perf_counter() - start
     if arguments.inputs:
-        inputs = in_order(found, [entry.name for entry in program._arguments])
+        inputs = in_order(found, [entry.name for entry in program.arguments])
     else:
-        inputs = [_made_up(entry.value.type) for entry in program._arguments]
+        inputs = [_made_up(x.type) for x in program.traced.graph.inputs_of(Role.ARGUMENT)]
 
     def seconds() -> float:
         start = time.perf_counter()
-        program._named_results(inputs)
+        program.named_results(inputs)
         return time.perf_counter() - start
 
     with stage("timing"):
@@ -62,6 +63,6 @@ def run(arguments: argparse.Namespace) -> None:
         "fastest_ms": min(times) * 1e3,
         "slowest_ms": max(times) * 1e3,
     }
-    about = {"device": program._device.name, "calls": len(times)}
+    about = {"device": program.device.name, "calls": len(times)}
     rows = [(name[:-3].replace("_", " "), f"{x:.3f} ms") for name, x in milliseconds.items()]
     print_report(arguments, about | milliseconds, table([*about.items(), *rows]))

@@ -61,7 +61,6 @@ def _extract(path: str, artifact: Artifact, folder: str) -> list[str]:
 def description(path: str, artifact: Artifact) -> dict[str, Any]:
     from ..ir.program.file_form.contents import result_names
     from ..ir.program.file_form.text import encode_plain
-    from ..runtime.artifact.signature import Signature
 
     contents = artifact.contents
     case, graph = contents.cases[0], contents.cases[0].graph
@@ -70,7 +69,7 @@ def description(path: str, artifact: Artifact) -> dict[str, Any]:
         "bytes": os.path.getsize(path),
         "format_version": artifact.version,
         "written_by": artifact.written_by,
-        "signature": str(Signature(contents.parameters)),
+        "signature": str(contents.signature),
         "arguments": {x.name: str(x.value.type) for x in graph.inputs if x.role is Role.ARGUMENT},
         "results": {name: str(graph.outputs[i].type) for name, i in result_names(case).items()},
         "traced_sizes": contents.traced_sizes,
@@ -84,7 +83,9 @@ def description(path: str, artifact: Artifact) -> dict[str, Any]:
         ],
         "draws_random_numbers": contents.random_state is not None,
         "inputs": [x.name for role in Role for x in graph.inputs if x.role is role],
-        "ops": dict(collections.Counter(node.op for node in artifact.graph.nodes).most_common()),
+        "ops": dict(
+            collections.Counter(node.op for node in artifact.traced.graph.nodes).most_common()
+        ),
         "targets": [
             {"name": x.target, "version": x.version, "bytes": artifact.section_sizes[f"code.{i}"]}
             for i, x in enumerate(artifact.code)

@@ -13,7 +13,7 @@ from .options import add_device_option
 from .output import stage
 
 if TYPE_CHECKING:
-    from ..runtime.artifact.program import Program
+    from ..runtime.artifact.program import LoadedProgram
 
 
 def add_program_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def add_program_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load_program(arguments: argparse.Namespace) -> Program:
+def load_program(arguments: argparse.Namespace) -> LoadedProgram:
     from ..artifacts import load
 
     with stage(f"loading {arguments.file}"):

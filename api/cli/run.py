@@ -44,14 +44,14 @@ def run(arguments: argparse.Namespace) -> None:
         require_writable(path)
     found = read_inputs(arguments.inputs)
     program = load_program(arguments)
-    inputs = in_order(found, [entry.name for entry in program._arguments])
+    inputs = in_order(found, [entry.name for entry in program.arguments])
     with stage("running"):
-        results = program._named_results(inputs)
+        results = program.named_results(inputs)
     if arguments.output:
         write_arrays(arguments.output, results)
     if arguments.save:
         save(program, arguments.save)
-    elif program._traced.updates:
+    elif program.traced.graph.updates:
         warnings.warn(
             "the step's updates were not kept. --save FILE keeps them.",
             WholestepWarning,

@@ -109,7 +109,7 @@ def failures_reported(what: str) -> Iterator[None]:
 
 
 def _tensor(spec: InputSpec) -> Any:
-    """Ones are valid as indices and as masks."""
+    """An example input. Integers are ones, which are valid indices and masks."""
     import torch
 
     dtype = getattr(torch, spec.dtype)
@@ -184,7 +184,7 @@ def _pretrained_model(name: str, has_inputs: bool) -> Example:
     # The checkpoint's own class has its head, which AutoModel would leave out.
     architecture = (config.architectures or ["AutoModel"])[0]
     model = getattr(transformers, architecture, transformers.AutoModel).from_pretrained(name).eval()
-    for module in model.modules():  # A decoder may have a copy of its own.
+    for module in model.modules():  # A decoder may have its own copy of the config.
         if hasattr(getattr(module, "config", None), "use_cache"):
             module.config.use_cache = False
     if has_inputs:

@@ -7,13 +7,10 @@ import hashlib
 import html
 import json
 from importlib import resources
-from typing import TYPE_CHECKING
 
 from .picture import picture
+from .summary import Summary
 from .text import as_html, printable
-
-if TYPE_CHECKING:
-    from ..report import Report
 
 _ROWS_SHOWN = 25
 _PAGE = """<!doctype html>
@@ -55,8 +52,8 @@ _PAGE = """<!doctype html>
 """
 
 
-def page(report: Report) -> str:
-    data = picture(report._programs)
+def page(report: Summary) -> str:
+    data = picture(report.profiles)
     listings = [*report.passes, *([("generated code", report.code)] if report.code else [])]
     data["listings"] = listings
     files = resources.files(__package__)

@@ -12,7 +12,7 @@ from ..ir.graph import Graph
 from ..ir.source import Source
 from ..ir.value import Value
 from ..runtime.backend import Launch
-from .program import Program
+from .profile import Profile
 from .text import printable
 from .timing import Timing, totals
 
@@ -26,11 +26,11 @@ class _Placed(NamedTuple):
     seconds: float
 
 
-def picture(programs: Sequence[Program]) -> dict[str, Any]:
-    placed = [op for program in programs for op in _placed(program)]
+def picture(profiles: Sequence[Profile]) -> dict[str, Any]:
+    placed = [op for profile in profiles for op in _placed(profile)]
     groups: dict[_Path, int] = {(): 0}
     sources: dict[Source | None, int] = {}
-    edges = _Edges([program.graph for program in programs])
+    edges = _Edges([profile.graph for profile in profiles])
     ops = []
     for index, (node, path, seconds) in enumerate(placed):
         for depth in range(len(path) + 1):
@@ -86,12 +86,12 @@ def _path_of(source: Source | None) -> _Path:
     return (("phase", phase), line) if source.backward else (line,)
 
 
-def _placed(program: Program) -> Iterator[_Placed]:
+def _placed(profile: Profile) -> Iterator[_Placed]:
     """The ops of the kernels if the back end lists them, and otherwise the graph's own."""
-    launches = program.executable.launches
-    if program.timing.is_by_launch or any(launch.nodes for launch in launches):
-        return _in_kernels(launches, program.timing)
-    return _unfused(program.graph, program.timing)
+    launches = profile.executable.launches
+    if profile.timing.is_by_launch or any(launch.nodes for launch in launches):
+        return _in_kernels(launches, profile.timing)
+    return _unfused(profile.graph, profile.timing)
 
 
 def _unfused(graph: Graph, timing: Timing) -> Iterator[_Placed]:
@@ -104,7 +104,7 @@ def _in_kernels(launches: Sequence[Launch], timing: Timing) -> Iterator[_Placed]
     """A kernel lies in the module, or at the line, that most of its arithmetic comes from."""
     times = timing.seconds if timing.is_by_launch else _estimated(launches, timing)
     for index, (launch, seconds) in enumerate(zip(launches, times, strict=True)):
-        nodes = list(filter(_is_drawn, launch.nodes)) or launch.nodes[-1:]  # Or it only copies.
+        nodes = list(filter(_is_drawn, launch.nodes)) or launch.nodes[-1:]  # A copy has only views.
         weights = [cost.flops(node) + 1 for node in nodes]
         work: collections.Counter[_Path] = collections.Counter()
         for node, weight in zip(nodes, weights, strict=True):

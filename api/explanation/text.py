@@ -8,13 +8,11 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ..ir.source import Source
+from .summary import Summary
 from .timing import OUTSIDE_MODULES
-
-if TYPE_CHECKING:
-    from ..report import Report
 
 _CODE_WIDTH = 56
 _PREFIXES = ("n", "u", "m", "", "k", "M", "G", "T")
@@ -28,7 +26,7 @@ class TimeRow(NamedTuple):
 
 
 def printable(text: str) -> str:
-    """Names come from the user's program, and must not steer a terminal."""
+    """Escapes control characters, so that a name in the user's program cannot steer a terminal."""
     return "".join(x if x.isprintable() else repr(x)[1:-1] for x in text)
 
 
@@ -38,7 +36,7 @@ def quantity(amount: float, unit: str) -> str:
     return f"{amount / 1000**power:.3g} {_PREFIXES[power + 3]}{unit}"
 
 
-def facts(report: Report) -> Iterator[tuple[str, str]]:
+def facts(report: Summary) -> Iterator[tuple[str, str]]:
     """Labelled lines. A line with no label belongs to the one before."""
     yield (
         "device",
@@ -49,16 +47,16 @@ def facts(report: Report) -> Iterator[tuple[str, str]]:
     yield from (("", f"{number}. {cause}") for number, cause in enumerate(report.causes, first))
     yield "compilations", str(report.compilations)
     yield "fallbacks", ", ".join(report.fallbacks) or "none"
-    if not (programs := report._programs):
+    if not (profiles := report.profiles):
         return
-    yield from (("note", x.remark) for x in programs if x.remark)
+    yield from (("note", x.remark) for x in profiles if x.remark)
     yield (
         "nodes",
-        " forward, ".join(f"{len(x.graph.nodes):,}" for x in programs)
-        + " backward" * (len(programs) > 1),
+        " forward, ".join(f"{len(x.graph.nodes):,}" for x in profiles)
+        + " backward" * (len(profiles) > 1),
     )
     if report.launches:
-        calls = sum(x.library for program in programs for x in program.executable.launches)
+        calls = sum(x.library for profile in profiles for x in profile.executable.launches)
         yield (
             "launches",
             f"{report.launches:,}" + f", of which {calls:,} call a library" * (calls > 0),
@@ -66,14 +64,14 @@ def facts(report: Report) -> Iterator[tuple[str, str]]:
     unfused = " before fusion" * (not report.launches)
     moved = quantity(report.bytes_moved, "B")
     yield "work", f"{quantity(report.flops, 'FLOP')}, and {moved} moved{unfused}"
-    largest = max(programs, key=lambda program: program.peak_bytes)
+    largest = max(profiles, key=lambda profile: profile.peak_bytes)
     peak, temporaries = (quantity(x, "B") for x in (largest.peak_bytes, largest.temporary_bytes))
     estimated = " (estimated)" * (largest.executable.scratch_bytes is None)
     yield "peak memory", f"{peak}, of which {temporaries} are temporaries{estimated}"
     yield "time", f"{quantity(sum(report.time_by_line.values()), 's')}, {largest.timing.method}"
 
 
-def time_tables(report: Report, most: int) -> Iterator[tuple[str, list[TimeRow]]]:
+def time_tables(report: Summary, most: int) -> Iterator[tuple[str, list[TimeRow]]]:
     total = sum(report.time_by_line.values())
     lines = [TimeRow(x / total, x, *_quoted(line)) for line, x in report.time_by_line.items()]
     by_module = report.time_by_module
@@ -108,7 +106,7 @@ def _quoted(line: str) -> tuple[str, str]:
     return os.path.basename(line), code
 
 
-def as_text(report: Report, most: int = 8) -> str:
+def as_text(report: Summary, most: int = 8) -> str:
     lines = [f"{label}: {value}" if label else f"  {value}" for label, value in facts(report)]
     for title, rows in time_tables(report, most):
         width = max(len(row.name) for row in rows)
@@ -121,7 +119,7 @@ def as_text(report: Report, most: int = 8) -> str:
     return "\n".join(map(printable, lines))
 
 
-def as_html(report: Report, most: int = 8) -> str:
+def as_html(report: Summary, most: int = 8) -> str:
     """Plain tables, with no script and no style sheet, as a notebook wants."""
 
     def cell(text: str, align: str = "left") -> str:

@@ -25,7 +25,7 @@ from ..runtime.backend import Executable, Launch
 K = TypeVar("K")
 OUTSIDE_MODULES = "(outside any module)"
 NO_LINE = "(added by the compiler)"
-# On made-up data, a loop may never end, and someone else's kernel may do anything.
+# Never timed: on made-up data a loop may not end, and a foreign kernel may do anything.
 _NOT_RUN = ("while", "cond", "foreign")
 _REPEATS, _ENOUGH_SECONDS = 3, 0.02
 
@@ -44,7 +44,7 @@ class Timing(NamedTuple):
 
 
 def totals(timings: Sequence[Timing], key: Callable[[Source | None], K]) -> dict[K, float]:
-    """The slowest first."""
+    """The seconds summed by `key`, the slowest first."""
     found: collections.defaultdict[K, float] = collections.defaultdict(float)
     for source, seconds in (share for timing in timings for share in timing.shares):
         found[key(source)] += seconds
@@ -121,7 +121,7 @@ def _torch_kernel(graph: Graph) -> Callable[[Sequence[Any]], object]:
 
 
 def _made_up(type: TensorType) -> Array:
-    """Zero is a valid index, and these floats are in nearly every function's domain."""
+    """An input for timing: zeros, which are valid indices, or floats in most functions' domain."""
     if kind(type.dtype) not in "fc":
         return np.zeros(type.shape, type.dtype)
     return np.resize(np.random.default_rng(0).uniform(0.5, 1, 4099).astype(type.dtype), type.shape)

@@ -79,7 +79,9 @@ def _fixed_python_state(failure: Failure) -> Diagnosis | None:
             "eager. Pass it as an argument, keep it in a tensor, or move it out of the step."
         )
     known = set(map(_with_constants, old.nodes))
-    changed = (x for x in fresh._replays[0].captured.ir.nodes if _with_constants(x) not in known)
+    changed = (
+        x for x in fresh.variants.callers[0].program.graph.nodes if _with_constants(x) not in known
+    )
     users = (x.source for x in changed if x.op not in ("constant", "broadcast"))
     return Diagnosis(cause, next(users, None))
 

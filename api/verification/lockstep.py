@@ -16,7 +16,7 @@ from ..explanation.text import printable
 from ..ir.errors import WholestepError
 from ..ir.source import Source
 from ..report import compiled_behind
-from ..runtime.artifact.program import Program as LoadedProgram
+from ..runtime.artifact.program import LoadedProgram
 from ..runtime.call.lock import call_lock
 from ..runtime.devices import Device, requested_device
 from .diagnose import Failure, diagnose
@@ -104,12 +104,7 @@ def _own_compiled(function: Callable[..., Any], device: str | Device | None) -> 
             f"ws.verify needs a function or an nn.Module to run eagerly, and got "
             f"{type(function).__name__}. For a graph or a file, give the code that was captured."
         )
-    chosen = given._settings.device if device is None else requested_device(device)
-    own = CompiledFunction(given.captured_function(), replace(given._settings, device=chosen))
-    if chosen in (given._settings.device, given._device):
-        own._replays, own._dynamic = list(given._replays), given._dynamic
-        own._device = given._device
-    return own
+    return given.copy_for(given.settings.device if device is None else requested_device(device))
 
 
 def _in_lockstep(trial: Trial, compiled: CompiledFunction, steps: int) -> Verification:
@@ -123,11 +118,11 @@ def _in_lockstep(trial: Trial, compiled: CompiledFunction, steps: int) -> Verifi
         compiled_state.load_tensors(eager_state)
         actual = trial.call(compiled, eager_state, step)
         expected = trial.eager(eager_state, step)
-        device = compiled._device
+        device = compiled.device
         assert device is not None
         report = Verification(True, device.name, step, len(expected.values))
         if found := trial.mismatches(eager_state, step, expected, actual):
-            graph = compiled._replays[0].captured.ir
+            graph = compiled.variants.callers[0].program.graph
             diagnosis = diagnose(Failure(trial, eager_state, step, expected, device, graph))
             return replace(report, ok=False, mismatches=(*map(str, found),), **diagnosis._asdict())
         eager_state, compiled_state = expected.after, actual.after

@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 
 from ..capture import internals
 from ..capture.binding.optimizers import entries
-from ..capture.binding.slots import MISSING, contents
+from ..capture.binding.slots import contents
 from ..capture.tracking.objects import ATOMS, ObjectWatcher, Table
+from ..ir.program.origins import MISSING
 
 
 class SavedTensor:
@@ -177,7 +178,7 @@ def _restore_table(table: Table) -> None:
             container[key] = value
     else:
         for key, old, _ in changes:
-            table.slot(key).set(old)
+            table.slot(key).store((), old)
 
 
 def _rewinder(generator: Any) -> Callable[[], None]:

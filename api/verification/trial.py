@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -12,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..capture.binding.origins import Fixed, Seed
+from ..capture.binding.optimizers import optimizer_guards
 from ..capture.binding.trees import split
 from ..capture.function import capture_call
-from ..compiled import Compiled, CompiledFunction
+from ..compiled import CompiledFunction, running_originals
 from ..ir.options import Options
+from ..ir.program.origins import Fixed, Seed
 from ..runtime.devices import Device
 from ..settings import Settings
 from .compare import BLUR_SHARES, Mismatch, Values, mismatches
@@ -36,7 +36,7 @@ class Trial:
     def __init__(
         self, compiled: CompiledFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        self.function, self.settings = compiled.captured_function(), compiled._settings
+        self.function, self.settings = compiled.captured_function(), compiled.settings
         self._args, self._kwargs = args, kwargs
         self._roots = {f"argument {key!r}": x for key, x in (*enumerate(args), *kwargs.items())}
         start = self.snapshot()
@@ -44,11 +44,12 @@ class Trial:
             captured = capture_call(self.function, args, kwargs, self.settings.options.max_nodes)
         finally:
             start.restore()
-        self._draws = any(isinstance(number, Seed) for number in captured.numbers)
+        program = captured.program
+        self._draws = any(isinstance(number, Seed) for number in program.numbers)
         # Capture also finds what no reference of the user's leads to, as in a library's globals.
         reached: dict[str, Any]
-        reached = {x.name: x.origin.tensor for x in captured.tensors if isinstance(x.origin, Fixed)}
-        optimizers = [guard.optimizer for guard in captured.assumptions.optimizers]
+        reached = {x.name: x.origin.tensor for x in program.tensors if isinstance(x.origin, Fixed)}
+        optimizers = [guard.optimizer for guard in optimizer_guards(program)]
         reached |= {f"optimizer {index}": x for index, x in enumerate(optimizers)}
         self._roots |= {name: x for name, x in reached.items() if id(x) not in start.labels}
         self._differentiable: list[str] | None = None
@@ -102,7 +103,7 @@ class Trial:
     def under(self, mode: Callable[[], Any], before: Snapshot, step: int) -> Outcome:
         @contextlib.contextmanager
         def eagerly() -> Iterator[None]:
-            with _nothing_compiled(), mode():
+            with running_originals(), mode():
                 yield
 
         return self.call(self.function, before, step, eagerly)
@@ -148,28 +149,8 @@ def _is_data(value: Any) -> bool:
     return isinstance(value, Tensor | int | float | str)
 
 
-_call_compiled = CompiledFunction.__call__
-
-
 def run_alone(function: Callable[..., Any], *args: Any, device: Device | None = None) -> Any:
     """Captures and calls `function`, even from within an eager run."""
     settings = Settings(device=device or Device("tch"), options=Options())
-    with torch.no_grad():
-        return _call_compiled(CompiledFunction(function, settings), *args)
-
-
-@contextlib.contextmanager
-def _nothing_compiled() -> Iterator[None]:
-    """A compiled function or module inside the step runs its original, on this thread."""
-    thread = threading.get_ident()
-
-    def call(compiled: Compiled, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(compiled, CompiledFunction) and threading.get_ident() == thread:
-            return compiled.captured_function()(*args, **kwargs)
-        return _call_compiled(compiled, *args, **kwargs)
-
-    CompiledFunction.__call__ = call  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        CompiledFunction.__call__ = _call_compiled  # type: ignore[method-assign]
+    with torch.no_grad(), running_originals(False):
+        return CompiledFunction(function, settings)(*args)

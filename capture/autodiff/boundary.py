@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ...ir.errors import CaptureError
+from ...ir.program.tensors import TensorRecipe
 from ...ir.types import Shape
 from .. import internals
-from ..binding.results import TensorRecipe
 from ..binding.trees import plain_attributes
 from ..frames import user_source
 from ..tensors.captured import CapturedTensor

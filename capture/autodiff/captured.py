@@ -8,7 +8,6 @@ from ...ir.errors import DeviceError
 from ..binding.captured import CapturedGraph
 from ..frames import user_source
 from .backward_pass import BackwardPass
-from .programs import BackwardPrograms
 
 
 def no_gradient_error(problem: str) -> DeviceError:
@@ -20,5 +19,3 @@ def no_gradient_error(problem: str) -> DeviceError:
 @dataclass(eq=False, repr=False, kw_only=True)
 class DifferentiableGraph(CapturedGraph):
     backward: BackwardPass
-    programs: BackwardPrograms | None = None
-    """Set once the graph has a device."""

@@ -10,11 +10,11 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.errors import CaptureError
 from ...ir.graph import Check, Graph, Input, Role
+from ...ir.program.origins import Fixed, Leaf
+from ...ir.program.tensors import TensorRecipe
 from ...ir.types import BOOL
 from ...ir.value import Value, ancestors
 from ..binding.captured import CapturedGraph
-from ..binding.origins import Fixed, Leaf
-from ..binding.results import TensorRecipe
 from ..geometry import Geometry
 from ..session import Session
 from ..tensors.captured import CapturedTensor
@@ -69,7 +69,7 @@ class BackwardRecording:
         )
 
     def attach(self, captured: CapturedGraph) -> CapturedGraph:
-        captured = dataclasses.replace(captured, recipes=self._boundary.recipes)
+        captured.program = dataclasses.replace(captured.program, recipes=self._boundary.recipes)
         if self._backward is None:
             return captured
         return DifferentiableGraph(**vars(captured), backward=self._backward)

@@ -1,1 +1,1 @@
-"""Calls a captured graph: checks its assumptions, gathers its inputs, applies its effects."""
+"""Ties a program to the user's live objects: finds its state and arguments, and builds results."""

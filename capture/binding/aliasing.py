@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from ...ir.program.tensors import Overlap
 from ..geometry import Geometry
 
 T = TypeVar("T")
@@ -21,7 +22,7 @@ class Span(NamedTuple):
 
 
 def extent_of(tensor: Tensor) -> int:
-    """The bytes from its first to its last."""
+    """How many bytes lie from its first element to the end of its last, gaps included."""
     return tensor.nbytes if tensor.is_contiguous() else Geometry.of(tensor).span * tensor.itemsize
 
 
@@ -31,6 +32,8 @@ def span_of(tensor: Tensor) -> Span:
 
 
 class SpanIndex(Generic[T]):
+    """Finds the items whose spans overlap a given one, by bisection."""
+
     def __init__(self) -> None:
         self._starts: list[int] = []
         self._entries: list[tuple[Span, T]] = []
@@ -53,10 +56,6 @@ class Located(NamedTuple):
     index: int  # type: ignore[assignment]
     span: Span
     written: bool
-
-
-Overlap = tuple[int, int, int]
-"""The indices of two tensors, the lower first, and the distance in bytes between their starts."""
 
 
 def overlaps(tensors: Iterable[Located], earlier: SpanIndex[Located]) -> set[Overlap]:

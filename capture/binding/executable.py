@@ -1,4 +1,4 @@
-"""What this layer needs from a back end. `runtime` provides it, and neither imports the other."""
+"""What this layer needs from a back end, since it may not import `runtime`."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ class _Usual(NamedTuple):
     positional: int
     keywords: list[str]
     fits: Callable[..., bool]
-    """Also false if a tensor is given twice."""
+    """Whether tensors have the usual metadata, and none is given twice."""
     structure: Any
     strides: list[tuple[int, ...]]
 

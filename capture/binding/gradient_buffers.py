@@ -27,7 +27,7 @@ class GradientBuffer:
     def __init__(self, owner: Tensor) -> None:
         self.owner = owner
         self.address = self.storage = 0
-        self._renew(torch.empty(0, device="meta"))  # The step may only ever find eager's gradients.
+        self._renew(torch.empty(0, device="meta"))  # No memory until a call needs some.
 
     def _renew(self, memory: Tensor) -> None:
         self.memory = memory
@@ -81,7 +81,7 @@ def _holders(aliases: list[Any], storages: Sequence[int]) -> int:
 
 @functools.cache
 def _sole_holders(attached: bool) -> int:
-    """Measured, since how torch counts references differs between its releases."""
+    """What `_holders` gives for an unshared buffer. Measured, as it differs between releases."""
     buffer = GradientBuffer(torch.empty(1, device="cpu"))
     buffer.reclaim(zeroed=False)
     buffer.attach()
@@ -128,7 +128,7 @@ class GradientMemory:
         return self._gather_all() or self._gather_each()
 
     def are_fleeting(self, gradients: Sequence[Tensor]) -> bool:
-        """Whether some are not ours, and are new since the last time, as eager's mostly are."""
+        """Whether some were made by eager since the last call, and so will soon be replaced."""
         pairs = zip(gradients, self._buffers, strict=True)
         foreign = [x.untyped_storage() for x, buffer in pairs if x is not buffer.memory]
         last, self._last_foreign = self._last_foreign, [*map(weakref.ref, foreign)]
@@ -143,7 +143,7 @@ class GradientMemory:
         self._intact = None
 
     def _gather_all(self) -> tuple[list[Tensor], Sequence[GradientBuffer]] | None:
-        """The usual cases: all as the last call left them, or after a zero_grad outside it."""
+        """The fast path: all gradients are as the last call left them, or all are None."""
         buffers, intact = self._buffers, self._intact
         aliases = [*map(_alias, buffers)]
         if not (

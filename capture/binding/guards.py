@@ -1,21 +1,37 @@
-"""The assumptions of a graph about torch's modes and about single tensors."""
+"""The guards that need torch, and the batching that makes thousands of guards cheap to check."""
 
 from __future__ import annotations
 
-from operator import attrgetter
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from itertools import repeat
+from operator import attrgetter, is_not
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...ir.program.guards import (
+    Guard,
+    HasGrad,
+    HasLength,
+    HaveNoHooks,
+    Holds,
+    InModes,
+    MismatchError,
+    first_violation,
+)
+from ...ir.program.origins import Fixed, Leaves
+from ...ir.program.tensors import Metadata
 from .. import internals
-from .slots import MismatchError
+from .optimizers import OptimizerGuard
+from .slots import Unchanged
 
 _MODE_NAMES = ("grad mode", "inference mode", "the default dtype", "autocast")
+_grad = attrgetter("grad")
 form_of = attrgetter("shape", "dtype", "device")
 
 
-def ambient_modes() -> tuple[Any, ...]:
+def _modes() -> tuple[Any, ...]:
     autocast = internals.any_autocast_enabled() and [
         (device, torch.get_autocast_dtype(device))
         for device in ("cpu", "cuda")
@@ -29,28 +45,53 @@ def ambient_modes() -> tuple[Any, ...]:
     )
 
 
-def mode_difference(old: tuple[Any, ...], new: tuple[Any, ...]) -> str:
-    changes = zip(_MODE_NAMES, old, new, strict=True)
-    return next(f"{name} changed from {a} to {b}" for name, a, b in changes if a != b)
+def in_present_modes() -> InModes:
+    return InModes(_MODE_NAMES, _modes, _modes())
 
 
-class TensorTraits(NamedTuple):
-    """A field that is None may have any value."""
+def have_no_hooks(tensors: Sequence[Tensor]) -> HaveNoHooks:
+    return HaveNoHooks(tensors, [*map(attrgetter, internals.TENSOR_HOOKS)])
 
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-    requires_grad: bool | None = None
-    strides: tuple[int, ...] | None = None
 
-    @staticmethod
-    def of(tensor: Tensor) -> TensorTraits:
-        shape = tuple(tensor.shape)
-        return TensorTraits(
-            shape, tensor.dtype, tensor.device, tensor.requires_grad, tensor.stride()
-        )
+def metadata_of(tensor: Tensor) -> Metadata:
+    shape = tuple(tensor.shape)
+    return Metadata(shape, tensor.dtype, tensor.device, tensor.requires_grad, tensor.stride())
 
-    def require(self, tensor: Tensor, label: str) -> None:
-        for name, old, new in zip(self._fields, self, TensorTraits.of(tensor), strict=True):
-            if old is not None and old != new:
-                raise MismatchError(f"the {name} of {label} changed from {old} to {new}")
+
+def require_metadata(tensor: Tensor, assumed: Metadata, label: str) -> None:
+    for name, old, new in zip(Metadata._fields, assumed, metadata_of(tensor), strict=True):
+        if old is not None and old != new:
+            raise MismatchError(f"the {name} of {label} changed from {old} to {new}")
+
+
+def batched(guards: Sequence[Guard]) -> list[Guard]:
+    """Equivalent guards, with each numerous kind joined into one that is checked in C.
+
+    An optimizer's guard is left out: `ResolvedState` checks it whenever the optimizer has changed.
+    """
+    kinds: dict[Any, list[Any]] = {}
+    for guard in guards:
+        if isinstance(guard, Holds | HasLength):
+            kinds.setdefault(Unchanged, []).append(guard)
+        elif isinstance(guard, HasGrad) and isinstance(guard.tensor, Fixed):
+            kinds.setdefault(_HaveGrads, []).append(guard)
+        elif not isinstance(guard, OptimizerGuard):
+            kinds[guard] = []
+    return [kind(members) if members else kind for kind, members in kinds.items()]
+
+
+class _HaveGrads(Guard):
+    is_about_objects = False
+
+    def __init__(self, guards: Sequence[HasGrad]) -> None:
+        self._guards = guards
+        self._owners = [guard.tensor.fetch(()) for guard in guards]
+        self._present = [guard.present for guard in guards]
+
+    def violation(self, leaves: Leaves) -> str | None:
+        if [*map(is_not, map(_grad, self._owners), repeat(None))] == self._present:
+            return None
+        return first_violation(self._guards, leaves)
+
+    def __str__(self) -> str:
+        return " and ".join(map(str, self._guards))

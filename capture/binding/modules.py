@@ -7,12 +7,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..internals import MODULE_TABLES
+
+*_TENSOR_TABLES, _SUBMODULES = MODULE_TABLES
+
 
 def outermost_modules(
     seen: Mapping[int, Any], labels: Mapping[int, str], used: Iterable[Any]
 ) -> list[tuple[str, nn.Module]]:
-    """Those among the objects that a capture has seen that hold one of the `used` tensors."""
-    modules = [x for x in seen.values() if isinstance(x, nn.Module) and "_modules" in vars(x)]
+    """The modules in `seen` that hold a `used` tensor and are no other's child, with names."""
+    modules = [x for x in seen.values() if isinstance(x, nn.Module) and _SUBMODULES in vars(x)]
     inner, ids = {id(child) for x in modules for child in x.children()}, set(map(id, used))
     return [
         (labels[id(x)], x) for x in modules if id(x) not in inner and not ids.isdisjoint(_ids(x))
@@ -23,9 +27,6 @@ def _ids(module: nn.Module) -> set[int]:
     # Not by `parameters()`, which a subclass may have given another meaning.
     tables = (vars(x)[name] for x in nn.Module.modules(module) for name in _TENSOR_TABLES)
     return {id(tensor) for table in tables for tensor in table.values() if tensor is not None}
-
-
-_TENSOR_TABLES = ("_parameters", "_buffers")
 
 
 def checkpoint(modules: Sequence[tuple[str, nn.Module]]) -> dict[str, Tensor]:

@@ -1,55 +1,27 @@
-"""An optimizer's entries by name, and the check that it still has the form that was captured."""
+"""An optimizer's entries by name, and the guard that it still has the form that was captured."""
 
 from __future__ import annotations
 
 import numbers
 from collections.abc import Container, Hashable, Iterator
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ...ir.program.guards import Guard, require
+from ...ir.program.origins import Entry, Leaves, Slot
+from ...ir.program.program import Program
 from ...ir.types import FLOAT64, INT64, DType
 from ..geometry import Geometry
 from ..internals import STEP_WAS_CALLED
-from .slots import MismatchError, Slot, Unchanged
+from .slots import keeps_contents, keeps_length, keeps_value
 
 # Stock optimizers give these the default 0, which a scheduler may turn into a float.
 _REAL_VALUED = {"lr", "weight_decay", "momentum", "dampening", "lr_decay", "eps", "lambd", "t0"}
 _VARYING = (Tensor, torch.SymInt, torch.SymFloat)
 _STRUCTURE = {"params", "param_names"}
-
-
-class Entry:
-    """One key of a parameter group, of a parameter's state, or among the optimizer's attributes."""
-
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        section: Literal["group", "state", "attribute"],
-        where: Any,
-        key: str,
-    ) -> None:
-        self.optimizer, self.section, self.where, self.key = optimizer, section, where, key
-        self._identity = (section, where if isinstance(where, int | str) else id(where), key)
-
-    def container(self) -> dict[str, Any]:
-        attributes = vars(self.optimizer)
-        if self.section == "attribute":
-            return attributes
-        if self.section == "group":
-            return attributes["param_groups"][self.where]
-        return attributes["state"] if self.where is None else attributes["state"][self.where]
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Entry) and self._identity == other._identity
-
-    def __hash__(self) -> int:
-        return hash(self._identity)
-
-    def __str__(self) -> str:
-        return f"{type(self.optimizer).__name__}'s {self.section} entry {self.key!r}"
 
 
 def entries(optimizer: Optimizer) -> Iterator[tuple[Entry, Any]]:
@@ -111,43 +83,47 @@ def _is_numeric(kind: Hashable) -> bool:
     return all(map(_is_numeric, kind)) if isinstance(kind, tuple) else kind in ("a float", "an int")
 
 
-class OptimizerGuard:
+class OptimizerGuard(Guard):
+    """Its parameters, and the kind of each entry. It also creates the state of a first step."""
+
     def __init__(self, optimizer: Optimizer, seeds: Seeds, held: dict[Entry, Any]) -> None:
         self.optimizer, self.seeds = optimizer, seeds
         self.is_first_step = 0
         self.written: list[Entry] = []
         self._kinds = {entry: _kind(entry, value) for entry, value in held.items()}
-        # Keeps the ids in `_kinds` taken.
+        # Holding the values stops Python from reusing the ids that `_kinds` names.
         self._held = [value for value in held.values() if not isinstance(value, Tensor)]
-        self._followed_elsewhere = {entry for entry, _ in entries(optimizer)} - held.keys()
+        self._guarded_elsewhere = {entry for entry, _ in entries(optimizer)} - held.keys()
         self._parameters = [list(group["params"]) for group in optimizer.param_groups]
 
-    def match(self) -> None:
-        """Raises MismatchError, or leaves the optimizer with all the state that the graph reads."""
-        name = type(self.optimizer).__name__
+    def violation(self, leaves: Leaves) -> str | None:
         groups = [list(map(id, group["params"])) for group in self.optimizer.param_groups]
         if groups != [list(map(id, parameters)) for parameters in self._parameters]:
-            raise MismatchError(f"the parameters in {name}'s groups changed")
+            return f"the parameters in {type(self.optimizer).__name__}'s groups changed"
         found = {entry: _kind(entry, value) for entry, value in entries(self.optimizer)}
-        unseeded = bool(self.seeds) and not any(entry in found for entry in self.seeds)
-        seeded = {} if unseeded else {entry: _kind(entry, x) for entry, x in self.seeds.items()}
-        expected = self._kinds | seeded
-        for entry in (
-            *expected,
-            *self.written,
-            *(entry for entry in found if entry.section == "state"),
-        ):
+        expected = self._kinds
+        if not self._lacks_state():
+            expected = expected | {entry: _kind(entry, x) for entry, x in self.seeds.items()}
+        for entry in (*expected, *self.written, *(x for x in found if x.section == "state")):
             old, new = expected.get(entry, "nothing"), found.get(entry, "nothing")
-            if old != new and entry not in self._followed_elsewhere:
-                raise MismatchError(f"{entry} changed from {old} to {new}")
-        if unseeded:
+            if old != new and entry not in self._guarded_elsewhere:
+                return f"{entry} changed from {old} to {new}"
+        return None
+
+    def _lacks_state(self) -> bool:
+        return bool(self.seeds) and not any(x in self.seeds for x, _ in entries(self.optimizer))
+
+    def begin_step(self) -> None:
+        """Raises MismatchError, or leaves the optimizer with all the state that the graph reads."""
+        require([self])
+        if self._lacks_state():
             self.is_first_step = 1
-            for entry, seed in self.seeds.items():
-                entry.container()[entry.key] = (
-                    seed.create() if isinstance(seed, TensorSeed) else seed
-                )
+            with torch.inference_mode(False):
+                for entry, seed in self.seeds.items():
+                    entry.store((), seed.create() if isinstance(seed, TensorSeed) else seed)
 
     def end_first_step(self, completed: bool) -> None:
+        """Keeps the state that `begin_step` has created, or takes it away again."""
         if self.is_first_step and not completed:
             for entry in self.seeds:
                 entry.container().pop(entry.key, None)
@@ -155,24 +131,38 @@ class OptimizerGuard:
                     self.optimizer.state.pop(entry.where, None)
         self.is_first_step = 0
 
-    def watch(self, unchanged: Unchanged, rebound: Container[Entry]) -> None:
-        """Adds what has to stay the same for `match` to be skipped."""
+    def while_unchanged(self, rebound: Container[Entry]) -> Iterator[Guard]:
+        """Cheaper guards on the optimizer as it is now. While they hold, so does this one."""
         attributes = vars(self.optimizer)
+        groups, state = attributes["param_groups"], attributes["state"]
         for key in ("param_groups", "state"):
-            unchanged.add(Slot(attributes, key, key))
-            unchanged.add_size(attributes[key], key)
+            yield from keeps_value(Slot(attributes, key, key))
+        yield keeps_length(state, "state")
         for entry in self.written:
             if entry.section != "state":
-                unchanged.add_size(entry.container(), entry.section)
-        for owner, state in attributes["state"].items():
-            if isinstance(state, dict):
-                unchanged.add(Slot(attributes["state"], owner, "state"))
-        unchanged.add_all(attributes["param_groups"], "param_groups")
-        for group in attributes["param_groups"]:
-            unchanged.add(Slot(group, "params", "params"))
-            unchanged.add_all(group["params"], "params")
+                yield keeps_length(entry.container(), entry.section)
+        for owner, table in state.items():
+            if isinstance(table, dict):
+                yield from keeps_value(Slot(state, owner, "state"))
+        yield from keeps_contents(groups, "param_groups")
+        for group in groups:
+            yield from keeps_value(Slot(group, "params", "params"))
+            yield from keeps_contents(group["params"], "params")
         for entry, value in entries(self.optimizer):
             if entry.section == "state":
-                unchanged.add_size(entry.container(), "state")
+                yield keeps_length(entry.container(), "state")
             if entry not in rebound and not _is_numeric(_kind(entry, value)):
-                unchanged.add(Slot(entry.container(), entry.key, entry.key))
+                yield from keeps_value(Slot(entry.container(), entry.key, entry.key))
+
+    def __str__(self) -> str:
+        options = (
+            f"{entry.key} is {kind}"
+            for entry, kind in self._kinds.items()
+            if entry.section == "group" and not _is_numeric(kind)
+        )
+        name = type(self.optimizer).__name__
+        return ", ".join([f"{name} has the same parameters and entries", *dict.fromkeys(options)])
+
+
+def optimizer_guards(program: Program) -> list[OptimizerGuard]:
+    return [guard for guard in program.guards if isinstance(guard, OptimizerGuard)]

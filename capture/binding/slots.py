@@ -1,157 +1,143 @@
-"""Rebindable places in Python objects, and a fast check that many of them are unchanged."""
+"""Reads Python containers without running their code, and checks many slots of them at once."""
 
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
 from itertools import compress, repeat
 from operator import attrgetter, getitem, is_, ne
 from types import CellType, MemberDescriptorType
 from typing import Any
 
+from ...ir.program.guards import Guard, HasLength, Holds, first_violation, length_of
+from ...ir.program.origins import MISSING, Leaves, Slot, builtin_base
 from ..internals import dict_version
 
-
-class _Missing:
-    def __repr__(self) -> str:
-        return "nothing"
-
-
-MISSING: Any = _Missing()
 _CELL = "cell_contents"
 _cell_contents = attrgetter(_CELL)
-
-
-class MismatchError(Exception):
-    """A captured graph does not fit this call, for the given reason. Nothing has been changed."""
+_UNSUBCLASSED = (dict, OrderedDict, list, deque, set)
 
 
 def contents(container: Any) -> dict[Any, Any]:
-    """A shallow copy of a dict, a collection, a cell, a class or an object's `__slots__`."""
-    if isinstance(container, dict):
-        return dict.copy(container)
+    """A shallow copy of a dict, a collection, a cell, a class or an object's `__slots__`.
+
+    It holds what is stored. A subclass's own methods may compute something else, or import a whole
+    library, as those of Hugging Face's lazy tables do, so none of them is called.
+    """
+    if type(container) is dict:
+        return container.copy()
+    if (base := builtin_base(container)) is not None:
+        is_keyed = issubclass(base, dict)
+        return dict(base.items(container) if is_keyed else enumerate(base.__iter__(container)))
     if isinstance(container, type):
         return dict(vars(container))
     if isinstance(container, CellType):
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError):  # The variable is unset.
             return {_CELL: container.cell_contents}
         return {}
-    if isinstance(container, list | set) or type(container).__name__ == "deque":
-        return dict(enumerate(list(container)))
-    members = (item for cls in type(container).__mro__ for item in vars(cls).items())
-    names = [name for name, member in members if isinstance(member, MemberDescriptorType)]
-    return {name: getattr(container, name) for name in names if hasattr(container, name)}
+    found: dict[str, Any] = {}
+    for name, member in (item for cls in type(container).__mro__ for item in vars(cls).items()):
+        if isinstance(member, MemberDescriptorType):
+            with contextlib.suppress(AttributeError):
+                found.setdefault(name, member.__get__(container))
+    return found
 
 
-@dataclass(frozen=True, eq=False)
-class Slot:
-    container: Any
-    key: Any
-    label: str
+def keeps_length(container: Any, label: str) -> Guard:
+    return HasLength(container, length_of(container), label)
 
-    def get(self) -> Any:
-        try:
-            if isinstance(self.container, dict):
-                return dict.get(self.container, self.key, MISSING)
-            if isinstance(self.key, int):
-                return self.container[self.key]
-            if isinstance(self.container, type):
-                return vars(self.container).get(self.key, MISSING)
-            return getattr(self.container, self.key)
-        except (IndexError, AttributeError, ValueError):
-            return MISSING
 
-    def set(self, value: Any) -> None:
-        if isinstance(self.container, dict | list):
-            if value is not MISSING:
-                self.container[self.key] = value
-            elif self.get() is not MISSING:
-                del self.container[self.key]
-            return
-        base: Any = type if isinstance(self.container, type) else object
-        if value is not MISSING:
-            base.__setattr__(self.container, self.key, value)
-        elif self.get() is not MISSING:
-            base.__delattr__(self.container, self.key)
+def keeps_value(slot: Slot) -> Iterator[Guard]:
+    """The guards that it holds what it does now. In a list, an insertion would move it."""
+    if isinstance(slot.container, list):
+        yield keeps_length(slot.container, slot.label.rpartition("[")[0])
+    yield Holds(slot, slot.fetch())
+
+
+def keeps_contents(container: Any, label: str) -> Iterator[Guard]:
+    yield keeps_length(container, label)
+    for key, value in contents(container).items():
+        yield Holds(Slot(container, key, label), value)
 
 
 class _Group:
-    """Slots that are read in the same way, and what each has to hold."""
+    """Slots that are read in the same way, as parallel lists for `map`."""
 
-    __slots__ = ("containers", "expected", "keys", "slots")
+    __slots__ = ("containers", "expected", "guards", "keys")
 
     def __init__(self) -> None:
-        self.slots: list[Slot] = []
+        self.guards: list[Holds] = []
         self.containers: list[Any] = []
         self.keys: list[Any] = []
         self.expected: list[Any] = []
 
-    def add(self, slot: Slot) -> None:
-        self.slots.append(slot)
-        self.containers.append(slot.container)
-        self.keys.append(slot.key)
-        self.expected.append(slot.get())
+    def add(self, guard: Holds) -> None:
+        self.guards.append(guard)
+        self.containers.append(guard.slot.container)
+        self.keys.append(guard.slot.key)
+        self.expected.append(guard.expected)
 
-    def require(self) -> None:
-        for index, (slot, old) in enumerate(zip(self.slots, self.expected, strict=True)):
-            new = slot.get()
-            if new is old:
-                continue
-            if not (_is_plain(old) and _is_plain(new)):
-                raise MismatchError(f"{slot.label} was replaced")
-            if repr(new) != repr(old):
-                raise MismatchError(f"{slot.label} changed from {old!r} to {new!r}")
-            self.expected[index] = new
+    def violation(self) -> str | None:
+        for index, guard in enumerate(self.guards):
+            found = guard.slot.fetch()
+            if (problem := guard.violation_by(found)) is not None:
+                return problem
+            self.expected[index] = found  # An equal number, so that `is` finds it next time.
+        return None
 
 
-class Unchanged:
-    """Slots and container sizes, as they are when added. `holds` runs almost wholly in C.
+class Unchanged(Guard):
+    """Many `Holds` and `HasLength` guards, checked almost wholly in C.
 
-    Nearly all lie in dicts, and a dict is looked into only if its version has changed.
+    Nearly all slots lie in dicts, and a dict is looked into only if its version has changed.
     """
 
-    def __init__(self) -> None:
-        self._sizes: dict[int, tuple[Any, int, str]] = {}
-        """By id: the container, its size and its label."""
+    def __init__(self, guards: Iterable[Guard]) -> None:
+        self._lengths: dict[int, HasLength] = {}
+        """By the id of their container."""
         self._empty: list[Any] = []
         self._sized: list[Any] = []
-        self._lengths: list[int] = []
+        self._sizes: list[int] = []
         self._dicts: list[dict[Any, Any]] = []
         self._versions: list[int] = []
-        """At which each of `_dicts` was last found to hold."""
+        """The version at which each of `_dicts` was last found unchanged."""
         self._in_dicts: dict[int, _Group] = {}
-        self._in_lists, self._in_cells, self._elsewhere = _Group(), _Group(), _Group()
+        self._in_lists, self._in_cells = _Group(), _Group()
+        self._others: list[Guard] = []
+        for guard in guards:
+            if isinstance(guard, Holds):
+                self._add_slot(guard)
+            elif not isinstance(guard, HasLength):
+                self._others.append(guard)
+            elif self._lengths.setdefault(id(guard.container), guard) is guard:
+                self._add_length(guard)
 
-    def add(self, slot: Slot) -> None:
-        container = slot.container
+    def _add_slot(self, guard: Holds) -> None:
+        container = guard.slot.container
         if isinstance(container, dict):
-            self._watch(container).add(slot)
-        elif isinstance(container, list):
-            self.add_size(container, slot.label.rpartition("[")[0])
-            self._in_lists.add(slot)
-        elif isinstance(container, CellType) and slot.get() is not MISSING:
-            self._in_cells.add(slot)
+            self._group_of(container).add(guard)
+        elif type(container) is list and id(container) in self._lengths:
+            self._in_lists.add(guard)
+        elif isinstance(container, CellType) and guard.expected is not MISSING:
+            self._in_cells.add(guard)
         else:
-            self._elsewhere.add(slot)
+            self._others.append(guard)
 
-    def add_size(self, container: Any, label: str) -> None:
-        if id(container) in self._sizes:
-            return
-        self._sizes[id(container)] = container, len(container), label
-        if not container:
-            self._empty.append(container)
-        elif isinstance(container, dict):
-            self._watch(container)
-        else:
+    def _add_length(self, guard: HasLength) -> None:
+        container = guard.container
+        # An empty dict is not left to its version, which `update` can fail to change.
+        if guard.length and isinstance(container, dict):
+            self._group_of(container)
+        elif type(container) not in _UNSUBCLASSED:
+            self._others.append(guard)
+        elif guard.length:
             self._sized.append(container)
-            self._lengths.append(len(container))
+            self._sizes.append(guard.length)
+        else:
+            self._empty.append(container)
 
-    def add_all(self, container: Any, label: str) -> None:
-        self.add_size(container, label)
-        for key in contents(container):
-            self.add(Slot(container, key, label))
-
-    def _watch(self, table: dict[Any, Any]) -> _Group:
+    def _group_of(self, table: dict[Any, Any]) -> _Group:
         if id(table) not in self._in_dicts:
             self._in_dicts[id(table)] = _Group()
             self._dicts.append(table)
@@ -159,6 +145,7 @@ class Unchanged:
         return self._in_dicts[id(table)]
 
     def holds(self) -> bool:
+        """Stricter than `violation`: a number that was replaced by an equal one is a change."""
         if any(self._empty):
             return False
         versions = [*map(dict_version, self._dicts)]
@@ -167,38 +154,37 @@ class Unchanged:
             if not all(map(self._dict_holds, changed)):
                 return False
             self._versions = versions
-        lists, cells, elsewhere = self._in_lists, self._in_cells, self._elsewhere
+        lists, cells = self._in_lists, self._in_cells
         if self._sized and not (
-            [*map(len, self._sized)] == self._lengths
+            [*map(len, self._sized)] == self._sizes
             and all(map(is_, map(getitem, lists.containers, lists.keys), lists.expected))
         ):
             return False
         try:
-            if cells.slots and not all(
+            if cells.guards and not all(
                 map(is_, map(_cell_contents, cells.containers), cells.expected)
             ):
                 return False
         except ValueError:  # The variable was deleted.
             return False
-        return not elsewhere.slots or all(
-            map(is_, map(Slot.get, elsewhere.slots), elsewhere.expected)
-        )
+        return not self._others or first_violation(self._others) is None
 
     def _dict_holds(self, table: dict[Any, Any]) -> bool:
-        group, sized = self._in_dicts[id(table)], self._sizes.get(id(table))
+        group, length = self._in_dicts[id(table)], self._lengths.get(id(table))
+        if length is not None and dict.__len__(table) != length.length:
+            return False
         found = map(dict.get, group.containers, group.keys, repeat(MISSING))
-        return (sized is None or len(table) == sized[1]) and all(map(is_, found, group.expected))
+        return all(map(is_, found, group.expected))
 
-    def require(self) -> None:
-        """Raises MismatchError, naming the first change. An equal number or string is no change."""
-        for group in (*self._in_dicts.values(), self._in_lists, self._in_cells, self._elsewhere):
-            group.require()
-        for container, size, label in self._sizes.values():
-            if len(container) != size:
-                raise MismatchError(f"{label} changed from {size} entries to {len(container)}")
+    def violation(self, leaves: Leaves = ()) -> str | None:
+        if self.holds():
+            return None
+        problems = filter(None, map(_Group.violation, self._groups()))
+        return next(problems, None) or first_violation([*self._others, *self._lengths.values()])
 
+    def _groups(self) -> list[_Group]:
+        return [*self._in_dicts.values(), self._in_lists, self._in_cells]
 
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, int | float | str)
+    def __str__(self) -> str:
+        slots = (guard for group in self._groups() for guard in group.guards)
+        return " and ".join(map(str, {*slots, *self._others, *self._lengths.values()}))

@@ -12,48 +12,53 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ir.program.effects import Store
+from ...ir.program.guards import Guard, MismatchError
+from ...ir.program.origins import Entry, GradOf, IsFirstStep, NumberOrigin, OptimizerNumber
+from ...ir.program.program import Program
+from ...ir.program.tensors import TensorInput
 from ...ir.types import FLOAT64
 from .. import internals
 from .aliasing import Located, SpanIndex, extent_of, overlaps, span_of
-from .captured import CapturedGraph
 from .executable import Executable
-from .guards import form_of
-from .origins import GradOf, IsFirstStep, OptimizerNumber, Seed
-from .slots import MismatchError, Unchanged
+from .guards import form_of, require_metadata
+from .optimizers import OptimizerGuard, optimizer_guards
+from .slots import Unchanged
 
 _data_ptr = internals.TensorBase.data_ptr
 
 
-def is_buffered_gradient(tensor: Any) -> bool:
+def _is_buffered_gradient(tensor: TensorInput) -> bool:
     return isinstance(tensor.origin, GradOf) and not tensor.per_call
 
 
-class Names:
-    """The state and the numbers, looked up. Stale once the user has replaced any of them."""
+class ResolvedState:
+    """The state's tensors and the numbers' tables, looked up. Stale once any has been replaced."""
 
-    def __init__(self, captured: CapturedGraph) -> None:
-        assumptions = captured.assumptions
-        self._unchanged = Unchanged()
-        for guard in assumptions.optimizers:
-            with torch.inference_mode(False):
-                guard.match()
-            guard.watch(self._unchanged, assumptions.rebound_entries)
+    def __init__(self, program: Program) -> None:
+        optimizers, watched = optimizer_guards(program), list[Guard]()
+        stores = (effect.target for effect in program.effects if isinstance(effect, Store))
+        rebound = {target for target in stores if isinstance(target, Entry)}
+        for guard in optimizers:
+            guard.begin_step()
+            watched += guard.while_unchanged(rebound)
+        self._unchanged = Unchanged(watched)
         self.tensors: dict[int, Tensor] = {}
-        for index, tensor in enumerate(captured.tensors):
-            if not tensor.per_call and not is_buffered_gradient(tensor):
+        for index, tensor in enumerate(program.tensors):
+            if not tensor.per_call and not _is_buffered_gradient(tensor):
                 self.tensors[index] = tensor.origin.fetch(())
-                tensor.traits.require(self.tensors[index], tensor.name)
+                require_metadata(self.tensors[index], tensor.metadata, tensor.name)
         self._listed = list(self.tensors.values())
         self._same_metadata = internals.metadata_check(self._listed)
-        self._readers = [_reader(number) for number in captured.numbers]
-        self._types = [float if number.dtype == FLOAT64 else int for number in captured.numbers]
+        self._readers = [_reader(number, optimizers) for number in program.numbers]
+        self._types = [float if number.dtype == FLOAT64 else int for number in program.numbers]
         self._checked_types: Sequence[type] = self._types
 
-    def hold(self) -> bool:
+    def is_current(self) -> bool:
         return self._unchanged.holds() and self._same_metadata(*self._listed)
 
-    def are_in_use(self) -> bool:
-        """Unlike `hold`, this does not depend on the caller's grad mode or autocast."""
+    def is_in_use(self) -> bool:
+        """Unlike `is_current`, this does not depend on the caller's grad mode or autocast."""
         return self._unchanged.holds()
 
     def numbers(self) -> list[Any]:
@@ -76,33 +81,37 @@ class Names:
         return [wanted(value) for value, wanted in zip(values, self._types, strict=True)]
 
 
-def _reader(number: OptimizerNumber | IsFirstStep | Seed) -> tuple[Any, Any, int | None]:
+def _reader(
+    number: NumberOrigin, optimizers: Sequence[OptimizerGuard]
+) -> tuple[Any, Any, int | None]:
+    """The table that holds the number, its key there, and its position if that is a tuple."""
     if isinstance(number, OptimizerNumber):
         return number.entry.container(), number.entry.key, number.item
     if isinstance(number, IsFirstStep):
-        return vars(number.guard), "is_first_step", None
+        guard = next(x for x in optimizers if x.optimizer is number.optimizer)
+        return vars(guard), "is_first_step", None
     return [0], 0, None  # The seed is drawn last, when the call is sure to run.
 
 
 class StateLayout:
     """Which of a graph's tensors play which part, by their indices."""
 
-    def __init__(self, captured: CapturedGraph) -> None:
-        self.inputs = inputs = captured.tensors
+    def __init__(self, program: Program) -> None:
+        self.inputs = inputs = program.tensors
         state = {i: x for i, x in enumerate(inputs) if not x.per_call}
-        self.gradients = [i for i, x in state.items() if is_buffered_gradient(x)]
-        self.gradient_forms = [inputs[i].traits[:3] for i in self.gradients]
-        self.named = [i for i, x in state.items() if not is_buffered_gradient(x)]
+        self.gradients = [i for i, x in state.items() if _is_buffered_gradient(x)]
+        self.gradient_forms = [inputs[i].metadata[:3] for i in self.gradients]
+        self.named = [i for i, x in state.items() if not _is_buffered_gradient(x)]
         self.bound = [i for i, x in state.items() if x.in_graph]
         self.orders = [inputs[i].order for i in self.bound]
         self.written = [i for i in self.bound if inputs[i].written]
         self.located = [i for i, x in state.items() if not x.fresh]
         """Those that may share memory with another."""
         self.are_written = [inputs[i].written for i in self.located]
-        self.overlaps = {x for x in captured.assumptions.overlaps if {*x[:2]} <= state.keys()}
+        self.overlaps = {x for x in program.overlaps if {*x[:2]} <= state.keys()}
 
 
-class Memory:
+class BoundState:
     """The state, handed to the back end. Stale once any of it has moved."""
 
     def __init__(
@@ -112,7 +121,8 @@ class Memory:
         self.gradients = self._pick(layout.gradients)
         if [*map(form_of, self.gradients)] != layout.gradient_forms:
             for index in layout.gradients:
-                layout.inputs[index].traits.require(state[index], layout.inputs[index].name)
+                assumed = layout.inputs[index]
+                require_metadata(state[index], assumed.metadata, assumed.name)
         located = self._pick(layout.located)
         starts, ends = _bounds(located)
         are_apart = all(map(le, sorted(ends), sorted(starts)[1:]))
@@ -157,7 +167,7 @@ class Memory:
         return False
 
     def holds(self, gradients: list[Tensor]) -> bool:
-        """`GradientMemory` gives the same list again only while nothing in it has changed."""
+        """Whether it is still valid. `GradientMemory` repeats a list only if that is unchanged."""
         if gradients is not self.gradients:
             if not (
                 all(map(is_, gradients, self.gradients))

@@ -1,4 +1,4 @@
-"""Nested arguments and results."""
+"""Opens the user's containers, and flattens a call into its tensors and its structure."""
 
 from __future__ import annotations
 
@@ -15,16 +15,27 @@ import torch
 from torch import Tensor, nn
 
 from ...ir.errors import CaptureError
+from ...ir.program.origins import builtin_base
+from ...ir.program.signature import Structure
+from ...ir.program.trees import (
+    ArrayArgument,
+    Constant,
+    Container,
+    Identical,
+    Spelled,
+    TensorArgument,
+    TensorAt,
+    Tree,
+)
 from .. import internals
 from ..context import StandIn, outside_scope
 from ..frames import user_source
-from .slots import MISSING, MismatchError
+from .slots import contents
 
 _BY_VALUE = (
     *(type(None), int, str, bytes, range, slice, frozenset, enum.Enum, pathlib.PurePath),
     *(torch.dtype, torch.device, torch.Size, torch.memory_format, types.MethodType),
 )
-_KINDS = {"tensor": "a tensor", "array": "a NumPy array", "container": "a container"}
 _RECORDS = (types.SimpleNamespace, collections.UserDict)
 
 
@@ -65,9 +76,10 @@ def split_object(value: Any) -> Branch:
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
     names = tuple(dict.fromkeys([*(x.name for x in fields), *getattr(value, "__dict__", ())]))
     children = [getattr(value, name, None) for name in names]
-    base = next((base for base in (dict, list) if isinstance(value, base)), None)
+    base = builtin_base(value) if isinstance(value, dict | list) else None
     if base is not None:
-        children.append(base(value))
+        stored = contents(value)
+        children.append([*stored.values()] if base is list else stored)
     cls = type(value)
     native: Any = (
         types.SimpleNamespace if isinstance(value, types.SimpleNamespace) else base or object
@@ -77,24 +89,14 @@ def split_object(value: Any) -> Branch:
         fresh = native.__new__(cls)
         for name, item in zip(names, items, strict=False):
             object.__setattr__(fresh, name, item)
-        if base is not None:
-            base.__init__(fresh, items[-1])
+        if base is list:
+            list.extend(fresh, items[-1])
+        elif base is not None:
+            for key, item in items[-1].items():
+                base.__setitem__(fresh, key, item)
         return fresh
 
     return Branch((cls, names), children, rebuild)
-
-
-class _Identity:
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.value is other.value
-
-    def __repr__(self) -> str:
-        if self.value is MISSING:
-            return "nothing"
-        return f"the {type(self.value).__name__} at {id(self.value):#x}"
 
 
 class Flattened:
@@ -109,26 +111,27 @@ class Flattened:
         self.objects: list[Any] = []
         """The arguments that are compared by identity."""
         self._positions: Any = {}
-        """By a tensor's id. None until it is needed, after `of_tensors`."""
+        """Each tensor's position, by its id. `of_tensors` leaves it None, to save the time."""
         describe = self.describe
-        self.structure = (
+        self.structure: Structure = (
             [*map(describe, args)],
             [(name, describe(x)) for name, x in kwargs.items()] if kwargs else [],
         )
 
     @staticmethod
     def of_tensors(tensors: list[Tensor], structure: Any, strides: list[Any]) -> Flattened:
-        """For arguments that are just these distinct tensors. Only a fork can be added to."""
+        """A call whose arguments are these distinct tensors. `fork` it before `describe`."""
         call = _new(Flattened)
         call.tensors, call.structure, call.strides = tensors, structure, strides
         call.containers, call.objects, call._positions = [], [], None
         return call
 
-    def describe(self, value: Any) -> tuple[Any, ...]:
+    def describe(self, value: Any) -> Tree:
+        """Its tree in a signature. Adds the tensors and containers in it to those of the call."""
         if isinstance(value, Tensor):
             position = self._positions.setdefault(id(value), len(self.tensors))
             if position < len(self.tensors):
-                return "alias", position
+                return TensorAt(position)
             extras = None
             if (
                 type(value) is not Tensor
@@ -142,20 +145,21 @@ class Flattened:
             self.tensors.append(value)
             self.strides.append(value.stride())
             autograd = value.requires_grad and (value.is_leaf, internals.has_hooks(value))
-            return "tensor", value.shape, value.dtype, value.device, autograd, extras
+            fields = position, value.shape, value.dtype, value.device, autograd, extras
+            return _node(TensorArgument, fields)
         if isinstance(value, _BY_VALUE):
-            return "value", type(value), value
+            return _node(Constant, (type(value), value))
         if isinstance(value, float | complex | np.generic):
-            return "value", type(value), _Spelled(repr(value))  # Tells -0.0 from 0.0; NaN is NaN.
+            return Spelled(type(value), repr(value))
         if isinstance(value, np.ndarray):
-            return "array", value.dtype, value.shape, value.tobytes()
+            return ArrayArgument(value.dtype, value.shape, value.tobytes())
         if isinstance(value, set):
-            return "value", set, frozenset(value)
+            return Constant(set, frozenset(value))
         if (branch := split(value)) is not None:
             self.containers.append(value)
-            return "container", branch.kind, [*map(self.describe, branch.children)]
+            return _node(Container, (branch.kind, [*map(self.describe, branch.children)], None))
         self.objects.append(value)
-        return "value", type(value), _Identity(value)
+        return Identical(value)
 
     def position(self, tensor: Tensor) -> int:
         return (self._positions or self._listed_positions())[id(tensor)]
@@ -164,18 +168,15 @@ class Flattened:
         return {id(tensor): position for position, tensor in enumerate(self.tensors)}
 
     def fork(self) -> Flattened:
-        """A copy to which more can be added."""
+        """A copy that `describe` can add to, since the next variant may need the original."""
         other = Flattened.of_tensors([*self.tensors], self.structure, [*self.strides])
         other.containers, other.objects = [*self.containers], [*self.objects]
         other._positions = self._listed_positions()
         return other
 
 
-class _Spelled(str):
-    __repr__ = str.__str__
-
-
 _STRIDED, _new = torch.strided, object.__new__
+_node = tuple.__new__  # Twice as fast as a NamedTuple's own constructor, which is Python code.
 
 
 def require_plain(tensor: Tensor) -> None:
@@ -220,46 +221,3 @@ def map_leaves(
     rebuilt = branch.rebuild([map_leaves(x, change, containers) for x in branch.children])
     containers[position] = rebuilt
     return rebuilt
-
-
-def difference(label: str, old: tuple[Any, ...], new: tuple[Any, ...]) -> str | None:
-    """Names the first difference between two results of `describe`."""
-    if old == new:
-        return None
-    if "alias" in (old[0], new[0]):
-        return f"{label} is now {'' if new[0] == 'alias' else 'not '}the same tensor as another"
-    if old[0] == new[0] == "tensor":
-        for name, a, b in zip(("shape", "dtype", "device"), old[1:], new[1:], strict=False):
-            if a != b:
-                a, b = (tuple(x) if name == "shape" else x for x in (a, b))
-                return f"the {name} of {label} changed from {a} to {b}"
-        if old[4] == new[4]:
-            return f"the class or the attributes of {label} changed"
-        return f"requires_grad, the history or the hooks of {label} changed"
-    if old[0] == new[0] == "container":
-        if old[1] != new[1] or len(old[2]) != len(new[2]):
-            return f"the type, keys or length of {label} changed"
-        pairs = enumerate(zip(old[2], new[2], strict=True))
-        return next(filter(None, (difference(f"{label}[{i}]", *pair) for i, pair in pairs)))
-    a, b = (repr(x[2]) if x[0] == "value" else _KINDS[x[0]] for x in (old, new))
-    return f"{label} changed" if old[0] == new[0] == "array" else f"{label} changed from {a} to {b}"
-
-
-class ArgumentMismatchError(MismatchError):
-    """Takes the old and the new structure. Worded only if asked, as most lead to another graph."""
-
-    def __str__(self) -> str:
-        return argument_difference(*self.args)
-
-
-def argument_difference(old: Any, new: Any) -> str:
-    (old_args, old_kwargs), (new_args, new_kwargs) = old, new
-    if len(old_args) != len(new_args):
-        return f"the number of arguments changed from {len(old_args)} to {len(new_args)}"
-    old_names, new_names = ([name for name, _ in kwargs] for kwargs in (old_kwargs, new_kwargs))
-    if old_names != new_names:
-        return f"the keyword arguments changed from {old_names} to {new_names}"
-    pairs = zip(
-        [*enumerate(old_args), *old_kwargs], [*enumerate(new_args), *new_kwargs], strict=True
-    )
-    return next(filter(None, (difference(f"argument {key!r}", a, b) for (key, a), (_, b) in pairs)))

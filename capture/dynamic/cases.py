@@ -6,6 +6,7 @@ import functools
 import logging
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ...ir.errors import CaptureError, GuardError, WholestepWarning
@@ -14,12 +15,13 @@ from ...ir.passes.bind_dims import with_sizes
 from ...ir.sizes import named_dim
 from ...ir.sizes.dimensions import Constraint, Dimensions, NamedAxis
 from ...ir.sizes.expressions import compute
+from ..binding.captured import CapturedGraph
 from ..binding.trees import Flattened
 from ..frames import raised_at, user_source
 from ..function import capture_call
 from ..shapes.named_sizes import NamedSizes
 from .declaration import Declaration, named_axes
-from .graph import Case, DynamicGraph
+from .graph import DynamicGraph, dimensions_of
 
 logger = logging.getLogger("wholestep")
 MAX_CASES = 16
@@ -58,9 +60,9 @@ class _Search:
         self, record: Callable[[NamedSizes], Any], axes: list[NamedAxis], call: Flattened
     ) -> None:
         self._record, self._axes, self._call = record, axes, call
-        self._cases: list[Case] = []
+        self._cases: list[CapturedGraph] = []
 
-    def cases(self, example: dict[str, int]) -> list[Case]:
+    def cases(self, example: dict[str, int]) -> list[CapturedGraph]:
         # PyTorch treats a size of 1 specially, so first record the general case at size 2.
         if 1 in example.values():
             self._try({name: max(size, 2) for name, size in example.items()})
@@ -68,14 +70,14 @@ class _Search:
             self._cases.append(self._for_example(example))
         for case in self._cases:  # `_try` appends to this list as it goes.
             for name in example:
-                one, two = ({**case.dimensions.example, name: size} for size in (1, 2))
-                is_about_one = not case.dimensions.broken(two) and not self._serves(one)
+                one, two = ({**dimensions_of(case).example, name: size} for size in (1, 2))
+                is_about_one = not dimensions_of(case).broken(two) and not self._serves(one)
                 if is_about_one and len(self._cases) < MAX_CASES:
                     self._try(one)
         return self._cases
 
     def _serves(self, sizes: Mapping[str, int]) -> bool:
-        return any(not case.dimensions.broken(sizes) for case in self._cases)
+        return any(not dimensions_of(case).broken(sizes) for case in self._cases)
 
     def _try(self, sizes: dict[str, int]) -> None:
         """Records at sizes that the user did not give, so an error only means one case fewer."""
@@ -84,7 +86,7 @@ class _Search:
         except Exception as error:
             logger.info("no capture for %s: %s", sizes, error)
 
-    def _for_example(self, sizes: dict[str, int]) -> Case:
+    def _for_example(self, sizes: dict[str, int]) -> CapturedGraph:
         """Records at the example's sizes. If a named size raises, fixes it and tries again."""
         try:
             return self._case(sizes)
@@ -107,16 +109,15 @@ class _Search:
         fixed: Collection[str] = (),
         cause: str = "",
         source: Any = None,
-    ) -> Case:
+    ) -> CapturedGraph:
         given = {name: ("", None) for name, size in sizes.items() if size == 1}
         given = dict.fromkeys(fixed, (f"a named size raised: {cause}", source)) | given
         named = NamedSizes(self._axes, sizes, given)
         captured = self._record(named)
-        writes = any(x.written and x.per_call for x in captured.tensors)
-        captured.assumptions.views_arguments |= writes or named.layout_matters
-        if captured.assumptions.views_arguments and not all(
-            Geometry.of(self._call.tensors[position]).is_dense() for position in named.views
-        ):
+        program, views = captured.program, named.views
+        writes = any(x.written and x.per_call for x in program.tensors)
+        needs_strides = program.signature.needs_strides or writes or named.layout_matters
+        if needs_strides and not all(Geometry.of(self._call.tensors[x]).is_dense() for x in views):
             raise CaptureError("the step writes to or returns a view of an argument that has gaps")
         constraints = [
             Constraint(compute("eq", named_dim(name, sizes[name]), sizes[name]), where, why)
@@ -124,13 +125,22 @@ class _Search:
         ]
         constraints += map(Constraint._make, ((*x, "") for x in named.facts.constraints.items()))
         with_sizes(captured.ir, sizes)
-        return Case(captured, Dimensions(self._axes, sizes, constraints), named.views)
+        shapes = {position: view.shape for position, view in views.items()}
+        signature = program.signature.with_shapes(lambda x: shapes.get(x.position, x.shape))
+        strides = [views[i].strides if i in views else x for i, x in enumerate(signature.strides)]
+        signature = replace(signature, strides=strides, needs_strides=needs_strides)
+        dimensions = Dimensions(self._axes, sizes, constraints)
+        return replace(
+            captured, program=replace(program, signature=signature, dimensions=dimensions)
+        )
 
 
-def _warn_if_fixed(cases: list[Case], example: dict[str, int]) -> None:
+def _warn_if_fixed(cases: list[CapturedGraph], example: dict[str, int]) -> None:
     for name, size in example.items():
         others = {1, 2, size - 1, size + 1, size + 2, size * 2, size * 3} - {0, size}
-        broken = [case.dimensions.broken({**example, name: n}) for case in cases for n in others]
+        broken = [
+            dimensions_of(case).broken({**example, name: n}) for case in cases for n in others
+        ]
         if all(broken) and all(x.condition.names == {name} for x, *_ in broken):
             warnings.warn(
                 f"the dimension '{name}' can only be {size}: capture assumed {broken[-1][0]}.",

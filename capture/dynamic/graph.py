@@ -2,124 +2,68 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import replace
 
-import torch
-
-from ...ir.errors import GuardError, InvalidGraphError
-from ...ir.ops.strided import Geometry
+from ...ir.errors import GuardError
 from ...ir.passes import bind_dims
-from ...ir.sizes import bind
-from ...ir.sizes.dimensions import Dimensions, choose, describe
+from ...ir.program.guards import InModes, MismatchError, require
+from ...ir.program.program import invalid_sizes_refused
+from ...ir.program.signature import ArgumentMismatchError
+from ...ir.sizes.dimensions import Dimensions, choose
 from ..autodiff.captured import DifferentiableGraph
 from ..binding.captured import CapturedGraph
-from ..binding.guards import ambient_modes, mode_difference
-from ..binding.slots import MismatchError
-from ..binding.trees import Flattened, argument_difference
+from ..binding.trees import Flattened
 
 
-@dataclass(frozen=True, eq=False)
-class Case:
-    """One recording, and the sizes that it is right for."""
-
-    captured: CapturedGraph
-    dimensions: Dimensions
-    views: Mapping[int, Geometry]
-    """How it takes the arguments with named axes to lie in memory, by position."""
-
-    def arguments(self, sizes: Mapping[str, int]) -> Any:
-        """The structure of a call at these sizes."""
-        positions = itertools.count()
-
-        def resized(entry: Any) -> Any:
-            if entry[0] == "container":
-                return *entry[:2], list(map(resized, entry[2])), *entry[3:]
-            if entry[0] == "tensor" and (view := self.views.get(next(positions))):
-                return entry[0], torch.Size(bind(view.shape, sizes)), *entry[2:]
-            return entry
-
-        args, kwargs = self.captured.assumptions.arguments
-        return list(map(resized, args)), [(name, resized(entry)) for name, entry in kwargs]
-
-    def bind(self, sizes: Mapping[str, int]) -> CapturedGraph:
-        captured, assumed = self.captured, self.captured.assumptions
-        if isinstance(captured, DifferentiableGraph):
-            backward = replace(captured.backward, ir=bind_dims(captured.backward.ir, sizes))
-            captured = replace(captured, backward=backward)
-        strides = [
-            bind(self.views[position].strides, sizes) if position in self.views else fixed
-            for position, fixed in enumerate(assumed.strides)
-        ]
-        return replace(
-            captured,
-            ir=bind_dims(captured.ir, sizes),
-            tensors=[replace(x, traits=bind(x.traits, sizes)) for x in captured.tensors],
-            recipes=[replace(x, view=bind(x.view, sizes)) for x in captured.recipes],
-            assumptions=replace(
-                assumed,
-                arguments=self.arguments(sizes),
-                strides=strides,
-                conditions=bind_dims(assumed.conditions, sizes),
-            ),
-        )
+def dimensions_of(case: CapturedGraph) -> Dimensions:
+    assert case.program.dimensions is not None
+    return case.program.dimensions
 
 
 class DynamicGraph(CapturedGraph):
-    """Its own fields are those of the first case, which is the most general."""
+    """Has a capture for each case of the sizes, and stands for the first, most general, one."""
 
-    def __init__(self, cases: Sequence[Case], example_sizes: Mapping[str, int]) -> None:
-        first = cases[0].captured
-        super().__init__(
-            **{field.name: getattr(first, field.name) for field in fields(CapturedGraph)}
-        )
+    def __init__(self, cases: Sequence[CapturedGraph], example_sizes: Mapping[str, int]) -> None:
+        super().__init__(cases[0].program, cases[0].batched_guards, cases[0].modules)
         self.cases, self.example_sizes = cases, example_sizes
+        self._dimensions = [*map(dimensions_of, cases)]
 
-    def bind(self, sizes: Mapping[str, int]) -> CapturedGraph:
+    def at(self, sizes: Mapping[str, int]) -> CapturedGraph:
         """The static capture for these sizes. Raises GuardError if there is none."""
-        return _bound(self._case_for(sizes), sizes)
-
-    def _case_for(self, sizes: Mapping[str, int]) -> Case:
-        return self.cases[choose([case.dimensions for case in self.cases], sizes)[0]]
-
-    def sizes_of(self, call: Flattened) -> dict[str, int]:
-        try:
-            return self.cases[0].dimensions.sizes([x.shape for x in call.tensors])
-        except GuardError as error:
-            raise MismatchError(str(error).removesuffix(".")) from None
+        return _at(self.cases[choose(self._dimensions, sizes)[0]], sizes)
 
     def fit(self, call: Flattened) -> CapturedGraph:
         """The static capture for this call, or MismatchError. Nothing is compiled in vain."""
-        sizes = self.sizes_of(call)
         try:
-            case = self._case_for(sizes)
-            assumed = case.captured.assumptions
-            if (arguments := case.arguments(sizes)) != call.structure:
-                raise MismatchError(argument_difference(arguments, call.structure))
-            if (modes := ambient_modes()) != assumed.modes:
-                raise MismatchError(mode_difference(assumed.modes, modes))
-            assumed.objects.require()
-            bound = _bound(case, sizes)
+            index, sizes = choose(self._dimensions, [x.shape for x in call.tensors])
+            case = self.cases[index]
+            if (structure := case.program.signature_at(sizes).structure) != call.structure:
+                raise ArgumentMismatchError(structure, call.structure)
+            require(x for x in case.batched_guards if x.is_about_objects or isinstance(x, InModes))
+            static = _at(case, sizes)
         except GuardError as error:
             raise MismatchError(str(error).removesuffix(".")) from None
-        strides = bound.assumptions.strides
-        for position in case.views:
+        signature = static.program.signature
+        strides = list(signature.strides)
+        for position in {axis.position for axis in self._dimensions[index].axes}:
+            # The stride of an axis of size 1 says nothing about where the elements lie.
             tensor = call.tensors[position]
             steps = zip(tensor.shape, tensor.stride(), strides[position], strict=True)
             if all(size == 1 or found == expected for size, found, expected in steps):
                 strides[position] = tensor.stride()
-        if assumed.views_arguments and strides[: len(call.strides)] != call.strides:
+        if signature.needs_strides and strides[: len(call.strides)] != call.strides:
             raise MismatchError("the strides of an argument changed")
-        return bound
+        static.program = replace(static.program, signature=replace(signature, strides=strides))
+        return static
 
     def __str__(self) -> str:
-        return "\n\n".join(f"{case.dimensions}\n{case.captured}".lstrip() for case in self.cases)
+        return "\n\n".join(f"{dimensions_of(case)}\n{case}".lstrip() for case in self.cases)
 
 
-def _bound(case: Case, sizes: Mapping[str, int]) -> CapturedGraph:
-    try:
-        return case.bind(sizes)
-    except InvalidGraphError as error:
-        raise GuardError(f"{describe(sizes)}, for which the graph is not valid: {error}") from None
+def _at(case: CapturedGraph, sizes: Mapping[str, int]) -> CapturedGraph:
+    with invalid_sizes_refused(sizes):
+        static = replace(case, program=case.program.at(sizes))
+        if isinstance(static, DifferentiableGraph):
+            static.backward = replace(static.backward, ir=bind_dims(static.backward.ir, sizes))
+    return static

@@ -10,8 +10,8 @@ from torch.optim import SGD, Optimizer
 
 from ...ir import ops
 from ...ir.errors import CaptureError
+from ...ir.program.origins import Slot
 from ...ir.value import Value, ancestors
-from ..binding.slots import Slot
 from ..context import suspended
 from ..frames import user_source
 from ..internals import SCALER_OPTIMIZER_STATES, SCALER_SETTINGS, STEP_SKIPS_OVERFLOW

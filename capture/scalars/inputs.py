@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ...ir import ops
+from ...ir.program.origins import NumberOrigin, Seed
 from ...ir.value import Value
-from ..binding.origins import NumberOrigin, Seed
 from ..recording.recorder import Recorder
 from .numbers import Number
 

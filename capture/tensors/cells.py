@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ...ir import ops
 from ...ir.errors import CaptureError
+from ...ir.program.origins import Origin
 from ...ir.types import BOOL, UINT8, DType, is_complex, real_dtype
 from ...ir.value import Value
 from .. import geometry
 from ..binding.aliasing import Span, span_of
-from ..binding.origins import Origin
 from ..binding.trees import require_plain
 from ..dtypes import ir_dtype
 from ..frames import user_source

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ...ir import ops
 from ...ir.errors import CaptureError
+from ...ir.program.origins import Origin
 from .. import geometry, internals
 from ..binding.aliasing import Span, SpanIndex
-from ..binding.origins import Origin
 from ..frames import user_source
 from .cells import External
 

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ...ir import ops
 from ...ir.errors import CaptureError
+from ...ir.program.origins import Fixed, Leaf, Origin
 from ...ir.sizes import Size
 from ...ir.source import origin
 from ...ir.value import Value
 from .. import internals
-from ..binding.origins import Fixed, Leaf, Origin
 from ..binding.trees import plain_attributes
 from ..context import CurrentPart, outside_scope, suspended
 from ..dtypes import to_array, torch_dtype

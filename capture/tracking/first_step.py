@@ -17,11 +17,11 @@ from torch.optim import Adam, AdamW
 
 from ...ir import ops
 from ...ir.fingerprint import attr_key
+from ...ir.program.origins import Entry, IsFirstStep, OptimizerNumber, OptimizerTensor
 from ...ir.types import TensorType
 from ...ir.value import Value
 from .. import internals
-from ..binding.optimizers import Entry, TensorSeed, entries, number_type
-from ..binding.origins import IsFirstStep, OptimizerNumber, OptimizerTensor
+from ..binding.optimizers import TensorSeed, entries, number_type
 from ..dtypes import torch_dtype
 from ..scalars import numbers
 from ..tensors.cells import Cell, External
@@ -197,7 +197,7 @@ class _Merger:
             return later
         tracked = self._tracked
         if tracked.first_flag is None:
-            tracked.first_flag = tracked.inputs.add(IsFirstStep(tracked.guard), 1)
+            tracked.first_flag = tracked.inputs.add(IsFirstStep(tracked.optimizer), 1)
         return ops.select(ops.ne(tracked.first_flag.value, 0), first, later)
 
     def _fill(self, value: Value) -> tuple[TensorType, bytes] | None:

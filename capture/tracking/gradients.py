@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from ...ir import ops
+from ...ir.program.origins import GradOf
 from .. import internals
-from ..binding.origins import GradOf
 from ..binding.results import no_backward_error
 from ..geometry import Geometry
 from ..internals import TensorBase

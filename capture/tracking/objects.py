@@ -17,7 +17,9 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..binding.slots import MISSING, Slot, contents
+from ...ir.program.guards import length_of
+from ...ir.program.origins import MISSING, Slot
+from ..binding.slots import contents
 from ..context import active
 from ..frames import Owner, owner_of
 from ..internals import MODULE_TABLES
@@ -205,7 +207,7 @@ class ObjectWatcher:
         elif isinstance(value, PYTHON_GENERATORS):
             self.generators.append((value, python_state(value)))
         elif isinstance(value, _CONTAINERS):
-            if len(value) <= _MAX_ITEMS_WATCHED:
+            if length_of(value) <= _MAX_ITEMS_WATCHED:
                 self._add_table(value, context)
         elif isinstance(value, tuple | frozenset):
             self._link(value, value if len(value) <= _MAX_ITEMS_ENTERED else (), context)
@@ -286,7 +288,7 @@ class ObjectWatcher:
                 getattr(table.container, refill)(table.before.values())
             else:
                 for key, old, _ in changes:
-                    table.slot(key).set(old)
+                    table.slot(key).store((), old)
 
     def is_replayed(self, table: Table, key: Any, old: Any, new: Any) -> bool:
         """Whether a change is one that every call must make, and that capture itself must not."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections import defaultdict, deque
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from types import BuiltinFunctionType, CellType, FunctionType
 from typing import Any
@@ -13,7 +13,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...ir.errors import PythonWriteError
-from ..binding.slots import MISSING, Slot, Unchanged
+from ...ir.program.guards import Guard, length_of
+from ...ir.program.origins import MISSING, Slot
+from ..binding.slots import keeps_length, keeps_value
 from ..frames import user_source
 from ..internals import MODULE_HOOKS, MODULE_TABLES, PARAMETER_TABLE
 from ..tensors.captured import CapturedTensor
@@ -127,11 +129,11 @@ class PythonWrites:
                     pending.append(id(parent))
         return found
 
-    def guard(self, unchanged: Unchanged, used: Iterable[Any]) -> None:
+    def guards(self, used: Iterable[Any]) -> Iterator[Guard]:
         """Guards each reference on a path to a `used` object, and each module attribute read."""
         watcher = self._watcher
         for slot in watcher.also_read:
-            unchanged.add(slot)
+            yield from keeps_value(slot)
         relevant = self._leading_to([*used, *(use.module for use in watcher.modules.values())])
         for table in watcher.tables:
             in_used_module = table.module is not None and id(table.module) in watcher.modules
@@ -143,31 +145,31 @@ class PythonWrites:
             if name or (keys and table.holder is None) or _is_arguments_own(table):
                 if not changed:
                     what = table.label if name in (None, *MODULE_HOOKS) else f"{table.label}.{name}"
-                    unchanged.add_size(table.container, what)
+                    yield keeps_length(table.container, what)
                 keys = list(table.before) if name else keys
             keys += self._read_keys(table)
             if not changed and not name and self._is_settings(table):
-                unchanged.add_size(table.container, table.label)
+                yield keeps_length(table.container, table.label)
                 keys += table.before
             for key in dict.fromkeys(keys):
                 if key not in changed and not isinstance(table.container, set):
-                    unchanged.add(table.slot(key))
+                    yield from keeps_value(table.slot(key))
             if isinstance(table.holder, FunctionType) and table.holder is watcher.function:
-                self._guard_placeholders(unchanged, table, changed)
+                yield from self._placeholder_guards(table, changed)
         for array in watcher.arrays:
             is_small = array.size <= value_guards.MAX_ENTRIES and id(array) not in relevant
             if is_small and self._is_read_by_module(array):
-                unchanged.add(value_guards.keeps_its_contents(array, watcher.labels[id(array)]))
+                yield value_guards.keeps_its_contents(array, watcher.labels[id(array)])
 
-    def _guard_placeholders(self, unchanged: Unchanged, table: Table, changed: set[Any]) -> None:
+    def _placeholder_guards(self, table: Table, changed: set[Any]) -> Iterator[Guard]:
         """Guards the step's numbers and empty containers, which may hold tensors in later calls."""
         for key, value in table.before.items():
             if key in changed or any(x.container is value for x in self._changed):
                 continue
             if type(value) in (int, float):
-                unchanged.add(value_guards.stays_a_number(table.slot(key)))
-            elif isinstance(value, dict | list | deque) and not value:
-                unchanged.add_size(value, table.slot(key).label)
+                yield value_guards.stays_a_number(table.slot(key))
+            elif isinstance(value, dict | list | deque) and not length_of(value):
+                yield keeps_length(value, table.slot(key).label)
 
     def _is_settings(self, table: Table) -> bool:
         """Whether it is a small container, such as a list of loss weights, that a module read."""

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...ir.errors import PythonWriteError
+from ...ir.program.origins import Entry, OptimizerNumber, OptimizerTensor
 from .. import internals
-from ..binding.optimizers import Entry, OptimizerGuard, Seeds, entries, number_type
-from ..binding.origins import OptimizerNumber, OptimizerTensor
+from ..binding.optimizers import OptimizerGuard, Seeds, entries, number_type
 from ..frames import user_source
 from ..scalars import numbers
 from ..scalars.inputs import NumberInputs

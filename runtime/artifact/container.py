@@ -21,7 +21,7 @@ _START = struct.Struct("<8sI")
 _HEADER = struct.Struct("<16sQ")
 _CHECKSUM = struct.Struct("<I")
 _END = "end"
-# Checked while it is still in the processor's cache.
+# Small enough that each piece is checksummed while it is still in the processor's cache.
 _PIECE = 1 << 20
 
 
@@ -32,7 +32,7 @@ class Section(NamedTuple):
 
 
 def require_writable(path: str) -> None:
-    """For before long work. Writing may still fail."""
+    """Fails early, before long work, for a path that cannot be written."""
     target = os.path.realpath(path)
     if os.path.exists(target) and not os.path.isfile(target):
         raise ArtifactError(f"cannot write {path}: it is not a regular file. Name a file.")
@@ -103,7 +103,7 @@ class SectionReader:
         return data
 
     def pieces(self) -> Iterator[bytes]:
-        """The rest, and then `finish`."""
+        """Yields the rest of the section, and then calls `finish`."""
         while self.remaining:
             yield self.read(min(self.remaining, _PIECE))
         expect(
@@ -117,7 +117,7 @@ class SectionReader:
 
 
 class Container:
-    """An open file. Its outline is checked first, so that a cut is found at once."""
+    """An open file. Its outline is checked first, so that truncation is found at once."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, length = file, os.fstat(file.fileno()).st_size

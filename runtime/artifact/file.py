@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
 from ...ir.errors import ArtifactError, InvalidGraphError, WholestepError
-from ...ir.graph import Graph
 from ...ir.program.file_form import manifest
 from ...ir.program.file_form.contents import Contents
 from ...ir.program.file_form.text import (
@@ -23,6 +22,7 @@ from ...ir.program.file_form.text import (
     label,
     parse,
 )
+from ...ir.program.program import Program
 from ...ir.types import Array
 from . import weights
 from .container import Container, Section, write_sections
@@ -42,8 +42,8 @@ class Code(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Artifact:
     contents: Contents
-    graph: Graph
-    """At the traced sizes."""
+    traced: Program
+    """The program at the sizes that were traced."""
     version: int
     written_by: str
     code: Sequence[Code]
@@ -53,7 +53,7 @@ class Artifact:
 
 @contextlib.contextmanager
 def faults_reported(doing: str, remedy: str = "") -> Iterator[None]:
-    """Data of the wrong form can make the code that takes it raise anything at all."""
+    """Turns any exception into an ArtifactError, since a malformed file can cause any."""
     try:
         yield
     except OSError as error:
@@ -73,7 +73,7 @@ def faults_reported(doing: str, remedy: str = "") -> Iterator[None]:
 
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[BinaryIO]:
-    """A pipe or a device could make a reader wait for ever."""
+    """Opens only a regular file, since a pipe or a device could block the reader for ever."""
     expect(stat.S_ISREG(os.stat(path).st_mode), "it is not a regular file")
     expect(sys.byteorder == "little", "this machine is big-endian")
     with open(path, "rb") as file:
@@ -81,15 +81,13 @@ def opened(path: str) -> Iterator[BinaryIO]:
 
 
 def read(path: str, with_tensors: bool = True, with_code: bool = True) -> Artifact:
-    """What is not wanted is still checked, but not kept."""
+    """Tensors and code that are not asked for are still checked against their checksums."""
     remedy = " Copy it again from where it came, or make it with ws.save."
     with faults_reported(f"cannot read {path}", remedy), opened(path) as file:
         container = Container(file)
         described = parse(container.read("program", MAX_TEXT_BYTES))
         contents = manifest.decode(described, container.read("constants", MAX_BINARY_BYTES))
-        graph = manifest.traced_graph(contents)
-        for case in contents.cases:
-            manifest.bound(case.conditions, case.dimensions.example if case.dimensions else {})
+        traced = manifest.traced_program(contents)
         code = []
         for index, entry in enumerate(described["code"]):
             name, fields = f"code.{index}", [label(entry[key]) for key in Code._fields[:3]]
@@ -99,7 +97,8 @@ def read(path: str, with_tensors: bool = True, with_code: bool = True) -> Artifa
         tensors = _tensors(container, contents, with_tensors)
         container.check_the_rest()
         written_by = label(described["written_by"])
-    return Artifact(contents, graph, container.version, written_by, code, tensors, container.sizes)
+    version, sizes = container.version, container.sizes
+    return Artifact(contents, traced, version, written_by, code, tensors, sizes)
 
 
 def _tensors(container: Container, contents: Contents, wanted: bool) -> dict[str, Array]:
@@ -115,7 +114,7 @@ def _tensors(container: Container, contents: Contents, wanted: bool) -> dict[str
 
 
 def as_it_will_be_read(contents: Contents) -> Contents:
-    """Code is compiled from this, so that it fits. It also shows that the file will load."""
+    """Encodes and decodes it. Stored code is keyed by the graph that a reader will have."""
     described, constants = manifest.encode(contents)
     return manifest.decode(parse(dump(described)), constants)
 

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import copy
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ...ir.errors import DeviceError, GuardError
-from ...ir.graph import Graph, Role
-from ...ir.interpreter import Interpreter
+from ...ir.program.environment import Run
 from ...ir.program.file_form.contents import Contents
 from ...ir.types import FLOAT64, Array, DType
 from ..backend import Executable
 from ..call.checked import CheckedExecutable
 from ..devices import Device
-from .arguments import to_array, to_tensor
+from .conversion import to_array, to_tensor
 
-Call = Callable[[Sequence[Any], Sequence[float]], list[Any]]
+
+class SavedState:
+    def __init__(self, contents: Contents, arrays: dict[str, Array], device: Device) -> None:
+        self.tensors, self.hyperparameters = Tensors(arrays, device), Hyperparameters(contents)
+        self.seeds = None if contents.random_state is None else Seeds(contents.random_state)
+        self.differentiated = contents.differentiated
 
 
 class Tensors:
@@ -29,12 +31,12 @@ class Tensors:
         self._held: dict[str, Any] = arrays
         self._device = device
         self.moves = 0
-        """A call that was bound before a move is no longer valid."""
+        """How often a back end has moved the arrays. Code that was bound before is then stale."""
 
     def read(self, name: str) -> Array:
         return to_array(self._held[name])
 
-    def bind(self, executable: CheckedExecutable, names: Sequence[str]) -> Call:
+    def bind(self, executable: CheckedExecutable, names: Sequence[str]) -> Run:
         if type(executable.inner).bind_arrays is Executable.bind_arrays:
             return self._bind_tensors(executable, names)
         # The list alone holds them, so that each is freed as soon as it has moved.
@@ -62,7 +64,7 @@ class Tensors:
                 f"argument {name} with .to('{self.place}'), or load the program on another device."
             )
 
-    def _bind_tensors(self, executable: Executable, names: Sequence[str]) -> Call:
+    def _bind_tensors(self, executable: Executable, names: Sequence[str]) -> Run:
         place = self.place
         for name in names:
             self._held[name] = to_tensor(self._held[name]).to(place)
@@ -80,7 +82,7 @@ class Hyperparameters:
         self._values: dict[str, float] = {}
 
     def values(self) -> dict[str, float]:
-        """The same object for as long as they stay the same."""
+        """The graph's hyperparameters by name. It is the same dict for as long as none changes."""
         try:
             if self.groups == self._seen:
                 return self._values
@@ -138,36 +140,8 @@ def number_of(values: dict[str, float], name: str, dtype: DType) -> float:
     return float(value) if dtype == FLOAT64 else int(value)
 
 
-class Conditions:
-    """The branches that Python took at capture. A saved program cannot take the others."""
-
-    def __init__(self, graph: Graph, tensors: Tensors) -> None:
-        self._graph, self._tensors = graph, tensors
-        self._evaluate = Interpreter([entry.value for entry in graph.inputs], graph.roots)
-        self._reads_state = bool(graph.inputs_of(Role.STATE))
-        self._passed_with: object = None
-
-    def require(self, values: dict[str, float]) -> None:
-        if values is self._passed_with and not self._reads_state:
-            return
-        arrays = [
-            self._tensors.read(x.name)
-            if x.role is Role.STATE
-            else np.array(number_of(values, x.name, x.value.dtype), x.value.dtype)
-            for x in self._graph.inputs
-        ]
-        for check, passed in zip(self._graph.checks, self._evaluate(arrays), strict=True):
-            if not passed:
-                where = f" (decided under {check.source})" if check.source else ""
-                raise GuardError(
-                    f"this graph no longer fits: {check.message}{where}. Undo that change, or "
-                    "trace the step with values on the same side of that branch."
-                )
-        self._passed_with = values
-
-
 class Seeds:
-    """Goes on with torch's generator from where it stood at saving. Python has the same one."""
+    """Continues torch's generator from where it stood at saving, on Python's Mersenne Twister."""
 
     def __init__(self, words: Sequence[int]) -> None:
         self._generator = random.Random(0)

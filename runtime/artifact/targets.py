@@ -23,7 +23,7 @@ _NAMED_GPU = re.compile(r"(cuda|rocm):[a-z]\w*")
 
 
 def program_device(device: object) -> Device:
-    """A file holds no op that needs `flex`, so the default is one that needs no torch."""
+    """The device to load onto. The default needs no torch, as a file has no op for `flex`."""
     if (chosen := requested_device(device)) is not None:
         return chosen
     try:
@@ -65,7 +65,7 @@ def _backend(target: str) -> Backend:
 
 
 def compile_targets(graph: Graph, targets: Sequence[str], known: Sequence[Code]) -> list[Code]:
-    """A device that stores no code, such as `ndarray`, gives none. `known` code is used again."""
+    """Code for each target that stores any, which `ndarray` does not. `known` code is reused."""
     backends = {target: _backend(target) for target in targets if target != STABLEHLO}
     unchecked, disk = without_checks(graph), DiskCache()
     digest, stored = fingerprint(unchecked), {code.key: code.data for code in known}

@@ -12,11 +12,12 @@ import numpy as np
 from ...ir.errors import DeviceError, GuardError
 from ...ir.graph import Check, Graph, Input, Role
 from ...ir.passes.checks import ALL_PASSED, gate_on_checks
-from ...ir.program.file_form.contents import Case
+from ...ir.program.file_form.trees import Record
+from ...ir.program.program import Program
+from ...ir.program.trees import builder
 from ...ir.types import Array, DType
 from ...lowering.xla import jax_function, prepare
-from .arguments import from_array
-from .signature import Record, result_builder
+from .conversion import from_array
 
 jax.tree_util.register_pytree_node(
     Record,
@@ -64,11 +65,10 @@ def stablehlo_text(graph: Graph, read: Callable[[str], Array]) -> str:
     )
 
 
-def call_under_jax(
-    case: Case, graph: Graph, values: Sequence[Any], read: Callable[[str], Array]
-) -> Any:
+def call_under_jax(program: Program, values: Sequence[Any], read: Callable[[str], Array]) -> Any:
     """Exported first, so that 64-bit values within it stay wide under any setting of JAX."""
-    if graph.updates or case.written or graph.inputs_of(Role.NUMBER):
+    graph = program.graph
+    if graph.updates or program.write_backs or graph.inputs_of(Role.NUMBER):
         raise DeviceError(
             "this program updates state, writes an argument or draws random numbers, which under "
             "jax.jit would happen only once. Call it outside, or save a model in eval() mode."
@@ -81,7 +81,7 @@ def call_under_jax(
     outputs = list(_exported(graph, read)[0].call(*map(_conformed, values, arguments)))
     if graph.checks:
         jax.debug.callback(functools.partial(_raise_if_failed, graph.checks), outputs.pop())
-    return result_builder(case.result, number=lambda x: x.reshape(()))(outputs)
+    return builder(program.result, as_number=lambda x: x.reshape(()))(outputs, outputs)
 
 
 def _require_wide_enough(dtype: DType, what: str) -> None:

@@ -30,7 +30,7 @@ class Stream(Protocol):
 
 
 def as_stored(type: TensorType) -> TensorType:
-    """Complex numbers are pairs of floats, which every reader of the format has."""
+    """The type in the file. Complex numbers are pairs of floats, which every reader knows."""
     return TensorType(real_dtype(type.dtype), (*type.shape, 2)) if is_complex(type.dtype) else type
 
 
@@ -59,7 +59,7 @@ def serialized(
 
 
 def read_types(stream: Stream) -> dict[str, TensorType]:
-    """In the order of their data, which is checked to fill the rest of the stream."""
+    """The tensors' types in the order of their data, which must fill the rest of the stream."""
     (length,) = _LENGTH.unpack(stream.read(_LENGTH.size))
     expect(length <= MAX_TEXT_BYTES, "its table of tensors is damaged, or over the limit")
     table: dict[str, Any] = parse(stream.read(length))

@@ -29,6 +29,8 @@ class Compiler:
     def __init__(self, stored: Mapping[str, bytes] | None = None) -> None:
         self.compilations = 0
         self.taken_from_stored = 0
+        self.fallbacks: dict[str, None] = {}
+        """The ops, in all that it has compiled, that run on PyTorch's kernels."""
         self._stored = stored or {}
         self._executables: weakref.WeakValueDictionary[tuple[Device, str], Executable]
         self._executables = weakref.WeakValueDictionary()
@@ -41,6 +43,7 @@ class Compiler:
                 with progress(f"compiling {len(unchecked.nodes):,} nodes for '{device}'"):
                     executable = self._build(unchecked, digest, device.backend)
                 self._executables[device, digest] = executable
+                self.fallbacks.update(dict.fromkeys(executable.fallbacks))
             return executable
 
         return CheckedExecutable(graph, reuse_or_build)

@@ -24,9 +24,9 @@ logger = logging.getLogger("wholestep")
 FOLDER_VARIABLE = "WHOLESTEP_CACHE_DIR"
 SIZE_VARIABLE = "WHOLESTEP_CACHE_MB"
 _DEFAULT_MEGABYTES = 1000
-_MAX_ENTRIES = 2000  # Each store lists them all.
+_MAX_ENTRIES = 2000  # Bounded, since each write lists the whole folder.
 _DIGEST_BYTES = 32
-# Only these are ever deleted, whatever else the folder holds. A killed writer leaves the second.
+# Only files with these names are ever deleted: entries, and what a killed writer has left.
 _OURS = re.compile(r"[0-9a-f]{64}\.(code|\w+\.partial)")
 
 

@@ -18,7 +18,7 @@ def _stamps() -> dict[str, tuple[int, int]]:
         for folder, children, names in os.walk(root):
             children[:] = sorted(set(children) - {"__pycache__"})
             for path in (os.path.join(folder, x) for x in sorted(names)):
-                if path.endswith((".py", ".pyc")):  # The second, in an install without source.
+                if path.endswith((".py", ".pyc")):  # An install without source has only .pyc.
                     with contextlib.suppress(OSError):
                         status = os.stat(path)
                         found[path] = status.st_mtime_ns, status.st_size

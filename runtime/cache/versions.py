@@ -18,7 +18,7 @@ def host_processor() -> str:
         with open("/proc/cpuinfo") as lines:
             listed = next(line for line in lines if line.startswith(("flags", "Features")))
     except (OSError, StopIteration):
-        listed = f"{platform.node()} {platform.processor()}"  # Then only this machine is alike.
+        listed = f"{platform.node()} {platform.processor()}"  # So code fits this machine only.
     features = hashlib.sha256(" ".join(sorted(listed.split())).encode()).hexdigest()[:12]
     return f"{sys.platform} {platform.machine()} {features}"
 
@@ -31,5 +31,5 @@ def code_version(backend: Backend) -> str | None:
 
 
 def code_key(fingerprint: str, version: str) -> str:
-    """Stored code is used wherever this is equal."""
+    """The key of a graph's stored code, in a saved file and in the cache on disk."""
     return hashlib.sha256(f"{version}\n{fingerprint}".encode()).hexdigest()

@@ -31,7 +31,7 @@ class HostChecks:
         places = {value: (role, position) for role, position, value in self._inputs}
         bounds = sufficient_bounds(checks)
         self._bounds = None
-        """They only ever spare the interpreter, which alone decides that a check has failed."""
+        """A quick proof that all checks pass. Only the interpreter decides that one has failed."""
         if bounds is not None and all(places[x.value][0] is not Role.NUMBER for x in bounds):
             self._bounds = [(x.hold, *places[x.value]) for x in bounds]
 

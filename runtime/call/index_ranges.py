@@ -12,11 +12,11 @@ from ...ir.graph import Check
 from ...ir.value import Value
 from ..arrays import as_array
 
-# Each element of their result is an element of an operand.
+# Ops that only move elements, so that bounds on their operands hold for their result.
 _CHOOSING_OPS = ("reshape", "transpose", "broadcast", "slice", "concat", "pad", "reverse")
 _MAX_STEPS = 64
 _MAX_LISTED = 128
-"""Up to this size, Python is done before NumPy has started."""
+"""Up to this size, `min` and `max` on a list take less time than one NumPy call."""
 
 
 class Bounds(NamedTuple):

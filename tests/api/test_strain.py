@@ -47,7 +47,8 @@ def interrupted(call, after_lines):
         if left == 0:
             sys.settrace(None)
             left = -1
-            signal.raise_signal(signal.SIGINT)
+            # Not `raise_signal`: the handler must be given the traced frame, and not this one.
+            signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
         return count
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -137,8 +138,9 @@ def test_dropping_a_compiled_function_frees_it_and_leaves_the_model_usable(lower
     step = ws.compile(ours.step, lowered_device)
     for _ in range(2):
         step(x, y), eager.step(x, y)
-    held = [weakref.ref(thing) for thing in (step, step._replays[0], step._replays[0].captured)]
-    del step
+    (caller,) = step.variants.callers
+    held = [weakref.ref(thing) for thing in (step, caller, caller.program)]
+    del step, caller
     gc.collect()
     assert [ref() for ref in held] == [None] * 3
     assert_close(ours.step(x, y), eager.step(x, y))
@@ -167,7 +169,7 @@ def test_recurring_captures_warn_once_and_are_not_all_kept():
     (warning,) = caught
     assert warning.category is WholestepWarning and warning.filename == __file__
     assert "shape of argument 0" in str(warning.message)
-    assert len(f._replays) == MAX_CAPTURES_KEPT
+    assert len(f.variants.callers) == MAX_CAPTURES_KEPT
 
 
 def test_a_long_chain_meets_no_recursion_limit():

@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-import hashlib
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from ...graph import Graph, Role
+from ...graph import Graph, Input, Role
 from ...sizes.dimensions import Dimensions
 from ...types import Shape, TensorType
-
-Tree: TypeAlias = list[Any]
-"""An argument or a result, as it is in the file: a kind, and what that kind needs.
-
-["tensor", index]      an argument or an output of the graph
-["number", index]      a 0-d output, as a Python number
-["value", plain]       a constant
-["spelled", text]      any other constant, by its `spelling`
-["absorbed", class]    an argument, such as a module, whose tensors became the program's state
-["tuple" | "list", [tree...]]
-["dict" | "record" | "namedtuple", [tree...], [key...], class]
-"""
+from ..effects import WriteBack
+from ..guards import Conditions
+from ..origins import Leaf, NumberOrigin, Saved, Seed
+from ..program import Program
+from ..signature import Signature
+from ..tensors import Metadata, TensorInput, TensorRecipe
+from ..trees import Container, Tree
+from .trees import tensors_in
 
 SEED = "seed"
 """The number input that is drawn afresh for each call."""
@@ -32,39 +24,12 @@ SEED = "seed"
 TWISTER_WORDS = 624
 
 
-def spelling(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        return array_spelling(value.dtype, value.shape, value.tobytes())
-    if isinstance(value, set | frozenset):
-        return f"{{{', '.join(sorted(map(repr, value)))}}}"
-    return repr(value)
-
-
-def array_spelling(dtype: object, shape: Shape, data: bytes) -> str:
-    return f"the {dtype} array of shape {shape} with digest {hashlib.sha256(data).hexdigest()[:32]}"
-
-
-class Parameter(NamedTuple):
-    name: str
-    tree: Tree
-    keyword_only: bool
-
-
-def tensors_in(tree: Tree, path: str) -> Iterator[tuple[str, int]]:
-    """A dotted name and the index for each tensor or number of the graph that the tree holds."""
-    if tree[0] in ("tensor", "number"):
-        yield path, tree[1]
-    elif tree[0] in ("tuple", "list", "dict", "record", "namedtuple"):
-        for key, child in zip(tree[2] if tree[2:] else itertools.count(), tree[1], strict=False):
-            yield from tensors_in(child, f"{path}.{key}" if path else str(key))
-
-
-def tensor_names(parameters: Sequence[Parameter]) -> dict[int, str]:
+def tensor_names(signature: Signature) -> dict[int, str]:
     """For each argument of the graph. One that was passed twice has its first name."""
     names: dict[int, str] = {}
-    for parameter in parameters:
-        for name, index in tensors_in(parameter.tree, parameter.name):
-            names.setdefault(index, name)
+    for parameter, tree in signature.parameters.items():
+        for name, position in tensors_in(tree, parameter):
+            names.setdefault(position, name)
     return names
 
 
@@ -83,32 +48,61 @@ class Weight(NamedTuple):
     order: Shape | None
 
 
-@dataclass(frozen=True, eq=False)
-class Case:
-    """One capture. Its state and number inputs are found by their names."""
+def saved_program(
+    signature: Signature,
+    graph: Graph,
+    conditions: Graph,
+    result: Tree,
+    write_backs: Sequence[WriteBack],
+    dimensions: Dimensions | None,
+) -> Program:
+    """A program that finds its state and its numbers by the names of the graphs' inputs.
 
-    graph: Graph
-    """Declares every tensor among the arguments, used or not."""
-    conditions: Graph
-    """Its checks are the branches that Python took on hyperparameters and step counters."""
-    result: Tree
-    written: Sequence[tuple[int, int]]
-    """For each argument that the step writes: its index, and that of its new contents."""
-    dimensions: Dimensions | None
+    `graph` declares every tensor of the signature, used or not. They are its first `tensors`.
+    """
+    written = {write.tensor for write in write_backs}
+
+    def tensor(position: int, entry: Input) -> TensorInput:
+        is_argument, (dtype, shape) = entry.role is Role.ARGUMENT, entry.value.type
+        return TensorInput(
+            Leaf(position) if is_argument else Saved(entry.name, dtype),
+            entry.name,
+            Metadata(shape, dtype),
+            order=None,
+            per_call=is_argument,
+            in_graph=True,
+            written=position in written or entry.value in graph.updates,
+        )
+
+    def origin(entry: Input) -> NumberOrigin:
+        is_seed = entry.role is Role.NUMBER and entry.name == SEED
+        return Seed() if is_seed else Saved(entry.name, entry.value.dtype)
+
+    tensors = [x for role in (Role.ARGUMENT, Role.STATE) for x in graph.inputs if x.role is role]
+    numbers = [origin(x) for x in (*graph.inputs, *conditions.inputs) if x.role is Role.NUMBER]
+    return Program(
+        graph=graph,
+        signature=signature,
+        tensors=[tensor(*pair) for pair in enumerate(tensors)],
+        numbers=list(dict.fromkeys(numbers)),
+        conditions=Conditions(conditions, [*map(origin, conditions.inputs)]),
+        dimensions=dimensions,
+        recipes=[*map(TensorRecipe, range(len(graph.outputs)))],
+        write_backs=write_backs,
+        result=result,
+    )
 
 
-def result_names(case: Case) -> dict[str, int]:
+def result_names(program: Program) -> dict[str, int]:
     """The outputs that the result holds, and the written arguments, by dotted name."""
-    is_keyed = len(case.result) > 2
-    names = dict(tensors_in(case.result, "" if is_keyed else "output"))
-    arguments = [entry.name for entry in case.graph.inputs if entry.role is Role.ARGUMENT]
-    return names | {f"new.{arguments[argument]}": output for argument, output in case.written}
+    is_keyed = isinstance(program.result, Container) and program.result.kind.keys is not None
+    names = dict(tensors_in(program.result, "" if is_keyed else "output"))
+    return names | {f"new.{program.tensors[i].name}": output for i, output in program.write_backs}
 
 
 @dataclass(frozen=True, eq=False)
 class Contents:
-    parameters: Sequence[Parameter]
-    cases: Sequence[Case]
+    cases: Sequence[Program]
     """The first is the most general. Others serve named dimensions of size 1."""
     traced_sizes: Mapping[str, int]
     tensors: Mapping[str, TensorType]
@@ -119,3 +113,8 @@ class Contents:
     """A Mersenne Twister's words and its position, if the program draws a seed."""
     differentiated: Sequence[int] = ()
     """The arguments that required grad at capture."""
+
+    @property
+    def signature(self) -> Signature:
+        """All cases have the same."""
+        return self.cases[0].signature

@@ -28,12 +28,12 @@ _NEVER_STORED = ("input", "foreign")
 class _StoredSource(Source):
     @property
     def code(self) -> str:
-        """A file of that name on this machine may be any other."""
+        """No text: a file of that name on this machine need not be the one that was traced."""
         return ""
 
 
 def encode_source(source: Source) -> list[Any]:
-    """Without the folder, which is private, and means nothing on another machine."""
+    """Leaves out the file's folder, which is private and means nothing on another machine."""
     return [os.path.basename(source.file), *source[1:]]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from ... import sizes
@@ -10,17 +10,32 @@ from ...graph import Graph, Role
 from ...passes import bind_dims
 from ...types import TensorType
 from ...verifier import verify
-from .contents import SEED, TWISTER_WORDS, Case, Contents, Hyperparameter, Parameter, Tree, Weight
+from ..effects import WriteBack
+from ..program import Program
+from ..signature import Signature
+from .contents import (
+    SEED,
+    TWISTER_WORDS,
+    Contents,
+    Hyperparameter,
+    Weight,
+    saved_program,
+    tensor_names,
+)
 from .dimensions import decode_dimensions, encode_dimensions
 from .graphs import Decoder, Encoder, encode_source, require_within_limits
 from .text import MalformedError, decode_plain, encode_plain, expect, item, label
+from .trees import decode_tree, encode_tree
 
 
 def encode(contents: Contents) -> tuple[dict[str, Any], bytes]:
     """The manifest, and the constants of its graphs."""
-    encoder = Encoder()
+    encoder, signature = Encoder(), contents.signature
     manifest = {
-        "parameters": list(map(list, contents.parameters)),
+        "parameters": [
+            [name, encode_tree(tree), name not in signature.names]
+            for name, tree in signature.parameters.items()
+        ],
         "differentiated": list(contents.differentiated),
         "tensors": {name: encoder.type(type) for name, type in contents.tensors.items()},
         "state_dict": {key: list(weight) for key, weight in contents.state_dict.items()},
@@ -33,9 +48,9 @@ def encode(contents: Contents) -> tuple[dict[str, Any], bytes]:
         "cases": [
             {
                 "graph": encoder.graph(case.graph),
-                "conditions": encoder.graph(case.conditions),
-                "result": case.result,
-                "written": case.written,
+                "conditions": encoder.graph(case.conditions.graph),
+                "result": encode_tree(case.result),
+                "written": case.write_backs,
                 "dimensions": case.dimensions and encode_dimensions(case.dimensions),
             }
             for case in contents.cases
@@ -52,8 +67,7 @@ def decode(manifest: dict[str, Any], constants: bytes) -> Contents:
     decoder = Decoder(manifest["types"], manifest["sources"], constants)
     tensors = {label(name): decoder.type(index) for name, index in manifest["tensors"].items()}
     contents = Contents(
-        [Parameter(label(name), tree, bool(flag)) for name, tree, flag in manifest["parameters"]],
-        [_case(case, decoder) for case in manifest["cases"]],
+        [_case(case, manifest["parameters"], decoder) for case in manifest["cases"]],
         dict(manifest["traced_sizes"]),
         tensors,
         {key: _weight(tensors, *weight) for key, weight in manifest["state_dict"].items()},
@@ -69,11 +83,27 @@ def decode(manifest: dict[str, Any], constants: bytes) -> Contents:
     return contents
 
 
-def _case(data: dict[str, Any], decoder: Decoder) -> Case:
-    graph, conditions = decoder.graph(data["graph"]), decoder.graph(data["conditions"])
-    dimensions = None if data["dimensions"] is None else decode_dimensions(data["dimensions"])
-    written = [(argument, output) for argument, output in data["written"]]
-    return Case(graph, conditions, data["result"], written, dimensions)
+def _case(data: dict[str, Any], parameters: Any, decoder: Decoder) -> Program:
+    graph = decoder.graph(data["graph"])
+    return saved_program(
+        _signature(parameters, graph),
+        graph,
+        decoder.graph(data["conditions"]),
+        decode_tree(data["result"], graph.outputs, is_result=True),
+        [WriteBack(*write) for write in data["written"]],
+        None if data["dimensions"] is None else decode_dimensions(data["dimensions"]),
+    )
+
+
+def _signature(parameters: Any, graph: Graph) -> Signature:
+    arguments = graph.inputs_of(Role.ARGUMENT)
+    trees = {label(name): decode_tree(tree, arguments, False) for name, tree, _ in parameters}
+    expect(len(trees) == len(parameters), "two parameters have one name")
+    names = [name for name, _, keyword_only in parameters if not keyword_only]
+    signature = Signature(([*map(trees.pop, names)], [*trees.items()]), names)
+    is_whole = len(tensor_names(signature)) == len(arguments)
+    expect(is_whole, "its signature lacks an argument of its graph")
+    return signature
 
 
 def _weight(tensors: Mapping[str, TensorType], name: str, order: list[int] | None) -> Weight:
@@ -84,21 +114,26 @@ def _weight(tensors: Mapping[str, TensorType], name: str, order: list[int] | Non
     return Weight(name, tuple(map(int, order)))
 
 
-def bound(graph: Graph, named_sizes: Mapping[str, int]) -> Graph:
-    """A graph of the file at these sizes, verified."""
-    if named_sizes:
-        graph = bind_dims(graph, named_sizes)
+def verified_at(case: Program, named_sizes: Mapping[str, int]) -> Program:
+    """A case at these sizes. Only then do its graphs have types that can be checked in full."""
+    program = case.at(named_sizes)
+    for graph in (program.graph, program.conditions.graph):
+        _verify(graph, case)
+    return program
+
+
+def _verify(graph: Graph, case: Program) -> None:
+    if case.dimensions is not None:  # The decoder has checked all sizes that are not named.
         for value in (*graph.inputs_of(Role.ARGUMENT), *graph.nodes):
             require_within_limits(value.type)
     verify(graph)
-    return graph
 
 
-def traced_graph(contents: Contents) -> Graph:
-    """The graph for the shapes that were traced, verified."""
+def traced_program(contents: Contents) -> Program:
+    """The program for the shapes that were traced, verified."""
     for case in contents.cases:
         if case.dimensions is None or not case.dimensions.broken(contents.traced_sizes):
-            return bound(case.graph, contents.traced_sizes)
+            return verified_at(case, contents.traced_sizes)
     raise MalformedError("none of its graphs is for the sizes that were traced")
 
 
@@ -123,23 +158,19 @@ def _check(contents: Contents) -> None:
         _check_case(case, contents)
 
 
-def _check_case(case: Case, contents: Contents) -> None:
+def _check_case(case: Program, contents: Contents) -> None:
     arguments, outputs = case.graph.inputs_of(Role.ARGUMENT), list(case.graph.outputs)
-    given: set[int] = set()
-    for parameter in contents.parameters:
-        _check_tree(parameter.tree, arguments, given, is_result=False)
-    expect(len(given) == len(arguments), "its signature lacks an argument of its graph")
-    _check_tree(case.result, outputs, set(), is_result=True)
-    for argument, output in case.written:
+    for argument, output in case.write_backs:
         old, new = item(arguments, argument), item(outputs, output)
         shapes = {tuple(map(sizes.example_of, x.shape)) for x in (old, new)}
         expect(
             old.dtype == new.dtype and len(shapes) == 1,
             "an argument is written with a value of another type",
         )
-    conditions = case.conditions
+    conditions = case.conditions.graph
     is_pure = not (conditions.outputs or conditions.updates or conditions.inputs_of(Role.ARGUMENT))
     expect(is_pure, "its conditions do more than check")
+    _verify(bind_dims(conditions, case.dimensions.example) if case.dimensions else conditions, case)
     for graph in (case.graph, conditions):
         named = [entry for entry in graph.inputs if entry.role is not Role.ARGUMENT]
         expect(len({entry.name for entry in named}) == len(named), "two inputs have one name")
@@ -151,29 +182,3 @@ def _check_case(case: Case, contents: Contents) -> None:
             else:
                 found = entry.name in contents.hyperparameters
             expect(found, f"it does not hold the input {entry.name!r:.80} of its graph")
-
-
-def _check_tree(tree: Tree, values: Sequence[Any], used: set[int], is_result: bool) -> None:
-    children: list[Tree] = []
-    match tree:
-        case ["tensor", index]:
-            item(values, index)
-            used.add(index)
-        case ["number", index] if is_result:
-            expect(
-                item(values, index).shape.count(1) == values[index].ndim,
-                "a number has several elements",
-            )
-        case ["value", data]:
-            decode_plain(data)
-        case ["spelled" | "absorbed", text]:
-            label(text)
-        case ["tuple" | "list", list(children)]:
-            pass
-        case ["dict" | "record" | "namedtuple", list(children), list(keys), name]:
-            label(name)
-            expect(len(set(map(decode_plain, keys))) == len(children) == len(keys), "keys repeat")
-        case _:
-            raise MalformedError("its signature is malformed")
-    for child in children:
-        _check_tree(child, values, used, is_result)

@@ -132,7 +132,7 @@ def test_a_saved_file_gets_code_for_this_machine_without_torch(command, lookup, 
     monkeypatch.setitem(sys.modules, "torch", None)
     assert [x["name"] for x in command("compile lookup.wstep")["targets"]] == ["cpu"]
     program = ws.load("lookup.wstep")
-    assert (program(TABLE, ROWS)["count"], program._compiler.compilations) == (2, 0)
+    assert (program(TABLE, ROWS)["count"], program.compiler.compilations) == (2, 0)
     assert "fixed at capture" in command("compile lookup.wstep --dynamic 0:0=n", status=1)
     assert "pip install torch" in command("compile sources:training", status=1)
 

@@ -111,7 +111,7 @@ def test_the_picture_groups_fused_ops_into_a_kernel(device):
     if device.startswith("triton"):
         pytest.importorskip("triton")
     report = explained(lambda x: x.sin().exp(), torch.ones(64, 64), device=device)
-    drawn = picture(report._programs)
+    drawn = picture(report.profiles)
     assert [op["op"] for op in drawn["ops"]] == ["sin", "exp"] and report.launches == 1
     assert {drawn["groups"][op["group"]]["kind"] for op in drawn["ops"]} == {"kernel"}
     assert all(op["seconds"] > 0 for op in drawn["ops"]) and "exp" in report.code

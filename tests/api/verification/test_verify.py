@@ -2,7 +2,9 @@ import itertools
 import random
 import runpy
 import tempfile
+import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -15,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import wholestep as ws
 from support import assert_close, batch, state_of, trainer
 from wholestep.capture.rules import table
+from wholestep.compiled import running_originals
 from wholestep.ir import ops
 from wholestep.ir.passes.pipeline import CLEAN_UP
 from wholestep.lowering.cpu.emit.functions import FLOAT32_FUNCTIONS
@@ -218,3 +221,14 @@ def test_misuse_says_what_to_give():
         ws.verify(torch.sin, input=x)
     with pytest.raises(ws.errors.WholestepError, match="needs a function"):
         ws.verify(ws.trace(torch.sin, x), x)
+
+
+def test_compiled_code_in_the_step_runs_eagerly_only_on_the_verifying_thread():
+    runs, call = [], ws.compile(torch.neg).__class__.__call__
+    inner = ws.compile(lambda x: (runs.append(threading.current_thread()), x + 1)[1], "ndarray")
+    inner(torch.ones(1))
+    runs.clear()
+    with running_originals(), ThreadPoolExecutor(1) as pool:
+        assert inner(torch.ones(1)) == pool.submit(inner, torch.ones(1)).result() == 2
+        assert type(inner).__call__ is call
+    assert inner(torch.ones(1)) == 2 and runs == [threading.current_thread()]

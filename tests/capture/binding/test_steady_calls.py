@@ -8,8 +8,9 @@ from torch import nn
 from twins import assert_same_story
 
 import wholestep as ws
-from wholestep.capture.binding.slots import MismatchError, Slot, Unchanged
+from wholestep.capture.binding.slots import Unchanged, keeps_length, keeps_value
 from wholestep.errors import CaptureError, GuardError
+from wholestep.ir.program.origins import Slot
 
 KEPT = {
     "itself": lambda p: p.grad,
@@ -106,30 +107,29 @@ def test_a_store_that_the_interpreter_has_specialized_is_seen():
 
     things = [Plain() for _ in range(200)]
     for thing in things:
-        unchanged = Unchanged()
-        unchanged.add(Slot(vars(thing), "watched", "watched"))
+        unchanged = Unchanged(keeps_value(Slot(vars(thing), "watched", "watched")))
         assert unchanged.holds()
         store(thing, object())
         assert not unchanged.holds() and not unchanged.holds()
 
 
 def test_only_the_watched_part_of_a_dict_counts():
-    thing, unchanged = Plain(), Unchanged()
-    unchanged.add(Slot(vars(thing), "watched", "watched"))
+    thing = Plain()
+    guards = list(keeps_value(Slot(vars(thing), "watched", "watched")))
+    unchanged = Unchanged(guards)
     thing.other, thing.new = 1, 2
     assert unchanged.holds()
-    unchanged.add_size(vars(thing), "thing")
+    unchanged = Unchanged([*guards, keeps_length(vars(thing), "thing")])
     assert unchanged.holds()
     del thing.new
     assert not unchanged.holds()
-    with pytest.raises(MismatchError, match="thing changed from 3 entries to 2"):
-        unchanged.require()
+    assert unchanged.violation() == "thing changed from 3 entries to 2"
 
 
 def test_a_deleted_variable_is_a_change():
-    variable, unchanged = object(), Unchanged()
+    variable = object()
     (cell,) = (lambda: variable).__closure__
-    unchanged.add(Slot(cell, "cell_contents", "variable"))
+    unchanged = Unchanged(keeps_value(Slot(cell, "cell_contents", "variable")))
     assert unchanged.holds()
     del cell.cell_contents
     assert not unchanged.holds()

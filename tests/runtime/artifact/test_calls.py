@@ -180,9 +180,9 @@ def test_every_element_type_and_empty_tensors_are_stored(reloaded):
 def test_ctrl_c_waits_for_the_end_of_the_step(reloaded):
     count = torch.zeros(())
     program = reloaded(ws.trace(lambda x: x.add_(count.add_(1)), torch.ones(())))
-    (specialized,), x = program._specialized.values(), torch.zeros(())
-    call = specialized._call
-    specialized._call = lambda *given: (call(*given), signal.raise_signal(signal.SIGINT))[0]
+    arrays, x = program.variants.callers[0].environment, torch.zeros(())
+    run = arrays._run
+    arrays._run = lambda *given: (run(*given), signal.raise_signal(signal.SIGINT))[0]
     with pytest.raises(KeyboardInterrupt):
         program(x)
     assert x == program.state_dict()["count"] == 1

@@ -63,14 +63,14 @@ step = ws.load("step.wstep")
 losses = [float(step(**np.load("batch.npz"))) for _ in range(2)]
 assert type(step.state_dict()["0.weight"]) is np.ndarray
 ws.save(step, "step.wstep")
-print([*losses, step._compiler.compilations])
+print([*losses, step.compiler.compilations])
 """
     done = python(script, cwd=tmp_path)
     assert done.stderr == ""
     assert json.loads(done.stdout) == pytest.approx([*(eager.step(x, y).item() for _ in "12"), 0])
     later = ws.load(tmp_path / "step.wstep")
     assert_close(later(x, y), eager.step(x, y))
-    assert later._compiler.compilations == 0
+    assert later.compiler.compilations == 0
 
 
 def test_without_llvmlite_the_interpreter_is_chosen_with_a_notice(path, monkeypatch):

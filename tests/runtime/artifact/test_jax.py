@@ -29,7 +29,7 @@ def test_stablehlo_runs_by_itself(reloaded, tmp_path):
     assert_close(run_stablehlo(program.stablehlo(), x), [model(x)])
     ws.save(program, tmp_path / "portable.wstep", targets=["stablehlo"])
     stored = file.read(str(tmp_path / "portable.wstep"))
-    weights = [stored.tensors[entry.name] for entry in stored.graph.inputs[1:]]
+    weights = [stored.tensors[entry.name] for entry in stored.traced.graph.inputs[1:]]
     assert_close(run_stablehlo(stored.code[0].data, x, *weights), [model(x)])
 
 

@@ -18,11 +18,11 @@ def test_all_batch_sizes_train_one_set_of_weights(reloaded, device):
     for size in (8, 1, 8, 1):
         x, y = batch(size)
         assert_close(program(x, y), eager.step(x, y))
-    assert program._compiler.compilations == (2 if device == "ndarray" else 1)
+    assert program.compiler.compilations == (2 if device == "ndarray" else 1)
     later = reloaded(program, device)
     assert_close(later(x, y), eager.step(x, y))
     assert_close(later.state_dict(), eager.model.state_dict())
-    assert later._compiler.compilations == (1 if device == "ndarray" else 0)
+    assert later.compiler.compilations == (1 if device == "ndarray" else 0)
 
 
 def test_sizes_views_and_a_branch_on_length_1_follow_the_call(reloaded):

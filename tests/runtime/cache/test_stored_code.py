@@ -85,7 +85,7 @@ import sys, wholestep as ws
 if sys.argv[1] == "edit":
     with open("wholestep/lowering/cpu/emit/loops.py", "a") as file:
         file.write("# Edited.")
-print(ws.load("f.wstep", "cpu")._compiler.compilations, ws.__file__)
+print(ws.load("f.wstep", "cpu").compiler.compilations, ws.__file__)
 """
     for action, count in [("", 1), ("", 0), ("edit", 1), ("", 1), ("", 0)]:
         command = [sys.executable, "-c", script, action]

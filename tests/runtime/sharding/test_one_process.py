@@ -33,7 +33,7 @@ def bytes_by_device():
 
 
 def listing(compiled):
-    return compiled._replays[0]._executable.inner.listing()
+    return compiled.variants.callers[0].executable.inner.listing()
 
 
 @pytest.mark.parametrize(("shard", "size"), [("data", 8), ("fsdp", 7)])

@@ -24,7 +24,7 @@ def is_resident(tensor):
 
 
 def host_executable(compiled):
-    return compiled._replays[0]._executable.inner
+    return compiled.variants.callers[0].executable.inner
 
 
 def incrementer(state):
@@ -173,7 +173,7 @@ def test_a_fault_during_the_update_is_reported_and_further_calls_are_refused():
     state = torch.zeros(LARGE)
     step = incrementer(state)
     step()
-    bound = step._replays[0]._binding._memory.executable._buffers
+    bound = step.variants.callers[0].environment.state._bound.executable._buffers
     run = bound._compiled
 
     def fail_after_running(*arrays):

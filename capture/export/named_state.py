@@ -14,16 +14,16 @@ from torch.optim import Optimizer
 from ...ir.errors import ArtifactError
 from ...ir.program.file_form.contents import SEED, TWISTER_WORDS, Hyperparameter, Weight
 from ...ir.program.file_form.text import is_plain
+from ...ir.program.origins import Entry
 from ...ir.types import Shape, TensorType
 from ..binding.aliasing import Located, SpanIndex, overlaps, span_of
-from ..binding.optimizers import Entry
 from ..dtypes import ir_dtype
 from ..geometry import Geometry
 
 _TWISTER_START = 3  # In 64-bit words of `torch.get_rng_state()`: after the seed, `left` and `next`.
 
 
-class Held(NamedTuple):
+class SavedTensor(NamedTuple):
     name: str
     tensor: Tensor
     order: Shape | None
@@ -40,11 +40,13 @@ class Held(NamedTuple):
 
 
 def memory_of(tensor: Tensor) -> Hashable:
-    """Equal for tied weights, also where they are two objects."""
+    """A key that is equal for tied weights, also where they are two objects."""
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-class Holdings:
+class NamedState:
+    """Collects them for all cases of one program, so that the cases share their state."""
+
     def __init__(
         self,
         checkpoint: dict[str, Tensor],
@@ -53,7 +55,7 @@ class Holdings:
     ) -> None:
         """`rebound` has the ids of tensors that the step replaces, which no longer share memory."""
         self._rebound = rebound
-        self._held: dict[Hashable, Held] = {}
+        self._tensors: dict[Hashable, SavedTensor] = {}
         self._names = {SEED}
         self.state_dict = {key: self.weight(tensor, key) for key, tensor in checkpoint.items()}
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
@@ -62,8 +64,8 @@ class Holdings:
         self._own_entries: set[tuple[int, str]] = set()
 
     @property
-    def tensors(self) -> list[Held]:
-        return list(self._held.values())
+    def tensors(self) -> list[SavedTensor]:
+        return list(self._tensors.values())
 
     @property
     def hyperparameters(self) -> dict[str, Hyperparameter]:
@@ -72,18 +74,19 @@ class Holdings:
     def key_of(self, tensor: Tensor) -> Hashable:
         return id(tensor) if id(tensor) in self._rebound else memory_of(tensor)
 
-    def holds(self, key: Hashable) -> bool:
-        return key in self._held
+    def has(self, key: Hashable) -> bool:
+        return key in self._tensors
 
-    def hold(self, tensor: Tensor, name: str, key: Hashable = None) -> Held:
+    def add(self, tensor: Tensor, name: str, key: Hashable = None) -> SavedTensor:
         key = self.key_of(tensor) if key is None else key
-        if key not in self._held:
-            self._held[key] = Held(self._unique(name), tensor, Geometry.of(tensor).memory_order())
-        return self._held[key]
+        if key not in self._tensors:
+            order = Geometry.of(tensor).memory_order()
+            self._tensors[key] = SavedTensor(self._unique(name), tensor, order)
+        return self._tensors[key]
 
     def weight(self, tensor: Tensor, name: str) -> Weight:
-        held = self.hold(tensor, name)
-        return Weight(held.name, held.order)
+        saved = self.add(tensor, name)
+        return Weight(saved.name, saved.order)
 
     def _unique(self, wanted: str) -> str:
         name = stem = re.sub(r"[^\w.]+", ".", wanted).strip("._") or "tensor"
@@ -110,7 +113,7 @@ class Holdings:
             self._own_entries.add((self._group_index(entry), entry.key))
 
     def param_groups(self) -> list[dict[str, Any]]:
-        """Each as in the optimizer, with the names of its parameters in their place."""
+        """The optimizers' groups as plain values, with names in place of their parameters."""
         groups = []
         for index, group in enumerate(self._groups):
             values = {key: _plain(x) for key, x in group.items() if key != "params"}
@@ -119,15 +122,15 @@ class Holdings:
                 for key, value in values.items()
                 if is_plain(value) and (index, key) not in self._own_entries
             }
-            found = (self._held.get(self.key_of(parameter)) for parameter in group["params"])
-            groups.append({"params": [held.name for held in found if held], **kept})
+            found = (self._tensors.get(self.key_of(parameter)) for parameter in group["params"])
+            groups.append({"params": [saved.name for saved in found if saved], **kept})
         return groups
 
     def require_separate(self, written: Container[str]) -> None:
-        held = [x for x in self._held.values() if id(x.tensor) not in self._rebound]
-        located = (Located(i, span_of(x.tensor), x.name in written) for i, x in enumerate(held))
+        saved = [x for x in self._tensors.values() if id(x.tensor) not in self._rebound]
+        located = (Located(i, span_of(x.tensor), x.name in written) for i, x in enumerate(saved))
         for first, second, _ in sorted(overlaps(located, SpanIndex())):
-            raise shared_memory(held[first].name, held[second].name)
+            raise shared_memory(saved[first].name, saved[second].name)
 
 
 def shared_memory(first: str, second: str) -> ArtifactError:

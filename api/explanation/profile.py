@@ -15,15 +15,15 @@ from .timing import Timing, measure
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class Profile:
     graph: Graph
-    """As the back end was given it."""
+    """The graph that the back end was given."""
     executable: Executable
     device: Device
 
     @property
     def flops(self) -> int:
-        """Of the graph as written, so that it is the same on every device."""
+        """Counted on the graph as written, so that it is the same on every device."""
         return sum(map(cost.flops, self.graph.nodes))
 
     @property
@@ -53,6 +53,6 @@ class Program:
 
     @cached_property
     def stages(self) -> list[tuple[str, Graph]]:
-        """Compiles again, so that no ordinary compilation has to keep them."""
+        """The graph after each pass. It compiles again, so that other compilations keep none."""
         with call_lock:
             return [("capture", self.graph), *stages_of(self.device.backend.compile, self.graph)]

@@ -1,0 +1,126 @@
+"""The user's live objects as the environment of a call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ...ir.program.environment import Run
+from ...ir.program.guards import MismatchError
+from ...ir.program.origins import Origin
+from ...ir.program.signature import ArgumentMismatchError, difference
+from .. import internals
+from .arguments import Arguments, Gathered
+from .captured import CapturedGraph
+from .executable import Executable
+from .optimizers import optimizer_guards
+from .results import tensor_builder
+from .state_cache import StateCache
+from .trees import Flattened
+
+
+class BackwardLink(Protocol):
+    def attach(self, built: Sequence[Tensor], outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The built tensors, with a `grad_fn` that runs the compiled backward pass."""
+
+
+class LiveObjects:
+    # Even a step with no state of the user's may update buffers of the back end's own.
+    is_interruptible = False
+
+    def __init__(
+        self,
+        captured: CapturedGraph,
+        executable: Executable,
+        any_strides: bool,
+        link: BackwardLink | None = None,
+    ) -> None:
+        """With `any_strides`, arguments may lie otherwise than at capture where that is safe."""
+        program = captured.program
+        self.guards, self._signature = captured.batched_guards, program.signature
+        self.structure = program.signature.structure
+        self._checks_strides = program.signature.needs_strides or not any_strides
+        self.optimizers = optimizer_guards(program)
+        self.state, self.arguments = StateCache(program, executable), Arguments(program)
+        self.builders, self.link = [*map(tensor_builder, program.recipes)], link
+        with torch.inference_mode(False):
+            self.seed = torch.empty((), dtype=torch.int64, device="cpu")
+
+    def admit(self, call: Flattened) -> Flattened:
+        if call.structure is not self.structure:
+            if call.structure != self.structure:
+                raise ArgumentMismatchError(self.structure, call.structure)
+            self.structure = call.structure  # `Flattener` gives the next call this same object.
+        signature = self._signature
+        if signature.rebound:
+            call = call.fork()
+            for slot, expected in signature.rebound:
+                if (found := call.describe(slot.fetch())) != expected:
+                    raise MismatchError(difference(slot.label, expected, found))
+        if self._checks_strides and call.strides != signature.strides:
+            raise MismatchError("the strides of an argument changed")
+        return call
+
+    def begin(self, call: Flattened) -> _Transaction:
+        return _Transaction(self, call)
+
+
+class _Transaction:
+    _may_have_created_state = False
+    _gathered: Gathered | None = None
+    _random_state: Tensor | None = None
+
+    def __init__(self, objects: LiveObjects, call: Flattened) -> None:
+        self._objects, self._call = objects, call
+
+    def numbers(self) -> list[Any]:
+        state = self._objects.state
+        resolved = state.resolved
+        if resolved is None or not resolved.is_current():
+            self._may_have_created_state = True
+            resolved = state.resolve()
+        self._resolved = resolved
+        return resolved.numbers()
+
+    def read(self, origin: Origin) -> Tensor:
+        return origin.fetch(self._call.tensors)
+
+    def inputs(self) -> tuple[Run, Sequence[Tensor]]:
+        objects = self._objects
+        bound, self._new_gradients = objects.state.bound(self._resolved)
+        self._written = bound.written
+        arguments = objects.arguments.plain(self._call, bound)
+        if arguments is None:
+            self._gathered = objects.arguments.gather(self._call.tensors, bound)
+            arguments = self._gathered.arguments
+        return bound.executable.run, arguments
+
+    def draw_seed(self) -> int:
+        self._random_state = torch.default_generator.get_state()
+        return self._objects.seed.random_().item()  # type: ignore[return-value]
+
+    def commit(self, outputs: list[Tensor]) -> Sequence[Tensor]:
+        objects, leaves = self._objects, self._call.tensors
+        if self._may_have_created_state:
+            self._end_first_step(completed=True)
+        if self._written:
+            internals.bump_versions(self._written)
+        for buffer in self._new_gradients:
+            buffer.attach()
+        if self._gathered is not None:
+            objects.arguments.write_back(self._gathered, outputs)
+        built = [build(outputs, leaves) for build in objects.builders]
+        return built if objects.link is None else objects.link.attach(built, outputs)
+
+    def roll_back(self) -> None:
+        if self._may_have_created_state:
+            self._end_first_step(completed=False)
+        if self._random_state is not None:
+            torch.default_generator.set_state(self._random_state)
+
+    def _end_first_step(self, completed: bool) -> None:
+        for guard in self._objects.optimizers:
+            guard.end_first_step(completed)

@@ -1,0 +1,61 @@
+"""What the caller in `runtime/call` needs from whoever holds a program's state.
+
+That is `capture/binding` for the user's live objects, and `runtime/artifact` for a file's arrays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from .effects import Call
+from .guards import Guard
+from .origins import Origin
+
+Run: TypeAlias = Callable[[Sequence[Any], Sequence[float]], list[Any]]
+"""Compiled code that is bound to its state. It takes arguments and numbers, and gives outputs."""
+
+
+class Transaction(Protocol):
+    """One call's dealings with the state. It ends in `commit` or in `roll_back`.
+
+    Until then, any method may raise MismatchError.
+    """
+
+    def numbers(self) -> list[Any]:
+        """A value for each of the program's numbers. That of the seed is left to the caller."""
+
+    def read(self, origin: Origin) -> Any:
+        """A small tensor that a condition reads."""
+
+    def inputs(self) -> tuple[Run, Sequence[Any]]:
+        """The code, bound to the state as it is now, and the arguments to give it."""
+
+    def draw_seed(self) -> int: ...
+
+    def commit(self, outputs: list[Any]) -> Sequence[Any]:
+        """Makes the program's write-backs, and gives a tensor for each of its recipes."""
+
+    def roll_back(self) -> None:
+        """Undoes all that the other methods have done to the state."""
+
+
+class Environment(Protocol):
+    """The state of one compiled program."""
+
+    @property
+    def structure(self) -> object:
+        """That of the calls that it serves."""
+
+    @property
+    def guards(self) -> Sequence[Guard]:
+        """Equivalent to the program's, and perhaps faster to check."""
+
+    @property
+    def is_interruptible(self) -> bool:
+        """Whether a call changes nothing, so that Ctrl-C may end it anywhere."""
+
+    def admit(self, call: Any) -> Call:
+        """The call with all its tensors, or MismatchError if it does not fit the signature."""
+
+    def begin(self, call: Any) -> Transaction: ...

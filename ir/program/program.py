@@ -1,0 +1,87 @@
+"""A graph with all that a call of it needs. A capture gives one, and so does a file."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+
+from ..errors import GuardError, InvalidGraphError
+from ..graph import Graph
+from ..passes import bind_dims
+from ..sizes import bind
+from ..sizes.dimensions import Dimensions, describe
+from .effects import Effect, WriteBack
+from .guards import Conditions, Guard
+from .origins import NumberOrigin
+from .signature import Signature
+from .tensors import Overlap, TensorInput, TensorRecipe
+from .trees import Tree
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Program:
+    graph: Graph
+    signature: Signature
+    tensors: Sequence[TensorInput]
+    """Those that are `in_graph` are its arguments and its state, in order."""
+    numbers: Sequence[NumberOrigin]
+    """The graph's number inputs, followed by those that only the conditions read."""
+    guards: Sequence[Guard] = ()
+    conditions: Conditions
+    overlaps: Set[Overlap] = frozenset()
+    """The tensors that share written memory. No others may."""
+    dimensions: Dimensions | None = None
+    """Set if it has named dimensions, which need sizes before it can be compiled."""
+    recipes: Sequence[TensorRecipe]
+    write_backs: Sequence[WriteBack]
+    effects: Sequence[Effect] = ()
+    result: Tree
+
+    def signature_at(self, sizes: Mapping[str, int]) -> Signature:
+        signature = self.signature.with_shapes(lambda tensor: bind(tuple(tensor.shape), sizes))
+        return replace(signature, strides=[bind(strides, sizes) for strides in signature.strides])
+
+    def at(self, sizes: Mapping[str, int]) -> Program:
+        """The program with these sizes for its named dimensions."""
+        if self.dimensions is None:
+            return self
+        return replace(
+            self,
+            graph=bind_dims(self.graph, sizes),
+            signature=self.signature_at(sizes),
+            tensors=[replace(x, metadata=bind(x.metadata, sizes)) for x in self.tensors],
+            conditions=self.conditions._replace(graph=bind_dims(self.conditions.graph, sizes)),
+            dimensions=None,
+            recipes=[replace(x, view=bind(x.view, sizes)) for x in self.recipes],
+        )
+
+    def __str__(self) -> str:
+        """All but the graph, which prints by itself."""
+        # A container's length is guarded once for each of its slots, and is shown once.
+        return "\n  ".join(dict.fromkeys([f"program({self.signature}):", *self._lines()]))
+
+    def _lines(self) -> Iterator[str]:
+        yield from (f"takes {name}: {tree}" for name, tree in self.signature.parameters.items())
+        yield from (f"takes {slot}: {tree}" for slot, tree in self.signature.rebound)
+        yield from map(str, self.tensors)
+        yield from (f"number: {origin}" for origin in self.numbers)
+        yield from (f"guard {guard}" for guard in self.guards)
+        yield from (f"guard against: {check.message}" for check in self.conditions.graph.checks)
+        for first, second, distance in sorted(self.overlaps):
+            names = self.tensors[second].name, self.tensors[first].name
+            yield f"guard {names[0]} starts {distance} bytes after {names[1]}"
+        yield from str(self.dimensions or "").splitlines()
+        yield from (f"write {self.tensors[i].name} <- output {x}" for i, x in self.write_backs)
+        yield from (f"build tensor {i} = {recipe}" for i, recipe in enumerate(self.recipes))
+        yield from (f"effect {effect}" for effect in self.effects)
+        yield f"return {self.result}"
+
+
+@contextlib.contextmanager
+def invalid_sizes_refused(sizes: Mapping[str, int]) -> Iterator[None]:
+    """Around `Program.at` for a call's sizes, where an invalid graph is the caller's fault."""
+    try:
+        yield
+    except InvalidGraphError as error:
+        raise GuardError(f"{describe(sizes)}, for which the graph is not valid: {error}") from None

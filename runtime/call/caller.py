@@ -1,0 +1,65 @@
+"""One call of a compiled program: check it, gather its inputs, run it, and apply its effects.
+
+Every call pays for this code, so whatever can be decided once is decided in `__init__`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from ...ir.graph import Role
+from ...ir.interrupts import Uninterrupted
+from ...ir.program.effects import Call
+from ...ir.program.environment import Environment
+from ...ir.program.guards import MismatchError
+from ...ir.program.origins import Seed
+from ...ir.program.program import Program
+from ...ir.program.trees import builder
+from .checked import CheckedExecutable
+from .conditions import ConditionChecker
+
+
+class Caller:
+    """A program with its code and its state. Not thread-safe: `call_lock` must be held."""
+
+    def __init__(
+        self, program: Program, executable: CheckedExecutable, environment: Environment
+    ) -> None:
+        self.program, self.executable, self.environment = program, executable, environment
+        self._guards = [guard.violation for guard in environment.guards]
+        self._atomic = contextlib.nullcontext if environment.is_interruptible else Uninterrupted
+        self._conditions = ConditionChecker(program) if program.conditions.graph.checks else None
+        self._number_count = len(program.graph.inputs_of(Role.NUMBER))
+        self._seed = next((i for i, x in enumerate(program.numbers) if isinstance(x, Seed)), None)
+        self._result = builder(program.result)
+        self._effects = [(effect, builder(effect.value)) for effect in program.effects]
+
+    def call(self, call: Call) -> Any:
+        """Raises MismatchError, having changed nothing, if the program does not fit."""
+        call = self.environment.admit(call)
+        leaves = call.tensors
+        for violation in self._guards:
+            if (problem := violation(leaves)) is not None:
+                raise MismatchError(problem)
+        with self._atomic():
+            transaction = self.environment.begin(call)
+            try:
+                numbers = transaction.numbers()
+                if self._conditions is not None:
+                    self._conditions.require(numbers, transaction)
+                run, arguments = transaction.inputs()
+                if self._seed is not None:
+                    numbers[self._seed] = transaction.draw_seed()
+                outputs = run(arguments, numbers[: self._number_count])
+            except BaseException:
+                transaction.roll_back()
+                raise
+            tensors = transaction.commit(outputs)
+            result = self._result(tensors, outputs)
+            if self._effects:
+                # All values are built first, so that one that fails leaves no effect half made.
+                built = [(effect, build(tensors, outputs)) for effect, build in self._effects]
+                for effect, value in built:
+                    effect.apply(call, value)
+        return result
