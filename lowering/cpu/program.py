@@ -10,7 +10,7 @@ from ..fusion.kernels import HostCall, Kernel, Library, Plan, Product
 from .attention.backward import Backward
 from .attention.forward import Forward
 from .emit.builder import Module
-from .emit.entry import Written
+from .emit.entry import KernelWriter, Written
 from .emit.loops import write_loops
 from .emit.scans import Scan
 from .emit.scheduler import write_scheduler
@@ -29,7 +29,7 @@ _WHOLE_OPS: dict[str, type[Forward | Backward | Scan | Sort]] = {
 class Program(NamedTuple):
     text: str
     kernels: list[tuple[str, int]]
-    """For each step, its name and its number of tasks. A host call has no task and no function."""
+    """For each step, its function and its number of tasks."""
     thread_scratch_bytes: int
 
 
@@ -67,7 +67,8 @@ def _kind(kernel: Kernel) -> str:
 
 def _write(module: Module, name: str, kernel: Kernel, machine: Machine) -> Written:
     if isinstance(kernel, HostCall):
-        return Written(tasks=0)
+        KernelWriter(module, name, kernel, machine)  # Empty: the runtime stops after this step.
+        return Written(1)
     if isinstance(kernel, Library):
         return _WHOLE_OPS[kernel.node.op](module, name, kernel, machine).write()
     if isinstance(kernel, Product):

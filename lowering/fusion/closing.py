@@ -89,7 +89,7 @@ def close(body: Body, shared: dict[Hashable, Kernel]) -> Closed:
             *sizes, depth = main.product
             batch, height, width = map(Axis, "bmn", sizes)
             element = weighted_sum(map(of, (batch, height, width)), strides_of(tuple(sizes)))
-            epilogue = _moved(stores, {Axis(ROWS, rows): element})
+            epilogue = with_axes(stores, {Axis(ROWS, rows): element})
             left, right = factors
             kernel = Product(parameters, batch, height, width, depth, left, right, epilogue)
         has_complex = any(is_complex(x.dtype) for x in body.exprs)
@@ -97,7 +97,8 @@ def close(body: Body, shared: dict[Hashable, Kernel]) -> Closed:
     return Closed(shared[key], arguments, _bytes_moved(body))
 
 
-def _moved(stores: Sequence[Store], axes: Mapping[Axis, Index]) -> tuple[Store, ...]:
+def with_axes(stores: Sequence[Store], axes: Mapping[Axis, Index]) -> tuple[Store, ...]:
+    """The stores with each of `axes` replaced by its index."""
     moved = Rewriter(axes)
     return tuple(
         x._replace(offset=moved.index(x.offset), value=moved.expr(x.value)) for x in stores
@@ -105,20 +106,24 @@ def _moved(stores: Sequence[Store], axes: Mapping[Axis, Index]) -> tuple[Store, 
 
 
 def expressions(stores: Sequence[Store]) -> list[Expr]:
-    """All that the stores need, arguments first."""
+    """Every expression that the stores need, arguments first."""
     return walk(roots_of(stores))
+
+
+def indices_of(stores: Sequence[Store]) -> list[Index]:
+    return [*(x.offset for x in stores), *(i for x in expressions(stores) for i in x.indices())]
 
 
 def _loops(
     parameters: tuple[Parameter, ...], rows: Axis, terms: Axis, stores: Sequence[Store]
 ) -> Loops:
-    indices = [*(x.offset for x in stores), *(i for x in expressions(stores) for i in x.indices())]
+    indices = indices_of(stores)
     (outer, row), (inner, term) = split_axis(rows, indices), split_axis(terms, indices)
-    return Loops(parameters, outer, inner, _moved(stores, {rows: row, terms: term}))
+    return Loops(parameters, outer, inner, with_axes(stores, {rows: row, terms: term}))
 
 
 def _bytes_moved(body: Body) -> int:
-    """Each element that is read or written counts once."""
+    """The kernel's memory traffic, in which each element that it touches counts once."""
     read: dict[Buffer, int] = {}
     for buffer, offset, _ in body.loads:
         read[buffer] = read.get(buffer, 0) + math.prod(axis.size for axis in offset.axes())

@@ -37,6 +37,7 @@ class Bound(NamedTuple):
     size: int
 
     def decided(self) -> bool | None:
+        """Whether it holds, or None if that depends on the position."""
         if self.position.high < 0 or self.position.low >= self.size:
             return False
         return True if self.position.low >= 0 and self.position.high < self.size else None
@@ -44,7 +45,7 @@ class Bound(NamedTuple):
 
 class Access(NamedTuple):
     buffer: Any
-    """In a finished kernel, the number of one of its parameters."""
+    """A `Buffer` while planning, and the number of a parameter in a finished kernel."""
     offset: Index
     """In elements."""
     guards: tuple[Bound, ...] = ()
@@ -58,9 +59,9 @@ class Expr:
     args: tuple[Expr, ...]
     attr: Any
     axes: frozenset[Axis]
-    """Those that the value varies along."""
+    """The axes that the value varies along."""
     serial: int
-    """Greater than that of each argument."""
+    """Counts expressions as they are made, so it is greater than that of each argument."""
 
     @property
     def number(self) -> Any:
@@ -113,7 +114,7 @@ class _Written(Protocol):
 
 
 def roots_of(stores: Sequence[_Written]) -> list[Expr]:
-    """What they store, and what their offsets are picked by."""
+    """The stored values, and the computed indices in the stores' offsets."""
     return [*(store.value for store in stores), *picked(store.offset for store in stores)]
 
 
@@ -146,7 +147,7 @@ def pick(value: Expr, size: int) -> Index:
 
 
 def walk(roots: Iterable[Expr], known: Container[Any] = ()) -> list[Expr]:
-    """`roots` and all under them down to the `known`, arguments first, in a repeatable order."""
+    """`roots` and what they need, except the `known`: arguments first, in a repeatable order."""
     done: dict[Expr, None] = {}
     stack = [root for root in roots if root not in known][::-1]
     while stack:
@@ -183,15 +184,9 @@ class Rewriter:
         return self._axes.get(atom) or of(atom)
 
     def expr(self, root: Expr) -> Expr:
-        done, stack = self._exprs, [root]
-        while stack:
-            top = stack[-1]
-            if top in done:
-                stack.pop()
-            elif waiting := [arg for arg in top.args if arg not in done]:
-                stack += reversed(waiting)
-            else:
-                done[top] = self._rebuilt(top, [done[arg] for arg in top.args])
+        done = self._exprs
+        for x in walk([root], done):
+            done[x] = self._rebuilt(x, [done[arg] for arg in x.args])
         return done[root]
 
     def _rebuilt(self, old: Expr, args: Sequence[Expr]) -> Expr:

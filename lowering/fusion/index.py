@@ -128,7 +128,7 @@ class Index:
         return None
 
     def atoms(self) -> Iterator[Atom]:
-        """With those inside digits."""
+        """All of its atoms, including those nested in digits."""
         for atom, _ in self.terms:
             yield atom
             if isinstance(atom, Digit):
@@ -215,7 +215,7 @@ def _coarse_and_fine(index: Index, unit: int) -> tuple[int, Index, Index] | None
 
 
 def strides_of(shape: Shape, order: Sequence[int] | None = None) -> Shape:
-    """Of a dense array whose axes lie in `order`, the outermost first."""
+    """The strides of a dense array whose axes lie in `order`, the outermost first."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis], step = step, step * shape[axis]

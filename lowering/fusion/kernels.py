@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple, TypeAlias
 
-from ...ir.graph import Graph
+from ...ir.graph import Graph, Role
 from ...ir.passes.partition import Executor
 from ...ir.source import Source
 from ...ir.types import Array, DType, Shape
@@ -115,6 +115,17 @@ class Space(StrEnum):
     SCRATCH = "scratch"
 
 
+Slot: TypeAlias = tuple[Space, int]
+"""One block of memory whose address the runtime provides."""
+
+
+def slot_values(graph: Graph) -> dict[Slot, Value]:
+    """The graph's inputs and outputs, by the slot that each lies in."""
+    values = {Space(role.value): graph.inputs_of(role) for role in Role}
+    spaces = (*values.items(), (Space.OUTPUT, graph.outputs))
+    return {(space, number): x for space, own in spaces for number, x in enumerate(own)}
+
+
 class Place(NamedTuple):
     """Arguments, state and outputs are contiguous. There is one scratch block, number 0."""
 
@@ -156,6 +167,16 @@ class PlacedView(NamedTuple):
     strides: Shape
 
 
+class Work(NamedTuple):
+    """What a step computes and costs, for reports. The fields are those of `Launch`."""
+
+    ops: tuple[str, ...]
+    sources: tuple[Source, ...]
+    flops: int
+    bytes_moved: int
+    nodes: tuple[Value, ...]
+
+
 class Step(NamedTuple):
     kernel: Kernel
     places: tuple[Place, ...]
@@ -164,21 +185,15 @@ class Step(NamedTuple):
     """The buffer that each parameter points into."""
     after: tuple[int, ...]
     """The earlier steps that it has to follow, leaving aside the reuse of scratch memory."""
-    ops: tuple[str, ...]
-    sources: tuple[Source, ...]
-    flops: int
-    bytes_moved: int
-    nodes: tuple[Value, ...]
+    work: Work
 
     def placed(self, views: Sequence[View]) -> tuple[PlacedView, ...]:
         """The operands or results of this step's library call or host call, in memory."""
-        placed = []
-        for number, shape, strides, offset in views:
-            dtype = self.kernel.parameters[number].dtype
-            placed.append(
-                PlacedView(self.places[number].shifted(offset, dtype), dtype, shape, strides)
-            )
-        return tuple(placed)
+        dtypes = [self.kernel.parameters[view.buffer].dtype for view in views]
+        return tuple(
+            PlacedView(self.places[x.buffer].shifted(x.offset, dtype), dtype, x.shape, x.strides)
+            for x, dtype in zip(views, dtypes, strict=True)
+        )
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from ...ir.value import Value
 from .index import strides_of
 
 Orders = Mapping[Value, Shape | None]
-"""Axes, the outermost first. None for a value that has no preference, as a broadcast has not."""
+"""Axes, the outermost first. None for a value with no preference, such as a broadcast."""
 
 
 def preferred_order(node: Value, orders: Orders) -> Shape | None:

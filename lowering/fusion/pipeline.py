@@ -11,11 +11,10 @@ from ...ir.passes.attention_forms import simplify_attention
 from ...ir.passes.merge_products import merge_sibling_products, merge_summed_products
 from ...ir.passes.partition import ExecutorFor, partition
 from ...ir.passes.rewrite import Rules
+from ...ir.passes.watch import Pass
 from ...ir.types import DType
 from ...ir.value import Value
 from . import rules as shared
-
-Passes = Mapping[str, Callable[[Graph], Graph]]
 
 
 @dataclass(frozen=True)
@@ -28,15 +27,15 @@ class Pipeline:
     """Whether a composite stays whole, for a kernel or a library call of the back end's own."""
     rules: Rules
     """Its own rewrites. They are tried before a composite's reference expansion."""
-    first_passes: Passes
+    first_passes: Mapping[str, Pass]
     """These see the graph as it was captured."""
-    last_passes: Passes
+    last_passes: Mapping[str, Pass]
     """These see only nodes that have kernels, and host calls."""
     has_type: Callable[[DType], bool] = lambda _: True
     """Whether its kernels can compute on an element type."""
 
     def prepare(self, graph: Graph) -> Graph:
-        passes: Passes = {
+        passes: Mapping[str, Pass] = {
             **self.first_passes,
             "simplify attention": simplify_attention,
             "expand composites": self._expand,
@@ -46,7 +45,7 @@ class Pipeline:
         }
         for name, run in passes.items():
             if (changed := run(graph)) is not graph:
-                graph = after_pass(name, changed)
+                graph = after_pass(name, changed, graph)
         return graph
 
     def _expand(self, graph: Graph) -> Graph:

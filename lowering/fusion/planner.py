@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from ...ir import cost, verifier
 from ...ir.graph import Graph
 from .closing import Closed, close
-from .kernels import Kernel, Plan, Step, Target
+from .kernels import Kernel, Plan, Step, Target, Work
 from .planning.bodies import Body, build_bodies
 from .planning.building import Builder
 from .planning.grouping import Group, group_pieces
@@ -20,8 +20,8 @@ from .verifier import verify_plan
 
 def plan(graph: Graph, target: Target) -> Plan:
     """Plans a graph that `Pipeline.prepare` has made ready."""
-    work = Builder(graph, target).build()
-    bodies = build_bodies(group_pieces(work.pieces))
+    draft = Builder(graph, target).build()
+    bodies = build_bodies(group_pieces(draft.pieces))
     shared: dict[Hashable, Kernel] = {}
     closed = [close(body, shared) for body in bodies]
     after = _dependencies(bodies)
@@ -31,7 +31,7 @@ def plan(graph: Graph, target: Target) -> Plan:
     scratch_bytes = plan_memory([bodies[i] for i in order], times, target.alignment)
     position = {old: new for new, old in enumerate(order)}
     steps = [_step(bodies[i], closed[i], sorted(position[x] for x in after[i])) for i in order]
-    planned = Plan(steps, work.reader.constants, scratch_bytes)
+    planned = Plan(steps, draft.reader.constants, scratch_bytes)
     if verifier.is_enabled():
         verify_plan(planned, graph, target.alignment)
     return planned
@@ -45,7 +45,7 @@ def _dependencies(bodies: Sequence[Body]) -> list[set[int]]:
 def _batched(
     kernels: Sequence[Kernel], after: Sequence[set[int]], key_of: Callable[[Kernel], object]
 ) -> tuple[list[int], list[int]]:
-    """Each step, when its turn comes, takes along all steps of its kind that are ready."""
+    """An order in which ready steps with equal keys are adjacent, and each one's time."""
     keys = [key_of(kernel) for kernel in kernels]
     waiting = [len(earlier) for earlier in after]
     followers: list[list[int]] = [[] for _ in kernels]
@@ -56,7 +56,7 @@ def _batched(
     ready: defaultdict[object, list[int]] = defaultdict(list)
 
     def release(number: int) -> None:
-        # Those that can be batched wait for as long as anything else can run.
+        # Steps that can be batched run last, so that as many as possible are ready together.
         heapq.heappush(queue, (keys[number] is not None, number))
         ready[keys[number]].append(number)
 
@@ -93,14 +93,8 @@ def _step(body: Body, closed: Closed, after: list[int]) -> Step:
         flops += cost.flops(body.main.nodes[0])
     if body.main.product is not None:
         flops += 2 * rows * math.prod(body.main.product[3])
-    return Step(
-        closed.kernel,
-        tuple(places),
-        tuple(buffer for buffer, _ in closed.arguments),
-        tuple(after),
-        tuple(dict.fromkeys(node.op for node in shown)),
-        tuple(dict.fromkeys(node.source for node in nodes if node.source)),
-        flops,
-        closed.bytes_moved,
-        tuple(dict.fromkeys(nodes)),
-    )
+    ops = tuple(dict.fromkeys(node.op for node in shown))
+    sources = tuple(dict.fromkeys(node.source for node in nodes if node.source))
+    work = Work(ops, sources, flops, closed.bytes_moved, tuple(dict.fromkeys(nodes)))
+    buffers = tuple(buffer for buffer, _ in closed.arguments)
+    return Step(closed.kernel, tuple(places), buffers, tuple(after), work)

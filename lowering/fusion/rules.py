@@ -38,7 +38,7 @@ def _accumulate_widely(node: Value) -> Value | None:
 
 @rules("dot")
 def _thin_product(node: Value) -> Value | None:
-    """With one row, one column or next to no depth, there is nothing for a tile to reuse."""
+    """Turns a product of vectors, or of integers, into a reduction: tiles would gain nothing."""
     (a, b), contract, batch = node.operands, node.attrs["contract"], node.attrs["batch"]
     if not a.size or not b.size:
         return ops.full_like(node, 0)

@@ -30,7 +30,7 @@ def cost_of(op: str) -> int:
 
 
 class _Inlined(NamedTuple):
-    """What reading one element of a value takes."""
+    """The work of computing one element of a value where it is read."""
 
     parts: dict[Value, tuple[int, int]]
     """Cost and loads, by node, so that what two operands share counts once."""
@@ -83,7 +83,7 @@ def _inline(node: Value, operands: list[_Inlined]) -> _Inlined:
         return _Inlined(parts, depth)
     totals = [operand.totals() for operand in operands]
     cost, loads = sum(c for c, _ in totals), sum(n for _, n in totals)
-    if node.op == "broadcast":  # What it repeats stays in a cache or a register.
+    if node.op == "broadcast":  # The repeated elements stay in a cache or a register.
         cost, loads = (cost + loads if node.operands[0].ndim else 0), 0
     elif node.op not in traits.VIEW and node.op != "iota":
         cost += cost_of(node.op)

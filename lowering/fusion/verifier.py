@@ -8,15 +8,26 @@ from collections.abc import Iterator
 
 from ...ir import traits
 from ...ir.errors import InvalidGraphError
-from ...ir.graph import Graph, Role
+from ...ir.graph import Graph
 from ...ir.registry import require
 from ...ir.types import Shape
 from ...ir.value import Value
 from .closing import expressions
 from .index import Digit, Index
-from .kernels import Buffer, HostCall, Kernel, Library, Place, Plan, Product, Space, Step
+from .kernels import (
+    Buffer,
+    HostCall,
+    Kernel,
+    Library,
+    Place,
+    Plan,
+    Product,
+    Slot,
+    Space,
+    Step,
+    slot_values,
+)
 
-_Slot = tuple[Space, int]
 _SCRATCH = Space.SCRATCH, 0
 _Span = tuple[int, int, int]
 """A parameter's number, and the lowest and the highest element that is accessed through it."""
@@ -29,18 +40,18 @@ def verify_plan(plan: Plan, graph: Graph, alignment: int) -> None:
         try:
             checker.check(number, step)
         except InvalidGraphError as error:
-            problem = f"step {number} of the plan ({', '.join(step.ops)}) {error}"
-            raise InvalidGraphError(problem, next(iter(step.sources), None)) from None
+            problem = f"step {number} of the plan ({', '.join(step.work.ops)}) {error}"
+            raise InvalidGraphError(problem, next(iter(step.work.sources), None)) from None
     for space, number in sorted(checker.unwritten):
         raise InvalidGraphError(f"the plan never writes {space} {number}")
 
 
 class _Checker:
     def __init__(self, plan: Plan, graph: Graph, alignment: int) -> None:
-        values = {Space(role.value): graph.inputs_of(role) for role in Role}
-        slots = {x: (space, n) for space, own in values.items() for n, x in enumerate(own)}
-        outputs = {(Space.OUTPUT, n): x.type.nbytes for n, x in enumerate(graph.outputs)}
-        self._sizes = {slot: x.type.nbytes for x, slot in slots.items()} | outputs
+        values = slot_values(graph)
+        outputs = [slot for slot in values if slot[0] is Space.OUTPUT]
+        slots = {x: slot for slot, x in values.items() if slot[0] is Space.STATE}
+        self._sizes = {slot: x.type.nbytes for slot, x in values.items()}
         self._sizes |= {(Space.CONSTANT, n): x.nbytes for n, x in enumerate(plan.constants)}
         self._sizes[_SCRATCH], self._alignment = plan.scratch_bytes, alignment
         self._writable = {_SCRATCH, *outputs, *(slots[x] for x in graph.updates)}
@@ -109,7 +120,7 @@ class _Memory:
 
     def __init__(self) -> None:
         self.live: set[Buffer] = set()
-        self._ordered: defaultdict[_Slot, list[Buffer]] = defaultdict(list)
+        self._ordered: defaultdict[Slot, list[Buffer]] = defaultdict(list)
 
     def occupy(self, buffer: Buffer) -> list[Buffer]:
         """Returns the buffers that it overwrites."""

@@ -9,12 +9,12 @@ import numpy as np
 
 from ...ir.ops.attention import operand_names
 from ...ir.ops.random import GAMMA, ROUNDS
-from ...ir.types import FLOAT32, DType, widened
+from ...ir.types import FLOAT32, DType, ceil_div, widened
 from ...ir.value import Value
 from ..fusion.index import strides_of
-from ..fusion.kernels import Place, PlacedView
-from .code import INT32_LIMIT, Code, Writer, all_of, blocks, linear, load, next_power_of_two, store
-from .program import KernelCall, Settings, Work, kernel_call
+from ..fusion.kernels import Place, PlacedView, Work
+from .code import INT32_LIMIT, Code, Writer, all_of, linear, load, next_power_of_two, store
+from .program import KernelCall, Settings, kernel_call
 from .scalars import literal, type_name
 from .target import Target
 
@@ -24,7 +24,7 @@ _MINUS_INFINITY = 'float("-inf")'
 
 
 def supports(node: Value) -> bool:
-    """A wider head does not fit the registers."""
+    """Whether these kernels can run the node. A wider head would not fit the registers."""
     operands = dict(zip(operand_names(node), node.operands, strict=True))
     query, key, value = operands["query"], operands["key"], operands["value"]
     return (
@@ -100,8 +100,8 @@ class _Kernel:
         self.write = Writer()
 
     def begin(self, axis: str, heads: int, head: str) -> int:
-        """Returns the number of programs."""
-        count = blocks(self.sizes[axis], self.tile[axis])
+        """Writes the lines that find this program's tile, and returns the number of programs."""
+        count = ceil_div(self.sizes[axis], self.tile[axis])
         # Under a causal mask the last rows take longest, so they start first.
         block = f"program % {count}" if axis == "columns" else f"{count - 1} - program % {count}"
         self.write(
@@ -166,7 +166,7 @@ class _Kernel:
         return f"tl.full({[self.tile[axis] for axis in axes]}, 0.0, tl.float32)"
 
     def scores(self) -> None:
-        """The key kernel holds them transposed, so that its products need no other transposes."""
+        """Writes a tile of scores. The key kernel holds it transposed, to save other transposes."""
         flip = self.kind == "key"
         down, across = ["[:, None]", "[None, :]"][:: -1 if flip else 1]
         product = self.dot("k", "tl.trans(q)") if flip else self.dot("q", "tl.trans(k)")

@@ -15,11 +15,11 @@ import numpy as np
 
 from ...ir.types import INT32, INT64, Array, DType
 from ..fusion.closing import expressions
-from ..fusion.kernels import Kernel, Loops, Place, Space, Step
+from ..fusion.kernels import Kernel, Loops, Place, Space, Step, Work
 from . import loops, scalars
 from .code import Code, Writer
 from .expressions import HOLE, filled
-from .program import ALIGNMENT, KernelCall, Table, Work, kernel_call
+from .program import ALIGNMENT, KernelCall, Table, kernel_call
 
 _POINTER = re.compile(r"\bp(\d+)\b")
 
@@ -36,8 +36,18 @@ def updates_in_place(step: Step, read: set[int]) -> bool:
 
 
 def kernel_name(ops: Sequence[str]) -> str:
-    """Only names from the table of ops get here, never a user's text."""
+    """The name is safe in source code: `ops` are names of IR ops, and never a user's text."""
     return "_".join(["fused", *ops[:3]])
+
+
+def _total(parts: Sequence[Work]) -> Work:
+    return Work(
+        tuple(dict.fromkeys(op for x in parts for op in x.ops)),
+        tuple(dict.fromkeys(source for x in parts for source in x.sources)),
+        sum(x.flops for x in parts),
+        sum(x.bytes_moved for x in parts),
+        tuple(node for x in parts for node in x.nodes),
+    )
 
 
 class Batcher:
@@ -57,7 +67,7 @@ class Batcher:
         return self._describe(kernel)[1] if isinstance(kernel, Loops) else None
 
     def call(self, steps: Sequence[Step], constants: list[Array]) -> KernelCall:
-        """The steps have one key, and are independent. May add to `constants`."""
+        """One launch for independent steps with equal keys. It may append to `constants`."""
         nests = [self._describe(x.kernel)[0] for x in steps if isinstance(x.kernel, Loops)]
         parameters = steps[0].kernel.parameters
         read = {x.attr.buffer for x in expressions(nests[0].stores) if x.op == "load"}
@@ -83,7 +93,7 @@ class Batcher:
             arguments["owners", INT32] = Place(Space.CONSTANT, len(constants))
             arguments["table", INT64] = rows.table()
             constants.append(np.repeat(np.arange(len(steps), dtype=INT32), counts))
-        work = Work.of(steps)
+        work = _total([step.work for step in steps])
         code = Code(kernel_name(work.ops), tuple(arguments), start + filled(text), tiling.warps)
         written = [
             place

@@ -25,7 +25,7 @@ _HELPERS = {
 }
 _MAX_LINES_NAMED = 12
 INT32_LIMIT = 2**31 - 2**20
-"""With room for the part of a last tile that lies past the end."""
+"""The largest 32-bit index, less room for the part of a last tile that lies past the end."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Code:
 
 
 def definitions(codes: Sequence[Code]) -> str:
-    """The functions, after those that they call."""
+    """The source of the kernels, preceded by the helpers that they call."""
     helpers = [
         f"@triton.jit\ndef {name}(a, b):\n    return {result}\n"
         for name, result in _HELPERS.items()
@@ -85,12 +85,8 @@ def next_power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def blocks(size: int, block: int) -> int:
-    return -(-size // block)
-
-
 def all_of(conditions: Iterable[str | None]) -> str | None:
-    """None stands for a condition that always holds."""
+    """The conjunction of masks, where None stands for a mask that always holds."""
     terms = list(dict.fromkeys(term for term in conditions if term))
     if len(terms) < 2:
         return next(iter(terms), None)

@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from ...ir.types import FLOAT32, INT32, INT64
-from ..fusion.closing import expressions
-from ..fusion.expr import Bound, Expr, Rewriter, picked, walk
-from ..fusion.index import Atom, Axis, Digit, Index, of, unflatten
+from ..fusion.expr import Bound, Expr, picked, walk
+from ..fusion.index import Atom, Axis, Digit, Index
 from ..fusion.kernels import Store
 from . import scalars
 from .code import INT32_LIMIT, Writer, all_of, load, store
@@ -22,27 +21,12 @@ _ATOMICS = {"add": "atomic_add", "min": "atomic_min", "max": "atomic_max"}
 
 
 def hole(number: int) -> str:
-    """A size or a stride. Kernels that differ only in these can share a launch."""
+    """Marks a size or a stride in the source. Kernels that differ only in these share a launch."""
     return f"«{number}»"
 
 
 def filled(text: str) -> str:
     return HOLE.sub(r"\1", text)
-
-
-def moved(stores: Sequence[Store], merged: Mapping[Axis, Sequence[Axis]]) -> list[Store]:
-    """The stores over new axes, each of which counts through several old ones."""
-    axes: dict[Axis, Index] = {}
-    for new, old in merged.items():
-        axes |= dict(zip(old, unflatten(of(new), tuple(x.size for x in old)), strict=True))
-    rewriter = Rewriter(axes)
-    return [
-        x._replace(offset=rewriter.index(x.offset), value=rewriter.expr(x.value)) for x in stores
-    ]
-
-
-def indices_of(stores: Sequence[Store]) -> list[Index]:
-    return [*(x.offset for x in stores), *(i for x in expressions(stores) for i in x.indices())]
 
 
 def needs_64_bits(indices: Iterable[Index], *sizes: int) -> bool:
@@ -114,20 +98,16 @@ class Expressions:
         return self.names[atom]
 
     def index(self, index: Index, along: Iterable[Axis] = ()) -> str:
-        """Its tile spans the axes `along`, even where it does not vary with them."""
+        """The source of an index, broadcast over the axes `along` that it does not vary with."""
         terms = [self._atom(x) + f" * {hole(f)}" * (f != 1) for x, f in index.terms]
         terms += [f"{axis.name} * 0" for axis in along if axis not in index.axes()]
         return " + ".join(terms + [hole(index.constant)] * bool(index.constant)) or "0"
 
     def _address(self, buffer: int, offset: Index, axes: Iterable[Axis]) -> str:
         text = self.index(offset, axes)
-        return (
-            f"p{buffer}"
-            if text == "0"
-            else f"p{buffer} + ({text})"
-            if " + " in text
-            else f"p{buffer} + {text}"
-        )
+        if text == "0":
+            return f"p{buffer}"
+        return f"p{buffer} + ({text})" if " + " in text else f"p{buffer} + {text}"
 
     def _conditions(self, bound: Bound) -> list[str]:
         position, size = bound
@@ -148,7 +128,7 @@ class Expressions:
         return scalars.from_memory(load(self._address(buffer, offset, axes), mask), x.dtype)
 
     def store(self, stores: Sequence[Store], always: Iterable[Axis], in_place: bool) -> None:
-        """Each runs along the axes that its offset has, and along those in `always`."""
+        """Writes the stores, each over the axes of its offset and those in `always`."""
         self.compute([*picked(x.offset for x in stores), *(x.value for x in stores)])
         if in_place and stores:
             # The thread that stores an element need not be the one that loaded it.
@@ -164,7 +144,7 @@ class Expressions:
 
 
 def _bare_number(x: Expr) -> str | None:
-    """Beside a tile, Triton gives a Python number the tile's type."""
+    """A literal as a plain Python number, where Triton would give that the right type and value."""
     number = x.number
     if x.dtype in (INT32, INT64):
         return str(number) if abs(int(number)) < 2**31 else None

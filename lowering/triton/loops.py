@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..fusion.closing import expressions
-from ..fusion.expr import INNER, Expr, roots_of
-from ..fusion.index import Axis, Index
+from ...ir.types import ceil_div
+from ..fusion.closing import expressions, indices_of, with_axes
+from ..fusion.expr import INNER, Expr, neutral, roots_of
+from ..fusion.index import Axis, Index, of, unflatten
 from ..fusion.kernels import Loops, Store
 from . import scalars
-from .code import Writer, blocks, next_power_of_two
-from .expressions import Expressions, hole, indices_of, moved, needs_64_bits
+from .code import Writer, next_power_of_two
+from .expressions import Expressions, hole, needs_64_bits
 
 _VECTOR = 8
 """A size that is no multiple of this has a mask that stops Triton from loading 16 bytes at once."""
@@ -26,8 +27,9 @@ class Nest(NamedTuple):
     form: str
     """flat; transposing, over two outer axes; or rows or columns, which reduce the second axis."""
     axes: tuple[Axis, ...]
-    stores: list[Store]
+    stores: Sequence[Store]
     wide: bool
+    """Whether its indices need 64 bits."""
     tile_loads: int
     size: int
     """How many expressions it has."""
@@ -62,7 +64,10 @@ def nest_of(kernel: Loops) -> Nest:
     else:
         form, groups = "flat", {"x": outer}
     merged = {Axis(name, math.prod(x.size for x in old)): old for name, old in groups.items()}
-    stores = moved(kernel.stores, merged)
+    parts: dict[Axis, Index] = {}
+    for new, old in merged.items():
+        parts |= dict(zip(old, unflatten(of(new), tuple(x.size for x in old)), strict=True))
+    stores = with_axes(kernel.stores, parts)
     wide = needs_64_bits(indices_of(stores), *(axis.size for axis in merged))
     whole = {axis for axis in merged if axis.size > 1}
     loads = sum(x.op == "load" and x.axes >= whole for x in expressions(stores))
@@ -87,10 +92,10 @@ def partial_sum_length(rows: int, length: int, is_contiguous: bool) -> int:
     else:
         if rows >= 128 * _COLUMNS or length <= 512:
             return length
-        chunk = max(128, blocks(rows, _COLUMNS) * length // 512)
+        chunk = max(128, ceil_div(rows, _COLUMNS) * length // 512)
     # Equal parts need no guard, and can share a kernel with elementwise work.
     whole = next_power_of_two(chunk)
-    least = blocks(length, 2 * whole)
+    least = ceil_div(length, 2 * whole)
     if length % whole:
         for parts in range(least, 4 * least):
             if length % (parts * _VECTOR) == 0:
@@ -99,7 +104,7 @@ def partial_sum_length(rows: int, length: int, is_contiguous: bool) -> int:
 
 
 def choose_tiling(nests: Sequence[Nest], in_place: bool) -> Tiling:
-    """One for all of `nests`, which differ only in sizes and strides."""
+    """One tiling for all of `nests`, which differ only in sizes and strides."""
     nest = max(nests, key=lambda nest: math.prod(axis.size for axis in nest.axes))
     first, last = (next_power_of_two(nest.axes[i].size) for i in (0, -1))
     is_heavy = nest.tile_loads > 6 or nest.size > 96
@@ -122,12 +127,12 @@ def choose_tiling(nests: Sequence[Nest], in_place: bool) -> Tiling:
 
 
 def program_count(nest: Nest, tiling: Tiling) -> int:
-    counts = [blocks(axis.size, edge) for axis, edge in zip(nest.axes, tiling.tile, strict=True)]
+    counts = [ceil_div(axis.size, edge) for axis, edge in zip(nest.axes, tiling.tile, strict=True)]
     return math.prod(counts) if nest.form == "transposing" else counts[0]
 
 
 def body(nest: Nest, tiling: Tiling) -> str:
-    """It needs `program` and the pointers, and has holes for its sizes."""
+    """The kernel's source, with holes for its sizes. The caller defines `program` before it."""
     write = Writer()
     masks = {
         axis: f"{axis.name}_inside" if masked else None
@@ -144,7 +149,7 @@ def body(nest: Nest, tiling: Tiling) -> str:
             write(f"{masks[axis]} = {axis.name} < {hole(axis.size)}")
 
     if nest.form == "transposing":
-        across = hole(blocks(nest.axes[1].size, tiling.tile[1]))
+        across = hole(ceil_div(nest.axes[1].size, tiling.tile[1]))
         span(0, f"(program // {across}){widen} * {tiling.tile[0]} + ")
         span(1, f"(program % {across}){widen} * {tiling.tile[1]} + ")
     else:
@@ -152,10 +157,10 @@ def body(nest: Nest, tiling: Tiling) -> str:
     if nest.form in ("rows", "columns"):
         reductions = _Reductions(nest, tiling, out)
         if tiling.looped:
-            reductions.in_turns(lambda: span(1, "start + "))
+            reductions.in_loops(lambda: span(1, "start + "))
         else:
             span(1, "")
-            reductions.at_once()
+            reductions.in_registers()
     elif tiling.peeled:
         with out.block(f"if program < {hole(nest.axes[0].size // tiling.tile[0])}"):
             out.masks = dict.fromkeys(masks)
@@ -175,7 +180,7 @@ class _Reductions:
 
     def _neutral(self, x: Expr, shape: str = "[]") -> str:
         wide = scalars.accumulator_type(x.dtype)
-        return scalars.literal(scalars.identity(x.attr, x.dtype), wide, shape)
+        return scalars.literal(neutral(x.attr, x.dtype).number, wide, shape)
 
     def _term(self, x: Expr) -> str:
         (term,), out = x.args, self._out
@@ -190,11 +195,11 @@ class _Reductions:
         text = f"tl.reduce({terms}, 1, {scalars.COMBINERS[x.attr]})[:, None]"
         return scalars.cast(text, scalars.accumulator_type(x.dtype), x.dtype)
 
-    def at_once(self) -> None:
+    def in_registers(self) -> None:
         self._out.reduce = lambda x: self._total(x, self._term(x))
         self._out.store(self._stores, [self._rows], self._tiling.in_place)
 
-    def in_turns(self, span: Callable[[], None]) -> None:
+    def in_loops(self, span: Callable[[], None]) -> None:
         out, tiling = self._out, self._tiling
         loop = f"for start in range(0, {hole(self._terms.size)}, {tiling.tile[1]})"
         rounds: dict[Expr, int] = {}

@@ -16,7 +16,7 @@ from ..fusion.pipeline import Pipeline
 from . import attention, loops, rules
 from .batches import Batcher
 from .products import Products
-from .program import Call, Choice, LibraryCall, Program, Settings, Work
+from .program import Call, Choice, LibraryCall, Program, Settings
 from .scan import scan
 
 _SCRATCH_ALIGNMENT = 256
@@ -66,7 +66,7 @@ def _fallbacks(graph: Graph) -> Iterator[str]:
 
 
 def _batches(steps: Sequence[Step], batcher: Batcher) -> Iterator[Sequence[Step]]:
-    """The planner has put side by side the steps that can share a launch."""
+    """Splits the steps into runs that share a launch. The planner has made those adjacent."""
     first = 0
     for number, step in enumerate(steps[1:], 1):
         key = batcher.key(step.kernel)
@@ -79,7 +79,7 @@ def _batches(steps: Sequence[Step], batcher: Batcher) -> Iterator[Sequence[Step]
 
 
 def _whole_op(step: Step, settings: Settings, workspace: Place) -> Sequence[Call]:
-    kernel, work = step.kernel, Work.of([step])
+    kernel, work = step.kernel, step.work
     assert isinstance(kernel, Library | HostCall)
     operands, results = step.placed(kernel.operands), step.placed(kernel.results)
     if isinstance(kernel, HostCall):

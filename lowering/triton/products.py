@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ...ir.types import FLOAT32, DType
-from ..fusion.closing import expressions
+from ...ir.types import FLOAT32, DType, ceil_div
+from ..fusion.closing import expressions, indices_of
 from ..fusion.expr import Access, Expr, make
 from ..fusion.index import Axis, Index, of, strides_of, unflatten, weighted_sum
-from ..fusion.kernels import Factor, Loops, Parameter, Place, PlacedView, Product, Step
+from ..fusion.kernels import Factor, Loops, Parameter, Place, PlacedView, Product, Step, Work
 from .batches import Batcher, kernel_name, updates_in_place, used_parameters
-from .code import Code, Writer, all_of, blocks, load, next_power_of_two
-from .expressions import Expressions, filled, indices_of, needs_64_bits
-from .program import Call, Choice, LibraryCall, Settings, Work, kernel_call
+from .code import Code, Writer, all_of, load, next_power_of_two
+from .expressions import Expressions, filled, needs_64_bits
+from .program import Call, Choice, LibraryCall, Settings, kernel_call
 
 LIBRARY = "library"
 MIN_TIMED_FLOPS = 1 << 28
@@ -49,7 +49,7 @@ _TIMED_TILINGS = 3
 
 
 def _tilings(kernel: Product, settings: Settings) -> list[Tiling]:
-    """The likeliest first."""
+    """The tilings worth trying, with the one most likely to be fastest first."""
     dtype, target = _dtype(kernel), settings.target
     table = _HALF if dtype != FLOAT32 else _TF32 if settings.tf32 else _SINGLE
     exprs = expressions(kernel.stores)
@@ -65,9 +65,9 @@ def _tilings(kernel: Product, settings: Settings) -> list[Tiling]:
         rows, columns, depth = (max(16, min(edge, next_power_of_two(n))) for edge, n in pairs)
         warps = min(tiling.warps, max(rows * columns // 256, 1))
         stage_bytes = (rows + columns) * depth * dtype.itemsize
-        stages = min(tiling.stages, target.shared_bytes // stage_bytes, blocks(sizes[2], depth))
+        stages = min(tiling.stages, target.shared_bytes // stage_bytes, ceil_div(sizes[2], depth))
         stages = stages if target.platform == "cuda" else min(stages, 2)
-        programs = kernel.batch.size * blocks(sizes[0], rows) * blocks(sizes[1], columns)
+        programs = kernel.batch.size * ceil_div(sizes[0], rows) * ceil_div(sizes[1], columns)
         if rows * columns <= per_thread * warps * 32 or tiling is table[-1]:
             is_likely = programs >= _ENOUGH_PROGRAMS or tiling is table[-1]
             found[Tiling(rows, columns, depth, warps, stages)] = is_likely
@@ -89,7 +89,7 @@ def _body(kernel: Product, tiling: Tiling, tf32: bool, in_place: bool) -> str:
     )
     wide = needs_64_bits([left, right, *indices_of(kernel.stores)], rows.size, columns.size, depth)
     widen = ".to(tl.int64)" * wide
-    height, width = blocks(rows.size, tiling.rows), blocks(columns.size, tiling.columns)
+    height, width = ceil_div(rows.size, tiling.rows), ceil_div(columns.size, tiling.columns)
     edges = {rows: tiling.rows, columns: tiling.columns, across: tiling.depth, down: tiling.depth}
     masks = {x: f"{x.name} < {x.size}" if x.size % edge else None for x, edge in edges.items()}
     write = Writer()
@@ -129,7 +129,7 @@ class Products:
 
     def lower(self, step: Step) -> Call | Choice:
         assert isinstance(step.kernel, Product)
-        kernel, work = step.kernel, Work.of([step])
+        kernel, work = step.kernel, step.work
         flops = 2 * math.prod((*(axis.size for axis in kernel[1:4]), *kernel.depth))
         is_timed = flops >= MIN_TIMED_FLOPS or self._settings.tune
         read = {x.attr.buffer for x in expressions(kernel.stores) if x.op == "load"}
@@ -143,7 +143,7 @@ class Products:
             used = used_parameters(body)
             parameters = tuple((f"p{i}", kernel.parameters[i].dtype) for i in used)
             code = Code(kernel_name(work.ops), parameters, body, tiling.warps, tiling.stages)
-            tiles = blocks(kernel.rows.size, tiling.rows) * blocks(
+            tiles = ceil_div(kernel.rows.size, tiling.rows) * ceil_div(
                 kernel.columns.size, tiling.columns
             )
             places = [step.places[i] for i in used]
@@ -183,7 +183,8 @@ class Products:
         output = PlacedView(self._workspace, dtype, shape, strides_of(shape))
         nbytes = math.prod(shape) * dtype.itemsize
         factor_bytes = sum(math.prod(x.shape) for x in (left, right)) * dtype.itemsize
-        work = Work(("dot",), step.sources, flops, factor_bytes + nbytes, step.nodes[:1])
+        whole = step.work
+        work = Work(("dot",), whole.sources, flops, factor_bytes + nbytes, whole.nodes[:1])
         if [x[1:3] for x in kernel.stores] == [(dense, result)]:
             output = output._replace(place=step.places[kernel.stores[0].buffer])
             return [LibraryCall(None, tuple(operands), (output,), work)]
@@ -191,20 +192,20 @@ class Products:
         for x in exprs:
             new.setdefault(x, make(x.op, x.dtype, tuple(new[arg] for arg in x.args), x.attr))
         stores = tuple(x._replace(value=new[x.value]) for x in kernel.stores)
+        moved = max(whole.bytes_moved - factor_bytes, 0) + nbytes
         rest = step._replace(
             kernel=Loops((*kernel.parameters, Parameter(dtype, False)), axes, (), stores),
             places=(*step.places, self._workspace),
-            ops=step.ops[1:],
-            nodes=step.nodes[1:],
-            flops=max(step.flops - flops, 0),
-            bytes_moved=max(step.bytes_moved - factor_bytes, 0) + nbytes,
+            work=Work(
+                whole.ops[1:], whole.sources, max(whole.flops - flops, 0), moved, whole.nodes[1:]
+            ),
         )
         product = LibraryCall(None, tuple(operands), (output,), work, nbytes)
         return [product, self._batcher.call([rest], [])]
 
 
 def _matrices(step: Step, kernel: Product, factor: Factor, axis: Axis) -> PlacedView | None:
-    """As [batch, `axis`, depth]."""
+    """A factor as a view of shape [batch, `axis`, depth], or None if strides cannot give that."""
     strides = (factor.offset.stride(kernel.batch), factor.offset.stride(axis), *factor.strides)
     known = tuple(stride for stride in strides if stride is not None and stride >= 0)
     if len(known) != len(strides) or len(kernel.depth) != 1:

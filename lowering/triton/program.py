@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-from ...ir.source import Source
 from ...ir.types import Array
 from ...ir.value import Value
-from ..fusion.kernels import HostCall, Place, PlacedView, Step
+from ..fusion.kernels import HostCall, Place, PlacedView, Work
 from .code import Code
 from .target import Target
 
@@ -25,26 +24,6 @@ class Settings(NamedTuple):
     deterministic: bool = False
     tune: bool = False
     """Whether every product is timed, in every tiling that fits the registers."""
-
-
-class Work(NamedTuple):
-    """What a call does, for reports."""
-
-    ops: tuple[str, ...]
-    sources: tuple[Source, ...]
-    flops: int
-    bytes_moved: int
-    nodes: tuple[Value, ...]
-
-    @staticmethod
-    def of(steps: Sequence[Step]) -> Work:
-        return Work(
-            tuple(dict.fromkeys(op for step in steps for op in step.ops)),
-            tuple(dict.fromkeys(source for step in steps for source in step.sources)),
-            sum(step.flops for step in steps),
-            sum(step.bytes_moved for step in steps),
-            tuple(node for step in steps for node in step.nodes),
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +77,7 @@ Call: TypeAlias = KernelCall | LibraryCall
 
 
 class Choice(NamedTuple):
-    """Ways of doing one thing, by name. Unless they are timed, the first is taken."""
+    """Alternative forms of one step, by name. Unless autotuning times them, the first is taken."""
 
     key: str
     forms: Mapping[str, Sequence[Call]]
@@ -132,7 +111,7 @@ def kernel_call(
     written: Iterable[Place],
     work: Work,
 ) -> KernelCall:
-    """Tells the code which of its pointers are not aligned, and whose lines it runs."""
+    """Also notes in `code` which pointers are not aligned, and the source lines that it runs."""
     pairs = zip(code.parameters, arguments, strict=True)
     unaligned = [name for (name, _), x in pairs if isinstance(x, Place) and x.offset % ALIGNMENT]
     code = replace(code, unaligned=tuple(unaligned), sources=work.sources)

@@ -22,7 +22,7 @@ from . import attention
 _MAX_INLINED_COST = 32
 rules = Rules()
 views = Rules()
-"""For before attention is simplified."""
+"""These run before attention is simplified, and uncover the patterns that it looks for."""
 
 
 def _infer_library_conv(a: TensorType, b: TensorType, *, kind: str, **attrs: object) -> TensorType:
@@ -48,7 +48,7 @@ def is_claimed(node: Value) -> bool:
     """Whether a composite stays whole."""
     if node.op in traits.ATTENTION:
         return attention.supports(node)
-    return node.op == "library_conv" or (node.op in traits.CONVOLUTION and _library_has(node))
+    return node.op == "library_conv" or (node.op in traits.CONVOLUTION and _fits_the_library(node))
 
 
 def is_fallback(node: Value) -> bool:
@@ -85,7 +85,7 @@ def _channels_last(ndim: int) -> Shape:
     return (0, *range(2, ndim), 1)
 
 
-def _library_has(node: Value) -> bool:
+def _fits_the_library(node: Value) -> bool:
     window, (a, b) = node.attrs["window"], node.operands
     image, result = {"conv": (a, node), "conv_input_grad": (node, a)}.get(node.op, (b, a))
     return (
@@ -99,7 +99,7 @@ def _library_has(node: Value) -> bool:
 
 @views("transpose")
 def _cancel_around_a_split(node: Value) -> Value | None:
-    """Such a pair lies between a key's gradient and its sum over a group of heads."""
+    """Cancels two transposes around a reshape, as in the gradient of grouped-query keys."""
     (split,) = node.operands
     if split.op != "reshape" or (inner := split.operands[0]).op != "transpose" or not node.size:
         return None
@@ -117,7 +117,7 @@ def _cancel_around_a_split(node: Value) -> Value | None:
 
 @rules(*traits.CONVOLUTION)
 def _call_library(node: Value) -> Value | None:
-    if not _library_has(node):
+    if not _fits_the_library(node):
         return None
     a, b = node.operands
     if b.op == "cast" and b.ndim > 3 and node.op != "conv_weight_grad":
@@ -179,7 +179,7 @@ def store_early(graph: Graph) -> Graph:
 
 
 def widen_late(graph: Graph) -> Graph:
-    """Broadcasts 16-bit floats as they are. The planner would spend a launch on a float32 copy."""
+    """Casts 16-bit floats after a broadcast, or the planner would store a float32 copy of them."""
     replacements = {}
     for node in graph.nodes:
         if node.op == "broadcast" and (wide := under_reshapes(node.operands[0])).op == "cast":
@@ -192,6 +192,6 @@ def widen_late(graph: Graph) -> Graph:
 
 
 def _is_product(x: Value) -> bool:
-    """With or without a bias."""
+    """Whether it is a matrix product, with or without a bias."""
     x = under_reshapes(x)
     return any(term.op == "dot" for term in (x.operands if x.op == "add" else [x]))

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.types import BOOL, FLOAT32, FLOAT64, INT32, DType, extremes, is_float, widened
+from ...ir.types import BOOL, FLOAT32, FLOAT64, INT32, DType, is_float, widened
 
 _SAME_IN_LIBDEVICE = (
     "exp expm1 log log1p rsqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf "
@@ -94,7 +94,7 @@ def cast(x: str, old: DType, new: DType) -> str:
 
 
 def expression(op: str, operands: Sequence[str], dtype: DType, result: DType) -> str:
-    """`dtype` is that of the last operand."""
+    """The source text of one op. `dtype` is the type of its last operand."""
     if op == "select":
         return f"tl.where({', '.join(operands)})"
     if op == "cast":
@@ -150,9 +150,3 @@ def accumulator_type(dtype: DType) -> DType:
     if is_float(dtype):
         return widened(dtype)
     return INT32 if dtype.itemsize < 4 else dtype
-
-
-def identity(kind: str, dtype: DType) -> float:
-    return (
-        {"sum": 0, "prod": 1}[kind] if kind in ("sum", "prod") else extremes(dtype)[kind == "min"]
-    )

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from ...ir.types import ceil_div
 from ...ir.value import Value
+from ..fusion.expr import neutral
 from ..fusion.index import Axis, of, unflatten, weighted_sum
-from ..fusion.kernels import PlacedView
+from ..fusion.kernels import PlacedView, Work
 from . import scalars
-from .code import Code, Writer, blocks, load, next_power_of_two, store
+from .code import Code, Writer, load, next_power_of_two, store
 from .expressions import Expressions, filled, needs_64_bits
-from .program import KernelCall, Work, kernel_call
+from .program import KernelCall, kernel_call
 
 _TILE = 1024
 _COALESCED = 16
@@ -31,7 +33,7 @@ def scan(node: Value, operand: PlacedView, result: PlacedView, work: Work) -> Ke
     write(
         f"x = tl.program_id(0){widen} * {height} + tl.arange(0, {height})[:, None]",
         f"lanes = tl.arange(0, {span})[None, :]{widen}",
-        f"neutral = {scalars.literal(scalars.identity(kind, dtype), wide, f'[{height}, 1]')}",
+        f"neutral = {scalars.literal(neutral(kind, dtype).number, wide, f'[{height}, 1]')}",
         "carry = neutral",
     )
     with write.block(f"for start in range(0, {terms.size}, {span})"):
@@ -48,4 +50,4 @@ def scan(node: Value, operand: PlacedView, result: PlacedView, work: Work) -> Ke
         )
     code = Code(f"scan_{kind}", (("values", dtype), ("results", dtype)), filled(write.text()))
     places = [operand.place, result.place]
-    return kernel_call(code, blocks(rows.size, height), places, [result.place], work)
+    return kernel_call(code, ceil_div(rows.size, height), places, [result.place], work)

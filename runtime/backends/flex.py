@@ -19,11 +19,10 @@ from ...ir.slicing import Cut
 from ...ir.source import Source
 from ...ir.types import Shape
 from ...ir.value import Value
-from ..arrays import number_tensor, state_tensor
 from ..backend import Backend, BoundExecutable, Executable
 from .cpu.backend import CpuBackend
-from .torch.kernels import kernel_for
-from .torch.tch import TchBackend
+from .torch.kernels import host_function, kernel_for
+from .torch.tch import Replayed
 
 Compile = Callable[[Graph], Executable]
 _warned: set[str] = set()
@@ -75,55 +74,41 @@ class _HostCallsThenXla(Executable):
         kept = {x.value: x for x in graph.inputs if x.role is not Role.ARGUMENT}
         cut = Cut((x for x in graph.nodes if producer(x).op != "host_call"), kept.__contains__)
         rest = graph.map_roots(cut.copy_of)
-        self.rest = xla(Graph([*cut.inputs("value"), *kept.values()], rest.outputs, rest.updates))
-        executors = {Executor.XLA: xla, Executor.PYTORCH: TchBackend().compile}
-        self._calls = {
-            x: executors[x.attrs["executor"]](x.attrs["graph"]) for x in host_calls(graph)
-        }
-        read = {x for call in self._calls for x in call.operands}
-        self.graph, self.inputs = (
-            graph,
-            [x.value for x in graph.inputs if x.value in read or x.value not in kept],
-        )
-        self.arguments_of_rest: Any = Interpreter(self.inputs, cut.arguments, self._kernel_for)
+        self._rest = xla(Graph([*cut.inputs("value"), *kept.values()], rest.outputs, rest.updates))
+        self._listings: list[Callable[[], str]] = []
 
-    def _kernel_for(self, node: Value) -> Kernel:
-        if node not in self._calls:
-            return kernel_for(node)
-        bound = self._calls[node].bind([], [])
-        return lambda *operands: bound.run(operands, ())
+        def kernel(node: Value) -> Kernel:
+            if node.op != "host_call":
+                return kernel_for(node)
+            if node.attrs["executor"] is Executor.PYTORCH:
+                function = host_function(node.attrs["graph"])
+                self._listings.append(lambda: f"# PyTorch runs {node.attrs['target']}")
+                return lambda *operands: function(operands)
+            compiled = xla(node.attrs["graph"])
+            bound = compiled.bind([], [])
+            self._listings.append(compiled.listing)
+            return lambda *operands: bound.run(operands, ())
+
+        inputs = [x for role in Role for x in graph.inputs_of(role)]
+        evaluate: Any = Interpreter(inputs, cut.arguments, kernel)
+        self._calls = Replayed(Graph(graph.inputs, cut.arguments), evaluate)
 
     def listing(self) -> str:
-        parts = [
-            x.listing() or f"# PyTorch runs {n.attrs['target']}" for n, x in self._calls.items()
-        ]
-        return "\n\n".join([*parts, self.rest.listing()])
+        return "\n\n".join(listing() for listing in (*self._listings, self._rest.listing))
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
-        return _Bound(self, state, orders)
+        return _Bound(self._calls.bind(state, orders), self._rest.bind(state, orders))
 
 
 class _Bound(BoundExecutable):
-    def __init__(
-        self, executable: _HostCallsThenXla, state: Sequence[Tensor], orders: Sequence[Shape | None]
-    ) -> None:
-        graph, read = executable.graph, set(executable.inputs)
-        self._executable, self._rest = executable, executable.rest.bind(state, orders)
-        self._arguments, self._numbers = map(graph.inputs_of, (Role.ARGUMENT, Role.NUMBER))
-        found = zip(graph.inputs_of(Role.STATE), state, orders, strict=True)
-        self._state = [entry for entry in found if entry[0] in read]
-        self._read = read
+    def __init__(self, calls: BoundExecutable, rest: BoundExecutable) -> None:
+        self._calls, self._rest = calls, rest
 
     def wants_rebinding(self) -> bool:
         return self._rest.wants_rebinding()
 
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
-        given = {x: tensor.detach() for x, tensor in zip(self._arguments, arguments, strict=True)}
-        given |= {x: state_tensor(tensor, order) for x, tensor, order in self._state}
-        pairs = zip(self._numbers, numbers, strict=True)
-        given |= {x: number_tensor(number, x.dtype) for x, number in pairs if x in self._read}
-        inputs = [given[x] for x in self._executable.inputs]
-        return self._rest.run(self._executable.arguments_of_rest(inputs), numbers)
+        return self._rest.run(self._calls.run(arguments, numbers), numbers)
 
 
 def create(name: str) -> Backend:

@@ -5,7 +5,6 @@ XLA takes that on trust: given replicas that differ, it returns numbers that mat
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from ...ir.errors import DeviceError
 from ...ir.fingerprint import fingerprint
 from ...ir.graph import Graph, Input, Role
+from ...ir.passes.substitute import use_counts
 from ...ir.types import INT64, Array
 from ...ir.value import Value
 from .peers import Peers
@@ -38,7 +38,7 @@ class Agreement:
         self._inputs = [entry for entry in graph.inputs if entry.value in compared]
 
     def reach(self, digests: Mapping[Value, bytes], numbers: dict[Value, Array]) -> None:
-        """Raises in every process, or in none. Gives `numbers` the first process's random seed."""
+        """Raises in every process if their inputs differ. Puts process 0's seed into `numbers`."""
         known = {**digests, **{value: number.tobytes() for value, number in numbers.items()}}
         fields = [self._program, *(known[entry.value].ljust(_WIDTH) for entry in self._inputs)]
         messages = self._peers.exchange("inputs", b"".join(fields))
@@ -68,9 +68,8 @@ def _first_to_differ(messages: Sequence[memoryview], field: int) -> int | None:
 
 
 def _only_kept(graph: Graph) -> set[Value]:
-    """State whose old contents are only ever kept, as a new gradient's are when a check fails."""
-    uses = collections.Counter(x for node in graph.nodes for x in node.operands)
-    uses.update(graph.roots)
+    """State that is read only to be restored after a failed check, such as a new gradient."""
+    uses = use_counts(graph)
     return {
         state
         for state, new in graph.updates.items()

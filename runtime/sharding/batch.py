@@ -26,7 +26,7 @@ class _Described(NamedTuple):
     dtype: str
     shape: list[int]
     in_batch: bool
-    """As far as the process that holds it can tell."""
+    """Whether its first axis is the batch, as far as the process that holds it can tell."""
     nbytes: int
 
     def __str__(self) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from ...ir.graph import Graph
+from ...ir.passes.substitute import use_counts
 from ...ir.value import Value
 from ...lowering.xla import jax_function
 from ..backends.xla.compiler import compile_lowered
@@ -18,8 +19,8 @@ from .layout import Layout
 
 
 def inputs_read(graph: Graph) -> list[Value]:
-    """The executable's inputs. A new gradient is not one, so no device keeps it between calls."""
-    used = {*graph.roots, *(x for node in graph.nodes for x in node.operands)}
+    """The inputs that the graph reads. A gradient that is only written needs no device memory."""
+    used = use_counts(graph)
     return [entry.value for entry in graph.inputs if entry.value in used]
 
 

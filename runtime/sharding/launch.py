@@ -66,7 +66,7 @@ def _rank_and_size() -> tuple[int, int]:
 
 
 def _store() -> Store:
-    """The one that `init_process_group` uses, or would."""
+    """The key-value store that `init_process_group` uses, or would use."""
     import torch.distributed
 
     timeout = datetime.timedelta(seconds=_START_SECONDS)
@@ -81,7 +81,7 @@ def _free_port() -> int:
 
 
 def _is_loopback(host: str) -> bool:
-    """By its spelling: many hosts resolve their own name to loopback, though peers reach them."""
+    """Judges by the text, since many hosts that peers can reach resolve their name to loopback."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

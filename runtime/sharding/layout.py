@@ -38,7 +38,7 @@ def _least_padded(value: Value, devices: int) -> Layout:
 
 
 def _largest_kept_whole(state: Sequence[Value]) -> int:
-    """In bytes. Equal sizes go together, so a weight lies as its gradient and its moments do."""
+    """The bytes of the largest unsplit tensor. A weight and its moments so get one layout."""
     totals: collections.Counter[int] = collections.Counter()
     for value in state:
         totals[value.type.nbytes] += value.type.nbytes

@@ -30,7 +30,7 @@ class Mirror:
     def __init__(self) -> None:
         self.array: Any = None
         self.digest: bytes | None = None
-        """Of the tensor when `array` was equal to it. None while `array` is not to be used."""
+        """The digest of the contents of `array`, or None while `array` is not to be used."""
 
 
 # Programs share them, or each capture of a step would keep the whole model on the devices again.

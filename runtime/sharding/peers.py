@@ -15,6 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ...ir.errors import DeviceError, StateLostError
+from ...ir.types import round_up
 
 _HEADER = struct.Struct("<16pQ")
 # Every message starts with a round of this one size. Processes that are out of step can so find
@@ -50,7 +51,7 @@ class Peers:
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        """For code that waits on the other processes. After one failure, all of it is refused."""
+        """Wraps code that waits on the other processes. After one failure, it refuses to run."""
         if self._lost is not None:
             raise _state_lost(self._lost)
         try:
@@ -76,9 +77,7 @@ class Peers:
         )
 
     def _leave(self) -> None:
-        """Or else a process that ends by an exception would wait, in JAX's shutdown, for peers
-        that are waiting for it in a step.
-        """
+        """Tells the peers on exit, or they would wait in a step while JAX's shutdown waits too."""
         if os.getpid() == self._process and jax.distributed.is_initialized():
             with contextlib.suppress(DeviceError):
                 self.exchange(_LEAVING, b"")
@@ -87,9 +86,8 @@ class Peers:
 
 
 def _rounded_up(size: int) -> int:
-    """To one of eight sizes per doubling, since each size is compiled."""
-    step = 1 << size.bit_length() - 4
-    return -(-size // step) * step
+    """Rounds up to one of eight sizes per doubling, since each size needs a compilation."""
+    return round_up(size, 1 << size.bit_length() - 4)
 
 
 def _state_lost(cause: str) -> StateLostError:

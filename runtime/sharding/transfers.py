@@ -18,7 +18,7 @@ _GATHERED_BYTES = 16 << 20
 
 
 def scatter(contents: Array, layout: Layout, cluster: Cluster, lasting: bool) -> Any:
-    """Gives each of this process's devices its piece. A CPU device may borrow all but `lasting`."""
+    """Gives each of this process's devices its piece. Unless `lasting`, it may share memory."""
     sharding = cluster.split_along(layout.axis)
     shape = sharding.shard_shape(layout.stored)
 
@@ -48,7 +48,7 @@ def gather(arrays: Sequence[Any], targets: Sequence[Array], cluster: Cluster) ->
 
 
 def fresh_handle(array: Any) -> Any:
-    """Without the pieces that `gather` has looked at, which `jax.live_arrays` would count again."""
+    """The same array without its cached shards, which `jax.live_arrays` would count twice."""
     pieces = [shard.data for shard in array.addressable_shards]
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, pieces)
 

@@ -86,7 +86,7 @@ def _pause(spins: Register, is_x86: bool) -> None:
 
 
 def _claim(f: Function) -> None:
-    """Each thread starts at its own share, whose data its cache is likely to hold."""
+    """Runs unclaimed tasks. A thread starts at its own share, which is likely in its cache."""
     board, announced, thread, threads = f.parameters
     tasks = announced & MAX_TASKS
     first = (thread * tasks).apply("udiv", threads)

@@ -1,4 +1,4 @@
-"""A group's work as one list of writes, in which its pieces hand values over without memory."""
+"""A group's work as one list of writes, in which pieces pass values on in registers."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Body:
         self.buffers = list(dict.fromkeys(touched))
 
     def overwritable(self) -> Iterator[tuple[Buffer, list[Buffer]]]:
-        """Each buffer that it writes, and those that it reads only where it writes that one."""
+        """Each written buffer, with the operands that it could overwrite element for element."""
         offsets: defaultdict[Buffer, set[Index]] = defaultdict(set)
         for load in self.loads:
             offsets[load.buffer].add(load.offset)
@@ -38,7 +38,7 @@ class Body:
 
 
 def build_bodies(groups: Sequence[Group]) -> list[Body]:
-    """From the last group to the first, so that it is known which writes are ever loaded."""
+    """Drops the writes that nothing loads, which it finds by going from the last group back."""
     writers = Counter(buffer for group in groups for buffer in group.written())
     needed: set[Buffer] = set()
     bodies = []
@@ -54,17 +54,17 @@ def build_bodies(groups: Sequence[Group]) -> list[Body]:
 def _forwarded(group: Group) -> list[Write]:
     if len(group.pieces) == 1:
         return group.main.writes
-    in_hand: dict[tuple[Buffer, Index], Expr] = {}
+    computed: dict[tuple[Buffer, Index], Expr] = {}
 
     def load(dtype: DType, at: Access) -> Expr:
-        return in_hand.get((at.buffer, at.offset)) or make("load", dtype, attr=at)
+        return computed.get((at.buffer, at.offset)) or make("load", dtype, attr=at)
 
     writes = []
     for _, piece, row in sorted(group.pieces, key=lambda entry: entry[0]):
         moved = Rewriter({Axis(ROWS, piece.domain.rows): row}, load)
         for buffer, offset, value, _ in piece.writes:
             writes.append(Write(buffer, moved.index(offset), moved.expr(value)))
-            in_hand[buffer, writes[-1].offset] = writes[-1].value
+            computed[buffer, writes[-1].offset] = writes[-1].value
     return writes
 
 

@@ -8,19 +8,19 @@ from collections import Counter
 from collections.abc import Callable
 
 from ....ir import traits
-from ....ir.graph import Graph, Role
+from ....ir.graph import Graph
 from ....ir.passes.partition import host_calls
 from ....ir.passes.substitute import use_counts
 from ....ir.patterns import producer
 from ....ir.types import Shape
 from ....ir.value import Value, ancestors
 from ..index import ZERO, Index, strides_of
-from ..kernels import Buffer, Place, Space, Target
+from ..kernels import Buffer, Place, Space, Target, slot_values
 from ..layout import preferred_order
 from ..storage import choose_stored, under_reshapes
 from .factors import add_product, strided
 from .mixing import mix_all
-from .pieces import Domain, Piece, Strided, Work, Write, every_position, order_of, row_of
+from .pieces import Domain, Draft, Piece, Strided, Write, every_position, order_of, row_of
 from .reading import INLINED, Held, Position, load
 from .reductions import add_reduction
 
@@ -34,22 +34,23 @@ def is_planned(node: Value) -> bool:
 
 class Builder:
     def __init__(self, graph: Graph, target: Target) -> None:
-        self._work = Work()
-        self._reader, self._orders = self._work.reader, self._work.orders
+        self._draft = Draft()
+        self._reader, self._orders = self._draft.reader, self._draft.orders
         self._graph, self._target = graph, target
         self._uses: Counter[Value] = use_counts(graph)
         self._library_results: dict[Value, list[Held]] = {}
         self._held = self._reader.held
-        for role in Role:
-            for number, value in enumerate(graph.inputs_of(role)):
-                buffer = Buffer(value.dtype, value.size, Place(Space(role.value), number))
+        for slot, value in slot_values(graph).items():
+            if slot[0] is not Space.OUTPUT:
+                buffer = Buffer(value.dtype, value.size, Place(*slot))
                 self._held[value] = Held(buffer, strides_of(value.shape))
                 self._orders[value] = tuple(range(value.ndim))
 
-    def build(self) -> Work:
-        ends = self._ends()
+    def build(self) -> Draft:
+        ends = self._destinations()
         # What a host call needs comes first, and writes no state: the call may raise.
         self._before_host_calls = early = set(ancestors(host_calls(self._graph)))
+        # These roots are computed straight into their destination, with no copy.
         self._homes = {
             x: end
             for x, end in reversed(ends)
@@ -77,13 +78,13 @@ class Builder:
                 self._finish(value, held, end)
                 continue
             if held is None or value.op == "input" or held.buffer.is_state:
-                held = self._work.copy(value, tuple(range(value.ndim)))
+                held = self._draft.copy(value, tuple(range(value.ndim)))
             replacements.append((value, held, end))
         for replacement in replacements:
             self._finish(*replacement)
-        return self._work
+        return self._draft
 
-    def _ends(self) -> list[tuple[Value, Buffer]]:
+    def _destinations(self) -> list[tuple[Value, Buffer]]:
         """Each root, and the memory that it has to end up in."""
         ends = [
             (x, Buffer(x.dtype, x.size, Place(Space.OUTPUT, number)))
@@ -100,7 +101,7 @@ class Builder:
         self._reader.restart()
         domain, at = every_position(value.shape, None)
         read = self._reader.read(value, at) if held is None else load(held, at)
-        self._work.add(Piece(domain, [Write(end, row_of(domain), read)], [], early=True), value)
+        self._draft.add(Piece(domain, [Write(end, row_of(domain), read)], [], early=True), value)
 
     def _allocate(self, node: Value) -> Held:
         if node in self._roots or self._orders[node] is None:
@@ -109,63 +110,58 @@ class Builder:
             # Its planes are written together, and must not all fall into one set of the cache.
             plane = math.prod(node.shape[2:]) + _SPARE_ELEMENTS
             buffer = Buffer(node.dtype, node.shape[0] * node.shape[1] * plane)
-            return Held(buffer, (node.shape[1] * plane, plane, *strides_of(node.shape[2:])))
-        buffer = self._homes.get(node) or Buffer(node.dtype, node.size)
-        return Held(buffer, strides_of(node.shape, self._orders[node]))
+            strides = node.shape[1] * plane, plane, *strides_of(node.shape[2:])
+        else:
+            buffer = self._homes.get(node) or Buffer(node.dtype, node.size)
+            strides = strides_of(node.shape, self._orders[node])
+        self._held[node] = Held(buffer, strides)
+        return self._held[node]
 
     def _store(self, node: Value) -> None:
         if node.op == "host_call" or self._target.is_library(node):
             self._whole(node)
-        elif node.op in _ALWAYS_STORED:
-            self._held[node] = _ALWAYS_STORED[node.op](self, node)
+        elif node.op == "concat":
+            self._concat(node)
         else:
-            self._held[node] = self._concat(node) if node.op == "concat" else self._pointwise(node)
+            _ALWAYS_STORED.get(node.op, Builder._pointwise)(self, node)
 
-    def _result(self, node: Value) -> Held:
-        held = self._library_results[producer(node)][node.attrs["index"]]
+    def _result(self, node: Value) -> None:
+        self._held[node] = held = self._library_results[producer(node)][node.attrs["index"]]
         self._orders[node] = order_of(held.strides)
-        return held
 
-    def _product(self, node: Value) -> Held:
-        add_product(self._work, node, held := self._allocate(node))
-        return held
+    def _product(self, node: Value) -> None:
+        add_product(self._draft, node, self._allocate(node))
 
-    def _reduction(self, node: Value) -> Held:
-        add_reduction(self._work, node, held := self._allocate(node), self._target)
-        return held
+    def _reduction(self, node: Value) -> None:
+        add_reduction(self._draft, node, self._allocate(node), self._target)
 
-    def _stored(self, node: Value) -> Held:
-        return self._dense(node.operands[0]) or self._pointwise(node)
-
-    def _dense(self, value: Value) -> Held | None:
-        """The buffer that already holds `value` with its axes in their own order, if any."""
-        domain, at = every_position(value.shape, None)
-        read = self._reader.read(value, at)
+    def _stored(self, node: Value) -> None:
+        """Copies the operand, unless a buffer already holds it with its axes in their own order."""
+        domain, at = every_position(node.shape, None)
+        read = self._reader.read(node.operands[0], at)
         if read.op == "load" and read.attr[1:] == (row_of(domain), ()):
-            return Held(read.attr.buffer, strides_of(value.shape))
-        return None
+            self._held[node] = Held(read.attr.buffer, strides_of(node.shape))
+        else:
+            self._pointwise(node)
 
-    def _pointwise(self, node: Value) -> Held:
+    def _pointwise(self, node: Value) -> None:
         held = self._allocate(node)
         domain, at = every_position(node.shape, self._orders[node])
         write = Write(held.buffer, row_of(domain), self._reader.compute(node, at))
-        self._work.add(Piece(domain, [write], []), node)
-        return held
+        self._draft.add(Piece(domain, [write], []), node)
 
-    def _concat(self, node: Value) -> Held:
+    def _concat(self, node: Value) -> None:
         held, axis, start = self._allocate(node), node.attrs["axis"], 0
         for part in (part for part in node.operands if part.size):
-            self._work.write(part, held, [(start * (i == axis), 1) for i in range(node.ndim)])
+            self._draft.write(part, held, [(start * (i == axis), 1) for i in range(node.ndim)])
             start += part.shape[axis]
-        return held
 
-    def _mosaic(self, node: Value) -> Held:
+    def _mosaic(self, node: Value) -> None:
         held = self._allocate(node)
         for part, region in zip(node.operands, node.attrs["regions"], strict=True):
-            self._work.write(part, held, region)
-        return held
+            self._draft.write(part, held, region)
 
-    def _mix(self, node: Value) -> Held:
+    def _mix(self, node: Value) -> None:
         (x,), axes, held = node.operands, node.attrs["axes"], self._allocate(node)
         domain, at = every_position(
             tuple(1 if a in axes else n for a, n in enumerate(x.shape)), None
@@ -179,29 +175,27 @@ class Builder:
             {c: self._reader.read(x, position(c)) for c in corners}, node.attrs["matrix"]
         )
         writes = [Write(held.buffer, held.offset(position(c)), value) for c, value in mixed.items()]
-        self._work.add(Piece(domain, writes, []), node)
-        return held
+        self._draft.add(Piece(domain, writes, []), node)
 
-    def _overwrite(self, node: Value) -> Held:
+    def _overwrite(self, node: Value) -> None:
         base, updates, *indices = node.operands
         held = self._held.get(base)
         if held is not None and self._can_overwrite(base, held, node):
-            self._orders[node] = self._orders[base]
+            self._held[node], self._orders[node] = held, self._orders[base]
         else:
             held = self._allocate(node)
-            self._work.write(base, held)
+            self._draft.write(base, held)
         if not updates.size:
-            return held
+            return
         if node.op == "update_slice":
             region = [(start, step) for start, _, step in node.attrs["region"]]
-            self._work.write(updates, held, region).overwrites = True
-            return held
+            self._draft.write(updates, held, region).overwrites = True
+            return
         self._reader.restart()
         domain, at = every_position(updates.shape, None)
         offset = held.offset(self._reader.addressed(node.shape, indices, node.attrs["axes"], at))
         write = Write(held.buffer, offset, self._reader.read(updates, at), node.attrs["combine"])
-        self._work.add(Piece(domain, [write], [], overwrites=True), node)
-        return held
+        self._draft.add(Piece(domain, [write], [], overwrites=True), node)
 
     def _can_overwrite(self, base: Value, held: Held, node: Value) -> bool:
         if self._uses[base] > 1 or base.op == "stored":
@@ -214,7 +208,7 @@ class Builder:
 
     def _whole(self, node: Value) -> None:
         """Adds a library call or a host call."""
-        operands = [strided(self._work, x) for x in node.operands]
+        operands = [strided(self._draft, x) for x in node.operands]
         results = []
         for number, part in enumerate(node.parts or [node.type]):
             order = self._target.result_order(node, number)
@@ -230,10 +224,10 @@ class Builder:
             self._held[node], self._orders[node] = results[0], order_of(results[0].strides)
         self._reader.restart()
         written = [Strided(buffer, ZERO, strides) for buffer, strides in results]
-        self._work.add(Piece(Domain(0), [], [], operands, written), node)
+        self._draft.add(Piece(Domain(0), [], [], operands, written), node)
 
 
-_ALWAYS_STORED: dict[str, Callable[[Builder, Value], Held]] = {
+_ALWAYS_STORED: dict[str, Callable[[Builder, Value], None]] = {
     "dot": Builder._product,
     "reduce": Builder._reduction,
     "scatter": Builder._overwrite,

@@ -11,11 +11,11 @@ from ....ir.value import Value
 from ..axes import split_axis
 from ..expr import Expr, Rewriter, make
 from ..index import ZERO, Axis, Index, Pick, axes_of, of, unflatten
-from .pieces import Domain, Piece, Strided, Work, Write, row_of
+from .pieces import Domain, Draft, Piece, Strided, Write, row_of
 from .reading import Held, Position, load
 
 
-def add_product(work: Work, node: Value, held: Held) -> None:
+def add_product(draft: Draft, node: Value, held: Held) -> None:
     contract, batch = node.attrs["contract"], node.attrs["batch"]
     groups = [
         (batch[side], free_axes(x.ndim, side, contract, batch), contract[side])
@@ -34,28 +34,28 @@ def add_product(work: Work, node: Value, held: Held) -> None:
         )
     ]
     sides = list(zip(node.operands, positions, groups, strict=True))
-    reads = [work.reader.read(x, at) for x, at, _ in sides]
+    reads = [draft.reader.read(x, at) for x, at, _ in sides]
     while True:
         parts, whole = split_axis(depth, [x.attr.offset for x in reads if x.op == "load"])
         factors = [_factor(Rewriter({depth: whole}).expr(x), parts) for x in reads]
         if None not in factors:
             break
         x, at, own = sides[side := factors.index(None)]
-        reads[side] = load(work.copy(x, sum(own, ())), at)
-    work.reader.restart()
+        reads[side] = load(draft.copy(x, sum(own, ())), at)
+    draft.reader.restart()
     domain = Domain(node.size)
     write = Write(held.buffer, row_of(domain), make("product", node.dtype))
     shape = batches, rows, columns, tuple(part.size for part in parts)
-    work.add(Piece(domain, [write], [], [x for x in factors if x], product=shape), node)
+    draft.add(Piece(domain, [write], [], [x for x in factors if x], product=shape), node)
 
 
-def strided(work: Work, value: Value) -> Strided:
+def strided(draft: Draft, value: Value) -> Strided:
     if value.size:
         axes = [Axis(f"a{number}", size) for number, size in enumerate(value.shape)]
-        found = _factor(work.reader.read(value, tuple(map(of, axes))), axes)
+        found = _factor(draft.reader.read(value, tuple(map(of, axes))), axes)
         if found is not None and not found.offset.terms and min(found.strides, default=0) >= 0:
             return found
-    buffer, strides = work.copy(value, tuple(range(value.ndim)))
+    buffer, strides = draft.copy(value, tuple(range(value.ndim)))
     return Strided(buffer, ZERO, strides)
 
 
@@ -67,7 +67,7 @@ def _grouped_position(shape: Shape, groups: Sequence[Shape], axes: Sequence[Axis
 
 
 def _factor(read: Expr, axes: Sequence[Axis]) -> Strided | None:
-    """A plain load, as strides along `axes` and a sum of terms in one other axis each."""
+    """Describes a load by its strides along `axes`. None if it has guards or uneven steps."""
     if read.op != "load" or read.attr.guards:
         return None
     offset: Index = read.attr.offset

@@ -1,4 +1,4 @@
-"""Joins pieces into kernels wherever one would otherwise load what another has just had in hand."""
+"""Fuses pieces into one kernel where one would load what another has just loaded or computed."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Group:
         self.pieces: list[tuple[int, Piece, Index]] = [
             (number, piece, of(Axis(ROWS, piece.domain.rows)))
         ]
-        """Each with its place in the program, and its own row in terms of the group's axes."""
+        """Each piece, with its number in program order and its row in terms of the group's axes."""
         self.number, self.domain, self.main = number, piece.domain, piece
         self.before: set[Group] = set()
         self.after: set[Group] = set()
@@ -42,6 +42,7 @@ class Group:
         self.stores: Offsets = {write.buffer: {write.offset} for write in piece.writes}
 
     def current(self) -> Group:
+        """The group that this one has been fused into, or itself."""
         group = self
         while group.joined_to is not None:
             group = group.joined_to
@@ -56,7 +57,7 @@ class Group:
 
 
 def group_pieces(pieces: list[Piece]) -> list[Group]:
-    """In an order in which they can run."""
+    """Fuses the pieces, and returns the groups in an order in which they can run."""
     groups = [Group(number, piece) for number, piece in enumerate(pieces)]
     popularity: defaultdict[Buffer, int] = defaultdict(int)
     for group in groups:
@@ -160,7 +161,7 @@ def _is_ragged(group: Group) -> bool:
 
 
 def _are_aligned(host: Group, loads: Offsets, stores: Offsets) -> bool:
-    """Whether each position touches only what it writes itself, in all that is written."""
+    """Whether fusing is free of races: a position reads only those new elements that it writes."""
     for written, read in ((host.stores, loads), (stores, host.loads)):
         for buffer, offsets in written.items():
             if not read.get(buffer, set()) <= offsets:

@@ -6,6 +6,7 @@ import bisect
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from ....ir.types import round_up
 from ..kernels import Buffer, Place, Space
 from .bodies import Body
 
@@ -61,7 +62,7 @@ class _Heap:
         """Starts and ends, in order."""
 
     def _rounded(self, nbytes: int) -> int:
-        return max(-(-nbytes // self._alignment), 1) * self._alignment
+        return round_up(max(nbytes, 1), self._alignment)
 
     def take(self, nbytes: int) -> int:
         nbytes, holes = self._rounded(nbytes), self._holes

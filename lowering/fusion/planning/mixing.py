@@ -23,7 +23,7 @@ def mix_all(block: Mapping[Shape, Expr], matrix: Matrix) -> dict[Shape, Expr]:
 
 
 def _combination(row: Sequence[float], values: Sequence[Expr]) -> Expr:
-    """Written so that rows, or columns, which differ only in signs share their sums."""
+    """The dot product, grouped so that rows which differ only in signs share partial sums."""
     alike: dict[float, list[int]] = {}
     for number, factor in enumerate(row):
         if factor:

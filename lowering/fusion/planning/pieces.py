@@ -46,7 +46,7 @@ class Piece:
     domain: Domain
     writes: list[Write]
     nodes: list[Value]
-    """What it computes, the most important first."""
+    """The nodes that it computes. The first is the one whose value it stores."""
     operands: list[Strided] = field(default_factory=list)
     results: list[Strided] = field(default_factory=list)
     product: tuple[int, int, int, Shape] | None = None
@@ -61,8 +61,8 @@ class Piece:
         return self.nodes[0].op == "host_call"
 
 
-class Work:
-    """The pieces so far, and where and in what order each value lies."""
+class Draft:
+    """A plan in the making: its pieces so far, and each value's buffer and order of axes."""
 
     def __init__(self) -> None:
         self.pieces: list[Piece] = []

@@ -165,7 +165,7 @@ def _progression(data: Array) -> list[int] | None:
 
 
 def _reshaped(at: Position, shape: Shape, old: Shape) -> Position:
-    """Run by run, so that an index which is out of range, under a guard, disturbs no other."""
+    """Maps each run of axes apart, so that a guarded index out of range disturbs no other."""
     if 0 in old:
         return (ZERO,) * len(old)
     found: list[Index] = []

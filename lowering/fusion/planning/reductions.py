@@ -8,17 +8,17 @@ from ....ir.value import Value
 from ..expr import INNER, Bound, Expr, make, neutral, within
 from ..index import Axis, Index, of, strides_of, unflatten, weighted_sum
 from ..kernels import Buffer, Target
-from .pieces import Domain, Piece, Work, Write, row_of
+from .pieces import Domain, Draft, Piece, Write, row_of
 from .reading import Guards, Held, Position, load
 
 
-def add_reduction(work: Work, node: Value, held: Held, target: Target) -> None:
+def add_reduction(draft: Draft, node: Value, held: Held, target: Target) -> None:
     (x,), kind, axes = node.operands, node.attrs["kind"], node.attrs["axes"]
     if not x.size:
         domain = Domain(node.size)
         write = Write(held.buffer, row_of(domain), neutral(kind, node.dtype))
-        return work.add(Piece(domain, [write], []), node)
-    order = work.orders[x] or tuple(range(x.ndim))
+        return draft.add(Piece(domain, [write], []), node)
+    order = draft.orders[x] or tuple(range(x.ndim))
     long = [axis for axis in order if x.shape[axis] > 1]
     length = x.size // node.size
     is_contiguous = not long or long[-1] in axes
@@ -34,33 +34,33 @@ def add_reduction(work: Work, node: Value, held: Held, target: Target) -> None:
         tuple(x.shape[a] for a in axes),
         [axes.index(a) for a in order if a in axes],
     )
-    kept, reduced = iter(unflatten(row, node.shape, work.orders[node])), iter(summed)
+    kept, reduced = iter(unflatten(row, node.shape, draft.orders[node])), iter(summed)
     at = tuple(next(reduced if axis in axes else kept) for axis in range(x.ndim))
-    term = work.reader.read(x, at, guards)
+    term = draft.reader.read(x, at, guards)
     for guard in guards:
         term = make("select", x.dtype, (within(guard), term, neutral(kind, x.dtype)))
     domain = domain._replace(element=weighted_sum(at, strides_of(x.shape, order)))
     if parts > 1:
         partial = Held(Buffer(x.dtype, domain.rows), (1,))
-        _add(work, node, domain, partial, term)
+        _add(draft, node, domain, partial, term)
         domain = Domain(node.size, parts)
         spacing = (1, parts) if is_contiguous else (node.size, 1)
         element = weighted_sum((of(Axis(INNER, parts)), row_of(domain)), spacing)
         domain, term = domain._replace(element=element), load(partial, (element,))
-        work.reader.restart()
-    return _add(work, node, domain, held, term)
+        draft.reader.restart()
+    return _add(draft, node, domain, held, term)
 
 
-def _add(work: Work, node: Value, domain: Domain, held: Held, term: Expr) -> None:
+def _add(draft: Draft, node: Value, domain: Domain, held: Held, term: Expr) -> None:
     if domain.length > 1:
         term = make("reduce", node.dtype, (term,), node.attrs["kind"])
     else:
         domain = Domain(domain.rows)
-    work.add(Piece(domain, [Write(held.buffer, row_of(domain), term)], []), node)
+    draft.add(Piece(domain, [Write(held.buffer, row_of(domain), term)], []), node)
 
 
 def _even_chunk(sizes: Sequence[int], wanted: int) -> int:
-    """Whole inner axes and an even part of the next, if that comes near, so no index divides."""
+    """A length near `wanted` that divides the axes evenly, so that indices need no division."""
     chunk = 1
     for size in reversed(sizes):
         part = next(n for n in range(min(size, wanted // chunk), 0, -1) if size % n == 0)

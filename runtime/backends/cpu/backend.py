@@ -12,12 +12,13 @@ from ....ir.fingerprint import fingerprint
 from ....ir.graph import Graph
 from ....ir.interpreter import unsupported
 from ....ir.passes.partition import Executor, host_calls, whole_graph_call
+from ....lowering.fusion.kernels import HostCall
 from ...backend import Backend, Executable
 from ...cache.versions import host_processor
 from . import llvm
 from .code import Code, generate, plan_of, prepared
 from .executable import GENERATED, CpuExecutable
-from .host_calls import HostStep, host_calls_of
+from .host_calls import host_steps
 
 logger = logging.getLogger("wholestep")
 
@@ -53,15 +54,16 @@ class CpuBackend(Backend):
         if (whole := whole_graph_call(ready)) is not None:
             # XLA gets the graph itself, so that it can update the state in place.
             return self._compile_with_xla(graph, whole.attrs["target"])
-        plan = plan_for_cpu(ready)
-        code, steps = generate(plan, llvm.host_machine()), {}
         compiled: dict[str, Executable] = {}
-        for number, call in host_calls_of(plan).items():
-            digest = fingerprint(call.graph)
-            if call.executor is Executor.XLA and digest not in compiled:
+
+        def compile_once(call: HostCall) -> Executable:
+            if (digest := fingerprint(call.graph)) not in compiled:
                 compiled[digest] = self._compile_with_xla(call.graph, call.target)
-            steps[number] = HostStep(plan, code, number, compiled.get(digest))
-        return CpuExecutable(graph, code, steps)
+            return compiled[digest]
+
+        plan = plan_for_cpu(ready)
+        code = generate(plan, llvm.host_machine())
+        return CpuExecutable(graph, code, host_steps(plan, code, compile_once))
 
     def remark(self, graph: Graph) -> str:
         ready = prepared(graph)
@@ -81,13 +83,13 @@ class CpuBackend(Backend):
     def deserialize(self, graph: Graph, code: bytes) -> Executable:
         if code[: len(GENERATED)] != GENERATED:
             return self._xla.deserialize(graph, code)
-        found, steps = Code.from_bytes(code[len(GENERATED) :]), {}
-        if found.host_calls:
-            plan = plan_of(graph)
-            for (n, call), stored in zip(
-                host_calls_of(plan).items(), found.host_calls, strict=True
-            ):
-                steps[n] = HostStep(plan, found, n, self._xla.deserialize(call.graph, stored))
+        found = Code.from_bytes(code[len(GENERATED) :])
+        if not found.host_calls:
+            return CpuExecutable(graph, found)
+        stored = iter(found.host_calls)
+        steps = host_steps(
+            plan_of(graph), found, lambda x: self._xla.deserialize(x.graph, next(stored))
+        )
         return CpuExecutable(graph, found, steps)
 
 

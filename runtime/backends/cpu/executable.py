@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 GENERATED = b"wholestep kernels\n"
-"""Opens stored code, and tells it from that of XLA."""
+"""The prefix of our stored code, which tells it from XLA's."""
 _TIMED_CALLS = 5
 
 
@@ -78,15 +78,13 @@ class CpuExecutable(Executable):
 
     @functools.cached_property
     def _plan(self) -> Plan:
-        """Made again only for a report, so that stored code needs none."""
+        """Planned again when a report asks, so that stored code need not hold the plan."""
         return plan_of(self.graph)
 
     @property
     def launches(self) -> Sequence[Launch]:  # type: ignore[override]
-        return [
-            Launch(name, step.ops, step.sources, step.flops, step.bytes_moved, nodes=step.nodes)
-            for step, (name, _, _) in zip(self._plan.steps, self.loaded.code.steps, strict=False)
-        ]
+        steps = zip(self._plan.steps, self.loaded.code.steps, strict=False)
+        return [Launch(name, **step.work._asdict()) for step, (name, _, _) in steps]
 
     def listing(self) -> str:
         from ....lowering.fusion.printer import format_kernel
@@ -123,7 +121,7 @@ class _Bound(BoundExecutable):
         """State that kernels cannot use in place, a dense twin of each, and if it is written."""
         values = graph.inputs_of(Role.STATE)
         written = {number for number, value in enumerate(values) if value in graph.updates}
-        # The plan takes inputs to be apart, and may write one before it has read another.
+        # The plan assumes that inputs do not overlap, and may write one before it reads another.
         shared = overlapping(state, written) & written
         for number, (value, tensor, order) in enumerate(zip(values, state, orders, strict=True)):
             is_dense = (tensor if order is None else state_tensor(tensor, order)).is_contiguous()
@@ -165,6 +163,6 @@ class _Bound(BoundExecutable):
 def _allocator(shape: Shape, dtype: torch.dtype) -> Callable[[], Tensor]:
     import torch
 
-    if not shape:  # A loss. This way has fewer arguments to parse, and takes half the time.
+    if not shape:  # For a scalar, `empty_like` parses fewer arguments and takes half the time.
         return functools.partial(torch.empty_like, torch.empty((), dtype=dtype, device="cpu"))
     return functools.partial(torch.empty, shape, dtype=dtype, device=torch.device("cpu"))

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ....ir.errors import StateLostError
+from ....ir.passes.partition import Executor
 from ....ir.types import Array
 from ....lowering.cpu.emit.scheduler import Call
-from ....lowering.fusion.kernels import HostCall, Place, PlacedView, Plan, Space
+from ....lowering.fusion.kernels import HostCall, Place, PlacedView, Plan, Space, Step
 from ...arrays import as_array, memory_at, new_tensor
 from ...backend import Executable
 from .code import Code
@@ -29,9 +28,7 @@ _TIMESPEC_BYTES = 16
 class HostStep:
     """A host call, ready to run. `compiled` is XLA's code for it, or None if PyTorch runs it."""
 
-    def __init__(self, plan: Plan, code: Code, number: int, compiled: Executable | None) -> None:
-        places = tuple(Place(Space(space), *rest) for space, *rest in code.steps[number][2])
-        step, call = plan.steps[number]._replace(places=places), host_calls_of(plan)[number]
+    def __init__(self, step: Step, call: HostCall, compiled: Executable | None) -> None:
         self.operands, self.results = step.placed(call.operands), step.placed(call.results)
         self.compiled = compiled
         self._function: Any
@@ -55,9 +52,18 @@ class HostStep:
             raise (error.__cause__ or error) from None
 
 
-def host_calls_of(plan: Plan) -> dict[int, HostCall]:
-    """By the number of their step."""
-    return {n: x.kernel for n, x in enumerate(plan.steps) if isinstance(x.kernel, HostCall)}
+def host_steps(
+    plan: Plan, code: Code, xla: Callable[[HostCall], Executable]
+) -> dict[int, HostStep]:
+    """The plan's host calls, by the number of their step."""
+    found = {}
+    for number, step in enumerate(plan.steps):
+        if isinstance(call := step.kernel, HostCall):
+            # The code has the places with all constants in one buffer.
+            places = tuple(Place(Space(space), *rest) for space, *rest in code.steps[number][2])
+            compiled = xla(call) if call.executor is Executor.XLA else None
+            found[number] = HostStep(step._replace(places=places), call, compiled)
+    return found
 
 
 def _tensor(view: PlacedView, array: Array, inputs: Mapping[Space, Sequence[Tensor]]) -> Tensor:
@@ -66,16 +72,8 @@ def _tensor(view: PlacedView, array: Array, inputs: Mapping[Space, Sequence[Tens
     base = inputs[space][number] if inputs.get(space) and array.size else None
     if base is None or base.data_ptr() + offset != array.ctypes.data:
         return new_tensor(array)
-    return base.detach().as_strided(
-        shape, strides, base.storage_offset() + offset // dtype.itemsize
-    )
-
-
-def _note_time(times: int, number: int) -> None:
-    """Does for a host call what the native scheduler does for a kernel; see `Call.TIMES`."""
-    if times:
-        timespec = (ctypes.c_int64 * 2).from_address(times + number * _TIMESPEC_BYTES)
-        timespec[:] = [*divmod(time.clock_gettime_ns(time.CLOCK_MONOTONIC), 10**9)]
+    start = base.storage_offset() + offset // dtype.itemsize
+    return base.detach().as_strided(shape, strides, start)
 
 
 class FrameWithHostCalls(Frame):
@@ -90,7 +88,7 @@ class FrameWithHostCalls(Frame):
     ) -> None:
         super().__init__(loaded, state)
         self._state, self._steps = tensors, steps
-        self._ends = [-1, *steps, len(loaded.code.steps)]
+        self._bounds = sorted({0, *(number + 1 for number in steps), len(loaded.code.steps)})
 
     def call(
         self, numbers: Sequence[float], threads: int, arguments: Sequence[Tensor] = ()
@@ -98,22 +96,18 @@ class FrameWithHostCalls(Frame):
         words, loaded = self.words, self._loaded
         times, buffers = words[Call.TIMES], words[Call.BUFFERS :]
         # A custom op may call compiled code, even this program. So the scratch block is reserved,
-        # and the addresses and numbers are written again after each host call.
+        # and the addresses are written again after each host call.
         with team.reserved(loaded.scratch) as scratch:
-            for previous, end in itertools.pairwise(self._ends):
+            for start, end in itertools.pairwise(self._bounds):
                 words[Call.BUFFERS :] = [*buffers]
                 self.use_scratch(scratch)
-                loaded.numbers.pack_into(self._numbers, 0, *numbers)
-                if (start := previous + 1) < end:
-                    words[Call.STEPS] = loaded.step_addresses[start]
-                    words[Call.STEP_COUNT] = end - start
-                    words[Call.TIMES] = times and times + start * _TIMESPEC_BYTES
-                    super().call(numbers, threads)
-                    words[Call.TIMES] = times
-                if end in self._steps:
-                    _note_time(times, end)
-                    self._run(self._steps[end], arguments)
-                    _note_time(times, end + 1)
+                words[Call.STEPS] = loaded.step_addresses[start]
+                words[Call.STEP_COUNT] = end - start
+                words[Call.TIMES] = times and times + start * _TIMESPEC_BYTES
+                super().call(numbers, threads)
+                words[Call.TIMES] = times
+                if end - 1 in self._steps:
+                    self._run(self._steps[end - 1], arguments)
 
     def _run(self, step: HostStep, arguments: Sequence[Tensor]) -> None:
         operands, results = ([*map(self._array, x)] for x in (step.operands, step.results))

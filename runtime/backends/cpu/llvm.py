@@ -57,7 +57,7 @@ def compile_object(text: str) -> bytes:
 
 
 class Library:
-    """Its functions are valid for as long as it lives."""
+    """Object code, loaded. The addresses of its functions are valid while this object lives."""
 
     def __init__(self, object_code: bytes) -> None:
         with _lock:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ....ir.graph import Graph, Role
-from ....ir.types import is_float
+from ....ir.types import is_float, round_up
 from ....lowering.cpu.emit.scheduler import Call
 from ....lowering.fusion.kernels import Space
 from .code import Code
@@ -33,13 +33,12 @@ class Loaded:
         self.size = int(Call.BUFFERS)
         for space, count in counts.items():
             self.first[space], self.size = self.size, self.size + count
-        functions = {name for name, tasks, _ in code.steps if tasks}
-        addresses = {name: self._library.address(name) for name in functions}
+        addresses = {name: self._library.address(name) for name in {x[0] for x in code.steps}}
         words: list[int] = []
         starts = []
         for name, tasks, places in code.steps:
             starts.append(len(words))
-            words += [addresses[name] if tasks else 0, tasks, len(places)]
+            words += [addresses[name], tasks, len(places)]
             for region, number, offset in places:
                 words += [self.first[region] + number, offset]
         self.steps = np.array(words, np.int64)
@@ -47,7 +46,7 @@ class Loaded:
         self.constants = np.frombuffer(code.constants, np.uint8)
         most_tasks = max([1, *(tasks for _, tasks, _ in code.steps)])
         self.max_threads = min(most_tasks, host_machine().threads)
-        self.per_thread = -(-code.thread_scratch_bytes // _PAGE) * _PAGE
+        self.per_thread = round_up(code.thread_scratch_bytes, _PAGE)
         nbytes = self.max_threads * self.per_thread + code.scratch_bytes
         self.scratch = team.scratch(nbytes, has_host_calls)
         self.numbers = struct.Struct(
@@ -59,7 +58,7 @@ class Loaded:
 
 
 class Frame:
-    """Fill in the addresses of the arguments and the outputs, and call it, under `team.lock`."""
+    """One call's table. Hold `team.lock` to set its arguments and outputs, and to call it."""
 
     def __init__(self, loaded: Loaded, state: Sequence[int]) -> None:
         team.find_openmp()

@@ -36,7 +36,7 @@ class Block:
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
 
     def give_back(self) -> None:
-        """The address stays valid, and the contents are lost."""
+        """Returns the pages to the system. The address stays valid, and the contents are lost."""
         self._pages.madvise(mmap.MADV_DONTNEED)
 
 
@@ -45,7 +45,7 @@ class Team:
         self.lock = threading.RLock()
         """Held for each call."""
         self._boards = Block(Board.SIZE * 8), Block(Board.SIZE * 8)
-        # Two, so that one of our threads that wakes late never joins OpenMP's under its number.
+        # Each pool has its own board, or a late thread of ours could pass for one of OpenMP's.
         self.board, self.openmp_board = (block.address for block in self._boards)
         self._words = (ctypes.c_int64 * Board.SIZE).from_address(self.board)
         self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()

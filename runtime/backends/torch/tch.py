@@ -13,19 +13,20 @@ from ....ir.types import Shape
 from ...arrays import as_array, number_tensor, state_tensor
 from ...backend import Backend, BoundExecutable, Executable
 from .foreign import copy_of, plain_kernels
-from .kernels import torch_interpreter
+from .kernels import Function, torch_interpreter
 
 
 class TchBackend(Backend):
     def compile(self, graph: Graph) -> Executable:
-        return _Replayed(graph)
+        inputs = [x for role in Role for x in graph.inputs_of(role)]
+        return Replayed(graph, torch_interpreter(graph, inputs))
 
 
-class _Replayed(Executable):
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+class Replayed(Executable):
+    def __init__(self, graph: Graph, evaluate: Function) -> None:
+        """`evaluate` takes the arguments, the state and the numbers, and gives the roots."""
+        self.graph, self.evaluate = graph, evaluate
         self.fallbacks = list({x.attrs["target"]: None for x in ops.foreign_nodes(graph.nodes)})
-        self.evaluate = torch_interpreter(graph, [x for r in Role for x in graph.inputs_of(r)])
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
         return _Bound(self, state, orders)
@@ -33,7 +34,7 @@ class _Replayed(Executable):
 
 class _Bound(BoundExecutable):
     def __init__(
-        self, executable: _Replayed, state: Sequence[Tensor], orders: Sequence[Shape | None]
+        self, executable: Replayed, state: Sequence[Tensor], orders: Sequence[Shape | None]
     ) -> None:
         graph = executable.graph
         self._evaluate, self._state, self._orders = executable.evaluate, state, orders

@@ -7,7 +7,6 @@ import os
 import re
 import subprocess
 import tempfile
-import threading
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -29,16 +28,8 @@ _MAX_THREADS = 16
 _MAX_REGISTERS = 255
 
 
-class _Function(triton.JITFunction):
-    _parsing = threading.Lock()
-
-    def parse(self) -> Any:
-        with self._parsing:  # In Python 3.11 and 3.12, two threads in `ast.parse` can break it.
-            return super().parse()
-
-
 def _source(code: Code) -> Any:
-    return internals.kernel_source(define(code, _Function, tl, libdevice), code)
+    return internals.kernel_source(define(code, internals.JitFunction, tl, libdevice), code)
 
 
 def _compile(code: Code, source: Any, target: Target) -> Any:
@@ -50,7 +41,7 @@ def _compile(code: Code, source: Any, target: Target) -> Any:
     for stages in range(code.stages, 0, -1):
         options["num_stages"] = stages
         kernel = triton.compile(source, internals.gpu_target(target), options)
-        if kernel.metadata.shared > target.shared_bytes:
+        if (shared := internals.shared_bytes(kernel)) > target.shared_bytes:
             continue
         if target.platform == "cuda" and _spilled_on_nvidia(kernel):
             # Unless it is told a limit, ptxas spills to fit more blocks on a multiprocessor.
@@ -58,7 +49,7 @@ def _compile(code: Code, source: Any, target: Target) -> Any:
             return triton.compile(source, internals.gpu_target(target), options)
         return kernel
     raise DeviceError(
-        f"the generated kernel {code.name} needs {kernel.metadata.shared} bytes of shared memory, "
+        f"the generated kernel {code.name} needs {shared} bytes of shared memory, "
         f"and {target} has {target.shared_bytes}. Use device='xla:cuda', and please report this."
     )
 
@@ -66,7 +57,7 @@ def _compile(code: Code, source: Any, target: Target) -> Any:
 def _restore(code: Code, source: Any, files: Mapping[str, str]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         paths = {}
-        for suffix in files.keys() & {".json", ".cubin", ".hsaco"}:
+        for suffix in files.keys() & internals.BINARY_SUFFIXES:
             path = Path(folder, code.name + suffix)
             path.write_bytes(base64.b64decode(files[suffix]))
             paths[path.name] = str(path)
@@ -94,8 +85,9 @@ def build(codes: Iterable[Code], target: Target, stored: Stored | None = None) -
 def store(kernels: Mapping[str, Any]) -> Stored:
     return {
         digest: {
-            Path(name).suffix: base64.b64encode(Path(path).read_bytes()).decode()
-            for name, path in internals.binary_files(kernel).items()
+            suffix: base64.b64encode(Path(path).read_bytes()).decode()
+            for suffix, path in internals.files_of(kernel).items()
+            if suffix in internals.BINARY_SUFFIXES
         }
         for digest, kernel in kernels.items()
     }
@@ -117,7 +109,7 @@ def _spilled_on_nvidia(kernel: Any) -> int:
         done = subprocess.run(command, check=True, capture_output=True, text=True)
         return done.stdout + done.stderr
 
-    files = {Path(name).suffix: path for name, path in kernel.metadata_group.items()}
+    files = internals.files_of(kernel)
     stack = _largest(r"STACK:(\d+)", output(internals.cuobjdump(), "-res-usage", files[".cubin"]))
     if not stack or ".ptx" not in files:
         return stack
@@ -127,11 +119,12 @@ def _spilled_on_nvidia(kernel: Any) -> int:
 
 
 def resources(kernel: Any) -> Resources:
-    """Of a kernel that was compiled here."""
-    if "amdgcn" in kernel.asm:
-        spilled = _largest(r"\.private_segment_fixed_size:\s+(\d+)", kernel.asm["amdgcn"])
-        matrix_ops = re.search(r"\bv_(mfma|wmma)_", kernel.asm["amdgcn"])
+    """What a kernel uses of the GPU. It must have been compiled here, and not restored."""
+    assembly = internals.assembly(kernel)
+    if "amdgcn" in assembly:
+        spilled = _largest(r"\.private_segment_fixed_size:\s+(\d+)", assembly["amdgcn"])
+        matrix_ops = re.search(r"\bv_(mfma|wmma)_", assembly["amdgcn"])
     else:
         spilled = _spilled_on_nvidia(kernel)
-        matrix_ops = re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", kernel.asm["ptx"])
-    return Resources(kernel.metadata.shared, spilled, matrix_ops is not None)
+        matrix_ops = re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", assembly["ptx"])
+    return Resources(internals.shared_bytes(kernel), spilled, matrix_ops is not None)

@@ -15,19 +15,19 @@ from torch import Tensor
 from ....ir.errors import DeviceError, StateLostError, WholestepWarning
 from ....ir.graph import Graph, Role
 from ....ir.types import Shape, TensorType
-from ....lowering.fusion.kernels import Place, Space
+from ....lowering.fusion.kernels import Place, Slot, Space
 from ....lowering.triton.program import Call, Settings
 from ....lowering.triton.target import Target
 from ...arrays import overlapping, state_array, state_tensor
 from ...backend import BoundExecutable
 from ..torch.foreign import plain_kernels
-from .frame import Frame, Slot, empty, tables_of
+from .frame import Frame, empty, tables_of
 from .library import Library, can_be_recorded
 from .machine import Action, Machine
 from .staging import HostPack, is_addressable
 
 MIN_RECORDED_CALLS = 5
-"""A recording needs fixed addresses, and so copies of arguments and results."""
+"""Fewer launches do not repay the copies of arguments and results that a CUDA graph needs."""
 _PER_CALL = (Space.ARGUMENT, Space.OUTPUT)
 
 
@@ -37,13 +37,13 @@ def settings_now(target: Target, tune: bool) -> Settings:
 
 
 def _library_settings() -> tuple[Any, ...]:
-    """A recording keeps the convolutions that these chose."""
+    """The settings by which cuDNN picks its kernels. A recording is stale once they change."""
     cudnn: Any = torch.backends.cudnn
     return cudnn.enabled, cudnn.deterministic, cudnn.conv.fp32_precision
 
 
 class Health:
-    """Outlives each binding, since a failed call may well be followed by a new one."""
+    """Whether a fault has lost the state. It is kept by the executable, so rebinding keeps it."""
 
     is_lost = False
 
@@ -66,7 +66,7 @@ class Loaded(NamedTuple):
 class _Run(NamedTuple):
     calls: Sequence[Call]
     replay: Action | None = None
-    """A recording of them."""
+    """Replays the calls as a CUDA graph. None if they are issued one by one."""
     writes_state: bool = False
 
 
@@ -80,17 +80,11 @@ class Bound(BoundExecutable):
     ) -> None:
         self._loaded, self._machine, self._state, self._orders = loaded, machine, state, orders
         self._library_settings = _library_settings()
-        self._frame = frame = Frame(machine, loaded.kernels, loaded.library)
+        self._frame = frame = Frame(machine, loaded.kernels, loaded.library, loaded.constants)
         self._slots = {space: [x for x in loaded.types if x[0] is space] for space in Space}
         scratch = loaded.types[Space.SCRATCH, 0]
-        frame.put(
-            (Space.SCRATCH, 0),
-            machine.shared_scratch(scratch.size)
-            if loaded.shares_scratch
-            else empty(scratch, machine),
-        )
-        for slot, tensor in loaded.constants.items():
-            frame.put(slot, tensor)
+        memory = machine.shared_scratch(scratch.size) if loaded.shares_scratch else None
+        frame.put((Space.SCRATCH, 0), empty(scratch, machine) if memory is None else memory)
         self._place_state()
         self._is_static = machine.can_record and len(loaded.calls) >= MIN_RECORDED_CALLS
         for slot in loaded.types if self._is_static else ():
@@ -138,7 +132,7 @@ class Bound(BoundExecutable):
         self._host_writes = [pair for number, pair in arrays.items() if number in written]
 
     def _require_reachable(self, tensor: Tensor) -> None:
-        """A 0-d host tensor goes with any device, as in eager."""
+        """Refuses a tensor on another device. A 0-d host tensor goes with any, as in eager."""
         if not self._machine.reaches(tensor) and (tensor.ndim or not tensor.is_cpu):
             device = self._machine.device
             raise DeviceError(
@@ -175,13 +169,13 @@ class Bound(BoundExecutable):
         return outputs
 
     def _keep_memory_for(self, stream: Any) -> None:
-        """Else the allocator could hand a buffer out again while this stream still uses it."""
+        """Stops PyTorch's allocator from reusing our buffers while `stream` may still use them."""
         self._stream = stream
         for tensor in self._frame.held():
             tensor.record_stream(stream)
 
     def _bring_in(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
-        """Returns the memory for the results."""
+        """Puts the inputs where kernels expect them, and returns new tensors for the results."""
         frame, machine, types = self._frame, self._machine, self._loaded.types
         for slot, tensor in zip(self._slots[Space.ARGUMENT], arguments, strict=True):
             self._require_reachable(tensor)
@@ -196,7 +190,7 @@ class Bound(BoundExecutable):
             frame.put((Space.OUTPUT, number), tensor)
         frame.fill_tables(self._moving_tables)
         for number in self._staged:
-            frame.tensors[Space.STATE, number].copy_(self._seen(number))
+            frame.tensors[Space.STATE, number].copy_(self._state_view(number))
         for packed, value in itertools.chain(
             zip(self._numbers, numbers, strict=True), self._host_reads
         ):
@@ -204,7 +198,7 @@ class Bound(BoundExecutable):
         self._pack.upload()
         return outputs
 
-    def _seen(self, number: int) -> Tensor:
+    def _state_view(self, number: int) -> Tensor:
         return state_tensor(self._state[number], self._orders[number])
 
     def _launch(self) -> None:
@@ -258,7 +252,7 @@ class Bound(BoundExecutable):
             array[...] = packed
         for number in self._written.intersection(self._staged):
             # Through `.data`, since version counters are for the caller to move.
-            self._seen(number).data.copy_(tensors[Space.STATE, number])
+            self._state_view(number).data.copy_(tensors[Space.STATE, number])
 
 
 def _state_lost() -> StateLostError:

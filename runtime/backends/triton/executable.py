@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....ir import ops
 from ....ir.errors import DeviceError
-from ....ir.graph import Graph, Role
+from ....ir.graph import Graph
+from ....ir.passes.partition import has_foreign_op
 from ....ir.types import UINT8, Shape, TensorType
-from ....lowering.fusion.kernels import Space
+from ....lowering.fusion.kernels import Slot, Space, slot_values
 from ....lowering.triton.code import module_text
 from ....lowering.triton.pipeline import lower
 from ....lowering.triton.program import Call, Choice, KernelCall, Settings
@@ -25,7 +25,7 @@ from ..torch.foreign import plain_kernels
 from ..torch.kernels import Function
 from . import binaries
 from .bound import Bound, Health, Loaded, settings_now
-from .frame import Frame, Slot
+from .frame import Frame
 from .library import Library, can_be_recorded
 from .machine import Machine
 from .tuning import Bench, pick_forms
@@ -82,18 +82,10 @@ class TritonExecutable(Executable):
         self._stored, self.fallbacks = stored.get("kernels", {}), program.fallbacks
         self.launches = list(map(launch_of, calls))
         self.scratch_bytes = program.scratch_bytes(calls)
-        runs_user_code = any(True for _ in ops.foreign_nodes(graph.nodes))
+        shares_scratch = not (self._is_inner or any(map(has_foreign_op, graph.nodes)))
         types = _types(graph, self.scratch_bytes)
         self._loaded = Loaded(
-            settings,
-            graph,
-            calls,
-            kernels,
-            library,
-            types,
-            constants,
-            not (runs_user_code or self._is_inner),
-            self._health,
+            settings, graph, calls, kernels, library, types, constants, shares_scratch, self._health
         )
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
@@ -128,9 +120,7 @@ class TritonExecutable(Executable):
         machine, loaded = self._machine, self._loaded
         if machine is None or machine.identity is None or not all(map(can_be_recorded, self.calls)):
             return None
-        frame = Frame(machine, loaded.kernels, loaded.library)
-        for slot, tensor in loaded.constants.items():
-            frame.put(slot, tensor)
+        frame = Frame(machine, loaded.kernels, loaded.library, loaded.constants)
         bench = Bench(frame, machine, loaded.types)
         with machine.session(), plain_kernels():
             return [machine.time(bench.action([call])) for call in self.calls]
@@ -158,8 +148,5 @@ def launch_of(call: Call) -> Launch:
 
 
 def _types(graph: Graph, scratch_bytes: int) -> dict[Slot, TensorType]:
-    values = {Space(role.value): graph.inputs_of(role) for role in Role} | {
-        Space.OUTPUT: graph.outputs
-    }
-    types = {(space, i): x.type for space, found in values.items() for i, x in enumerate(found)}
+    types = {slot: value.type for slot, value in slot_values(graph).items()}
     return types | {(Space.SCRATCH, 0): TensorType(UINT8, (scratch_bytes,))}

@@ -10,13 +10,11 @@ import torch
 from torch import Tensor
 
 from ....ir.types import TensorType
-from ....lowering.fusion.kernels import Place, PlacedView, Space
+from ....lowering.fusion.kernels import Place, PlacedView, Slot
 from ....lowering.triton.program import Call, KernelCall, Table
 from ...arrays import torch_dtype
 from .library import Library
 from .machine import Machine, Span
-
-Slot = tuple[Space, int]
 
 
 def empty(type: TensorType, machine: Machine) -> Tensor:
@@ -24,21 +22,27 @@ def empty(type: TensorType, machine: Machine) -> Tensor:
 
 
 class Frame:
-    def __init__(self, machine: Machine, kernels: Mapping[str, Any], library: Library) -> None:
+    def __init__(
+        self,
+        machine: Machine,
+        kernels: Mapping[str, Any],
+        library: Library,
+        constants: Mapping[Slot, Tensor],
+    ) -> None:
         self._machine, self._kernels, self._library = machine, kernels, library
-        self.tensors: dict[Slot, Tensor] = {}
-        self._addresses: dict[Slot, int] = {}
+        self.tensors = dict(constants)
+        self._addresses = {slot: tensor.data_ptr() for slot, tensor in constants.items()}
         self._tables: dict[Table, tuple[list[int], Tensor]] = {}
 
     def put(self, slot: Slot, tensor: Tensor) -> None:
-        """Its elements are dense and aligned, in the order that the graph sees."""
+        """Gives a slot its memory, which is dense, aligned and in the graph's order of axes."""
         self.tensors[slot], self._addresses[slot] = tensor, tensor.data_ptr()
 
     def _address(self, place: Place) -> int:
         return self._addresses[place[:2]] + place.offset
 
     def fill_tables(self, tables: Iterable[Table]) -> None:
-        """After any buffer that they name has moved, and before the next call that reads them."""
+        """Uploads the tables' addresses. Call it after a buffer moves, before the next launch."""
         for table in tables:
             entries = [self._address(x) if isinstance(x, Place) else x for x in table.entries]
             if table not in self._tables or entries != self._tables[table][0]:

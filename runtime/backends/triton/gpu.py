@@ -41,7 +41,7 @@ class Gpu(Machine):
         kernels = binaries.build(codes, self.target, stored)
         with torch.cuda.device(self.device):
             for kernel in kernels.values():
-                kernel[1, 1, 1]  # Loads it now: that could fail, and must not in mid-step.
+                kernel[1, 1, 1]  # Indexing loads the binary, which must not fail in mid-step.
         return kernels
 
     @contextlib.contextmanager

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,12 +18,21 @@ from triton.backends.nvidia import compiler as nvidia
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime import interpreter
 
+from ....ir.types import BFLOAT16, Array
 from ....lowering.triton.code import Code
 from ....lowering.triton.target import Target
 
-builder = interpreter.interpreter_builder
-Handle = interpreter.TensorHandle
-numpy_type: Callable[[Any], Any] = interpreter._get_np_dtype
+BINARY_SUFFIXES = (".json", ".cubin", ".hsaco")
+"""The files that `kernel_from_files` needs."""
+_builder, _Handle = interpreter.interpreter_builder, interpreter.TensorHandle
+
+
+class JitFunction(triton.JITFunction):
+    _parsing = threading.Lock()
+
+    def parse(self) -> Any:
+        with self._parsing:  # In Python 3.11 and 3.12, two threads in `ast.parse` can break it.
+            return super().parse()
 
 
 def gpu_target(target: Target) -> Any:
@@ -37,10 +48,18 @@ def kernel_source(function: Any, code: Code) -> Any:
     )
 
 
-def binary_files(kernel: Any) -> dict[str, str]:
-    """By name, the paths of the files that `kernel_from_files` needs."""
-    kept = (".json", ".cubin", ".hsaco")
-    return {name: path for name, path in kernel.metadata_group.items() if name.endswith(kept)}
+def files_of(kernel: Any) -> dict[str, str]:
+    """The paths of a compiled kernel's files, by their suffix."""
+    return {Path(name).suffix: path for name, path in kernel.metadata_group.items()}
+
+
+def assembly(kernel: Any) -> Mapping[str, str]:
+    """A compiled kernel's text at each stage, such as "ptx" or "amdgcn"."""
+    return kernel.asm
+
+
+def shared_bytes(kernel: Any) -> int:
+    return int(kernel.metadata.shared)
 
 
 def kernel_from_files(source: Any, paths: dict[str, str], digest: str) -> Any:
@@ -52,7 +71,7 @@ def cuobjdump() -> str:
 
 
 def ptxas_command(kernel: Any) -> list[str]:
-    """With the options of Triton's own that bear on registers."""
+    """The ptxas command line, with those of Triton's options that affect registers."""
     capability = kernel.metadata.target.arch
     options = ["-lineinfo", "--fmad=false", "--regAllocOptLevel=2"]
     arch = nvidia.sm_arch_from_capability(capability)
@@ -60,14 +79,63 @@ def ptxas_command(kernel: Any) -> list[str]:
 
 
 def block(data: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
-    """An interpreter's value. It holds a scalar as an array of one element."""
+    """An array as a value of the interpreter, which holds a scalar as an array of one element."""
     if not shape:
-        return tl.tensor(Handle(data.reshape(1), dtype), dtype)
-    return tl.tensor(Handle(data.reshape(shape), dtype), tl.block_type(dtype, list(shape)))
+        return tl.tensor(_Handle(data.reshape(1), dtype), dtype)
+    return tl.tensor(_Handle(data.reshape(shape), dtype), tl.block_type(dtype, list(shape)))
+
+
+def contents(value: Any) -> Array:
+    return value.handle.data
 
 
 def pointer(address: int, signature: str) -> Any:
     return block(np.array([address], np.uint64), tl.str_to_ty(signature, None), ())
+
+
+def _numbers(handle: Any) -> Array:
+    """The interpreter keeps a bfloat16 as its bits."""
+    is_bits = handle.dtype.scalar == tl.bfloat16
+    return handle.data.view(BFLOAT16).astype(np.float32) if is_bits else handle.data
+
+
+def _cast(source: Any, type: Any, *_: Any) -> Any:
+    if type.scalar == tl.bfloat16:
+        return _Handle(_numbers(source).astype(BFLOAT16).view(np.uint16), tl.bfloat16)
+    return _Handle(_numbers(source).astype(interpreter._get_np_dtype(type)), type.scalar)
+
+
+def _binary(a: Any, b: Any, op: Callable[..., Array]) -> Any:
+    result = op(a.data, b.data)
+    if result.dtype == np.bool_:  # The original would label it with its operands' type.
+        return _Handle(result, tl.int1)
+    return _Handle(result.astype(a.data.dtype, copy=False), a.dtype.scalar)
+
+
+def _dot(a: Any, b: Any, total: Any, *_: Any) -> Any:
+    product = np.matmul(_numbers(a), _numbers(b), dtype=total.data.dtype)
+    return _Handle(product + total.data, total.dtype.scalar)
+
+
+# The builder's methods that access memory, and which of their arguments are pointers and mask.
+_ACCESSES = {
+    "load": ("create_masked_load", 0, 1),
+    "store": ("create_masked_store", 0, 2),
+    "atomic": ("create_atomic_rmw", 1, 3),
+}
+
+
+def _checked(check: Callable[[Array, str], None], access: str, *arguments: Any) -> Any:
+    method, pointers, mask = _ACCESSES[access]
+    check(arguments[pointers].data[arguments[mask].data], access)
+    return getattr(type(_builder), method)(_builder, *arguments)
+
+
+def run_programs(function: Callable[[], None], programs: int) -> None:
+    _builder.set_grid_dim(programs, 1, 1)
+    for program in range(programs):
+        _builder.set_grid_idx(program, 0, 0)
+        function()
 
 
 @functools.cache
@@ -80,11 +148,17 @@ def _interpreted_language() -> list[tuple[Any, str, Any]]:
 
 
 @contextlib.contextmanager
-def interpreting(overrides: dict[str, Any]) -> Iterator[None]:
-    """Turns Triton's language, for all threads, to NumPy. `overrides` replace builder methods."""
-    unchecked = dataclasses.replace(builder.options, sanitize_overflow=False)
-    own = [(builder, name, new) for name, new in (overrides | {"options": unchecked}).items()]
-    # The one of Triton 3.6 needs a conversion that NumPy 2.4 has dropped.
+def interpreting(check: Callable[[Array, str], None]) -> Iterator[None]:
+    """Makes Triton's language run on NumPy, in all threads. `check` sees each access's addresses.
+
+    It also mends the interpreter, which truncates to bfloat16 and cannot multiply that type.
+    """
+    overrides: dict[str, Any] = {"cast_impl": _cast, "create_fp_to_fp": _cast}
+    overrides |= {"binary_op": _binary, "create_dot": _dot}
+    overrides |= {x[0]: functools.partial(_checked, check, name) for name, x in _ACCESSES.items()}
+    overrides["options"] = dataclasses.replace(_builder.options, sanitize_overflow=False)
+    own = [(_builder, name, new) for name, new in overrides.items()]
+    # Triton 3.6's `__index__` needs a conversion that NumPy 2.4 has dropped.
     own.append((tl.tensor, "__index__", lambda x: int(x.handle.data.item())))
     scope = interpreter._LangPatchScope()
     try:

@@ -22,7 +22,7 @@ class Machine(ABC):
     device: torch.device
     target: Target
     identity: str | None = None
-    """Timings hold wherever this is equal. None for a machine whose timings mean nothing."""
+    """The GPU's model, under which timings are cached. None if its timings mean nothing."""
     can_record = False
 
     def __init__(self) -> None:
@@ -41,11 +41,11 @@ class Machine(ABC):
 
     @abstractmethod
     def load(self, codes: Iterable[Code], stored: Any = None) -> dict[str, Any]:
-        """What `launch` takes, by digest. `stored` is from `binaries.store`."""
+        """Kernels as `launch` takes, by digest. `stored` is from `binaries.store`."""
 
     @abstractmethod
     def session(self) -> AbstractContextManager[Any]:
-        """All else happens inside one. It gives the stream that work goes to."""
+        """Selects the device for launches and recordings, and gives the stream that they go to."""
 
     @abstractmethod
     def launch(
@@ -54,9 +54,9 @@ class Machine(ABC):
         """`spans` gives the start and the end of each buffer that the kernel may touch."""
 
     def record(self, action: Action) -> Action:
-        """Does not run `action`. The result repeats its launches, on the same addresses."""
+        """Records the launches of `action` without running them, and returns their replay."""
         raise NotImplementedError
 
     def time(self, action: Action) -> float:
-        """In seconds. It runs `action` many times."""
+        """The seconds that `action` takes, found by running it many times."""
         raise NotImplementedError

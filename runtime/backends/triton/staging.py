@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....ir.types import Array, TensorType
+from ....ir.types import Array, TensorType, round_up
+from ....lowering.fusion.kernels import Slot
 from ....lowering.triton.program import ALIGNMENT
 from ...arrays import as_array, torch_dtype
-from .frame import Frame, Slot
+from .frame import Frame
 from .machine import Machine
 
 
@@ -31,7 +32,7 @@ class HostPack:
         starts, size = [], 0
         for type in types.values():
             starts.append(size)
-            size += -(-type.nbytes // ALIGNMENT) * ALIGNMENT
+            size += round_up(type.nbytes, ALIGNMENT)
         self._host = torch.zeros(size, dtype=torch.uint8, device="cpu")
         self._device = torch.empty(size, dtype=torch.uint8, device=machine.device)
         self.arrays: dict[Slot, Array] = {}

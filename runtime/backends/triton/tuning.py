@@ -10,9 +10,10 @@ import triton
 from torch import Tensor
 
 from ....ir.types import TensorType
+from ....lowering.fusion.kernels import Slot
 from ....lowering.triton.program import Call, Choice, KernelCall, Program
 from ...cache.disk import DiskCache
-from .frame import Frame, Slot, empty, tables_of
+from .frame import Frame, empty, tables_of
 from .library import Library
 from .machine import Machine
 
@@ -47,25 +48,16 @@ def pick_forms(
     cache, picks = DiskCache(), {}
     unknown: dict[str, Choice] = {}
     for choice in {x.key: x for x in program.steps if isinstance(x, Choice)}.values():
-        described = (
-            machine.identity,
-            triton.__version__,
-            torch.__version__,
-            choice.key,
-            *choice.forms,
-        )
+        versions = machine.identity, triton.__version__, torch.__version__
+        described = *versions, choice.key, *choice.forms
         entry = hashlib.sha256(repr(described).encode()).hexdigest()
         if (name := ((cache.limit and cache.get(entry)) or b"").decode()) in choice.forms:
             picks[choice.key] = name
         else:
             unknown[entry] = choice
     calls = [call for choice in unknown.values() for form in choice.forms.values() for call in form]
-    frame = Frame(
-        machine, machine.load(x.code for x in calls if isinstance(x, KernelCall)), library
-    )
-    for slot, tensor in constants.items():
-        frame.put(slot, tensor)
-    bench = Bench(frame, machine, types)
+    kernels = machine.load(x.code for x in calls if isinstance(x, KernelCall))
+    bench = Bench(Frame(machine, kernels, library, constants), machine, types)
     with machine.session():
         for entry, choice in unknown.items():
             times = {name: machine.time(bench.action(form)) for name, form in choice.forms.items()}

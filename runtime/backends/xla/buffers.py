@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import repeat
 from operator import attrgetter, setitem
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
 from ....ir.errors import DeviceError, StateLostError
-from ....ir.graph import Role
+from ....ir.graph import Graph, Role
 from ....ir.types import Array, TensorType
 from ....ir.value import Value
+from ....lowering.xla.packing import PackedGraph
 from ...arrays import ALIGNMENT, aligned_empty, array_at, bytes_of
 from . import internals
 from .resident import Resident, resident_under
-
-if TYPE_CHECKING:
-    from .host import HostExecutable
 
 _EVERYTHING = slice(None)
 _array_of = attrgetter("array")
@@ -47,14 +46,16 @@ class _Copies:
 class Buffers:
     def __init__(
         self,
-        executable: HostExecutable,
+        graph: Graph,
+        packed: PackedGraph,
+        compiled: Any,
+        scratch: AbstractContextManager[None],
         state: Mapping[Value, Array],
-        shared: Collection[Value] = (),
+        shared: Collection[Value],
     ) -> None:
-        """The `shared` inputs lie in memory with another, so XLA must not write there."""
-        graph, packed = executable.graph, executable.packed
-        self._compiled, self._sharding = executable.compiled, executable.sharding
-        self._scratch = executable.scratch
+        """The `shared` inputs share their storage with another, so XLA must not write there."""
+        self._compiled, self._sharding = compiled, internals.sharding_on(internals.host_device())
+        self._scratch = scratch
         self._before, self._after = _Copies(), _Copies()
         self._lost = False
 

@@ -14,7 +14,7 @@ import contextlib
 import ctypes
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -69,7 +69,10 @@ class HostExecutable(Executable):
 
     def bind_arrays(self, state: Sequence[Array]) -> ArrayCall:
         values = self.graph.inputs_of(Role.STATE)
-        return Buffers(self, dict(zip(values, state, strict=True))).run_on_arrays
+        return self.buffers(dict(zip(values, state, strict=True))).run_on_arrays
+
+    def buffers(self, state: dict[Value, Array], shared: Collection[Value] = ()) -> Buffers:
+        return Buffers(self.graph, self.packed, self.compiled, self.scratch, state, shared)
 
     def listing(self) -> str:
         return self.compiled.as_text() or ""
@@ -92,7 +95,7 @@ class HostExecutable(Executable):
 
     @staticmethod
     def deserialize(graph: Graph, code: bytes) -> HostExecutable:
-        """Runs no pass: an outline that reads and writes the same inputs is packed the same."""
+        """Skips the passes: packing needs only an outline that reads and writes the same inputs."""
         header, _, executable = code.partition(b"\n")
         version, written = json.loads(header)
         if version != host_code_version():  # `cpu` stores such code under a version without JAX's.
@@ -120,7 +123,7 @@ class _Bound(BoundExecutable):
             move_if_safe(tensor, order, self._sharding)
         self._waiting = [tensor for tensor, order in movable if can_ever_move(tensor, order)]
 
-        buffers = Buffers(executable, {x: state_array(*state[x]) for x in state}, shared)
+        buffers = executable.buffers({x: state_array(*state[x]) for x in state}, shared)
         self._buffers = buffers
         self._arguments = [(x, 0 if x is None else x.ctypes.data) for x in buffers.argument_views]
         self._outputs = [

@@ -32,7 +32,7 @@ def sharding_on(device: Any) -> Any:
 
 
 def put(array: Array, sharding: Any, copy: bool) -> Any:
-    """`jax.device_put`, less its 0.1 ms. Without `copy`, aligned memory is shared."""
+    """`jax.device_put` without its overhead of 0.1 ms. Without `copy`, aligned memory is shared."""
     kind = jax.core.ShapedArray(array.shape, array.dtype)
     devices = list(sharding.device_set)
     return xla_client.batched_device_put(

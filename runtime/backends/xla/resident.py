@@ -47,7 +47,7 @@ def _sole_holders() -> tuple[int, int, int]:
 
 
 def can_ever_move(tensor: Tensor, order: Shape | None) -> bool:
-    """Not if its memory is shared, mapped, pinned by NumPy, or holds more than this tensor."""
+    """False if its memory is shared, mapped, exported to NumPy, or holds more than this tensor."""
     storage = tensor.untyped_storage()
     return (
         storage.resizable()
@@ -59,7 +59,7 @@ def can_ever_move(tensor: Tensor, order: Shape | None) -> bool:
 
 
 def is_unaliased(tensor: Tensor) -> bool:
-    """A view, or a DLPack export, would be left behind by a move."""
+    """Whether it has no view or DLPack export, which a move would leave on the old memory."""
     return internals.memory_holders(tensor) == _sole_holders()
 
 
@@ -71,7 +71,7 @@ def resident_under(contents: Array) -> Resident | None:
 
 
 def adopted(contents: Array, sharding: Any) -> Resident:
-    """A copy, which `resident_under` will know."""
+    """Copies `contents` into a buffer of XLA's, which `resident_under` can then find."""
     resident = Resident(contents, sharding)
     _adopted[resident.address] = resident
     return resident

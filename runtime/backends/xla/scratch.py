@@ -23,7 +23,7 @@ _PIECE = 96 << 10
 _SLACK = 2 << 20
 _ALIGNMENT_ROOM = 1024
 _HEAP_REACH = 1 << 40
-# Few and ever rarer, since each leaves the old hole to the rest of the process.
+# The hole is made anew at these counts of misses: rarely, since each time the heap grows.
 _MISSES_THAT_REBUILD = (2, 5, 10, 30, 300)
 
 
@@ -82,7 +82,7 @@ class Scratch:
 
 
 def _is_main_thread() -> bool:
-    """Any other thread's heap is too small for such a block."""
+    """Only the main thread's heap can hold such a block."""
     return threading.current_thread() is threading.main_thread()
 
 

@@ -137,6 +137,27 @@ def test_a_mutating_op_sees_one_tensor_given_twice_as_one(device):
     assert_matches_eager(lambda x: accumulate(x, x), torch.randn(3), device=device)
 
 
+@pytest.mark.parametrize("device", ["flex", "triton:interpret"])
+def test_state_that_does_not_depend_on_an_op_is_untouched_when_it_raises(device):
+    if device.startswith("triton"):
+        pytest.importorskip("triton")
+    total, copied, table = torch.zeros(3), torch.zeros(3), torch.zeros(4, 3)
+
+    def function(x):
+        total.add_(1)
+        copied.copy_(x.sin())
+        table[1] = x
+        return cube(x + copied + table.sum(0))
+
+    step = ws.compile(function, device=device)
+    step(torch.ones(3))
+    before = [x.clone() for x in (total, copied, table)]
+    with pytest.raises(ValueError, match="NaN"):
+        step(torch.full((3,), torch.nan))
+    assert_close([total, copied, table], before, rtol=0, atol=0)
+    assert ws.explain(step).launches > 1
+
+
 def test_state_that_an_op_wrote_is_untouched_when_a_later_op_raises(device):
     total = torch.zeros(3)
     step = ws.compile(lambda x: cube(accumulate(total, x)), device=device)

@@ -85,7 +85,7 @@ def test_a_costly_value_is_computed_once_for_many_readers():
     sketch = Sketch()
     spread = ops.exp(ops.sin(sketch.argument([64]))) * sketch.argument((50, 64))
     plan = checked_plan(sketch, [spread], tolerance=1e-5)
-    assert sum(step.flops for step in plan.steps) == spread.size + 2 * 64
+    assert sum(step.work.flops for step in plan.steps) == spread.size + 2 * 64
 
 
 def test_a_very_long_chain_needs_no_deep_recursion():

@@ -53,7 +53,7 @@ def test_one_row_of_a_cache_is_written_without_a_copy():
     written = ops.scatter(cache, row, [sketch.argument([1], INT64)], [0])
     plan = checked_plan(sketch, [ops.reduce_sum(written, [1])], {cache: written})
     assert plan.scratch_bytes == 0
-    assert plan.steps[0].bytes_moved < 4 * row.type.nbytes
+    assert plan.steps[0].work.bytes_moved < 4 * row.type.nbytes
 
 
 def test_a_cache_whose_old_contents_are_needed_is_not_written_early():

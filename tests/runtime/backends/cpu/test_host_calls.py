@@ -1,12 +1,16 @@
 """An op with no generated kernel goes to XLA, and the rest of a model does not."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
 from torch import nn
 
 import wholestep as ws
+from wholestep.ir.passes.partition import host_calls, whole_graph_call
+from wholestep.lowering.cpu.pipeline import prepare
 from wholestep.runtime.backends.xla import host
 
 
@@ -75,6 +79,30 @@ def test_stored_code_holds_its_host_calls(tmp_path):
     torch.testing.assert_close(torch.from_numpy(program(x.numpy())), forward(x))
     assert ws.explain(program).compilations == 0
     assert "HloModule" in ws.explain(program).code
+    script = """
+import sys
+sys.modules["torch"] = None
+import numpy, wholestep
+program = wholestep.load(sys.argv[1], device="cpu")
+assert numpy.isfinite(program(numpy.ones((256, 256), "float32"))).all()
+assert wholestep.explain(program).compilations == 0
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "model.wstep"], check=True)
+
+
+def test_an_op_that_only_an_expansion_builds_is_a_host_call_too():
+    def function(x):
+        return torch.linalg.det((x @ x)[:3, :3] / 16) * x
+
+    compiled, x = ws.compile(function, device="cpu"), torch.randn(320, 320)
+    torch.testing.assert_close(compiled(x), function(x), rtol=1e-3, atol=1e-3)
+    assert "of this graph's steps" in str(ws.explain(compiled))
+
+
+def test_xla_gets_float16_where_the_processor_cannot_convert_it():
+    graph = ws.trace(lambda x: x + 1, torch.ones(3).half()).ir
+    assert whole_graph_call(prepare(graph, has_half=False)) is not None
+    assert host_calls(prepare(graph)) == []
 
 
 def test_a_failed_factorization_leaves_the_state_as_it_was():
