@@ -63,10 +63,10 @@ def partition(
     assigned = _assign(graph, executor_for)
     groups = _group(graph, assigned)
     xla_calls = sum(assigned[members[0]] is Executor.XLA for members in groups)
-    causes = [node for node, executor in assigned.items() if executor is Executor.XLA]
-    causes += (unwritable := [root for root in graph.roots if not has_type(root.dtype)])
+    unwritable = [root for root in graph.roots if not has_type(root.dtype)]
     own = (node for node in graph.nodes if node not in assigned and node.op != "host_call")
     if unwritable or (xla_calls and sum(map(cost.flops, own)) < xla_calls * _FLOPS_PER_XLA_CALL):
+        causes = [*(x for x in assigned if assigned[x] is Executor.XLA), *unwritable]
         return _as_one_call(graph, next((x for x in causes if x.source), causes[0]))
     return _with_calls(graph, groups, assigned)
 

@@ -1,4 +1,4 @@
-"""Checks a plan for the mistakes that generated code would turn into wrong memory, in silence."""
+"""Checks a plan for the mistakes that would make generated code corrupt memory with no error."""
 
 from __future__ import annotations
 
@@ -73,15 +73,12 @@ class _Checker:
                 is_early = buffer.is_state and number <= self._last_host_call
                 require(not is_early, "writes state before a host call has returned")
                 self.unwritten.discard(place[:2])
-            if place.space in (Space.SCRATCH, Space.OUTPUT) and buffer.size:
-                if buffer in self._writers:
-                    require(
-                        buffer in self._memory.live, "uses a buffer that another has overwritten"
-                    )
-                    is_ordered = parameter.written or self._writers[buffer] in step.after
-                    require(is_ordered, "does not depend on the step that wrote its operand")
-                else:
-                    require(parameter.written, "reads a buffer that nothing has written")
+            if buffer in self._writers:
+                require(buffer in self._memory.live, "uses a buffer that another has overwritten")
+                is_ordered = parameter.written or self._writers[buffer] in step.after
+                require(is_ordered, "does not depend on the step that wrote its operand")
+            elif place.space in (Space.SCRATCH, Space.OUTPUT) and buffer.size:
+                require(parameter.written, "reads a buffer that nothing has written")
         for parameter, buffer, _ in used:
             if parameter.written and buffer.size and not buffer.is_state:
                 self._check_overwritten(step, buffer, self._memory.occupy(buffer), number)
@@ -96,16 +93,12 @@ class _Checker:
 
     def _check_bounds(self, step: Step) -> None:
         for buffer, place in zip(step.buffers, step.places, strict=True):
-            start = _place_of(buffer)
-            fits = 0 <= start.offset <= self._sizes.get(start[:2], -1) - buffer.nbytes
-            require(
-                not buffer.size or (fits and place[:2] == start[:2]),
-                f"has a buffer outside {start.space} {start.number}",
-            )
-            is_aligned = (
-                not start.offset % self._alignment and not place.offset % buffer.dtype.itemsize
-            )
-            require(is_aligned, "has a buffer that is not aligned")
+            space, number, start = _place_of(buffer)
+            fits = 0 <= start <= self._sizes.get((space, number), -1) - buffer.nbytes
+            require(fits or not buffer.size, f"has a buffer outside {space} {number}")
+            require(place[:2] == (space, number), "has a parameter that points to another buffer")
+            misalignment = start % self._alignment or place.offset % buffer.dtype.itemsize
+            require(not misalignment, "has a buffer that is not aligned")
         if id(step.kernel) not in self._spans:  # Equal layers share their kernels.
             self._spans[id(step.kernel)] = list(_spans(step.kernel))
         for number, low, high in self._spans[id(step.kernel)]:
@@ -116,14 +109,14 @@ class _Checker:
 
 
 class _Memory:
-    """Which buffers' contents are still there."""
+    """Tracks which buffers still hold their contents, as steps write over each other's memory."""
 
     def __init__(self) -> None:
         self.live: set[Buffer] = set()
         self._ordered: defaultdict[Slot, list[Buffer]] = defaultdict(list)
 
     def occupy(self, buffer: Buffer) -> list[Buffer]:
-        """Returns the buffers that it overwrites."""
+        """Notes a write of `buffer`, and returns the other buffers that this overwrites."""
         if buffer in self.live:
             return []
         space, number, start = _place_of(buffer)
@@ -151,7 +144,7 @@ def _contents(value: Value) -> Value:
 
 
 def _spans(kernel: Kernel) -> Iterator[_Span]:
-    """Leaves out guarded loads, and offsets that divide, since their ranges are only estimates."""
+    """The range of each access whose range is exact, which it is with no guard and no division."""
     accesses: list[tuple[int, Index, Shape, Shape]]
     if isinstance(kernel, Library | HostCall):
         views = (*kernel.operands, *kernel.results)
@@ -160,9 +153,8 @@ def _spans(kernel: Kernel) -> Iterator[_Span]:
         loads = [x.attr for x in expressions(kernel.stores) if x.op == "load" and not x.attr.guards]
         accesses = [(x.buffer, x.offset, (), ()) for x in (*loads, *kernel.stores)]
     if isinstance(kernel, Product):
-        accesses += [
-            (x.buffer, x.offset, kernel.depth, x.strides) for x in (kernel.left, kernel.right)
-        ]
+        factors = kernel.left, kernel.right
+        accesses += [(x.buffer, x.offset, kernel.depth, x.strides) for x in factors]
     for number, offset, shape, strides in accesses:
         if not any(isinstance(atom, Digit) for atom, _ in offset.terms):
             reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]

@@ -33,9 +33,8 @@ class FlexBackend(CpuBackend):
         return with_fallbacks(graph, self._compile)
 
     def _compile_with_xla(self, graph: Graph, target: str) -> Executable:
-        return around_foreign_ops(
-            graph, functools.partial(super()._compile_with_xla, target=target)
-        )
+        xla = functools.partial(super()._compile_with_xla, target=target)
+        return around_foreign_ops(graph, xla)
 
 
 def with_fallbacks(graph: Graph, compile: Compile) -> Executable:
@@ -62,7 +61,7 @@ def _warn_once(target: str, source: Source | None) -> None:
 
 
 def around_foreign_ops(graph: Graph, xla: Compile) -> Executable:
-    """For a whole graph that `xla` is to compile, and that may hold foreign ops."""
+    """Compiles a whole graph with `xla`, except its foreign ops, which PyTorch runs."""
     split = split_at_foreign_ops(graph)
     return _HostCallsThenXla(split, xla) if host_calls(split) else xla(graph)
 

@@ -68,6 +68,7 @@ BREAKS = {
     ),
     "has overlapping buffers": lambda plan: moved(plan, 2, written(plan.steps[1]).place),
     "has a buffer outside scratch 0": lambda plan: replace(plan, scratch_bytes=256),
+    "points to another buffer": lambda plan: changed(plan, 0, places=plan.steps[0].places[::-1]),
     "not aligned": lambda plan: moved(roomy(plan), 0, Place(Space.SCRATCH, 0, 4100)),
     "reaches outside the buffer of parameter 0": lambda plan: shifted(plan, 0),
     r"\(sin\) reaches outside": lambda plan: shifted(plan, 2),

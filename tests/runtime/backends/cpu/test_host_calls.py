@@ -90,12 +90,12 @@ assert wholestep.explain(program).compilations == 0
     subprocess.run([sys.executable, "-c", script, tmp_path / "model.wstep"], check=True)
 
 
-def test_an_op_that_only_an_expansion_builds_is_a_host_call_too():
+def test_an_op_with_no_kernel_for_one_type_leaves_the_rest_compiled():
     def function(x):
-        return torch.linalg.det((x @ x)[:3, :3] / 16) * x
+        return torch.nextafter((x @ x).half(), x.half())
 
-    compiled, x = ws.compile(function, device="cpu"), torch.randn(320, 320)
-    torch.testing.assert_close(compiled(x), function(x), rtol=1e-3, atol=1e-3)
+    compiled, x = ws.compile(function, device="cpu"), torch.randint(-2, 3, (320, 320)).float()
+    torch.testing.assert_close(compiled(x), function(x), rtol=0, atol=0)
     assert "of this graph's steps" in str(ws.explain(compiled))
 
 
