@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import importlib.util
 from typing import Literal, get_args
 
 from .ir.errors import DeviceError
-from .runtime.devices import Device, requested_device
+from .runtime.devices import Device, is_installed, requested_device
 
 Checkpointing = Literal["disabled", "balanced"]
 
@@ -26,7 +25,7 @@ class Autodiff:
                 "Autodiff should not wrap an autodiff device. Give it the plain device. For a "
                 "gradient of a gradient, take the inner one inside the compiled function."
             )
-        if not _has_torch():
+        if not is_installed("torch"):
             raise DeviceError(
                 "Requires `autodiff` feature, which is PyTorch's autograd. "
                 "Install it with: pip install torch"
@@ -53,10 +52,3 @@ class Autodiff:
     def __repr__(self) -> str:
         name = None if self._device is None else self._device.name
         return f"Autodiff({name!r}, checkpointing={self._checkpointing!r})"
-
-
-def _has_torch() -> bool:
-    try:
-        return importlib.util.find_spec("torch") is not None
-    except (ImportError, ValueError):
-        return False

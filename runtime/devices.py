@@ -23,22 +23,30 @@ _HOST_ORDER = ("flex", "cpu", "ndarray")
 
 class _BuiltIn(NamedTuple):
     packages: tuple[str, ...]
-    factory: str
-    """`module:callable`, in `backends`. It takes the device's full name and gives a Backend."""
+    module: str
+    """In `backends`. Its `create` takes the device's full name and gives a Backend."""
     device_files: tuple[str, ...] = ()
     """One of these exists where the hardware's driver does. Asking torch would import it."""
 
+    @property
+    def is_enabled(self) -> bool:
+        has_driver = not self.device_files or any(map(os.path.exists, self.device_files))
+        return has_driver and all(map(is_installed, self.packages))
+
+    def create(self, name: str) -> Backend:
+        return importlib.import_module(f".backends.{self.module}", __package__).create(name)
+
 
 _BUILT_IN = {
-    "flex": _BuiltIn(("jax", "llvmlite", "torch"), "flex:create"),
-    "cpu": _BuiltIn(("llvmlite",), "cpu.backend:create"),
-    "xla": _BuiltIn(("jax",), "xla.backend:create"),
-    "tpu": _BuiltIn(("jax", "libtpu"), "xla.backend:create"),
-    "ndarray": _BuiltIn((), "ndarray:create"),
-    "tch": _BuiltIn(("torch",), "torch.tch:create"),
-    "cuda": _BuiltIn(("triton", "torch"), "triton.backend:create", ("/dev/nvidiactl", "/dev/dxg")),
-    "rocm": _BuiltIn(("triton", "torch"), "triton.backend:create", ("/dev/kfd", "/dev/dxg")),
-    "triton:interpret": _BuiltIn(("triton", "torch"), "triton.backend:create"),
+    "flex": _BuiltIn(("jax", "llvmlite", "torch"), "flex"),
+    "cpu": _BuiltIn(("llvmlite",), "cpu.backend"),
+    "xla": _BuiltIn(("jax",), "xla.backend"),
+    "tpu": _BuiltIn(("jax", "libtpu"), "xla.backend"),
+    "ndarray": _BuiltIn((), "ndarray"),
+    "tch": _BuiltIn(("torch",), "torch.tch"),
+    "cuda": _BuiltIn(("triton", "torch"), "triton.backend", ("/dev/nvidiactl", "/dev/dxg")),
+    "rocm": _BuiltIn(("triton", "torch"), "triton.backend", ("/dev/kfd", "/dev/dxg")),
+    "triton:interpret": _BuiltIn(("triton", "torch"), "triton.backend"),
 }
 _RESERVED = ("remote", "metal", "vulkan", "wgpu", "webgpu")
 _WITH_SUFFIX = re.compile(r"(cuda|rocm):\d+|(xla):[a-z]\w*")
@@ -50,7 +58,7 @@ def _plugins() -> dict[str, importlib.metadata.EntryPoint]:
     }
 
 
-def _is_installed(package: str) -> bool:
+def is_installed(package: str) -> bool:
     try:
         return importlib.util.find_spec(package) is not None
     except (ImportError, ValueError):
@@ -63,17 +71,6 @@ def _feature(name: str) -> str:
     return name if match is None else match[1] or match[2]
 
 
-def _built_in_factory(feature: str) -> Callable[[str], Backend] | None:
-    entry = _BUILT_IN.get(feature)
-    if entry is None or not all(map(_is_installed, entry.packages)):
-        return None
-    if entry.device_files and not any(map(os.path.exists, entry.device_files)):
-        return None
-    module, _, attribute = entry.factory.partition(":")
-    path = f"{__package__}.backends.{module}"
-    return lambda name: getattr(importlib.import_module(path), attribute)(name)
-
-
 def not_enabled(name: str, remedy: str) -> DeviceError:
     return DeviceError(
         f"{ENVIRONMENT_VARIABLE}={name} requested, but the '{name}' feature is not enabled. "
@@ -83,18 +80,17 @@ def not_enabled(name: str, remedy: str) -> DeviceError:
 
 def _find_factory(name: str, given: str) -> Callable[[str], Backend]:
     feature = _feature(name)
-    if (factory := _built_in_factory(feature)) is not None:
-        return factory
+    if (built_in := _BUILT_IN.get(feature)) is not None:
+        if built_in.is_enabled:
+            return built_in.create
+        if missing := [package for package in built_in.packages if not is_installed(package)]:
+            raise not_enabled(name, f"Install it with: pip install {' '.join(missing)}")
+        raise not_enabled(
+            name,
+            "This machine has no driver for such a GPU. 'triton:interpret' runs the same "
+            "kernels without one.",
+        )
     plugins = _plugins()
-    if feature in _BUILT_IN:
-        missing = [package for package in _BUILT_IN[feature].packages if not _is_installed(package)]
-        if not missing:
-            raise not_enabled(
-                name,
-                "This machine has no driver for such a GPU. 'triton:interpret' runs the same "
-                "kernels without one.",
-            )
-        raise not_enabled(name, f"Install it with: pip install {' '.join(missing)}")
     if (plugin := plugins.get(name) or plugins.get(name.partition(":")[0])) is not None:
         return functools.partial(_load_plugin, plugin)
     enabled = ", ".join(_enabled_names())
@@ -129,7 +125,7 @@ def _load_plugin(plugin: importlib.metadata.EntryPoint, name: str) -> Backend:
 
 
 def _enabled_names() -> list[str]:
-    built_in = [name for name in _BUILT_IN if _built_in_factory(name) is not None]
+    built_in = [name for name, entry in _BUILT_IN.items() if entry.is_enabled]
     return list(dict.fromkeys([*built_in, *_plugins()]))
 
 
@@ -194,7 +190,7 @@ def requested_device(device: object) -> Device | None:
 
 
 def host_device() -> Device:
-    return Device(next(name for name in _HOST_ORDER if _built_in_factory(name) is not None))
+    return Device(next(name for name in _HOST_ORDER if _BUILT_IN[name].is_enabled))
 
 
 def default_device() -> Device:

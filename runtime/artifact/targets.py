@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import re
 import warnings
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from ..backend import Backend
 from ..cache.disk import DiskCache
 from ..cache.versions import code_key, code_version
 from ..call.checked import without_checks
-from ..devices import Device, requested_device
+from ..devices import Device, is_installed, requested_device
 from .file import Code
 
 STABLEHLO = "stablehlo"
@@ -52,14 +51,14 @@ def misfit(stored: Sequence[Code], device: Device, version: str) -> str:
 
 
 def require_jax(purpose: str) -> None:
-    if importlib.util.find_spec("jax") is None:
+    if not is_installed("jax"):
         raise DeviceError(f"{purpose} needs JAX. Install it with: pip install jax")
 
 
 def _backend(target: str) -> Backend:
     if not _NAMED_GPU.fullmatch(target):
         return Device(target).backend
-    if missing := [x for x in ("triton", "torch") if importlib.util.find_spec(x) is None]:
+    if missing := [x for x in ("triton", "torch") if not is_installed(x)]:
         raise DeviceError(f"the target '{target}' needs: pip install {' '.join(missing)}")
     return importlib.import_module("..backends.triton.backend", __package__).cross_backend(target)
 
