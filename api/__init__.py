@@ -9,6 +9,7 @@ from . import errors
 from .autodiff_device import Autodiff
 from .ir.options import Options
 from .runtime.devices import Device, default_device, devices
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .artifacts import load, save
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from .report import explain
     from .verification.lockstep import verify
 
-__version__ = "0.1.0"
 __all__ = [
     "Autodiff",
     "CaptureDevice",

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from . import __version__
 from .ir.errors import ArtifactError, CaptureError
 from .ir.program.file_form.contents import Contents
 from .ir.program.file_form.manifest import traced_program
@@ -19,6 +18,7 @@ from .runtime.artifact.program import LoadedProgram
 from .runtime.artifact.targets import STABLEHLO, compile_targets, program_device
 from .runtime.call.lock import call_lock
 from .runtime.devices import Device, requested_device
+from .version import __version__
 
 if TYPE_CHECKING:
     from .capture.binding.captured import CapturedGraph

@@ -1,8 +1,4 @@
-"""The `wholestep` command.
-
-A command is one module: its docstring's first line is its help, and it has `add_arguments(parser)`
-and `run(arguments)`, which may return an exit status. It imports a framework only inside `run`.
-"""
+"""The `wholestep` command. Only the chosen command's module is imported, so it starts quickly."""
 
 from __future__ import annotations
 
@@ -13,10 +9,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from .. import __version__
 from ..ir.errors import WholestepError
-
-COMMANDS = ("compile", "run", "inspect", "bench", "explain", "verify", "devices", "cache", "demo")
+from ..version import __version__
+from .commands import COMMANDS
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -25,12 +20,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"wholestep {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name in COMMANDS:
-        module = importlib.import_module(f".{name}", __name__)
-        about = module.__doc__ or ""
+    for name, (_, about, arguments) in COMMANDS.items():
         command = commands.add_parser(name, help=about.partition("\n")[0], description=about)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        for argument in arguments:
+            command.add_argument(*argument.flags, **argument.settings)
     return parser
 
 
@@ -54,7 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            return arguments.run(arguments) or 0
+            module = importlib.import_module(f".{COMMANDS[arguments.command].module}", __name__)
+            return getattr(module, arguments.command)(arguments) or 0
     except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

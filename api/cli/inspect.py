@@ -1,33 +1,25 @@
-"""Check a .wstep file and say what it holds. Nothing in it is run."""
+"""The `inspect` command: what a .wstep file holds, as data and as text."""
 
 from __future__ import annotations
 
 import argparse
 import collections
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..ir.graph import Role
-from .output import add_json_option, print_report, size_text, table
-
-if TYPE_CHECKING:
-    from ..runtime.artifact.file import Artifact
+from ..ir.program.file_form.contents import result_names
+from ..ir.program.file_form.text import encode_plain
+from ..runtime.artifact import file
+from ..runtime.artifact.container import Container, replacing
+from ..runtime.artifact.file import Artifact, faults_reported, opened
+from ..runtime.artifact.targets import STABLEHLO
+from .output import print_report, size_text, table
 
 _OPS_SHOWN = 8
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", help="a .wstep file")
-    parser.add_argument("--ir", action="store_true", help="also print the graph")
-    parser.add_argument(
-        "--extract", metavar="FOLDER", help="write out its weights, and its StableHLO if it has any"
-    )
-    add_json_option(parser)
-
-
-def run(arguments: argparse.Namespace) -> None:
-    from ..runtime.artifact import file
-
+def inspect(arguments: argparse.Namespace) -> None:
     artifact = file.read(arguments.file, with_tensors=False, with_code=False)
     data = description(arguments.file, artifact)
     text = summary(data)
@@ -41,10 +33,6 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _extract(path: str, artifact: Artifact, folder: str) -> list[str]:
-    from ..runtime.artifact.container import Container, replacing
-    from ..runtime.artifact.file import faults_reported, opened
-    from ..runtime.artifact.targets import STABLEHLO
-
     names = {"weights": "weights.safetensors"}
     names |= {
         f"code.{i}": "program.mlirbc" for i, x in enumerate(artifact.code) if x.target == STABLEHLO
@@ -59,9 +47,6 @@ def _extract(path: str, artifact: Artifact, folder: str) -> list[str]:
 
 
 def description(path: str, artifact: Artifact) -> dict[str, Any]:
-    from ..ir.program.file_form.contents import result_names
-    from ..ir.program.file_form.text import encode_plain
-
     contents = artifact.contents
     case, graph = contents.cases[0], contents.cases[0].graph
     return {

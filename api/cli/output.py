@@ -6,18 +6,20 @@ import argparse
 import contextlib
 import json
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..ir.errors import WholestepWarning
 from ..runtime.progress import progress
-
-
-def add_json_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
 def print_report(arguments: argparse.Namespace, data: Any, text: str) -> None:
     print(json.dumps(data, indent=2) if arguments.json else text)
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, WholestepWarning, stacklevel=2)
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

@@ -6,10 +6,8 @@ import argparse
 import contextlib
 import functools
 import importlib
-import importlib.util
 import inspect
 import os
-import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -18,10 +16,10 @@ from typing import Any, NamedTuple
 
 from ..ir.errors import WholestepError
 from ..ir.source import Source
-from ..ir.types import DTYPES, short_name
+from ..ir.types import Shape
+from ..runtime.devices import is_installed
+from .output import stage
 
-_DTYPE_NAMES = {name: x.name for x in DTYPES.values() for name in (x.name, short_name(x))}
-_SPEC = re.compile(r"(?:(\w+)=)?(\w+)\[([\d,]*)\]")
 _TEXT_SHAPE = (2, 16)
 
 
@@ -33,48 +31,15 @@ class Example(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class InputSpec(NamedTuple):
-    keyword: str | None
-    dtype: str
-    shape: tuple[int, ...]
-
-
-def _input_spec(text: str) -> InputSpec:
-    match = _SPEC.fullmatch(text.replace(" ", ""))
-    if match is None or match[2] not in _DTYPE_NAMES:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a tensor's type. Write it as f32[8,3,224,224] or input_ids=i64[1,128]"
-        )
-    shape = tuple(int(size) for size in match[3].split(",") if size)
-    return InputSpec(match[1], _DTYPE_NAMES[match[2]], shape)
-
-
-def add_source_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "source",
-        help="module:callable, a torch.export .pt2 file, or a Hugging Face model's name or folder. "
-        "The callable takes no arguments and returns (model or step, args[, kwargs]); with "
-        "--input it may return only the model, or be the model. Its code is run",
-    )
-    parser.add_argument(
-        "--input",
-        type=_input_spec,
-        action="append",
-        default=[],
-        metavar="[NAME=]TYPE",
-        help="one argument, such as 'f32[8,3,224,224]', or 'input_ids=i64[1,128]' for a keyword",
-    )
-
-
 def is_pretrained(source: str) -> bool:
     return not source.endswith(".pt2") and (":" not in source or os.path.exists(source))
 
 
 def load_source(arguments: argparse.Namespace) -> Example:
     name, given = arguments.source, bool(arguments.input)
-    if importlib.util.find_spec("torch") is None:
-        raise WholestepError("capturing needs PyTorch. Install it with: pip install torch")
-    with failures_reported(f"{name} could not be loaded"):
+    with stage(f"loading {name}"), failures_reported(f"{name} could not be loaded"):
+        if not is_installed("torch"):
+            raise WholestepError("capturing needs PyTorch. Install it with: pip install torch")
         if is_pretrained(name):
             example = _pretrained_model(name, given)
         elif name.endswith(".pt2"):
@@ -83,7 +48,7 @@ def load_source(arguments: argparse.Namespace) -> Example:
             example = _python_callable(name, given)
     if not given:
         return example
-    tensors = [(spec.keyword, _tensor(spec)) for spec in arguments.input]
+    tensors = [(keyword, _tensor(dtype, shape)) for keyword, dtype, shape in arguments.input]
     args = tuple(tensor for keyword, tensor in tensors if keyword is None)
     return Example(example.function, args, {key: x for key, x in tensors if key is not None})
 
@@ -108,13 +73,13 @@ def failures_reported(what: str) -> Iterator[None]:
         raise WholestepError(f"{what}. {type(error).__name__}: {error}", place) from error
 
 
-def _tensor(spec: InputSpec) -> Any:
+def _tensor(dtype_name: str, shape: Shape) -> Any:
     """An example input. Integers are ones, which are valid indices and masks."""
     import torch
 
-    dtype = getattr(torch, spec.dtype)
+    dtype = getattr(torch, dtype_name)
     is_real = dtype.is_floating_point or dtype.is_complex
-    return (torch.randn if is_real else torch.ones)(spec.shape, dtype=dtype)
+    return (torch.randn if is_real else torch.ones)(shape, dtype=dtype)
 
 
 def _python_callable(name: str, has_inputs: bool) -> Example:
@@ -173,7 +138,7 @@ def _pretrained_model(name: str, has_inputs: bool) -> Example:
         )
     if name.startswith((".", "/", "~")) and not os.path.isdir(name):
         raise WholestepError(f"there is no folder {name}. Name one that save_pretrained wrote.")
-    if importlib.util.find_spec("transformers") is None:
+    if not is_installed("transformers"):
         raise WholestepError(
             f"{name} is taken for a Hugging Face model, which needs: pip install transformers"
         )

@@ -1,0 +1,182 @@
+"""Every command, with its help and its arguments. Nothing here imports the code that runs one."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ..ir.types import DTYPES, Shape, short_name
+
+BENCH_SECONDS = 2.0
+_DTYPE_NAMES = {name: x.name for x in DTYPES.values() for name in (x.name, short_name(x))}
+
+
+class Argument:
+    """The arguments of one call of `ArgumentParser.add_argument`."""
+
+    def __init__(self, *flags: str, **settings: Any) -> None:
+        self.flags, self.settings = flags, settings
+
+
+class Command(NamedTuple):
+    module: str
+    """It has a function of the command's name, which may return an exit status."""
+    about: str
+    """Its first line also appears in the list of commands."""
+    arguments: Sequence[Argument]
+
+
+def _whole_number(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
+        return int(text)
+
+    return parse
+
+
+def _input_spec(text: str) -> tuple[str | None, str, Shape]:
+    """The keyword if it has one, the element type's name, and the shape."""
+    match = re.fullmatch(r"(?:(\w+)=)?(\w+)\[([\d,]*)\]", text.replace(" ", ""))
+    if match is None or match[2] not in _DTYPE_NAMES:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a tensor's type. Write it as f32[8,3,224,224] or input_ids=i64[1,128]"
+        )
+    shape = tuple(int(size) for size in match[3].split(",") if size)
+    return match[1], _DTYPE_NAMES[match[2]], shape
+
+
+def _named_axis(text: str) -> tuple[int | str, int, str]:
+    match = re.fullmatch(r"(\w+):(-?\d+)=(\w+)", text)
+    if match is None:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not of the form 0:0=batch or input_ids:1=length"
+        )
+    return int(match[1]) if match[1].isdecimal() else match[1], int(match[2]), match[3]
+
+
+def _output_path(text: str) -> str:
+    if not text.endswith((".npy", ".npz", ".safetensors")):
+        raise argparse.ArgumentTypeError(f"{text!r} does not end in .npy, .npz or .safetensors")
+    return text
+
+
+_JSON = Argument("--json", action="store_true", help="print the report as JSON")
+_DEVICE = Argument("--device", help="default: BURN_DEVICE, or else the first that is enabled")
+_FILE = Argument("file", help="a .wstep file")
+_SOURCE = Argument(
+    "source",
+    help="module:callable, a torch.export .pt2 file, or a Hugging Face model's name or folder. "
+    "The callable takes no arguments and returns (model or step, args[, kwargs]); with "
+    "--input it may return only the model, or be the model. Its code is run",
+)
+_INPUT = Argument(
+    "--input",
+    type=_input_spec,
+    action="append",
+    default=[],
+    metavar="[NAME=]TYPE",
+    help="one argument, such as 'f32[8,3,224,224]', or 'input_ids=i64[1,128]' for a keyword",
+)
+_TARGET = Argument(
+    "--target",
+    action="append",
+    help="store code for a device, for a GPU such as cuda:sm_90, or stablehlo. May be "
+    "repeated. Default: this machine's device",
+)
+_DYNAMIC = Argument(
+    "--dynamic",
+    type=_named_axis,
+    action="append",
+    default=[],
+    metavar="ARGUMENT:AXIS=NAME",
+    help="let an axis take any size, as in 0:0=batch. A Hugging Face model with no --input "
+    "has a dynamic batch size, and for text a dynamic length",
+)
+_INPUT_FILES = Argument(
+    "inputs",
+    nargs="*",
+    metavar="[NAME=]INPUT",
+    help=".npy files in the order of the arguments, or by name; or .npz or safetensors files "
+    "whose arrays have the arguments' names",
+)
+_NO_NATIVE = Argument(
+    "--no-native",
+    dest="native",
+    action="store_false",
+    help="run none of the file's stored code, and compile its IR",
+)
+_PROGRAM_OUTPUT = Argument(
+    "-o", "--output", metavar="FILE", help="default: the source's name, as .wstep"
+)
+_RESULTS_OUTPUT = Argument(
+    "-o", "--output", type=_output_path, help="a .npy, .npz or .safetensors file for the results"
+)
+_SAVE = Argument(
+    "--save", metavar="FILE", help="write the program, with its state after the call, to FILE"
+)
+_IR = Argument("--ir", action="store_true", help="also print the graph")
+_EXTRACT = Argument(
+    "--extract", metavar="FOLDER", help="write out its weights, and its StableHLO if it has any"
+)
+_CALLS = Argument(
+    "--calls", type=_whole_number(1), help=f"default: as many as take {BENCH_SECONDS:.0f} s"
+)
+_HTML = Argument("--html", metavar="PATH", help="also write a page with a picture of it")
+_PASSES = Argument("--passes", action="store_true", help="also print the IR after each pass")
+_CODE = Argument("--code", action="store_true", help="also print the generated code")
+_VERIFY_STEPS = Argument("--steps", type=_whole_number(1), default=3, help="default: %(default)s")
+_DEMO_STEPS = Argument("--steps", type=_whole_number(2), default=300, help="default: %(default)s")
+_CACHE_ACTION = Argument("action", nargs="?", choices=("show", "clear"), default="show")
+
+COMMANDS = {
+    "compile": Command(
+        "compiling",
+        "Capture a model or a training step, and save it as one .wstep file.\n"
+        "The source may also be a .wstep file, whose code is then replaced. That needs no PyTorch.",
+        [_SOURCE, _INPUT, _PROGRAM_OUTPUT, _TARGET, _DYNAMIC, _JSON],
+    ),
+    "run": Command(
+        "running",
+        "Call a saved program once, on arrays from files.",
+        [_FILE, _INPUT_FILES, _DEVICE, _NO_NATIVE, _RESULTS_OUTPUT, _SAVE, _JSON],
+    ),
+    "inspect": Command(
+        "inspect",
+        "Check a .wstep file and say what it holds. Nothing in it is run.",
+        [_FILE, _IR, _EXTRACT, _JSON],
+    ),
+    "bench": Command(
+        "running",
+        "Time a saved program: loading, the first call, and later calls.\n"
+        "Without input files, it is called on made-up arrays of the traced shapes. The file is not "
+        "changed.",
+        [_FILE, _INPUT_FILES, _DEVICE, _NO_NATIVE, _CALLS, _JSON],
+    ),
+    "explain": Command(
+        "compiling",
+        "Compile and call a model or a step once, and report on its graph, its costs and its time."
+        "\nThe source may also be a saved .wstep file, which needs no PyTorch.",
+        [_SOURCE, _INPUT, _DEVICE, _HTML, _PASSES, _CODE, _JSON],
+    ),
+    "verify": Command(
+        "compiling",
+        "Run a model or a step eagerly and compiled, and compare. The exit status is 1 if they "
+        "differ.",
+        [_SOURCE, _INPUT, _DEVICE, _VERIFY_STEPS, _JSON],
+    ),
+    "devices": Command("machine", "List the devices that are enabled here.", [_JSON]),
+    "cache": Command(
+        "machine",
+        "Show or clear the cache of compiled code.\n"
+        "WHOLESTEP_CACHE_DIR names its folder, and WHOLESTEP_CACHE_MB its size; 0 turns it off.",
+        [_CACHE_ACTION, _JSON],
+    ),
+    "demo": Command(
+        "demo",
+        "Train a small language model eagerly and compiled, and compare the two.",
+        [_DEMO_STEPS, _DEVICE],
+    ),
+}
