@@ -20,6 +20,7 @@ from ..ir.errors import CaptureError, UnsupportedOpError
 from ..ir.fingerprint import attr_key
 from ..ir.graph import Graph, Role
 from ..ir.passes.pipeline import as_recorded
+from ..ir.patterns import under_broadcast
 from ..ir.source import Source
 from ..ir.types import Shape
 from ..ir.value import Value
@@ -28,10 +29,10 @@ from ..runtime.backend import Backend, BoundExecutable, Executable
 from ..runtime.devices import Device
 from . import reproducer
 from .compare import BLUR_SHARES, Values, mismatches
-from .eager_modes import EachOp, HostCopies, blur, computed_by
+from .eager_modes import EachOp, HostCopies, blur, computed_by, run_alone
 from .shrink import Case, Shrinker, reference_for
 from .snapshot import Snapshot
-from .trial import Outcome, Trial, run_alone
+from .trial import Outcome, Trial
 
 
 class Diagnosis(NamedTuple):
@@ -88,7 +89,7 @@ def _fixed_python_state(failure: Failure) -> Diagnosis | None:
 
 def _with_constants(node: Value) -> Hashable:
     """A key that is equal for a node of two captures, unless one of its constants changed."""
-    operands = (x.operands[0] if x.op == "broadcast" else x for x in node.operands)
+    operands = map(under_broadcast, node.operands)
     constants = tuple(attr_key(x) for x in operands if x.op == "constant")
     return node.source, node.op, node.type, attr_key(node), constants
 
@@ -175,7 +176,7 @@ def _faulty_capture_rule(failure: Failure) -> Diagnosis | None:
                 found.append(Diagnosis(cause, source, script))
 
     failure.before.restore()
-    mode = functools.partial(EachOp, run_alone, failure.before.labels, inspect)
+    mode = functools.partial(EachOp, failure.before.labels, inspect)
     failure.trial.under(mode, failure.before, failure.step)
     return next(iter(found), None)
 

@@ -14,13 +14,22 @@ from ..capture.context import current
 from ..capture.frames import OpSources
 from ..capture.internals import Op
 from ..capture.schemas import signature
+from ..compiled import CompiledFunction, running_originals
+from ..ir.options import Options
 from ..ir.source import Source
+from ..runtime.devices import Device
+from ..settings import Settings
 
-RunCompiled = Callable[..., Any]
-"""Captures a function, and calls its graph with the other arguments, which are on the host."""
 _HOST = torch.device("cpu")
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BLURRED_BITS = {2: 2, 4: 6, 8: 6}
+
+
+def run_alone(function: Callable[..., Any], *args: Any, device: Device | None = None) -> Any:
+    """Captures and calls `function`, even from within an eager run."""
+    settings = Settings(device=device or Device("tch"), options=Options())
+    with torch.no_grad(), running_originals(False):
+        return CompiledFunction(function, settings)(*args)
 
 
 class _DrawsNothing(Exception):
@@ -36,9 +45,8 @@ class GraphDraws(internals.DispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, run_compiled: RunCompiled) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._run_compiled = run_compiled
         self._start = torch.default_generator.get_state()
         torch.default_generator.manual_seed(0)
 
@@ -72,7 +80,7 @@ class GraphDraws(internals.DispatchMode):
         copies = HostCopies(args, kwargs)
         generator.set_state(self._start)
         try:
-            result = self._run_compiled(from_stream, copies.args, copies.kwargs)
+            result = run_alone(from_stream, copies.args, copies.kwargs)
         finally:
             generator.manual_seed(streams[-1])
         for tensor in written_by(op, args, kwargs):
@@ -140,8 +148,8 @@ def blur(tensor: Tensor, share: float) -> None:
 class OtherRounding(GraphDraws):
     """Blurs every result, which shows how much of each outcome is rounding."""
 
-    def __init__(self, run_compiled: RunCompiled, share: float) -> None:
-        super().__init__(run_compiled)
+    def __init__(self, share: float) -> None:
+        super().__init__()
         self._share = share
 
     def compute(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -156,11 +164,10 @@ class EachOp(GraphDraws):
 
     def __init__(
         self,
-        run_compiled: RunCompiled,
         labels: Mapping[int, str],
         inspect: Callable[[Op, Any, dict[str, Any], Source | None], None],
     ) -> None:
-        super().__init__(run_compiled)
+        super().__init__()
         self._sources, self._inspect = OpSources(labels), inspect
 
     def compute(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -15,10 +14,7 @@ from ..capture.binding.optimizers import optimizer_guards
 from ..capture.binding.trees import split
 from ..capture.function import capture_call
 from ..compiled import CompiledFunction, running_originals
-from ..ir.options import Options
 from ..ir.program.origins import Fixed, Seed
-from ..runtime.devices import Device
-from ..settings import Settings
 from .compare import BLUR_SHARES, Mismatch, Values, mismatches
 from .eager_modes import GraphDraws, OtherRounding, blur
 from .snapshot import Snapshot
@@ -97,16 +93,11 @@ class Trial:
     def eager(self, before: Snapshot, step: int) -> Outcome:
         before.restore()
         # With no mode if it can be helped, since PyTorch takes other paths under one.
-        mode = functools.partial(GraphDraws, run_alone) if self._draws else contextlib.nullcontext
-        return self.under(mode, before, step)
+        return self.under(GraphDraws if self._draws else contextlib.nullcontext, before, step)
 
     def under(self, mode: Callable[[], Any], before: Snapshot, step: int) -> Outcome:
-        @contextlib.contextmanager
-        def eagerly() -> Iterator[None]:
-            with running_originals(), mode():
-                yield
-
-        return self.call(self.function, before, step, eagerly)
+        with running_originals():
+            return self.call(self.function, before, step, mode)
 
     def mismatches(
         self, before: Snapshot, step: int, expected: Outcome, actual: Outcome
@@ -115,7 +106,7 @@ class Trial:
             before.restore()
             for tensor in before.tensors():
                 blur(tensor, share)
-            return self.under(lambda: OtherRounding(run_alone, share), before, step).values
+            return self.under(lambda: OtherRounding(share), before, step).values
 
         def reruns() -> Iterator[Values]:
             # What varies by itself, as with a clock, must not pass for rounding. A GPU's sums do.
@@ -147,10 +138,3 @@ def _needs_grad(value: Any) -> bool:
 
 def _is_data(value: Any) -> bool:
     return isinstance(value, Tensor | int | float | str)
-
-
-def run_alone(function: Callable[..., Any], *args: Any, device: Device | None = None) -> Any:
-    """Captures and calls `function`, even from within an eager run."""
-    settings = Settings(device=device or Device("tch"), options=Options())
-    with torch.no_grad(), running_originals(False):
-        return CompiledFunction(function, settings)(*args)
