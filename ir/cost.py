@@ -11,8 +11,6 @@ from .patterns import inner_graphs, under_views
 from .registry import OPS
 from .value import Value
 
-VIEW_OPS = frozenset(("reshape", "transpose", "broadcast", "slice", "reverse", "result"))
-
 
 def is_alias(node: Value) -> bool:
     """Whether it shares its operand's memory, so that a back end emits no code for it."""

@@ -73,7 +73,7 @@ def _described(source: Source | None) -> dict[str, str]:
 
 
 def _is_drawn(node: Value) -> bool:
-    return node.op not in cost.VIEW_OPS and node.op not in ("constant", "input", "stored")
+    return not cost.is_alias(node) and node.op not in ("constant", "input", "stored")
 
 
 def _path_of(source: Source | None) -> _Path:

@@ -15,6 +15,7 @@ from ..ir import cost
 from ..ir.fingerprint import attr_key
 from ..ir.graph import Graph, Role
 from ..ir.interpreter import Interpreter
+from ..ir.patterns import inner_graphs
 from ..ir.slicing import neighbourhood
 from ..ir.source import Source
 from ..ir.types import Array, TensorType, kind
@@ -75,7 +76,7 @@ def measure(graph: Graph, executable: Executable) -> Timing:
 
 
 def _has_loop(graph: Graph) -> bool:
-    inner = (x for node in graph.nodes for x in node.attrs.values() if isinstance(x, Graph))
+    inner = (x for node in graph.nodes for x in inner_graphs(node).values())
     return any(node.op == "while" for node in graph.nodes) or any(map(_has_loop, inner))
 
 
