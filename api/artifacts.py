@@ -11,9 +11,9 @@ from .ir.errors import ArtifactError, CaptureError
 from .ir.program.file_form.contents import Contents
 from .ir.program.file_form.manifest import traced_program
 from .ir.types import Array
+from .runtime.arrays import to_array
 from .runtime.artifact import file
 from .runtime.artifact.container import MAX_SECTIONS, replacing
-from .runtime.artifact.conversion import to_array
 from .runtime.artifact.program import LoadedProgram
 from .runtime.artifact.targets import STABLEHLO, compile_targets, program_device
 from .runtime.call.lock import call_lock

@@ -49,6 +49,13 @@ def as_array(tensor: Tensor) -> Array:
     return np.ndarray(shape, dtype, memory_at(tensor.data_ptr(), span, tensor), strides=strides)
 
 
+def to_array(value: Tensor | Array) -> Array:
+    """An array as it is, a view of a host tensor, or a copy of any other tensor."""
+    if isinstance(value, np.ndarray):
+        return value
+    return as_array(value if value.is_cpu else value.cpu())
+
+
 def aligned_empty(type: TensorType) -> Array:
     """An uninitialized array that XLA can use in place. It silently copies unaligned memory."""
     raw = np.empty(type.nbytes + ALIGNMENT, np.uint8)

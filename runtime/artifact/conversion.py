@@ -9,7 +9,7 @@ import numpy as np
 
 from ...ir.errors import DeviceError, GuardError
 from ...ir.types import DTYPES, Array, DType, TensorType, is_integer, kind
-from ..arrays import as_array, tensor_at
+from ..arrays import as_array, tensor_at, to_array
 
 
 def is_tensor(value: Any) -> bool:
@@ -84,10 +84,6 @@ def write_back(target: Any, value: Any) -> None:
         target.detach().copy_(value)
     else:
         target[...] = to_array(value)
-
-
-def to_array(value: Any) -> Array:
-    return value if isinstance(value, np.ndarray) else as_array(value.cpu())
 
 
 def to_tensor(value: Any) -> Any:

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ...ir.graph import Check, Graph, Role
 from ...ir.interpreter import Interpreter
 from ...ir.types import Array, Shape
 from ...ir.value import Value, ancestors
-from ..arrays import as_array
+from ..arrays import to_array
 from .index_ranges import sufficient_bounds
 
 
@@ -54,9 +52,9 @@ class HostChecks:
             if role is Role.NUMBER:
                 arrays.append(value.dtype.type(numbers[position]))
             elif role is Role.ARGUMENT:
-                arrays.append(_on_host(arguments[position]))
+                arrays.append(to_array(arguments[position]))
             else:
-                array, order = _on_host(state[position]), orders[position]
+                array, order = to_array(state[position]), orders[position]
                 arrays.append(array if order is None else array.transpose(order))
         for check, passed in zip(self._checks, self._evaluate(arrays), strict=True):
             if not passed:
@@ -67,9 +65,3 @@ class HostChecks:
             return ""
         (index,) = Interpreter(self._values, failed.operands)(arrays)
         return f", but got {index.min() if index.min() < failed.attrs['low'] else index.max()}"
-
-
-def _on_host(given: Any) -> Array:
-    if isinstance(given, np.ndarray):
-        return given
-    return as_array(given if given.is_cpu else given.cpu())

@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...ir import ops
+from ...ir import ops, traits
 from ...ir.graph import Check
 from ...ir.value import Value
-from ..arrays import as_array
+from ..arrays import to_array
 
-# Ops that only move elements, so that bounds on their operands hold for their result.
-_CHOOSING_OPS = ("reshape", "transpose", "broadcast", "slice", "concat", "pad", "reverse")
 _MAX_STEPS = 64
 _MAX_LISTED = 128
 """Up to this size, `min` and `max` on a list take less time than one NumPy call."""
@@ -46,8 +44,7 @@ class Bounds(NamedTuple):
 
     def _hold_for_many(self, given: Any) -> bool:
         _, low, high, exempt = self
-        if not isinstance(given, np.ndarray):
-            given = as_array(given if given.is_cpu else given.cpu())
+        given = to_array(given)
         if np.maximum.reduce(given, None) < high and low <= np.minimum.reduce(given, None):
             return True
         return exempt is not None and bool((given[(given < low) | (given >= high)] == exempt).all())
@@ -94,7 +91,7 @@ def _on_operands(bounds: Bounds) -> list[Bounds] | None:
     value, low, high, exempt = bounds
     if (known := _extremes(value)) is not None:
         return [] if (low <= known[0] and known[1] < high) or known == (exempt, exempt) else None
-    if value.op in _CHOOSING_OPS:
+    if value.op in traits.VIEW or value.op in ("concat", "pad"):  # Each only copies elements.
         return [bounds._replace(value=operand) for operand in value.operands]
     if value.op == "select":
         condition, chosen, other = value.operands

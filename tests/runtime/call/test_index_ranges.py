@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 
 import wholestep as ws
-from wholestep.ir import ops
+from wholestep.ir import ops, traits
 from wholestep.ir.graph import Check
 from wholestep.ir.interpreter import Interpreter
 from wholestep.ir.types import INT32, INT64
+from wholestep.lowering.fusion.ops import windows
 from wholestep.runtime.call.index_ranges import Bounds, sufficient_bounds
 
 
@@ -48,6 +49,23 @@ def test_bounds_that_hold_imply_the_checks():
                 spared += 1
                 assert all(evaluate(list(given.values())))
     assert spared > 500
+
+
+def test_bounds_pass_through_every_view():
+    x = ops.placeholder(INT64, (2, 1))
+    views = [
+        ops.reshape(x, (2,)),
+        ops.transpose(x, (1, 0)),
+        ops.broadcast(x, (2, 3)),
+        ops.slice_region(x, [(1, 1, 1), (0, 1, 1)]),
+        ops.reverse(x, (0,)),
+        windows(x, 0, ((1, 1, 2, 1),)),
+    ]
+    assert {view.op for view in views} == traits.VIEW
+    for view in views:
+        assert sufficient_bounds([Check(ops.in_range(view, 0, 5), "")]) == [Bounds(x, 0, 5)]
+        (elements,) = Interpreter([x], [view])([np.array([[3], [4]])])
+        assert set(elements.flat) <= {3, 4}
 
 
 @pytest.mark.parametrize("kind", [torch.tensor, np.array])
