@@ -16,7 +16,7 @@ from ..ir.program.file_form.text import expect
 from ..ir.types import BFLOAT16, Array, TensorType
 from ..runtime.artifact import weights
 from ..runtime.artifact.container import MAGIC, replacing
-from ..runtime.artifact.file import faults_reported, opened
+from ..runtime.artifact.file import opened
 
 MAX_ARRAYS = 10_000
 MAX_UNPACKED_BYTES = 4 << 30
@@ -26,7 +26,7 @@ _MAX_HEADER_BYTES = 1 << 16
 def read_arrays(path: str) -> dict[str, Array]:
     """The arrays by name ("" in a .npy file). The format is told by content, not by suffix."""
     remedy = " Give a file from numpy.save, numpy.savez or safetensors."
-    with faults_reported(f"cannot read {path}", remedy), opened(path) as file:
+    with opened(path, remedy) as file:
         start, size = file.read(9), os.fstat(file.fileno()).st_size
         file.seek(0)
         if start.startswith(np.lib.format.MAGIC_PREFIX):

@@ -12,7 +12,7 @@ from ..ir.program.file_form.contents import result_names
 from ..ir.program.file_form.text import encode_plain
 from ..runtime.artifact import file
 from ..runtime.artifact.container import Container, replacing
-from ..runtime.artifact.file import Artifact, faults_reported, opened
+from ..runtime.artifact.file import Artifact, opened
 from ..runtime.artifact.targets import STABLEHLO
 from .output import print_report, size_text, table
 
@@ -38,7 +38,7 @@ def _extract(path: str, artifact: Artifact, folder: str) -> list[str]:
         f"code.{i}": "program.mlirbc" for i, x in enumerate(artifact.code) if x.target == STABLEHLO
     }
     os.makedirs(folder, exist_ok=True)
-    with faults_reported(f"cannot read {path}"), opened(path) as source:
+    with opened(path) as source:
         container = Container(source)
         for section, name in names.items():
             with replacing(os.path.join(folder, name)) as target:

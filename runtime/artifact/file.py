@@ -72,18 +72,19 @@ def faults_reported(doing: str, remedy: str = "") -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[BinaryIO]:
-    """Opens only a regular file, since a pipe or a device could block the reader for ever."""
-    expect(stat.S_ISREG(os.stat(path).st_mode), "it is not a regular file")
-    expect(sys.byteorder == "little", "this machine is big-endian")
-    with open(path, "rb") as file:
-        yield file
+def opened(path: str, remedy: str = "") -> Iterator[BinaryIO]:
+    """Reports any fault in reading. A pipe or a device is refused, as it could block for ever."""
+    with faults_reported(f"cannot read {path}", remedy):
+        expect(stat.S_ISREG(os.stat(path).st_mode), "it is not a regular file")
+        expect(sys.byteorder == "little", "this machine is big-endian")
+        with open(path, "rb") as file:
+            yield file
 
 
 def read(path: str, with_tensors: bool = True, with_code: bool = True) -> Artifact:
     """Tensors and code that are not asked for are still checked against their checksums."""
     remedy = " Copy it again from where it came, or make it with ws.save."
-    with faults_reported(f"cannot read {path}", remedy), opened(path) as file:
+    with opened(path, remedy) as file:
         container = Container(file)
         described = parse(container.read("program", MAX_TEXT_BYTES))
         contents = manifest.decode(described, container.read("constants", MAX_BINARY_BYTES))

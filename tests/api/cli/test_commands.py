@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 
 import numpy as np
@@ -135,6 +136,23 @@ def test_a_saved_file_gets_code_for_this_machine_without_torch(command, lookup, 
     assert (program(TABLE, ROWS)["count"], program.compiler.compilations) == (2, 0)
     assert "fixed at capture" in command("compile lookup.wstep --dynamic 0:0=n", status=1)
     assert "pip install torch" in command("compile sources:training", status=1)
+
+
+def test_help_and_the_commands_for_saved_programs_import_no_framework(lookup):
+    np.savez("inputs.npz", TABLE, ROWS)
+    script = """
+import contextlib, sys
+from wholestep.cli import main
+with contextlib.suppress(SystemExit):
+    main(["--help"])
+assert "wholestep.runtime.artifact" not in sys.modules
+assert main(["inspect", "lookup.wstep"]) == 0
+assert main(["run", "lookup.wstep", "inputs.npz"]) == 0
+assert main(["bench", "lookup.wstep", "--calls", "1"]) == 0
+assert main(["explain", "lookup.wstep"]) == 0
+assert not {"torch", "jax"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_an_exported_program_is_compiled(command):
