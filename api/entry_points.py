@@ -93,15 +93,14 @@ def trace(
             f"kwargs={{{next(iter(unknown))!r}: ...}}."
         )
     _require_callable(function)
-    args, kwargs = map_leaves(
+    args, keywords = map_leaves(
         (args, kwargs or {}), lambda x: x.example() if isinstance(x, Spec) else x
     )
+    dynamic, max_nodes = declaration.checked(dynamic), _checked(options).max_nodes
     with call_lock:
-        if (dynamic := declaration.checked(dynamic)) is not None:
-            return capture_dynamic(
-                function, args, kwargs or {}, _checked(options).max_nodes, dynamic
-            )
-        return capture_call(function, args, kwargs or {}, _checked(options).max_nodes)
+        if dynamic is not None:
+            return capture_dynamic(function, args, keywords, max_nodes, dynamic)
+        return capture_call(function, args, keywords, max_nodes)
 
 
 def _listed(keywords: Iterable[str]) -> str:
