@@ -181,6 +181,29 @@ def test_flex_shards_around_an_op_with_no_lowering():
         ws.compile(function, device="cpu", shard="data")(x)
 
 
+@pytest.mark.filterwarnings("ignore::wholestep.errors.WholestepWarning")
+def test_split_state_is_written_only_after_an_op_with_no_lowering_has_returned():
+    @torch.library.custom_op("sharding_tests::positive", mutates_args=())
+    def positive(x: torch.Tensor) -> torch.Tensor:
+        if x.min() < 0:
+            raise ValueError("it is negative")
+        return x.sqrt()
+
+    positive.register_fake(torch.empty_like)
+    weight, x = torch.ones(8, 8), torch.rand(8, 8)
+
+    def function(x):
+        product = x @ weight
+        weight.mul_(2)
+        return torch.cond(x.sum() != 0, positive, torch.neg, (positive(product),)) + weight
+
+    step = ws.compile(function, device="flex", shard="fsdp")
+    assert_close(step(x), (x @ torch.ones(8, 8)) ** 0.25 + 2)
+    with pytest.raises(ValueError, match="it is negative"):
+        step(-x)
+    assert_close(weight, torch.full((8, 8), 2.0))
+
+
 def test_awkward_shapes_are_split_with_little_padding():
     shapes = [(50257, 768), (1001, 1001), (3, 70001), (768,), ()]
     state = [ops.placeholder(FLOAT32, shape) for shape in shapes]
