@@ -47,7 +47,8 @@ class _StatusLine:
         self._activity, self._terminal = activity, terminal
         self._detail, self._width = "", 0
         self._finished, self._drawing = threading.Event(), threading.Lock()
-        # Unseen by `threading`: with a second thread, capture cannot tell who drew a number.
+        # Hidden from `threading`: capture blames a step for random draws only if no other thread
+        # is running.
         _thread.start_new_thread(self._redraw, (time.perf_counter(),))
 
     def note_pass(self, name: str, graph: Graph) -> None:

@@ -33,7 +33,7 @@ def run_alone(function: Callable[..., Any], *args: Any, device: Device | None = 
 
 
 class _DrawsNothing(Exception):
-    """Attention is marked as random, and is so only with dropout."""
+    """An op that is tagged as random drew no numbers, as attention without dropout does."""
 
 
 class GraphDraws(internals.DispatchMode):

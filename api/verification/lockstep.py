@@ -95,7 +95,7 @@ def verify(
 
 
 def _own_compiled(function: Callable[..., Any], device: str | Device | None) -> CompiledFunction:
-    """One whose new captures are not left in the user's."""
+    """A copy of the compiled function, so that verifying adds no capture to the user's own."""
     given = compiled_behind(function)
     if given is None and callable(function) and not isinstance(function, LoadedProgram):
         given = compiled_behind(compile(function, device))

@@ -49,7 +49,8 @@ class Trial:
         reached |= {f"optimizer {index}": x for index, x in enumerate(optimizers)}
         self._roots |= {name: x for name, x in reached.items() if id(x) not in start.labels}
         self._differentiable: list[str] | None = None
-        """From the first call, which is compiled: there a used-up loss comes back detached."""
+        """The results to differentiate. The first, compiled call decides: it detaches a loss that
+        the step has already called `backward()` on, and eager does not."""
         self.start = self.snapshot(start)
 
     def snapshot(self, earlier: Snapshot | None = None) -> Snapshot:
@@ -92,7 +93,7 @@ class Trial:
 
     def eager(self, before: Snapshot, step: int) -> Outcome:
         before.restore()
-        # With no mode if it can be helped, since PyTorch takes other paths under one.
+        # PyTorch picks other kernels under a dispatch mode, so only a random step gets one.
         return self.under(GraphDraws if self._draws else contextlib.nullcontext, before, step)
 
     def under(self, mode: Callable[[], Any], before: Snapshot, step: int) -> Outcome:
@@ -109,7 +110,8 @@ class Trial:
             return self.under(lambda: OtherRounding(share), before, step).values
 
         def reruns() -> Iterator[Values]:
-            # What varies by itself, as with a clock, must not pass for rounding. A GPU's sums do.
+            # If two eager runs differ, as when they read a clock, reruns would excuse that as
+            # rounding. On a GPU they may differ anyway, since its sums have no fixed order.
             is_on_host = all(tensor.is_cpu for tensor in before.tensors())
             if not (is_on_host and mismatches(expected.values, self.eager(before, step).values)):
                 yield from map(rerun, BLUR_SHARES)

@@ -22,7 +22,7 @@ _NAMED_GPU = re.compile(r"(cuda|rocm):[a-z]\w*")
 
 
 def program_device(device: object) -> Device:
-    """The device to load onto. The default needs no torch, as a file has no op for `flex`."""
+    """The device to load onto. The default is not `flex`, as a file has no PyTorch fallbacks."""
     if (chosen := requested_device(device)) is not None:
         return chosen
     try:
