@@ -20,7 +20,7 @@ from ..tensors.captured import CapturedTensor
 from ..tensors.cells import External
 from ..tensors.memory import TensorMemory
 from ..tracking.gradients import Gradients
-from .backward_pass import Kind, Root
+from .captured import Kind, Root
 
 
 class _FromOutside(torch.autograd.Function):
@@ -46,7 +46,6 @@ class GradientBoundary:
         self.written_state: list[int] = []
         self._given: dict[External, tuple[Tensor, Any]] = {}
         """What the step got for each argument, and its `grad_fn` at that time."""
-        self._stand_ins: dict[int, External] = {}
         self._returned_leaves: dict[int, int] = {}
         self._fetched: dict[External, int] = {}
 
@@ -57,7 +56,7 @@ class GradientBoundary:
             with torch.inference_mode(False), torch.enable_grad():
                 given = _FromOutside.apply(stand_in, self._memory)
             vars(given).update(plain_attributes(external.real) | vars(given))
-        self._given[external], self._stand_ins[id(stand_in)] = (given, given.grad_fn), external
+        self._given[external] = given, given.grad_fn
         return given
 
     def find_roots(self, results: Sequence[Tensor], recipes: Sequence[TensorRecipe]) -> None:
@@ -71,10 +70,7 @@ class GradientBoundary:
             return None
         if id(source) in self._returned_leaves:
             return self._returned_leaves[id(source)], None
-        if isinstance(source, CapturedTensor):
-            external = self._stand_ins.get(id(source))
-        else:
-            external = self._memory.external(source)
+        external = self._gradients.find_owner(source)
         return None if external is None else (self._fetch(external), external.order)
 
     def all_that_require_grad(self) -> list[int]:

@@ -1,19 +1,83 @@
-"""A capture together with the backward pass of its results."""
+"""A capture together with the backward pass of its results, as plain data."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
 
 from ...ir.errors import DeviceError
+from ...ir.graph import Graph
+from ...ir.types import Shape
 from ..binding.captured import CapturedGraph
 from ..frames import user_source
-from .backward_pass import BackwardPass
 
 
 def no_gradient_error(problem: str) -> DeviceError:
     return DeviceError(
         f"an enabled float tensor must use an autodiff primitive: {problem}", user_source()
     )
+
+
+class Kind(Enum):
+    RESULT = auto()
+    ALIAS = auto()
+    """A result that shares memory with an input, or with another differentiable result."""
+    WRITTEN_ARGUMENT = auto()
+
+
+class Root(NamedTuple):
+    """A tensor that leaves the call with a `grad_fn`. A set of roots is an int, a bit for each."""
+
+    recipe: int
+    kind: Kind
+    order: Shape | None
+    """The permutation of its gradient that the graph sees."""
+    feeds: int = 0
+    """The roots that are computed from this one."""
+
+
+class Target(NamedTuple):
+    """A tensor that the backward pass gives a gradient."""
+
+    recipe: int
+    order: Shape | None
+    """The permutation that turns the graph's output into a gradient laid out like the tensor."""
+    reach: int
+    """The roots from which a gradient comes. Without any of them, it is None."""
+
+
+class Refusal(NamedTuple):
+    """Why the backward pass of some roots could not be recorded. Raised if one gets a gradient."""
+
+    roots: int
+    error: Exception
+
+
+@dataclass(frozen=True, eq=False)
+class BackwardPass:
+    ir: Graph
+    """Takes a tangent for each root, then the gates, then values of the forward pass.
+
+    Returns a gradient for each target.
+    """
+    roots: Sequence[Root]
+    gates: Sequence[int]
+    """A gate is a bool[] that is true when one of these roots has a gradient."""
+    targets: Sequence[Target]
+    rereadable: Sequence[int]
+    """The tensor inputs that have to stay unchanged until the backward pass, as in eager."""
+    refusals: Sequence[Refusal]
+    written_state: Sequence[int]
+    """The recipes of buffers that an in-place op gives a `grad_fn`, which raises if it is run."""
+    behind_refusals: Sequence[int]
+    """The recipes of all that a refused gradient might have reached."""
+
+    @property
+    def shared(self) -> int:
+        """How many of its last inputs are the last outputs of the forward pass."""
+        return len(self.ir.inputs) - len(self.roots) - len(self.gates)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

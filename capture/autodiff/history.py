@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from graphlib import TopologicalSorter
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -76,8 +77,8 @@ class History:
             internals.differentiate(list(self._roots.values()), tangents, sources)
         self.at_fault = everything
 
-    def _walk(self) -> dict[Node, int]:
-        """Finds the sources. Returns the call's own nodes, each with its number of users."""
+    def _walk(self) -> dict[Node, list[Node]]:
+        """Finds the sources. Returns the call's own nodes, each with the nodes that lead to it."""
         externals = self._memory.externals
         outside = {
             _edge_of(x.real): x.real
@@ -85,10 +86,11 @@ class History:
             if x.real is not None and x.had_history and not x.written
             if externals.find(x.real) is x
         }
-        users = dict.fromkeys((root.grad_fn for root in self._roots.values()), 0)
+        users: dict[Node, list[Node]] = {root.grad_fn: [] for root in self._roots.values()}
         pending: list[Node] = list(users)
         while pending:
-            for edge in pending.pop().next_functions:
+            node = pending.pop()
+            for edge in node.next_functions:
                 child = edge[0]
                 source = outside.get(edge, internals.accumulated_leaf(child))
                 if source is not None:
@@ -102,23 +104,18 @@ class History:
                     )
                 else:
                     pending += [child] if child not in users else []
-                    users[child] = users.get(child, 0) + 1
+                    users.setdefault(child, []).append(node)
         return users
 
-    def _spread_reach(self, users: dict[Node, int]) -> None:
+    def _spread_reach(self, users: dict[Node, list[Node]]) -> None:
         reach = self._reach = dict.fromkeys(users, 0)
         for position, root in self._roots.items():
             reach[root.grad_fn] |= 1 << position
-        ready = [node for node, count in users.items() if not count]
-        while ready:
-            node = ready.pop()
+        for node in TopologicalSorter(users).static_order():
             for child, output in node.next_functions:
                 if child in users:
                     self._reach_of_edge[child, output] |= reach[node]
                     reach[child] |= reach[node]
-                    users[child] -= 1
-                    if not users[child]:
-                        ready.append(child)
 
     def _require_unobserved(self) -> None:
         """Refuses hooks and `retain_grad` on stand-ins, which the caller's tensors would lack."""

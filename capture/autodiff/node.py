@@ -15,8 +15,7 @@ from ...ir.errors import GuardError
 from ...ir.interrupts import Uninterrupted
 from .. import internals
 from ..frames import user_source
-from .backward_pass import Kind
-from .captured import no_gradient_error
+from .captured import Kind, no_gradient_error
 from .programs import BackwardPrograms
 
 

@@ -14,7 +14,7 @@ from ...ir.passes import simplify
 from ...ir.types import Shape
 from ...ir.value import ancestors
 from ..binding.executable import Executable
-from .backward_pass import BackwardPass
+from .captured import BackwardPass
 
 _PROGRAMS_KEPT = 32
 

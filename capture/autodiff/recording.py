@@ -12,16 +12,16 @@ from ...ir.errors import CaptureError
 from ...ir.graph import Check, Graph, Input, Role
 from ...ir.program.origins import Fixed, Leaf
 from ...ir.program.tensors import TensorRecipe
+from ...ir.slicing import Cut
 from ...ir.types import BOOL
-from ...ir.value import Value, ancestors
+from ...ir.value import Value
 from ..binding.captured import CapturedGraph
 from ..geometry import Geometry
 from ..session import Session
 from ..tensors.captured import CapturedTensor
 from ..tensors.cells import External
-from .backward_pass import BackwardPass, Refusal, Root, Target
 from .boundary import GradientBoundary
-from .captured import DifferentiableGraph
+from .captured import BackwardPass, DifferentiableGraph, Refusal, Root, Target
 from .history import History
 from .side_effects import recording_backward
 
@@ -55,10 +55,14 @@ class BackwardRecording:
         targets, gradients = self._gradients(history)
         own = [Input(x, Role.ARGUMENT, f"tangent{i}") for i, (x, _) in enumerate(tangents)]
         own += [Input(x, Role.ARGUMENT, f"gate{i}") for i, x in enumerate(history.gates.values())]
-        graph, self.reads = _detached(Graph(own, gradients, {}, self._checks), start)
+        graph = Graph(own, gradients, {}, self._checks)
+        # Each value of the forward pass that the backward pass reads becomes an input of it.
+        cut = Cut((x for x in graph.nodes if x.serial > start), {x.value for x in own}.__contains__)
+        graph = graph.map_roots(cut.copy_of)
+        self.reads = cut.arguments
         externals = enumerate(self._memory.externals.all)
         self._backward = BackwardPass(
-            graph,
+            dataclasses.replace(graph, inputs=[*own, *cut.inputs("read")]),
             [root._replace(feeds=history.fed_by(tensor)) for tensor, root in boundary.roots],
             list(history.gates),
             targets,
@@ -143,22 +147,3 @@ def _is_rereadable(external: External, saved_by_eager: bool) -> bool:
     if isinstance(external.origin, Fixed):
         return saved_by_eager or (real.requires_grad and real.is_leaf)
     return saved_by_eager and isinstance(external.origin, Leaf)
-
-
-def _detached(graph: Graph, start: int) -> tuple[Graph, list[Value]]:
-    """`graph` with a new input for each value of the forward pass that it reads, and those."""
-    own = {entry.value for entry in graph.inputs}
-
-    def is_forward(value: Value) -> bool:
-        return value not in own and (value.serial < start or value.op == "input")
-
-    later = [x for x in ancestors(graph.roots) if not is_forward(x)]
-    used = [*graph.roots, *(operand for node in later for operand in node.operands)]
-    stand_ins = {x: ops.placeholder(x.dtype, x.shape) for x in dict.fromkeys(used) if is_forward(x)}
-    inputs = [Input(x, Role.ARGUMENT, f"read{i}") for i, x in enumerate(stand_ins.values())]
-    done = {value: value for value in own} | stand_ins
-    for node in later:
-        if node not in own:
-            done[node] = node.with_operands(tuple(done[x] for x in node.operands))
-    detached = dataclasses.replace(graph, inputs=[*graph.inputs, *inputs])
-    return detached.map_roots(done.__getitem__), list(stand_ins)

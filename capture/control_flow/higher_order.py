@@ -56,7 +56,7 @@ def _cond(
     regions, returned, structures = [Region(), Region()], [], []
     for region, function in zip(regions, (true_fn, false_fn), strict=True):
         with region.recording(recorder):
-            result = _call(enclosure, function, operands)
+            result = enclosure.run(function, operands)
             returned.append(_leaves(result))
             region.outputs = [_value(memory, x) for x in returned[-1]]
         structures.append(map_leaves(result, lambda x: _describe(memory, x)))
@@ -127,7 +127,7 @@ def _while_loop(
     with body.recording(recorder):
         given = [_like(memory, x, value) for x, value in zip(initial, carried, strict=True)]
         enclosure = Enclosure(memory, current_trackers().objects, "torch.while_loop")
-        returned = _leaves(_call(enclosure, body_fn, given))
+        returned = _leaves(enclosure.run(body_fn, given))
         before, after = ([_describe(memory, x) for x in xs] for xs in (initial, returned))
         if before != after:
             raise CaptureError(
@@ -136,7 +136,7 @@ def _while_loop(
                 user_source(),
             )
         body.outputs = [_value(memory, x) for x in returned]
-        again = _flag(memory, _call(enclosure, cond_fn, returned))
+        again = _flag(memory, enclosure.run(cond_fn, returned))
     if recorder.randomness.stream != stream:
         raise UncapturedRandomnessError(
             "torch.while_loop draws random numbers, and every iteration would get the same ones. "
@@ -166,15 +166,6 @@ def _while_loop(
     sources = [*filter(_requires_grad, initial), *(x for x, _ in enclosure.sources_of(returned))]
     floats = [isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in results]
     return tuple(_attached(results, floats, sources, backward))
-
-
-def _call(enclosure: Enclosure, function: Function, arguments: Sequence[Any]) -> Any:
-    """Calls `function`, and clones its results so that each has its own autograd node inside."""
-    return enclosure.run(
-        lambda: map_leaves(
-            function(*arguments), lambda x: x.clone() if isinstance(x, Tensor) else x
-        )
-    )
 
 
 class _WithGradient(torch.autograd.Function):

@@ -13,8 +13,10 @@ from torch.overrides import TorchFunctionMode
 from ...ir import ops
 from ...ir.errors import CaptureError, PythonWriteError
 from ...ir.graph import Check, Graph, Input, Role
+from ...ir.slicing import Cut
 from ...ir.value import Value
 from .. import internals
+from ..binding.trees import map_leaves
 from ..context import active, current
 from ..frames import user_source
 from ..recording.recorder import Recorder
@@ -64,11 +66,10 @@ def as_graphs(
     read = dict.fromkeys(x for _, outer in walks for x in outer if x not in leading)
     graphs = []
     for region, (nodes, _) in zip(regions, walks, strict=True):
-        copies = {x: ops.placeholder(x.dtype, x.shape) for x in (*leading, *read)}
-        inputs = [Input(x, Role.ARGUMENT, f"in{i}") for i, x in enumerate(copies.values())]
-        for node in nodes:
-            copies[node] = node.with_operands(tuple(copies[x] for x in node.operands))
-        graphs.append(current().simplified(Graph(inputs, [copies[x] for x in region.outputs])))
+        cut = Cut(nodes)
+        given = map(cut.copy_of, (*leading, *read))
+        inputs = [Input(x, Role.ARGUMENT, f"in{i}") for i, x in enumerate(given)]
+        graphs.append(current().simplified(Graph(inputs, [*map(cut.copy_of, region.outputs)])))
     return list(read), graphs
 
 
@@ -110,10 +111,13 @@ class Enclosure(TorchFunctionMode):
     def _is_inner(self, tensor: Tensor) -> bool:
         return isinstance(tensor, CapturedTensor) and tensor.capture_id > self._first_id
 
-    def run(self, function: Callable[[], Any]) -> Any:
+    def run(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         """Calls `function`, and refuses any effect of it but its result."""
         with self:
-            result = function()
+            # Each tensor is cloned, so that it has an autograd node of its own inside.
+            result = map_leaves(
+                function(*arguments), lambda x: x.clone() if isinstance(x, Tensor) else x
+            )
         written = any(cell.contents is not before for cell, before in self._contents.items())
         if written or any(leaf.grad is not None for _, leaf in self._pairs.values()):
             raise CaptureError(

@@ -37,9 +37,8 @@ def record_fallback(call: Call) -> Any:
     kwargs = tuple((name, operands.template(x)) for name, x in call.kwargs.items())
     bound = call.signature.bind(call.args, call.kwargs)
     pairs = zip(bound, call.signature.parameters, strict=True)
-    targets = [
-        x for x in _leaves([x for x, parameter in pairs if parameter.written]) if x is not None
-    ]
+    written = _leaves([x for x, parameter in pairs if parameter.written])
+    targets = [x for x in written if x is not None]
     operands.require_apart(targets)
 
     described = call.infer() if declared else None
@@ -154,7 +153,7 @@ def _addresses(place: Place, start: int) -> Array:
 
 
 def _leaves(nested: Any) -> Iterator[Any]:
-    if isinstance(nested, list | tuple):
+    if isinstance(nested, list):
         for item in nested:
             yield from _leaves(item)
     else:
@@ -174,13 +173,9 @@ def _aliased_argument(call: Call, bound: Sequence[Any], alias: Any) -> Any:
 
 def _new_tensors(call: Call, per_return: Sequence[Any], aliases: Sequence[Any]) -> dict[int, Meta]:
     """The results that are not arguments, by their position in the kernel's flattened result."""
-
-    def metas(item: Any) -> list[Any]:
-        return [y for x in item for y in metas(x)] if isinstance(item, list) else [item]
-
     found, positions = {}, itertools.count()
     for described, alias in zip(per_return, aliases, strict=True):
-        for item, position in zip(metas(described), positions, strict=False):
+        for item, position in zip(_leaves(described), positions, strict=False):
             if item is None:
                 continue
             if not isinstance(item, Meta):

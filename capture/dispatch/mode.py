@@ -16,7 +16,7 @@ from ..frames import user_source
 from ..geometry import Geometry
 from ..internals import Op
 from ..rules import table
-from ..scalars.sizes import size_of
+from ..scalars.sizes import as_sizes
 from ..schemas import signature
 from ..shapes import meta
 from ..shapes.meta import Meta
@@ -125,7 +125,7 @@ class RecordingMode(internals.DispatchMode):
         bound = call.signature.bind(call.args, call.kwargs)
         pairs = zip(call.signature.parameters, bound, strict=True)
         passed = [
-            x if parameter.takes_symbolic or self._memory.named_sizes is None else _as_sizes(x)
+            x if parameter.takes_symbolic or self._memory.named_sizes is None else as_sizes(x)
             for parameter, x in pairs
             if parameter.name not in _PLACEMENT
         ]
@@ -222,10 +222,3 @@ class RecordingMode(internals.DispatchMode):
 def _casts_into_out(op: Op) -> bool:
     """Whether eager casts the result to `out`'s dtype. Other ops refuse it or compute in it."""
     return torch.Tag.pointwise in op.tags or op.overloadpacket in (aten.cat, aten.stack)
-
-
-def _as_sizes(value: Any) -> Any:
-    """Unwraps symbolic sizes into the IR's expressions, which a rule can put in a shape."""
-    if isinstance(value, list):
-        return list(map(_as_sizes, value))
-    return value if (size := size_of(value)) is None else size

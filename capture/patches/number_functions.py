@@ -26,10 +26,12 @@ _BUILDERS: dict[str, dict[int, Callable[..., Value]]] = {
     "pow": {2: ops.power},
 }
 """By name, and then by the number of arguments."""
+MATH_NAMES = " ".join(_BUILDERS)
 
 
-def _recorded(name: str) -> Callable[..., Any]:
-    original, builders = getattr(math, name), _BUILDERS[name]
+@functools.cache
+def math_function(module: Any, name: str) -> Callable[..., Any]:
+    original, builders = getattr(module, name), _BUILDERS[name]
 
     @functools.wraps(original)
     def recorded(*args: Any) -> Any:
@@ -56,14 +58,6 @@ def extreme(builtins: Any, name: str) -> Callable[..., Any]:
         return functools.reduce(lambda a, b: getattr(a, method)(b), operands).symbolic()
 
     return recorded
-
-
-_MATH = {name: _recorded(name) for name in _BUILDERS}
-MATH_NAMES = " ".join(_MATH)
-
-
-def math_function(_: Any, name: str) -> Callable[..., Any]:
-    return _MATH[name]
 
 
 def length(*_: Any) -> Callable[..., Any] | None:

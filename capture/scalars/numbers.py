@@ -18,7 +18,7 @@ import torch
 
 from ...ir import ops
 from ...ir.errors import CaptureError
-from ...ir.types import BOOL, FLOAT64, INT64, DType, is_complex, is_float
+from ...ir.types import BOOL, FLOAT64, INT64, is_complex, is_float
 from ...ir.value import Value, elementwise
 from ..context import active, outside_scope
 from ..frames import user_source
@@ -37,9 +37,9 @@ class Number:
             raise CaptureError(
                 "a complex .item() cannot be captured. Keep the value as a tensor.", user_source()
             )
-        if value.dtype != BOOL:
-            value = ops.cast(value, FLOAT64 if is_float(value.dtype) else INT64)
-        self.value, self.recorder, self.capture_id = value, recorder, capture_id
+        self.kind: type = bool if value.dtype == BOOL else float if is_float(value.dtype) else int
+        self.value = ops.cast(value, np.dtype(self.kind))
+        self.recorder, self.capture_id = recorder, capture_id
 
     def like(self, value: Value) -> Number:
         if active.recorder is not self.recorder:
@@ -48,7 +48,7 @@ class Number:
 
     def symbolic(self) -> Any:
         """The object that user code gets."""
-        symbolic = _CLASSES[self.value.dtype](self)
+        symbolic = _CLASSES[self.kind](self)
         self.recorder.symbolics.append(weakref.ref(symbolic))
         return symbolic
 
@@ -80,13 +80,13 @@ class Number:
         return self.like(ops.constant(number))
 
     def is_float(self) -> bool:
-        return self.value.dtype == FLOAT64
+        return self.kind is float
 
     def is_int(self) -> bool:
-        return self.value.dtype == INT64
+        return self.kind is int
 
     def is_bool(self) -> bool:
-        return self.value.dtype == BOOL
+        return self.kind is bool
 
     def has_hint(self) -> bool:
         return self.recorder.host_values.peek(self.value) is not None
@@ -94,11 +94,15 @@ class Number:
     def _unknown(self, *_: object) -> bool:
         return False
 
+    def either_way(self, general: bool) -> bool:
+        """Answers a branch in PyTorch whose `general` side is right for all values, if slower."""
+        return self.concrete() if self.has_hint() else general
+
     def guard_or_false(self, *_: object) -> bool:
-        return self.has_hint() and self.concrete()
+        return self.either_way(False)
 
     def guard_or_true(self, *_: object) -> bool:
-        return not self.has_hint() or self.concrete()
+        return self.either_way(True)
 
     def maybe_as_int(self) -> None:
         return None
@@ -106,17 +110,8 @@ class Number:
     def clone(self) -> Number:
         return self
 
-    def neg(self) -> Number:
-        return self.combine(ops.neg)
-
-    def abs(self) -> Number:
-        return self.combine(ops.absolute)
-
     def truth(self) -> Number:
         return self.combine(lambda x: ops.ne(x, 0))
-
-    def sym_float(self) -> Number:
-        return self.combine(lambda x: x, to_float=True)
 
     def sym_not(self) -> Number:
         return self.like(~self.value)
@@ -138,40 +133,11 @@ class Number:
 
 
 def _node_method(build: Callable[..., Value], to_float: bool = False) -> Callable[..., Number]:
-    return lambda self, other: self.combine(build, other, to_float=to_float)
-
-
-_ARITHMETIC: dict[str, Callable[..., Number]] = {
-    "add": _node_method(ops.add),
-    "sub": _node_method(ops.sub),
-    "mul": _node_method(ops.mul),
-    "truediv": _node_method(ops.div, to_float=True),
-    "floordiv": _node_method(ops.floor_divide),
-    "mod": _node_method(ops.floor_remainder),
-}
-_COMPARISONS = {
-    name: _node_method(build)
-    for name, build in {
-        "eq": ops.eq,
-        "ne": ops.ne,
-        "lt": ops.lt,
-        "le": ops.le,
-        "gt": lambda a, b: ops.lt(b, a),
-        "ge": lambda a, b: ops.le(b, a),
-    }.items()
-}
-# Python's max and min keep the first argument unless the second beats it, which matters for NaN.
-_EXTREMES = {
-    "sym_max": _node_method(lambda a, b: ops.select(b > a, b, a)),
-    "sym_min": _node_method(lambda a, b: ops.select(b < a, b, a)),
-}
-_ROUNDINGS = {"floor": ops.floor, "ceil": ops.ceil, "trunc": ops.trunc, "round": ops.round_even}
+    return lambda self, *others: self.combine(build, *others, to_float=to_float)
 
 
 def _whole(rounding: Callable[[Value], Value]) -> Callable[..., Number]:
-    return lambda self: self.combine(
-        lambda x: ops.cast(rounding(x), INT64) if x.dtype == FLOAT64 else x
-    )
+    return _node_method(lambda x: ops.cast(rounding(x), INT64) if x.dtype == FLOAT64 else x)
 
 
 def _power(base: Number, exponent: Number) -> Number:
@@ -198,43 +164,61 @@ def _bitwise(op: str) -> Callable[..., Number]:
     return method
 
 
-for _name, _method in {
-    **_ARITHMETIC,
-    **_COMPARISONS,
-    **_EXTREMES,
-    **{name: _whole(rounding) for name, rounding in _ROUNDINGS.items()},
-    **{f"bitwise_{op}": _bitwise(op) for op in ("and", "or", "xor")},
+_ARITHMETIC = {
+    "add": _node_method(ops.add),
+    "sub": _node_method(ops.sub),
+    "mul": _node_method(ops.mul),
+    "truediv": _node_method(ops.div, to_float=True),
+    "floordiv": _node_method(ops.floor_divide),
+    "mod": _node_method(ops.floor_remainder),
     "pow": _power,
-}.items():
+    **{f"bitwise_{op}": _bitwise(op) for op in ("and", "or", "xor")},
+}
+_COMPARISONS = {
+    "eq": _node_method(ops.eq),
+    "ne": _node_method(ops.ne),
+    "lt": _node_method(ops.lt),
+    "le": _node_method(ops.le),
+    "gt": _node_method(lambda a, b: ops.lt(b, a)),
+    "ge": _node_method(lambda a, b: ops.le(b, a)),
+    # Python's max and min keep the first argument unless the second beats it, as NaN never does.
+    "sym_max": _node_method(lambda a, b: ops.select(b > a, b, a)),
+    "sym_min": _node_method(lambda a, b: ops.select(b < a, b, a)),
+}
+_UNARY = {
+    "neg": _node_method(ops.neg),
+    "abs": _node_method(ops.absolute),
+    "floor": _whole(ops.floor),
+    "ceil": _whole(ops.ceil),
+    "trunc": _whole(ops.trunc),
+    "round": _whole(ops.round_even),
+    "sym_float": _node_method(lambda x: x, to_float=True),
+}
+for _name, _method in (_ARITHMETIC | _COMPARISONS | _UNARY).items():
     setattr(Number, _name, _method)
-
-
-def _named(name: str) -> Callable[..., Number]:
-    return lambda number, *others: getattr(number, name)(*others)
 
 
 def as_number(operand: object, like: Number) -> Number | None:
     if isinstance(operand, SYMBOLIC):
-        return operand.node if isinstance(operand.node, Number) else None
+        return number_of(operand)
     if isinstance(operand, numbers.Integral):
         return like.wrap(operand if isinstance(operand, bool) else int(operand))
     return like.wrap(float(operand)) if isinstance(operand, numbers.Real) else None
 
 
-def _operator(method: Callable[..., Number], reflected: bool = False) -> Callable[..., Any]:
+def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     def recorded(self: Arithmetic, operand: object) -> Any:
         other = as_number(operand, self.node)
         if other is None:
             return NotImplemented
-        result = method(other, self.node) if reflected else method(self.node, other)
+        result = getattr(other, name)(self.node) if reflected else getattr(self.node, name)(other)
         return result.for_comparison() if result.is_bool() else result.symbolic()
 
     return recorded
 
 
-def _on_numbers(build: Callable[..., Value]) -> Callable[..., Any]:
-    method = _node_method(build)
-    return lambda a, b: _operator(method)(a, b) if number_of(a) else _operator(method, True)(b, a)
+def unary_operator(name: str) -> Callable[[Arithmetic], Any]:
+    return lambda self: getattr(self.node, name)().symbolic()
 
 
 _UFUNCS: dict[str, Callable[..., Any]] = {
@@ -244,8 +228,6 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "divide": operator.truediv,
     "power": operator.pow,
     "absolute": abs,
-    "maximum": _on_numbers(ops.maximum),
-    "minimum": _on_numbers(ops.minimum),
 }
 
 
@@ -260,6 +242,9 @@ class Arithmetic:
         if method == "__call__" and not options and all(as_number(x, self.node) for x in plain):
             if name in _UFUNCS:
                 return _UFUNCS[name](*plain)
+            if name in ("maximum", "minimum"):
+                pair: list[Any] = [as_number(x, self.node) for x in plain]
+                return pair[0].combine(getattr(ops, name), pair[1]).symbolic()
             if hasattr(math, name) and ufunc.nin == 1 and name not in ("floor", "ceil", "trunc"):
                 return getattr(math, name)(*plain)
         concrete = (x.node.concrete() if number_of(x) else x for x in operands)
@@ -268,23 +253,8 @@ class Arithmetic:
     def __divmod__(self: Any, other: object) -> Any:
         return self // other, self % other
 
-    def __neg__(self) -> Any:
-        return self.node.neg().symbolic()
-
     def __pos__(self) -> Any:
         return self
-
-    def __abs__(self) -> Any:
-        return self.node.abs().symbolic()
-
-    def __floor__(self) -> Any:
-        return self.node.floor().symbolic()
-
-    def __ceil__(self) -> Any:
-        return self.node.ceil().symbolic()
-
-    def __trunc__(self) -> Any:
-        return self.node.trunc().symbolic()
 
     def __round__(self, ndigits: Any = None) -> Any:
         if ndigits is None:
@@ -319,20 +289,18 @@ class Arithmetic:
         return self
 
 
-for _name in (*_ARITHMETIC, "pow", "bitwise_and", "bitwise_or", "bitwise_xor"):
+for _name in _ARITHMETIC:
     _magic = _name.removeprefix("bitwise_")
-    setattr(Arithmetic, f"__{_magic}__", _operator(_named(_name)))
-    setattr(Arithmetic, f"__r{_magic}__", _operator(_named(_name), reflected=True))
-for _name in (*_COMPARISONS, *_EXTREMES):
-    setattr(Arithmetic, f"__{_name}__", _operator(_named(_name)))
+    setattr(Arithmetic, f"__{_magic}__", _operator(_name))
+    setattr(Arithmetic, f"__r{_magic}__", _operator(_name, reflected=True))
+for _name in _COMPARISONS:
+    setattr(Arithmetic, f"__{_name}__", _operator(_name))
+for _name in ("neg", "abs", "floor", "ceil", "trunc"):
+    setattr(Arithmetic, f"__{_name}__", unary_operator(_name))
 
-_CLASSES: dict[DType, type] = {
-    dtype: type(f"Captured{name}", (Arithmetic, base), {})
-    for dtype, name, base in (
-        (FLOAT64, "Float", torch.SymFloat),
-        (INT64, "Int", torch.SymInt),
-        (BOOL, "Bool", torch.SymBool),
-    )
+_CLASSES = {
+    kind: type(f"Captured{kind.__name__.title()}", (Arithmetic, base), {})
+    for kind, base in zip((float, int, bool), SYMBOLIC, strict=True)
 }
 
 

@@ -18,7 +18,7 @@ from ...ir.value import Value
 from .. import internals
 from ..context import outside_scope
 from ..recording.recorder import Recorder
-from .numbers import SYMBOLIC, Arithmetic, Number, set_class
+from .numbers import SYMBOLIC, Arithmetic, Number, set_class, unary_operator
 
 
 @dataclass(eq=False)
@@ -39,6 +39,7 @@ class SizeNumber(Number):
 
     def __init__(self, expression: Any, context: SizeContext) -> None:
         self.expression, self._context = expression, context
+        self.kind = type(example_of(expression))
         self.recorder, self.capture_id = context.recorder, 0
 
     @property
@@ -55,10 +56,7 @@ class SizeNumber(Number):
         return SizeNumber(number, self._context)
 
     def symbolic(self) -> Any:
-        if not isinstance(self.expression, Symbolic):
-            return self.expression
-        cls: Any = _CLASSES[type(self.expression.example)]
-        return cls(self)
+        return self.expression if self.is_constant() else _CLASSES[self.kind](self)
 
     def concrete(self, *_: object) -> Any:
         if isinstance(self.expression, Symbolic) and self.facts:
@@ -79,15 +77,6 @@ class SizeNumber(Number):
         args = [compute("float", x.expression) for x in (self, *others)]  # type: ignore[attr-defined]
         return self.wrap(compute(name, *args))
 
-    def is_float(self) -> bool:
-        return type(example_of(self.expression)) is float
-
-    def is_int(self) -> bool:
-        return type(example_of(self.expression)) is int
-
-    def is_bool(self) -> bool:
-        return type(example_of(self.expression)) is bool
-
     def has_hint(self) -> bool:
         return False  # Then PyTorch calls `is_contiguous` here, instead of comparing sizes with 1.
 
@@ -104,17 +93,10 @@ class SizeNumber(Number):
         return self if self.is_bool() else self.wrap(compute("ne", self.expression, 0))
 
     def either_way(self, general: bool) -> bool:
-        """Answers a branch in PyTorch whose `general` side is right for all sizes, if slower."""
         if (known := self.facts.known(self.expression)) is not None:
             return known
         is_cheap = self._context.wants_shape_only or typical(self.expression) == general
         return general if is_cheap else self.concrete()
-
-    def guard_or_false(self, *_: object) -> bool:
-        return self.either_way(False)
-
-    def guard_or_true(self, *_: object) -> bool:
-        return self.either_way(True)
 
     def statically_known_true(self, *_: object) -> bool:
         return bool(self.facts.known(self.expression))
@@ -139,19 +121,13 @@ class SizeNumber(Number):
 
 def _computing(method: str, op: str, mirrored: bool = False) -> Callable[..., Number]:
     def apply(self: SizeNumber, *others: Any) -> Number:
-        if not all(type(x) is SizeNumber for x in others):
-            return getattr(Number, method)(self, *others)
         numbers = [*others, self] if mirrored else [self, *others]
         is_logic = op in ("and", "or", "not")
-        if is_logic and not all(x.is_bool() for x in numbers):
+        if not all(type(x) is SizeNumber and (x.is_bool() or not is_logic) for x in numbers):
             return getattr(Number, method)(self, *others)
         args = [x.concrete() if x.is_bool() and not is_logic else x.expression for x in numbers]
         if op in ("min", "max"):
-            for small, large in (args, args[::-1]):
-                if type(example_of(small)) is type(example_of(large)) and self.facts.known(
-                    compute("le", small, large)
-                ):
-                    return self.wrap(small if op == "min" else large)
+            return self.wrap(self.facts.extreme(op, *args))
         return self.wrap(compute(op, *args))
 
     return apply
@@ -216,13 +192,9 @@ class _SizeArithmetic(Arithmetic):
         """So that `isinstance(x.shape[0], int)` takes the branch that it takes in eager."""
         if internals.reasons_about_sizes(sys._getframe(1).f_globals.get("__name__", "")):
             return type(self)
-        return type(example_of(self.node.expression))
+        return self.node.kind
 
-    def __sym_float__(self) -> Any:
-        return self.node.sym_float().symbolic()
-
-    def __sym_not__(self) -> Any:
-        return self.node.sym_not().symbolic()
+    __sym_float__, __sym_not__ = unary_operator("sym_float"), unary_operator("sym_not")
 
     def __sym_ite__(self, if_true: Any, if_false: Any) -> Any:
         return if_true if self else if_false
@@ -252,7 +224,7 @@ def adopting_sizes(cls: type, name: str) -> Callable[..., None]:
 
     def initialize(symbolic: Any, node: Any) -> None:
         if type(node) is SizeNumber:
-            set_class(symbolic, _CLASSES[type(example_of(node.expression))])
+            set_class(symbolic, _CLASSES[node.kind])
             _SizeArithmetic.__init__(symbolic, node)
         else:
             original(symbolic, node)
@@ -264,3 +236,10 @@ def size_of(value: Any) -> Any:
     """The expression behind a symbolic size, or None."""
     is_size = isinstance(value, SYMBOLIC) and type(value.node) is SizeNumber
     return value.node.expression if is_size else None
+
+
+def as_sizes(value: Any) -> Any:
+    """Unwraps symbolic sizes, also in a list, into the IR's expressions, which fit in a shape."""
+    if isinstance(value, list):
+        return list(map(as_sizes, value))
+    return value if (size := size_of(value)) is None else size

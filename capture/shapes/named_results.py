@@ -21,7 +21,7 @@ from ...ir.types import Shape
 from .. import internals
 from ..context import suspended
 from ..internals import Op
-from ..scalars.sizes import size_of
+from ..scalars.sizes import as_sizes
 from ..schemas import Signature, signature
 from . import meta
 from .meta import Argument, Meta
@@ -95,13 +95,9 @@ def _by_python_kernel(
 
 def _geometry(result: Any) -> Any:
     if isinstance(result, Tensor):
-        shape, strides = (tuple(map(_size, x)) for x in (result.shape, result.stride()))
-        return Geometry(shape, strides, _size(result.storage_offset()))
-    return list(map(_geometry, result)) if isinstance(result, list | tuple) else _size(result)
-
-
-def _size(number: Any) -> Any:
-    return number if (size := size_of(number)) is None else size
+        shape, strides = (tuple(map(as_sizes, x)) for x in (result.shape, result.stride()))
+        return Geometry(shape, strides, as_sizes(result.storage_offset()))
+    return list(map(_geometry, result)) if isinstance(result, list | tuple) else as_sizes(result)
 
 
 def _merged(at_example: Any, found: Any, keeps_strides: bool) -> Any:

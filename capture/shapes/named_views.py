@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from ...ir.ops.strided import Geometry
-from ...ir.sizes import Size, example_of, maximum, minimum
+from ...ir.sizes import Size, example_of, maximum
 from ...ir.sizes.expressions import assuming, compute, decide
 from ..internals import OpPacket
 
@@ -112,10 +112,7 @@ def _narrow(x: Geometry, axis: int, start: int, count: int, step: int = 1) -> Ge
 
 def _lesser(a: int, b: int) -> int:
     assert assuming.facts is not None
-    for small, large in ((a, b), (b, a)):
-        if assuming.facts.known(compute("le", small, large)):
-            return small
-    return minimum(a, b)
+    return assuming.facts.extreme("min", a, b)
 
 
 _WHOLE_AXIS = 1 << 62

@@ -73,11 +73,7 @@ class Gradients:
     def _record(self, tensor: Tensor) -> GradRecord | None:
         record = self.records.get(id(tensor))
         if record is None and tensor.is_leaf and not internals.is_transformed(tensor):
-            if isinstance(tensor, CapturedTensor):
-                owner = self._arguments.get(id(tensor))
-            else:
-                owner = self._memory.external(tensor)
-            if owner is not None:
+            if (owner := self.find_owner(tensor)) is not None:
                 record = self.records[id(tensor)] = GradRecord(tensor, owner, get_grad(tensor))
                 if record.before is not None:
                     self._memory.locate(record.before, GradOf(owner.origin))
@@ -97,9 +93,14 @@ class Gradients:
             return
         if not isinstance(tensor, CapturedTensor):
             self._recorder.require_open()
-            self._memory.external(tensor)
-        if not isinstance(tensor, CapturedTensor) or id(tensor) in self._arguments:
+        if self.find_owner(tensor) is not None:
             self.flags_before.setdefault(id(tensor), (tensor, tensor.requires_grad))
+
+    def find_owner(self, tensor: Tensor) -> External | None:
+        """The input that `tensor` is or stands in for. None if the step has computed it."""
+        if isinstance(tensor, CapturedTensor):
+            return self._arguments.get(id(tensor))
+        return self._memory.external(tensor)
 
     def owner_of(self, tensor: Tensor) -> External:
         return self._arguments.get(id(tensor)) or self._memory.external(tensor)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..source import Source
 from .arithmetic import Bounds, are_integers, bounds, compute, negation
-from .expressions import Formula, Size, Symbolic, as_size, assuming, terms_of
+from .expressions import Formula, Size, Symbolic, as_size, assuming, example_of, terms_of
 
 
 class Facts:
@@ -37,6 +37,14 @@ class Facts:
         if condition not in self._known:
             self._known[condition] = self._derive(condition)
         return self._known[condition]
+
+    def extreme(self, op: str, a: Any, b: Any) -> Any:
+        """The "min" or "max" of two numbers: just one of them, if the constraints tell which."""
+        if type(example_of(a)) is type(example_of(b)):
+            for small, large in ((a, b), (b, a)):
+                if self.known(compute("le", small, large)):
+                    return small if op == "min" else large
+        return compute(op, a, b)
 
     def equates(self, a: Size | int, b: Size | int) -> bool:
         decides, self._decides_equality = self._decides_equality, False
