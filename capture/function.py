@@ -16,6 +16,7 @@ from . import internals
 from .assemble import Boundary, assemble
 from .autodiff.recording import BackwardRecording
 from .binding.captured import CapturedGraph
+from .binding.slots import contents
 from .binding.trees import Flattened, map_leaves, split
 from .context import suspended
 from .frames import user_source
@@ -36,11 +37,10 @@ def capture_call(
     session = Session(max_nodes, named_sizes)
     try:
         session.start()
-        backward = BackwardRecording(session) if differentiable else None
+        boundary = Boundary(call, {}, {})
+        boundary.backward = BackwardRecording(session) if differentiable else None
         with internals.without_saved_tensor_hooks():
-            return _record(
-                session, function, Boundary(call, {}, {}, backward=backward), args, kwargs
-            )
+            return _record(session, function, boundary, args, kwargs)
     except (RuntimeError, IndexError) as error:
         session.recorder.explain(error)
         raise
@@ -117,7 +117,7 @@ def _new_contents(container: Any, is_shared: bool) -> dict[Any, Any]:
             "Return the value from the step instead, and store it outside.",
             user_source(),
         )
-    return dict(table)
+    return contents(table) if isinstance(table, dict) else dict(table)
 
 
 def parameter_names(function: Callable[..., Any], count: int | None = None) -> list[str]:

@@ -16,10 +16,8 @@ from .context import active, suspended
 from .dispatch.mode import RecordingMode
 from .frames import OpSources, user_source
 from .patches import installer
-from .recording.interrupts import InterruptedBetweenOps
 from .recording.recorder import Recorder
-from .scalars.inputs import NumberInputs
-from .scalars.numbers import expire
+from .scalars.numbers import NumberInputs, expire
 from .shapes.named_sizes import NamedSizes
 from .tensors.captured import CapturedTensor
 from .tensors.cells import External
@@ -34,10 +32,9 @@ class Session:
 
     def __init__(self, max_nodes: int, named_sizes: NamedSizes | None = None) -> None:
         self.modes_guard = in_present_modes()
-        self._undo, self._interrupts = contextlib.ExitStack(), InterruptedBetweenOps()
+        self._undo = contextlib.ExitStack()
         objects = ObjectWatcher(installer.patch_globals)
-        sources = OpSources(objects.labels)
-        self.recorder = Recorder(max_nodes, sources, self._interrupts, named_sizes is not None)
+        self.recorder = Recorder(max_nodes, OpSources(objects.labels), named_sizes is not None)
         self.numbers = NumberInputs(self.recorder)
         self.memory = TensorMemory(self.recorder, named_sizes)
         self.mode = RecordingMode(self.memory)
@@ -51,7 +48,7 @@ class Session:
                 user_source(),
             )
         undo = self._undo
-        undo.enter_context(self._interrupts)
+        undo.enter_context(self.recorder.interrupts)
         with Uninterrupted():
             # Autocast's cached copies of weights must cross neither into the graph nor out of it.
             torch.clear_autocast_cache()

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from ..capture import internals
 from ..capture.binding.optimizers import entries
 from ..capture.binding.slots import contents
-from ..capture.tracking.objects import ATOMS, ObjectWatcher, Table
+from ..capture.tracking.objects import ATOMS, ObjectWatcher, Table, stored_items
 from ..ir.program.origins import MISSING
 
 
@@ -104,7 +104,8 @@ class Snapshot:
     def _in_tables(self) -> Iterator[tuple[str, Any]]:
         for table in self._watcher.tables:
             # The counters that a library keeps for itself are no part of the step's effect.
-            is_users = table.holder is None or table.module or self._watcher.is_users_own(table)
+            may_be_foreign = table.holder is not None and table.module is None
+            is_users = not may_be_foreign or self._watcher.is_users_own(table)
             for key, value in table.before.items():
                 if is_users or not isinstance(value, ATOMS):
                     yield table.slot(key).label, value
@@ -138,7 +139,9 @@ class Snapshot:
 
     def restore(self) -> None:
         for table in self._tables:
-            _restore_table(table)
+            if table.holder is None and isinstance(table.container, dict) and any(table.changes()):
+                table.container.clear()  # Or else a key that was taken out would come back last.
+            table.undo(list(table.changes()))
         for saved in self._saved.values():
             saved.restore()
         for array, copy in self._arrays:
@@ -165,22 +168,6 @@ def _optimizer_tables(optimizer: Optimizer) -> list[Table]:
     return [Table(x, "", contents(x)) for x in held if isinstance(x, dict | list)]
 
 
-def _restore_table(table: Table) -> None:
-    container, changes = table.container, list(table.changes())
-    if changes and isinstance(container, list | set | collections.deque):
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(
-            table.before.values()
-        )
-    elif changes and isinstance(container, dict) and not table.partial and table.holder is None:
-        container.clear()  # Or else a key that was taken out would come back last.
-        for key, value in table.before.items():
-            container[key] = value
-    else:
-        for key, old, _ in changes:
-            table.slot(key).store((), old)
-
-
 def _rewinder(generator: Any) -> Callable[[], None]:
     if isinstance(generator, random.SystemRandom):
         return lambda: None
@@ -196,7 +183,7 @@ def _rewinder(generator: Any) -> Callable[[], None]:
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, tuple):
-        for index, item in enumerate(value):
+        for index, item in enumerate(stored_items(value)):
             yield from _leaves(f"{name}[{index}]", item)
     elif value is not MISSING and (isinstance(value, (*ATOMS, np.ndarray)) or _has_contents(value)):
         yield name, value

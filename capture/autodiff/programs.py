@@ -62,7 +62,6 @@ class BackwardPrograms:
         positions = [i for i, entry in enumerate(offered) if entry.value in used]
         graph = replace(graph, inputs=[offered[position] for position in positions])
         return BackwardProgram(
-            graph,
             self._compile(graph),
             [(position, self._orders[position]) for position in positions],
             [(index, backward.targets[index].order) for index in reached],
@@ -72,13 +71,11 @@ class BackwardPrograms:
 class BackwardProgram:
     def __init__(
         self,
-        graph: Graph,
         executable: Executable,
         arguments: Sequence[tuple[int, Shape | None]],
         results: Sequence[tuple[int, Shape | None]],
     ) -> None:
-        self.graph, self.executable = graph, executable
-        self._bound = executable.bind([], [])
+        self.executable, self._bound = executable, executable.bind([], [])
         self._arguments, self._results = arguments, results
 
     def run(

@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 from ...ir import ops
 from ...ir.errors import CaptureError, PythonWriteError
 from ...ir.graph import Check, Graph, Input, Role
-from ...ir.slicing import Cut
 from ...ir.value import Value
 from .. import internals
 from ..binding.trees import map_leaves
@@ -66,10 +65,11 @@ def as_graphs(
     read = dict.fromkeys(x for _, outer in walks for x in outer if x not in leading)
     graphs = []
     for region, (nodes, _) in zip(regions, walks, strict=True):
-        cut = Cut(nodes)
-        given = map(cut.copy_of, (*leading, *read))
-        inputs = [Input(x, Role.ARGUMENT, f"in{i}") for i, x in enumerate(given)]
-        graphs.append(current().simplified(Graph(inputs, [*map(cut.copy_of, region.outputs)])))
+        copies = {x: ops.placeholder(x.dtype, x.shape) for x in (*leading, *read)}
+        inputs = [Input(x, Role.ARGUMENT, f"in{i}") for i, x in enumerate(copies.values())]
+        for node in nodes:
+            copies[node] = node.with_operands(tuple(copies[x] for x in node.operands))
+        graphs.append(current().simplified(Graph(inputs, [copies[x] for x in region.outputs])))
     return list(read), graphs
 
 

@@ -11,39 +11,72 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ...ir import ops
 from ...ir.errors import CaptureError, NodeLimitError, ScopeCompletedError
 from ...ir.graph import Check, Graph
+from ...ir.interrupts import Uninterrupted
 from ...ir.passes import simplify
 from ...ir.passes.rewrite import Rules, rewrite
 from ...ir.source import origin
-from ...ir.types import BOOL
+from ...ir.types import BOOL, INT64, Shape
 from ...ir.value import Value
+from ...ir.verifier import verified
 from .. import internals
-from ..frames import OpSources, raised_at, user_source
+from ..frames import OpSources, Owner, owner_of, raised_at, user_source
 from .host_values import HostValues, no_value
-from .interrupts import InterruptedBetweenOps
-from .random_streams import RandomStreams
+
+
+class RandomStreams:
+    """Each call takes one seed from torch's generator, and each random op is a stream of it."""
+
+    def __init__(self) -> None:
+        self.seed: Value | None = None
+        """The graph's input for the seed, once an op has drawn."""
+        self.stream = 0
+        """The number of the next stream. Setting it back repeats earlier draws."""
+        self.may_rewind = False
+        """Whether the step has saved the generator's state, as checkpointing does."""
+
+    def bits(self, shape: Shape) -> Value:
+        if self.seed is None:
+            self.seed = ops.placeholder(INT64)
+        self.stream += 1
+        return ops.random_bits(self.seed, self.stream - 1, shape)
+
+
+class InterruptedBetweenOps(Uninterrupted):
+    """Holds Ctrl-C until the next op, unless it lands in the user's code or is pressed twice.
+
+    Elsewhere it could strike while torch's dispatch modes are half switched.
+    """
+
+    __slots__ = ()
+
+    def _hold(self, *arguments: Any) -> None:
+        is_repeated, self._pending = bool(self._pending), arguments
+        frame = arguments[1]
+        if is_repeated or frame is None or owner_of(frame.f_code.co_filename) is Owner.USER:
+            self.deliver()
+
+    def deliver(self) -> None:
+        pending, self._pending = self._pending, ()
+        if pending:
+            self._handler(*pending)
 
 
 class Recorder:
-    def __init__(
-        self,
-        max_nodes: int,
-        sources: OpSources,
-        interrupts: InterruptedBetweenOps,
-        has_named_sizes: bool,
-    ) -> None:
+    def __init__(self, max_nodes: int, sources: OpSources, has_named_sizes: bool) -> None:
         self.ids = itertools.count()
         """Numbers the captured tensors, for error messages."""
         self.checks: list[Check] = []
         self.host_values = HostValues()
         self.randomness = RandomStreams()
+        self.interrupts = InterruptedBetweenOps()
         self.symbolics: list[weakref.ref[Any]] = []
         """The symbolic numbers that user code was given. They expire when the capture ends."""
         self.completed = False
         self._max_nodes, self._op_count = max_nodes, 0
-        self._sources, self._interrupts = sources, interrupts
-        self._has_named_sizes = has_named_sizes
+        self._sources, self._has_named_sizes = sources, has_named_sizes
         self._error_if_true: str | None = None
 
     def require_open(self) -> None:
@@ -56,7 +89,7 @@ class Recorder:
 
     def begin_op(self) -> None:
         self.require_open()
-        self._interrupts.deliver()
+        self.interrupts.deliver()
         self._op_count += 1
         if self._op_count > self._max_nodes:
             raise NodeLimitError(
@@ -84,7 +117,9 @@ class Recorder:
 
     def simplified(self, graph: Graph, fixed: Mapping[Value, Value] | None = None) -> Graph:
         """Most rewrites compare sizes, so they wait until any named dimensions have values."""
-        return rewrite(graph, Rules(), fixed) if self._has_named_sizes else simplify(graph, fixed)
+        if self._has_named_sizes:
+            return verified("capture", rewrite(graph, Rules(), fixed), graph)
+        return simplify(graph, fixed)
 
     def explain(self, error: BaseException | None) -> None:
         """Raises our own error in place of one that torch words in terms of its internals."""

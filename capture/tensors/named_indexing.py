@@ -22,7 +22,7 @@ def _axes_taken(item: Any) -> int | None:
 
 def _selected(x: Tensor, index: Any) -> tuple[Tensor, Any]:
     """Applies the named sizes in `index` first, as PyTorch does ints. Returns the rest too."""
-    items = index if isinstance(index, tuple) else (index,)
+    items = [*tuple.__iter__(index)] if isinstance(index, tuple) else [index]
     if all(size_of(item) is None for item in items):
         return x, index
     taken: list[Any] = list(map(_axes_taken, items))

@@ -14,7 +14,7 @@ from ...ir.errors import SeedingError, UncapturedRandomnessError
 from .. import internals
 from ..context import suspended
 from ..frames import user_source
-from ..recording.random_streams import RandomStreams
+from ..recording.recorder import RandomStreams
 
 PYTHON_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _draws_elsewhere = 0

@@ -72,11 +72,11 @@ class Gradients:
 
     def _record(self, tensor: Tensor) -> GradRecord | None:
         record = self.records.get(id(tensor))
-        if record is None and tensor.is_leaf and not internals.is_transformed(tensor):
-            if (owner := self.find_owner(tensor)) is not None:
-                record = self.records[id(tensor)] = GradRecord(tensor, owner, get_grad(tensor))
-                if record.before is not None:
-                    self._memory.locate(record.before, GradOf(owner.origin))
+        is_new = record is None and tensor.is_leaf and not internals.is_transformed(tensor)
+        if is_new and (owner := self.find_owner(tensor)) is not None:
+            record = self.records[id(tensor)] = GradRecord(tensor, owner, get_grad(tensor))
+            if record.before is not None:
+                self._memory.locate(record.before, GradOf(owner.origin))
         return record
 
     def note_read(self, tensor: Tensor) -> None:

@@ -9,7 +9,7 @@ import functools
 import queue
 import sys
 import types
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...ir.program.guards import length_of
-from ...ir.program.origins import MISSING, Slot
+from ...ir.program.origins import MISSING, Slot, builtin_base
 from ..binding.slots import contents
 from ..context import active
 from ..frames import Owner, owner_of
@@ -67,6 +67,17 @@ class Table:
             old, new = self.before.get(key, MISSING), now.get(key, MISSING)
             if old is not new:
                 yield key, old, new
+
+    def undo(self, changes: Sequence[tuple[Any, Any, Any]]) -> None:
+        """Reverts these of its `changes`. A list, a deque or a set is refilled as a whole."""
+        container = self.container
+        if changes and isinstance(container, list | collections.deque | set):
+            container.clear()
+            refill = container.update if isinstance(container, set) else container.extend
+            refill(self.before.values())
+        else:
+            for key, old, _ in changes:
+                self.slot(key).store((), old)
 
 
 @dataclass
@@ -145,7 +156,8 @@ class ObjectWatcher:
     def _reach(self, value: Any, context: _Context) -> None:
         if id(value) not in self.seen:
             self.seen[id(value)], self.labels[id(value)] = value, context.label
-            if len(self.seen) < _MAX_OBJECTS or context.module or isinstance(value, nn.Module):
+            in_module = context.module is not None or isinstance(value, nn.Module)
+            if in_module or len(self.seen) < _MAX_OBJECTS:
                 self._queue.append((value, context))
 
     def _link(self, parent: Any, children: Iterable[Any], context: _Context) -> None:
@@ -210,7 +222,8 @@ class ObjectWatcher:
             if length_of(value) <= _MAX_ITEMS_WATCHED:
                 self._add_table(value, context)
         elif isinstance(value, tuple | frozenset):
-            self._link(value, value if len(value) <= _MAX_ITEMS_ENTERED else (), context)
+            if len(items := stored_items(value)) <= _MAX_ITEMS_ENTERED:
+                self._link(value, items, context)
         elif isinstance(value, types.FunctionType):
             self._enter_function(value, context)
         elif isinstance(value, types.MethodType):
@@ -239,7 +252,7 @@ class ObjectWatcher:
         groups, states = attributes.get("param_groups", ()), attributes.get("state", {}).values()
         self._link(optimizer, (p for group in groups for p in group["params"]), context)
         held = [x for name, x in attributes.items() if name not in _OPTIMIZER_TABLES]
-        held += (x for state in states if isinstance(state, dict) for x in state.values())
+        held += (x for state in states if isinstance(state, dict) for x in stored_items(state))
         self._link(optimizer, [x for x in held if not isinstance(x, Tensor)], context)
         self._link(optimizer, [type(optimizer)], context)
 
@@ -281,14 +294,7 @@ class ObjectWatcher:
     def restore(self) -> None:
         """Undoes the writes that each call will replay, which removes all captured values."""
         for table in self.tables:
-            changes = [change for change in table.changes() if self.is_replayed(table, *change)]
-            if changes and isinstance(table.container, list | collections.deque | set):
-                table.container.clear()
-                refill = "update" if isinstance(table.container, set) else "extend"
-                getattr(table.container, refill)(table.before.values())
-            else:
-                for key, old, _ in changes:
-                    table.slot(key).store((), old)
+            table.undo([change for change in table.changes() if self.is_replayed(table, *change)])
 
     def is_replayed(self, table: Table, key: Any, old: Any, new: Any) -> bool:
         """Whether a change is one that every call must make, and that capture itself must not."""
@@ -320,7 +326,7 @@ class ObjectWatcher:
             elif id(item) in visited or id(item) in self.seen or isinstance(item, _OPAQUE):
                 continue
             elif isinstance(item, (*_CONTAINERS, tuple)):
-                pending += item.values() if isinstance(item, dict) else item
+                pending += stored_items(item)
             else:
                 pending += getattr(item, "__dict__", {}).values()
             visited.add(id(item))
@@ -329,9 +335,15 @@ class ObjectWatcher:
 _OPAQUE = (*ATOMS, Tensor, type, types.ModuleType, types.FunctionType)
 
 
+def stored_items(container: Any) -> list[Any]:
+    """The items of a built-in collection, or a dict's values. No method of a subclass is called."""
+    base: Any = builtin_base(container) or (tuple if isinstance(container, tuple) else frozenset)
+    return list(base.values(container) if issubclass(base, dict) else base.__iter__(container))
+
+
 def holds_tensor(value: Any) -> bool:
     if isinstance(value, tuple | list):
-        return any(map(holds_tensor, value))
+        return any(map(holds_tensor, stored_items(value)))
     return isinstance(value, Tensor)
 
 

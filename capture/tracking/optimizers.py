@@ -15,7 +15,7 @@ from ...ir.errors import CaptureError, PythonWriteError
 from ..context import suspended
 from ..frames import user_source
 from ..internals import OPTIMIZER_HOOKS
-from ..scalars.inputs import NumberInputs
+from ..scalars.numbers import NumberInputs
 from ..tensors.memory import TensorMemory
 from .first_step import FirstStep
 from .objects import ObjectWatcher, Table

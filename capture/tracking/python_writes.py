@@ -5,28 +5,30 @@ from __future__ import annotations
 import functools
 import logging
 from collections import defaultdict, deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from types import BuiltinFunctionType, CellType, FunctionType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from ...ir.errors import PythonWriteError
-from ...ir.program.guards import Guard, length_of
+from ...ir.program.guards import Guard, Reads, length_of
 from ...ir.program.origins import MISSING, Slot
 from ..binding.slots import keeps_length, keeps_value
 from ..frames import user_source
 from ..internals import MODULE_HOOKS, MODULE_TABLES, PARAMETER_TABLE
 from ..tensors.captured import CapturedTensor
 from ..tensors.memory import TensorMemory
-from . import value_guards
 from .generators import python_randomness_error, python_state
 from .objects import ATOMS, Table, holds_tensor
 from .trackers import Trackers
 
 logger = logging.getLogger("wholestep")
 _SWITCHES = (type(None), bool, Tensor)
+_MAX_SETTINGS = 64
+"""A larger container is data rather than settings, and too slow to compare on every call."""
 
 
 @dataclass
@@ -97,7 +99,8 @@ class PythonWrites:
                 "for a lazy module, run one eager forward pass first.",
                 user_source(),
             )
-        resized = isinstance(table.container, list) and len(table.container) != len(table.before)
+        is_list = isinstance(table.container, list)
+        resized = is_list and length_of(table.container) != len(table.before)
         carried = holds_tensor(old) and not isinstance(table.container, deque | set)
         is_cache = isinstance(table.container, dict | CellType) and all(
             map(self._is_constant, captured)
@@ -119,22 +122,13 @@ class PythonWrites:
         known = self._memory.recorder.host_values
         return isinstance(captured, Tensor) and known.is_constant(self._memory.read(captured))
 
-    def _leading_to(self, targets: Iterable[Any]) -> set[int]:
-        pending = [id(target) for target in targets]
-        found = set(pending)
-        while pending:
-            for parent, _, _ in self._watcher.parents.get(pending.pop(), ()):
-                if id(parent) not in found:
-                    found.add(id(parent))
-                    pending.append(id(parent))
-        return found
-
     def guards(self, used: Iterable[Any]) -> Iterator[Guard]:
         """Guards each reference on a path to a `used` object, and each module attribute read."""
         watcher = self._watcher
         for slot in watcher.also_read:
             yield from keeps_value(slot)
-        relevant = self._leading_to([*used, *(use.module for use in watcher.modules.values())])
+        targets = [*map(id, used), *watcher.modules]
+        relevant = _reachable(targets, lambda x: (id(y) for y, _, _ in watcher.parents.get(x, ())))
         for table in watcher.tables:
             in_used_module = table.module is not None and id(table.module) in watcher.modules
             if self._is_block and not in_used_module:
@@ -157,9 +151,9 @@ class PythonWrites:
             if isinstance(table.holder, FunctionType) and table.holder is watcher.function:
                 yield from self._placeholder_guards(table, changed)
         for array in watcher.arrays:
-            is_small = array.size <= value_guards.MAX_ENTRIES and id(array) not in relevant
-            if is_small and self._is_read_by_module(array):
-                yield value_guards.keeps_its_contents(array, watcher.labels[id(array)])
+            is_small = array.size <= _MAX_SETTINGS and id(array) not in relevant
+            if is_small and id(array) in self._read_by_modules:
+                yield _keeps_its_contents(array, watcher.labels[id(array)])
 
     def _placeholder_guards(self, table: Table, changed: set[Any]) -> Iterator[Guard]:
         """Guards the step's numbers and empty containers, which may hold tensors in later calls."""
@@ -167,43 +161,38 @@ class PythonWrites:
             if key in changed or any(x.container is value for x in self._changed):
                 continue
             if type(value) in (int, float):
-                yield value_guards.stays_a_number(table.slot(key))
+                yield _stays_a_number(table.slot(key))
             elif isinstance(value, dict | list | deque) and not length_of(value):
                 yield keeps_length(value, table.slot(key).label)
 
     def _is_settings(self, table: Table) -> bool:
         """Whether it is a small container, such as a list of loss weights, that a module read."""
-        is_small = table.holder is None and len(table.before) <= value_guards.MAX_ENTRIES
-        return is_small and table.module is not None and self._is_read_by_module(table.container)
-
-    def _is_read_by_module(self, value: Any) -> bool:
-        """Whether it holds settings, such as `self.config`, that a module has looked at."""
-        return id(value) in self._read_by_modules
+        is_small = table.holder is None and len(table.before) <= _MAX_SETTINGS
+        in_module = table.module is not None
+        return is_small and in_module and id(table.container) in self._read_by_modules
 
     @functools.cached_property
     def _read_by_modules(self) -> set[int]:
-        """The ids of all that a module attribute which was read leads to, by names in the code."""
+        """The ids of the settings, such as `self.config`, that modules have looked at.
+
+        They are all that an attribute which was read leads to, through names that the code uses.
+        """
         watcher, children = self._watcher, defaultdict(list)
-        pending = []
+        read = []
         for child, references in watcher.parents.items():
             for parent, table, key in references:
                 if (use := watcher.modules.get(id(parent))) is not None:
                     is_own = key in MODULE_TABLES or key in MODULE_HOOKS
-                    pending += [child] if key in use.read and not is_own else []
+                    read += [child] if key in use.read and not is_own else []
                 elif not isinstance(parent, nn.Module | FunctionType | type) and (
                     table is None or table.holder is None or key in watcher.names_in_code
                 ):
                     children[id(parent)].append(child)
-        found = set(pending)
-        while pending:
-            fresh = set(children[pending.pop()]) - found
-            found |= fresh
-            pending += fresh
-        return found
+        return _reachable(read, children.__getitem__)
 
     def _read_keys(self, table: Table) -> list[Any]:
         """The keys whose values lead to no tensor that was used, but may have decided a branch."""
-        before, holder = table.before, table.holder
+        before, holder, mentioned = table.before, table.holder, self._watcher.names_in_code
         if isinstance(holder, nn.Module):
             use = self._watcher.modules.get(id(holder))
             if use is None or not isinstance(table.container, dict):
@@ -219,20 +208,36 @@ class PythonWrites:
         if holder is None and "params" in before and "lr" in before:
             return list(before)  # A parameter group that is held directly.
         if table.is_argument and table.module is None:
-            mentioned = self._watcher.names_in_code
             every = holder is None or not self._watcher.is_users(type(holder).__module__)
             return [key for key in before if every or key in mentioned]
-        if table.module is not None and self._is_read_by_module(
-            table.container if holder is None else holder
-        ):
-            mentioned = self._watcher.names_in_code
+        owner = table.container if holder is None else holder
+        if table.module is not None and id(owner) in self._read_by_modules:
             return [key for key, x in before.items() if key in mentioned and isinstance(x, ATOMS)]
         if self._watcher.is_users_own(table):
-            mentioned = self._watcher.names_in_code
             return [
                 key for key, x in before.items() if key in mentioned and isinstance(x, _SWITCHES)
             ]
         return []
+
+
+def _reachable(ids: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
+    found = set(ids)
+    pending = list(found)
+    while pending:
+        fresh = set(neighbours(pending.pop())) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def _stays_a_number(slot: Slot) -> Guard:
+    """A guard that fails once a variable such as `previous = 0` comes to hold a tensor."""
+    return Reads(f"whether {slot} is a tensor", lambda: isinstance(slot.fetch(), Tensor), False)
+
+
+def _keeps_its_contents(array: np.ndarray, label: str) -> Guard:
+    contents = array.tobytes()
+    return Reads(f"whether {label} has its contents", lambda: array.tobytes() == contents, True)
 
 
 def _has_parameters(value: Any) -> bool:

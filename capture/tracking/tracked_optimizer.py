@@ -13,7 +13,7 @@ from .. import internals
 from ..binding.optimizers import OptimizerGuard, Seeds, entries, number_type
 from ..frames import user_source
 from ..scalars import numbers
-from ..scalars.inputs import NumberInputs
+from ..scalars.numbers import NumberInputs
 from ..tensors.memory import TensorMemory
 
 _SCALAR_STATE = ("step", "eta", "mu", "mu_product")

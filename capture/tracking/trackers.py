@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .. import internals
 from ..context import CurrentPart
-from ..scalars.inputs import NumberInputs
+from ..scalars.numbers import NumberInputs
 from ..tensors.memory import TensorMemory
 from .generators import Generators
 from .gradients import Gradients

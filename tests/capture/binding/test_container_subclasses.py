@@ -13,8 +13,9 @@ def unreadable(base, *items):
     def refuse(self, *_):
         raise AssertionError("capture ran a method that the step never calls")
 
-    readers = ("__getitem__", "__iter__", "__len__", "__contains__", "keys", "items", "values")
-    return type("Lazy", (base,), dict.fromkeys((*readers, "get", "copy"), refuse))(*items)
+    special = ("__getitem__", "__iter__", "__len__", "__bool__", "__contains__")
+    readers = (*special, "keys", "items", "values", "get", "copy")
+    return type("Lazy", (base,), dict.fromkeys(readers, refuse))(*items)
 
 
 @pytest.mark.parametrize("base", [dict, collections.OrderedDict, list, collections.deque])
@@ -61,3 +62,63 @@ def test_an_unset_slot_does_not_reach_getattr():
     step = ws.compile(lambda x: x + holder.weight, "ndarray")
     assert_close(step(torch.ones(2)), torch.full((2,), 2.0))
     assert ws.explain(step).captures == 1
+
+
+@pytest.mark.parametrize("base", [tuple, frozenset])
+def test_an_immutable_subclass_is_searched_and_verified(base):
+    state = [torch.ones(2)]
+    held = unreadable(base, [lambda: state[0]])
+
+    def step(x):
+        return x * next(base.__iter__(held))()
+
+    compiled, x = ws.compile(step, "ndarray"), torch.arange(2.0)
+    assert_close([compiled(x), compiled(x)], [x, x])
+    assert ws.explain(compiled).captures == 1
+    assert ws.verify(step, x, device="ndarray").ok
+    state[0] = torch.full((2,), 3.0)
+    assert_close(compiled(x), 3 * x)
+
+
+def test_a_tensor_is_rebound_in_a_list_subclass():
+    held = unreadable(list, [torch.ones(2)])
+
+    def step(x):
+        held[0] = list.__getitem__(held, 0) + x
+
+    compiled = ws.compile(step, "ndarray")
+    for _ in range(3):
+        compiled(torch.ones(2))
+    assert_close(list.__getitem__(held, 0), torch.full((2,), 4.0))
+    assert ws.explain(compiled).captures == 1
+
+
+@pytest.mark.parametrize("base", [dict, list])
+def test_a_subclass_that_the_step_makes_is_searched_for_its_tensors(base):
+    key = "y" if base is dict else 0
+    compiled = ws.compile(lambda x: unreadable(base, {key: x + 1} if key else [x + 1]), "ndarray")
+    for x in torch.eye(2):
+        assert_close(base.__getitem__(compiled(x), key), x + 1)
+    assert ws.explain(compiled).captures == 1
+
+
+@pytest.mark.parametrize("base", [tuple, list])
+def test_a_subclass_that_the_step_drops_is_searched_for_its_tensors(base):
+    state = {"last": unreadable(base, [torch.ones(2)])}
+
+    def step(x):
+        state["last"] = None
+        return x + 1
+
+    before = state["last"]
+    ws.trace(step, torch.ones(2))
+    assert state["last"] is before
+
+
+def test_a_module_is_never_asked_for_its_truth():
+    class Layer(torch.nn.Linear):
+        def __bool__(self):
+            raise AssertionError("capture ran a method that the step never calls")
+
+    layer = Layer(2, 2).requires_grad_(False)
+    assert ws.verify(lambda x: layer(x), torch.ones(2), device="ndarray").ok

@@ -11,7 +11,9 @@ from torch import nn
 
 import wholestep as ws
 from support import assert_close, assert_same_state, batch, trainer
-from wholestep.errors import CaptureError, GuardError, WholestepWarning
+from wholestep.capture.recording import recorder
+from wholestep.errors import CaptureError, GuardError, InvalidGraphError, WholestepWarning
+from wholestep.ir.graph import Graph
 
 BOTH = {0: {0: "batch", 1: "length"}}
 BATCHES = {0: {0: "batch"}, 1: {0: "batch"}}
@@ -324,3 +326,12 @@ def test_random_draws_take_the_size_of_the_call():
     result = program(sequences(20, 30))
     assert result.shape == (20, 30, 4) and 0.45 < (result >= 2).float().mean() < 0.55
     assert len((result[:, 0, 0] % 1).unique()) == 20
+
+
+def test_a_graph_with_named_sizes_is_verified(monkeypatch):
+    def drop_inputs(graph, *_):
+        return Graph([], graph.outputs)
+
+    monkeypatch.setattr(recorder, "rewrite", drop_inputs)
+    with pytest.raises(InvalidGraphError, match="after the pass 'capture'"):
+        traced(torch.exp, sequences(3, 5))
