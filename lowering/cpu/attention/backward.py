@@ -7,8 +7,7 @@ from __future__ import annotations
 
 from ....ir.types import FLOAT32
 from ..emit.builder import Register
-from ..emit.entry import Written
-from ..emit.functions import exp_of_nonpositive
+from ..emit.functions.exponential import exp_of_nonpositive
 from ..products.blocking import SKEW, TILE_ROWS, panel_width
 from ..products.tiles import Tile
 from .blocks import F32, AttentionWriter, Matrix
@@ -17,7 +16,7 @@ _KEY_BLOCK = 48
 
 
 class Backward(AttentionWriter):
-    def write(self) -> Written:
+    def write(self) -> None:
         f, widths = self.f, (self.key_width, self.value_width)
         self._key_sums, self._value_sums = (self.rows(self.key_rows, width) for width in widths)
         self._query_rows, self._grad_rows = (self.rows(self.block, width) for width in widths)
@@ -26,11 +25,9 @@ class Backward(AttentionWriter):
         self._log_totals, self._expected = self.floats(self.block), self.floats(self.block)
         self._weights = self.rows(_KEY_BLOCK, self.block + SKEW)
         self._score_grads = self.rows(_KEY_BLOCK, self.block + SKEW)
-        units = self.batch * self.key_heads
-        tasks = min(units, self.machine.tasks_for(self.cycles(5)))
-        with f.loop(*self.own_units(units, tasks)) as loop:
+        tasks = self.machine.tasks_for(self.cycles(5))
+        with f.loop(*self.share_out(self.batch * self.key_heads, tasks)) as loop:
             self._key_head(loop.counter // self.key_heads, loop.counter % self.key_heads)
-        return Written(tasks, self.scratch_bytes)
 
     def _key_head(self, batch: Register, key_head: Register) -> None:
         f, all_sums = self.f, (self._key_sums, self._value_sums)
@@ -40,7 +37,7 @@ class Backward(AttentionWriter):
                 sums.start.at(loop.counter, F32).store(f.constant(0, F32, self.lanes))
         with f.loop(0, self.group) as member, f.loop(0, self.length, self.block) as block:
             self._query_block(batch, key_head * self.group + member.counter, block.counter)
-        for sums, view in zip(all_sums, self.results[1:], strict=True):
+        for sums, view in zip(all_sums, self.kernel.results[1:], strict=True):
             target = self.head(view, batch, key_head)
             self.copy(sums, f.constant(0), f.constant(self.key_count), target)
 
@@ -56,7 +53,7 @@ class Backward(AttentionWriter):
             spans = first, count, key, keys
             self._add_to_keys(self._weights, self._grad_rows, self._value_sums, *spans)
             self._add_to_keys(self._score_grads, self._query_rows, self._key_sums, *spans)
-        target = self.head(self.results[0], batch, head)
+        target = self.head(self.kernel.results[0], batch, head)
         with f.loop(0, count, self.panel) as loop:
             sums = self._query_sums.at(loop.counter * self.key_width, F32)
             self.from_panel(sums, target, first + loop.counter)
@@ -91,7 +88,7 @@ class Backward(AttentionWriter):
         log_total = self._log_totals.at(at, F32).load(F32, self.panel)
         expected = self._expected.at(at, F32).load(F32, self.panel)
         with self.f.loop(0, (keys + (TILE_ROWS - 1)) // TILE_ROWS * TILE_ROWS) as loop:
-            places = [x.start.at(loop.counter * x.row_stride, F32) for x in (weights, grads)]
+            places = [x.row(loop.counter) for x in (weights, grads)]
             product, weight_grad = (place.load(F32, self.panel) for place in places)
             score = self.score(product, first, at, key + loop.counter)
             weight = exp_of_nonpositive(score - log_total)

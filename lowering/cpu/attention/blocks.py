@@ -34,6 +34,9 @@ class Matrix(NamedTuple):
     row_stride: int
     column_stride: int
 
+    def row(self, number: Register) -> Register:
+        return self.start.at(number * self.row_stride, F32)
+
 
 class Rows(NamedTuple):
     """Copies `count` strided rows into contiguous ones. Rows past row `last` repeat it."""
@@ -45,8 +48,7 @@ class Rows(NamedTuple):
     target_stride: int
 
     def call(self, source: Register, count: Register, last: Register, target: Register) -> None:
-        name = source.function.module.shared(self, ["ptr", "i64", "i64", "ptr"], self._write)
-        source.function.call(name, [source, count, last, target])
+        source.function.call_shared(self, self._write, source, count, last, target)
 
     def _write(self, f: Function) -> None:
         source, count, last, target = f.parameters
@@ -63,10 +65,9 @@ class Rows(NamedTuple):
                 written.at(first, F32).store(read.at(first, F32).load(F32, lanes))
 
 
-class AttentionWriter(KernelWriter):
+class AttentionWriter(KernelWriter[Library]):
     def __init__(self, module: Module, name: str, kernel: Library, machine: Machine) -> None:
         super().__init__(module, name, kernel, machine)
-        self.results = kernel.results
         self.views = dict(zip(operand_names(kernel.node), kernel.operands, strict=True))
         self.is_causal, self.scale = kernel.node.attrs["causal"], kernel.node.attrs["scale"]
         self.batch, self.heads, self.length, self.key_width = self.views["query"].shape
@@ -109,7 +110,7 @@ class AttentionWriter(KernelWriter):
         columns = min(source.columns, target.columns)
         rows = Rows(columns, self.lanes, source.row_stride, source.column_stride, target.row_stride)
         last = self.f.constant(source.rows - 1) - first
-        rows.call(source.start.at(first * source.row_stride, F32), count, last, target.start)
+        rows.call(source.row(first), count, last, target.start)
 
     def load_keys(self, batch: Register, key_head: Register) -> None:
         """Copies keys and values to scratch: in place, all rows may map to one cache set."""
@@ -133,7 +134,7 @@ class AttentionWriter(KernelWriter):
         strides = ((self.panel, 1, rows.row_stride),)
         pack = Pack(F32, self.lanes, axis, of(axis) * self.panel, strides, rows.row_stride, 0)
         pack.call(panel, f.constant(0), f.constant(target.columns), rows.start)
-        place = target._replace(start=target.start.at(first * target.row_stride, F32))
+        place = target._replace(start=target.row(first))
         self.copy(rows, f.constant(0), self.count_from(first, self.panel), place)
 
     def count_from(self, first: Register, most: int) -> Register:
@@ -171,8 +172,7 @@ class AttentionWriter(KernelWriter):
         depth, vectors = merged(((rows.columns, 1, self.panel),)), self.panel // self.lanes
         tile = Tile(F32, TILE_ROWS, rows.row_stride, vectors, self.lanes, depth, scores.row_stride)
         with self.f.loop(0, keys, TILE_ROWS) as loop:
-            row = rows.start.at((key + loop.counter) * rows.row_stride, F32)
-            target = scores.start.at(loop.counter * scores.row_stride, F32)
+            row, target = rows.row(key + loop.counter), scores.row(loop.counter)
             tile.call([row], panel, target, self.f.constant(False, "i1"))
 
     def weigh_rows(
@@ -180,7 +180,7 @@ class AttentionWriter(KernelWriter):
     ) -> None:
         """panel[:, query] (+)= the sum over keys of weights[key, query] * rows[key]."""
         depth, vectors = ((0, rows.row_stride, weights.row_stride),), self.panel // self.lanes
-        start, first = rows.start.at(key * rows.row_stride, F32), 0
+        start, first = rows.row(key), 0
         for height, count in _tile_heights(rows.columns):
             tile = Tile(F32, height, 1, vectors, self.lanes, depth, self.panel)
             with self.f.loop(first, first + height * count, height) as loop:

@@ -6,29 +6,27 @@ import math
 
 from ....ir.types import ceil_div
 from ..emit.builder import Register
-from ..emit.entry import Written
-from ..emit.functions import FLOAT32_FUNCTIONS, exp_of_nonpositive
+from ..emit.functions.exponential import exp_of_nonpositive
+from ..emit.functions.logarithm import log
 from .blocks import F32, AttentionWriter, Matrix
 
 _KEY_BLOCK = 240
 
 
 class Forward(AttentionWriter):
-    def write(self) -> Written:
+    def write(self) -> None:
         f, blocks = self.f, ceil_div(self.length, self.block)
         self._scores = self.rows(_KEY_BLOCK, self.panel)
         self._sums = self.floats(self.block * self.value_width)
         self._peaks, self._totals = self.floats(self.block), self.floats(self.block)
         units = self.batch * self.heads * blocks
-        tasks = min(units, self.machine.tasks_for(self.cycles(2)))
-        start, stop = self.own_units(units, tasks)
+        start, stop = self.share_out(units, self.machine.tasks_for(self.cycles(2)))
         with f.loop(start, stop) as loop:
             unit = loop.counter
             batch, head = unit // (blocks * self.heads), unit // blocks % self.heads
             with f.when(unit.compare("eq", start) | (unit % (blocks * self.group) < 1)):
                 self.load_keys(batch, head // self.group)
             self._query_block(batch, head, unit % blocks * self.block)
-        return Written(tasks, self.scratch_bytes)
 
     def _query_block(self, batch: Register, head: Register, first: Register) -> None:
         f, count = self.f, self.load_queries(batch, head, first)
@@ -41,7 +39,7 @@ class Forward(AttentionWriter):
             self._exponentiate(first, at, key, keys)
             sums = self._sums.at(at * self.value_width, F32)
             self.weigh_rows(self.values, key, keys, self._scores, sums)
-        output, log_totals = (self.head(view, batch, head) for view in self.results)
+        output, log_totals = (self.head(view, batch, head) for view in self.kernel.results)
         with f.loop(0, count, self.panel) as loop:
             self._finish(loop.counter, first + loop.counter, output, log_totals)
 
@@ -51,7 +49,7 @@ class Forward(AttentionWriter):
         peaks, totals = self._peaks.at(at, F32), self._totals.at(at, F32)
         before = (key > 0).choose(peaks.load(F32, panel), -math.inf)
         with f.loop(0, keys, carried=[before]) as loop:
-            place = self._scores.start.at(loop.counter * panel, F32)
+            place = self._scores.row(loop.counter)
             score = self.score(place.load(F32, panel), first, at, key + loop.counter)
             place.store(score)
             loop.carried = [(score > loop.carried[0]).choose(score, loop.carried[0])]
@@ -61,7 +59,7 @@ class Forward(AttentionWriter):
         with f.when(key > 0):
             self._scale_sums(at, rescale)
         with f.loop(0, keys, carried=[f.constant(0, F32, panel)]) as loop:
-            place = self._scores.start.at(loop.counter * panel, F32)
+            place = self._scores.row(loop.counter)
             weight = exp_of_nonpositive(place.load(F32, panel) - peak)
             place.store(weight)
             loop.carried = [loop.carried[0] + weight]
@@ -78,10 +76,9 @@ class Forward(AttentionWriter):
         total = total.compare("oeq", 0).choose(1, total)
         self._scale_sums(at, total.like(1) / total)
         self.from_panel(self._sums.at(at * self.value_width, F32), output, first)
-        peaks.store(_finite(peaks.load(F32, self.panel)) + FLOAT32_FUNCTIONS["log"](total))
+        peaks.store(_finite(peaks.load(F32, self.panel)) + log(total))
         with f.loop(0, self.count_from(first, self.panel)) as loop:
-            place = log_totals.start.at((first + loop.counter) * log_totals.row_stride, F32)
-            place.store(peaks.at(loop.counter, F32).load(F32))
+            log_totals.row(first + loop.counter).store(peaks.at(loop.counter, F32).load(F32))
 
 
 def _finite(peak: Register) -> Register:

@@ -15,6 +15,10 @@ def type_name(base: str, lanes: int) -> str:
     return base if lanes == 1 else f"<{lanes} x {base}>"
 
 
+def _operator(instruction: str) -> Callable[[Register, Operand], Register]:
+    return lambda self, other: self.apply(instruction, other)
+
+
 class Register:
     """An SSA value of `lanes` elements of the LLVM type `base`.
 
@@ -74,24 +78,12 @@ class Register:
     def __mul__(self, other: Operand) -> Register:
         return self if other == 1 else self._arithmetic("mul", other)
 
-    def __truediv__(self, other: Operand) -> Register:
-        return self.apply("fdiv", other)
-
     def __floordiv__(self, other: int) -> Register:
         """Unsigned division, like `%`: both operands must be non-negative."""
         return self if other == 1 else self.apply("udiv", other)
 
-    def __mod__(self, other: int) -> Register:
-        return self.apply("urem", other)
-
-    def __and__(self, other: Operand) -> Register:
-        return self.apply("and", other)
-
-    def __or__(self, other: Operand) -> Register:
-        return self.apply("or", other)
-
-    def __xor__(self, other: Operand) -> Register:
-        return self.apply("xor", other)
+    __truediv__, __mod__ = _operator("fdiv"), _operator("urem")
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
 
     def __neg__(self) -> Register:
         if self.base in FLOATS:
@@ -217,12 +209,24 @@ class Function:
         self.lines.append(text)
         return Register(self, "", base)
 
+    def call_shared(self, key: Hashable, write: Callable[[Function], None], *xs: Register) -> None:
+        """Calls the module's helper function for `key`. `write` emits its body on the first use."""
+        names = self.module.shared
+        if key not in names:
+            names[key] = f"{type(key).__name__.lower()}{len(names)}"
+            write(self.module.function(names[key], [x.base for x in xs]))
+        self.call(names[key], xs)
+
     def _start_block(self, label: str) -> None:
         self.lines.append(f"{label}:")
         self._block = label
 
     @contextlib.contextmanager
-    def when(self, condition: Register) -> Iterator[None]:
+    def when(self, condition: Register | None) -> Iterator[None]:
+        """Runs the body only if `condition` holds. With None it always runs, and has no branch."""
+        if condition is None:
+            yield
+            return
         label = f"b{len(self.lines)}"
         self.lines.append(f"br {condition}, label %{label}, label %{label}.end")
         self._start_block(label)
@@ -268,22 +272,13 @@ class Function:
 class Module:
     def __init__(self, vector_bytes: int) -> None:
         self._functions: dict[str, Function] = {}
-        self._shared: dict[Hashable, str] = {}
+        self.shared: dict[Hashable, str] = {}
         self._declarations: dict[str, str] = {}
         self._vector_bits = vector_bytes * 8
 
     def function(self, name: str, parameters: Sequence[str]) -> Function:
         self._functions[name] = function = Function(self, name, parameters)
         return function
-
-    def shared(
-        self, key: Hashable, parameters: Sequence[str], write: Callable[[Function], None]
-    ) -> str:
-        """The name of the helper function for `key`. `write` emits its body on the first use."""
-        if key not in self._shared:
-            self._shared[key] = name = f"{type(key).__name__.lower()}{len(self._shared)}"
-            write(self.function(name, parameters))
-        return self._shared[key]
 
     def declare(self, name: str, result: str, parameters: Sequence[str]) -> None:
         if name not in self._functions and name not in self._declarations:

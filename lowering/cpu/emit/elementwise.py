@@ -6,22 +6,13 @@ from collections.abc import Callable
 
 from ....ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT64, DType, is_float
 from .builder import Register
-from .functions import FLOAT32_FUNCTIONS, FLOAT64_FUNCTIONS, per_lane
+from .functions import VECTOR_FUNCTIONS
+from .functions.arithmetic import per_lane
 
-_FROM_C_LIBRARY = ("lgamma", "pow", "nextafter")
-_INTRINSICS = {"floor": "floor", "ceil": "ceil", "round": "roundeven", "sqrt": "sqrt"}
+_FROM_C_LIBRARY = ("lgamma", "nextafter")
+_TO_WHOLE = {"floor": "floor", "ceil": "ceil", "round": "roundeven"}
 # On 16-bit floats, these ops give a result that 16 bits hold exactly, so it needs no rounding.
-_NEEDS_NO_ROUNDING = {
-    "neg",
-    "abs",
-    "floor",
-    "ceil",
-    "round",
-    "maximum",
-    "minimum",
-    "select",
-    "bitcast",
-}
+_NEEDS_NO_ROUNDING = {*_TO_WHOLE, "neg", "abs", "maximum", "minimum", "select", "bitcast"}
 _Op = Callable[..., Register]
 
 
@@ -124,6 +115,7 @@ _OPS: dict[str, _Op] = {
     "neg": lambda _, x: -x,
     "abs": _absolute,
     "not": lambda _, x: x ^ -1,
+    "sqrt": lambda _, x: x.intrinsic("sqrt"),
     "rsqrt": lambda _, x: x.like(1) / x.intrinsic("sqrt"),
     "add": lambda _, a, b: a + b,
     "sub": lambda _, a, b: a - b,
@@ -144,7 +136,7 @@ _OPS: dict[str, _Op] = {
     "le": _comparison("ole", "le"),
     "select": lambda _, condition, a, b: condition.choose(a, b),
 }
-SUPPORTED = {*_OPS, *_INTRINSICS, *FLOAT64_FUNCTIONS, *_FROM_C_LIBRARY, "cast", "bitcast"}
+SUPPORTED = {*_OPS, *_TO_WHOLE, *VECTOR_FUNCTIONS, *_FROM_C_LIBRARY, "cast", "bitcast"}
 _COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 """The op for each kind of reduction. A scatter's "add" and "mul" are ops' names already."""
 
@@ -159,10 +151,10 @@ def compute(op: str, dtype: DType, operand_dtype: DType, *operands: Register) ->
         result = from_memory(bits, dtype)
     elif op in _OPS:
         result = _OPS[op](operand_dtype, *operands)
-    elif op in _INTRINSICS:
-        result = x.intrinsic(_INTRINSICS[op])
-    elif op in (functions := FLOAT32_FUNCTIONS if x.base == "float" else FLOAT64_FUNCTIONS):
-        result = functions[op](*operands)
+    elif op in _TO_WHOLE:
+        result = x.intrinsic(_TO_WHOLE[op])
+    elif op in VECTOR_FUNCTIONS:
+        result = VECTOR_FUNCTIONS[op](*operands)
     else:
         result = per_lane(op, *operands)
     return result if op in _NEEDS_NO_ROUNDING else _rounded(result, dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Generic, TypeVar
 
 from ....ir.types import round_up
 from ...fusion.kernels import Kernel
@@ -10,22 +10,22 @@ from ..machine import Machine
 from .builder import Module, Register
 
 _CACHE_LINE_BYTES = 64
+K = TypeVar("K", bound=Kernel)
 
 
-class Written(NamedTuple):
-    tasks: int
-    scratch_bytes: int = 0
-    """For each thread."""
+class KernelWriter(Generic[K]):
+    """Writes one kernel into the function `f`. Each kind of kernel has a subclass."""
 
-
-class KernelWriter:
-    """The base of the classes that each write one kind of kernel into the function `f`."""
-
-    def __init__(self, module: Module, name: str, kernel: Kernel, machine: Machine) -> None:
+    def __init__(self, module: Module, name: str, kernel: K, machine: Machine) -> None:
         self.f = module.function(name, ["ptr", "i64", "ptr"])
+        self.kernel, self.machine = kernel, machine
         table, self.task, self.scratch = self.f.parameters
         self.pointers = [table.at(n, "ptr").load("ptr") for n in range(len(kernel.parameters))]
-        self.machine, self.scratch_bytes = machine, 0
+        # Writing sets these: how many tasks there are, and each thread's scratch memory.
+        self.tasks, self.scratch_bytes = 1, 0
+
+    def write(self) -> None:
+        """Emits the body. That of a host call is empty, since the runtime stops after its step."""
 
     def reserve(self, nbytes: int) -> Register:
         """Takes whole cache lines of the thread's scratch memory, since a stack may be small."""
@@ -33,6 +33,7 @@ class KernelWriter:
         self.scratch_bytes += round_up(nbytes, _CACHE_LINE_BYTES)
         return start
 
-    def own_units(self, units: int, tasks: int) -> tuple[Register, Register]:
-        """The start and the stop of this task's even share of `units` pieces of work."""
+    def share_out(self, units: int, most_tasks: int) -> tuple[Register, Register]:
+        """Divides `units` of work evenly among tasks. Gives the start and the stop of this one."""
+        self.tasks = tasks = min(units, most_tasks)
         return (self.task * units) // tasks, ((self.task + 1) * units) // tasks

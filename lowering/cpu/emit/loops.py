@@ -13,7 +13,7 @@ from ...fusion.storage import cost_of
 from ..machine import Machine
 from .builder import Module, Register
 from .elementwise import combine, memory_type, register_type
-from .entry import KernelWriter, Written
+from .entry import KernelWriter
 from .scope import Scope
 
 # A costly value that two passes over a row both need is kept in scratch memory between them.
@@ -24,15 +24,10 @@ _Body = Callable[[Scope, list[Register]], list[Register]]
 """Emits a loop's body: takes the loop-carried values, and returns the next ones."""
 
 
-def write_loops(module: Module, name: str, kernel: Loops, machine: Machine) -> Written:
-    writer = _LoopWriter(module, name, kernel, machine)
-    return Written(writer.write_tasks(), writer.scratch_bytes)
-
-
-class _LoopWriter(KernelWriter):
+class LoopWriter(KernelWriter[Loops]):
     def __init__(self, module: Module, name: str, kernel: Loops, machine: Machine) -> None:
         super().__init__(module, name, kernel, machine)
-        self.kernel, self.scope = kernel, Scope(self.f, self.pointers)
+        self.scope = Scope(self.f, self.pointers)
         self.roots, self.exprs = roots_of(kernel.stores), expressions(kernel.stores)
         offsets = [x.attr.offset for x in self.exprs if x.op == "load"]
         self.vector = _vector_axis(kernel, [*offsets, *(store.offset for store in kernel.stores)])
@@ -47,47 +42,44 @@ class _LoopWriter(KernelWriter):
         elements = math.prod(axis.size for axis in kernel.outer + kernel.inner)
         cycles = elements * cost / (min(lanes, self.vector.size) if self.vector else 1)
         is_serial = not kernel.outer or any(store.combine for store in kernel.stores)
-        self.tasks = 1 if is_serial else machine.tasks_for(cycles)
+        self.most_tasks = 1 if is_serial else machine.tasks_for(cycles)
 
-    def write_tasks(self) -> int:
-        """Emits the loops, with the outermost shared among tasks. Returns how many tasks."""
+    def write(self) -> None:
+        """Emits the loops, with the outermost shared among tasks."""
         self.scope.evaluate(self.roots)
-        outer = self.kernel.outer
-        if self.tasks == 1:
+        outer, tasks = self.kernel.outer, self.most_tasks
+        if tasks == 1:
             self._nest(self.scope, outer, self.roots, self._row)
-            return 1
+            return
         count, units = 0, 1
-        while count < len(outer) and units % self.tasks and units < 8 * self.tasks:
+        while count < len(outer) and units % tasks and units < 8 * tasks:
             units *= outer[count].size
             count += 1
         if outer[count - 1] == self.vector:
-            return self._share_vector_axis()
-        tasks, shared = min(self.tasks, units), Axis("unit", units)
-        with self.f.loop(*self.own_units(units, tasks)) as loop:
+            self._share_vector_axis()
+            return
+        shared = Axis("unit", units)
+        with self.f.loop(*self.share_out(units, tasks)) as loop:
             flat = self.scope.inside({shared: loop.counter})
             at = unflatten(of(shared), tuple(axis.size for axis in outer[:count]))
             scope = self.scope.inside(dict(zip(outer, map(flat.index, at), strict=False)))
             scope.evaluate(self.roots)
             self._nest(scope, outer[count:], self.roots, self._row)
-        return tasks
 
-    def _share_vector_axis(self) -> int:
+    def _share_vector_axis(self) -> None:
         *others, axis = self.kernel.outer
-        vectors = axis.size // self.width
-        tasks = max(1, min(self.tasks, vectors))
 
         def along(scope: Scope, _: list[Register]) -> list[Register]:
-            if vectors:
-                start, stop = (x * self.width for x in self.own_units(vectors, tasks))
+            if vectors := axis.size // self.width:
+                start, stop = (x * self.width for x in self.share_out(vectors, self.most_tasks))
                 with self.f.loop(start, stop, self.width) as loop:
                     self._row(scope.inside({axis: loop.counter}, self.width), [])
             if rest := axis.size % self.width:
-                with self.f.when(self.task.compare("eq", tasks - 1)):
+                with self.f.when(self.task.compare("eq", self.tasks - 1)):
                     self._row(scope.inside({axis: self.f.constant(axis.size - rest)}, rest), [])
             return []
 
         self._nest(self.scope, others, self.roots, along)
-        return tasks
 
     def _nest(
         self,

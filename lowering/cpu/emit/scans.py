@@ -12,10 +12,9 @@ from ....ir.types import FLOAT64, ceil_div, is_complex, is_float
 from ....ir.value import Value, apply
 from ...fusion.kernels import Library
 from ...fusion.ops import stored
-from ..machine import Machine
-from .builder import Module, Register
+from .builder import Register
 from .elementwise import combine, compute, from_memory, memory_type, to_memory
-from .entry import KernelWriter, Written
+from .entry import KernelWriter
 
 rules = Rules()
 _COLUMNS = 16  # Scanned side by side, as the lanes of one vector.
@@ -29,19 +28,14 @@ def _on_dense_memory(node: Value) -> Value | None:
     return apply("scan", stored(x), **node.attrs)
 
 
-class Scan(KernelWriter):
-    def __init__(self, module: Module, name: str, kernel: Library, machine: Machine) -> None:
-        super().__init__(module, name, kernel, machine)
-        self.kernel, self.node = kernel, kernel.node
-        axis, shape = self.node.attrs["axis"], self.node.shape
-        self.outer, self.length = math.prod(shape[:axis]), shape[axis]
-        self.inner = math.prod(shape[axis + 1 :])
-
-    def write(self) -> Written:
-        f, strips = self.f, ceil_div(self.inner, _COLUMNS)
-        units, (whole, rest) = self.outer * strips, divmod(self.inner, _COLUMNS)
-        tasks = min(units, self.machine.tasks_for(units * self.length * 4))
-        with f.loop(*self.own_units(units, tasks)) as loop:
+class Scan(KernelWriter[Library]):
+    def write(self) -> None:
+        f, axis, shape = self.f, self.kernel.node.attrs["axis"], self.kernel.node.shape
+        self.length, self.inner = shape[axis], math.prod(shape[axis + 1 :])
+        strips = ceil_div(self.inner, _COLUMNS)
+        units, (whole, rest) = math.prod(shape[:axis]) * strips, divmod(self.inner, _COLUMNS)
+        tasks = self.machine.tasks_for(units * self.length * 4)
+        with f.loop(*self.share_out(units, tasks)) as loop:
             strip = loop.counter % strips
             start = loop.counter // strips * (self.length * self.inner) + strip * _COLUMNS
             if whole:
@@ -50,11 +44,10 @@ class Scan(KernelWriter):
             if rest:
                 with f.when(strip.compare("eq", whole)):
                     self._strip(start, rest)
-        return Written(tasks)
 
     def _strip(self, start: Register, lanes: int) -> None:
-        dtype, base = self.node.dtype, memory_type(self.node.dtype)
-        wide = FLOAT64 if is_float(dtype) else dtype
+        dtype, kind = self.kernel.node.dtype, self.kernel.node.attrs["kind"]
+        base, wide = memory_type(dtype), FLOAT64 if is_float(dtype) else dtype
         source, target = (
             self.pointers[view.buffer].at(start + view.offset, base)
             for view in (*self.kernel.operands, *self.kernel.results)
@@ -63,7 +56,7 @@ class Scan(KernelWriter):
         def advance(offset: Register | int, total: Register | None) -> Register:
             term = from_memory(source.at(offset, base).load(base, lanes), dtype)
             term = term if wide == dtype else compute("cast", wide, dtype, term)
-            total = term if total is None else combine(self.node.attrs["kind"], wide, total, term)
+            total = term if total is None else combine(kind, wide, total, term)
             result = total if wide == dtype else compute("cast", dtype, wide, total)
             target.at(offset, base).store(to_memory(result, dtype))
             return total

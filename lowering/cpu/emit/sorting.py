@@ -6,13 +6,12 @@ import numpy as np
 
 from ....ir import ops
 from ....ir.passes.rewrite import Rules
-from ....ir.types import INT32, INT64, is_complex, is_float, widened
+from ....ir.types import INT32, INT64, DType, is_complex, is_float, widened
 from ....ir.value import Value
 from ...fusion.kernels import Library
-from ..machine import Machine
-from .builder import Module, Register
+from .builder import Register
 from .elementwise import register_type
-from .entry import KernelWriter, Written
+from .entry import KernelWriter
 
 rules = Rules()
 _SHORT_ROW = 64
@@ -50,53 +49,49 @@ def _as_integers(x: Value) -> Value:
     return ops.cast(x, INT32 if np.can_cast(x.dtype, INT32) else INT64)
 
 
-class Sort(KernelWriter):
-    def __init__(self, module: Module, name: str, kernel: Library, machine: Machine) -> None:
-        super().__init__(module, name, kernel, machine)
-        (self.keys,), (self.order,) = kernel.operands, kernel.results
-        self.dtype = kernel.node.operands[0].dtype
-        self.base, (self.rows, self.length) = register_type(self.dtype), self.keys.shape
-
-    def write(self) -> Written:
-        f, length = self.f, self.length
-        tasks = min(self.rows, self.machine.tasks_for(self.rows * length * _CYCLES_PER_KEY))
-        with f.loop(*self.own_units(self.rows, tasks)) as row:
+class Sort(KernelWriter[Library]):
+    def write(self) -> None:
+        f, (keys,), (result,) = self.f, self.kernel.operands, self.kernel.results
+        (rows, length), dtype = keys.shape, self.kernel.node.operands[0].dtype
+        base, self.scratch_bytes = register_type(dtype), 3 * length * INT64.itemsize
+        tasks = self.machine.tasks_for(rows * length * _CYCLES_PER_KEY)
+        with f.loop(*self.share_out(rows, tasks)) as row:
             source, order = (
-                self.pointers[view.buffer].at(row.counter * view.strides[0] + view.offset, base)
-                for view, base in ((self.keys, self.base), (self.order, "i64"))
+                self.pointers[view.buffer].at(row.counter * view.strides[0] + view.offset, element)
+                for view, element in ((keys, base), (result, "i64"))
             )
             with f.loop(0, length) as loop:
-                key = source.at(loop.counter * self.keys.strides[1], self.base).load(self.base)
-                self.scratch.at(loop.counter, self.base).store(key)
-            (self._by_counting if length <= _SHORT_ROW else self._by_radix)(order)
-        return Written(tasks, 3 * length * INT64.itemsize)
+                key = source.at(loop.counter * keys.strides[1], base).load(base)
+                self.scratch.at(loop.counter, base).store(key)
+            if length == 1:
+                order.store(f.constant(0))
+            elif length <= _SHORT_ROW:
+                self._by_counting(order, base, length)
+            else:
+                self._by_radix(order, dtype, length)
 
-    def _by_counting(self, order: Register) -> None:
-        f, base, length = self.f, self.base, self.length
-        if length == 1:
-            return order.store(f.constant(0))
-        others, places = self.scratch.load(base, length), f.counting(length)
-        with f.loop(0, length) as loop:
+    def _by_counting(self, order: Register, base: str, length: int) -> None:
+        others, places = self.scratch.load(base, length), self.f.counting(length)
+        with self.f.loop(0, length) as loop:
             key = self.scratch.at(loop.counter, base).load(base)
             is_earlier = places.convert("trunc", "i32") < loop.counter.convert("trunc", "i32")
             is_before = (others < key) | (others.compare("eq", key) & is_earlier)
             rank = is_before.convert("zext", "i32").reduce("add")
             order.at(rank.convert("zext", "i64"), "i64").store(loop.counter)
-        return None
 
-    def _by_radix(self, order: Register) -> None:
+    def _by_radix(self, order: Register, dtype: DType, length: int) -> None:
         """Each byte's pass swaps two buffers. The passes are even in number, so `order` is last."""
-        f, base, length = self.f, self.base, self.length
+        f, base = self.f, register_type(dtype)
         starts = f.allocate("i64", _BUCKETS)
         spare_keys, spare_order = (self.scratch.at(n * length, "i64") for n in (1, 2))
         with f.loop(0, length) as loop:
             order.at(loop.counter, "i64").store(loop.counter)
         sides = [self.scratch, order, spare_keys, spare_order]
-        with f.loop(0, self.dtype.itemsize * 8, 8, sides) as byte:
+        with f.loop(0, dtype.itemsize * 8, 8, sides) as byte:
             keys, places, next_keys, next_places = byte.carried
 
             def start_of(key: Register) -> Register:
-                unsigned = key ^ np.iinfo(self.dtype).min
+                unsigned = key ^ np.iinfo(dtype).min
                 wide = unsigned if base == "i64" else unsigned.convert("zext", "i64")
                 return starts.at(wide.apply("lshr", byte.counter) & (_BUCKETS - 1), "i64")
 

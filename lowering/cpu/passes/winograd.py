@@ -73,13 +73,15 @@ def _tile_side(node: Value, weight: Shape, result: Shape) -> int | None:
     return side if cost(side) * _MIN_GAIN < direct else None
 
 
-def _image_at_points(image: Value, padding: Sequence[tuple[int, int]], side: int) -> Value:
-    """The transformed tiles of `image`, as [point, point, batch, tile, tile, channel]."""
-    lengths = [size + sum(pair) - 2 for size, pair in zip(image.shape[1:3], padding, strict=True)]
+def _at_points(image: Value, padding: Sequence[tuple[int, int]], side: int, matrix: Array) -> Value:
+    """Tiles that start `side` apart, times `matrix`: [point, point, batch, tile, tile, channel]."""
+    width = matrix.shape[1]
+    sizes = zip(image.shape[1:3], padding, strict=True)
+    lengths = [size + sum(pair) - (width - side) for size, pair in sizes]
     whole = [(low, high + -n % side) for (low, high), n in zip(padding, lengths, strict=True)]
-    sliding = tuple((ceil_div(n, side), side, side + 2, 1) for n in lengths)
+    sliding = tuple((ceil_div(n, side), side, width, 1) for n in lengths)
     tiles = windows(padded(image, whole), 1, sliding)
-    return mix(ops.transpose(tiles, (3, 4, 0, 1, 2, 5)), (0, 1), _transforms(side).image)
+    return mix(ops.transpose(tiles, (3, 4, 0, 1, 2, 5)), (0, 1), matrix)
 
 
 def _convolve(
@@ -89,7 +91,7 @@ def _convolve(
     # The transformed filters are stored as panels, so that the product need not pack them.
     panels = ops.reshape(weight, (outputs // _PANEL, _PANEL, inputs, 3, 3))
     filters = mix(ops.transpose(panels, (3, 4, 0, 2, 1)), (0, 1), transforms.filter)
-    images = _image_at_points(image, padding, side)
+    images = _at_points(image, padding, side, transforms.image)
     products = ops.dot(images, filters, ([5], [3]), ([0, 1], [0, 1]))
     products = ops.reshape(products, (*products.shape[:5], outputs))
     tiles = mix(ops.transpose(products, (2, 3, 0, 4, 1, 5)), (2, 4), transforms.result)
@@ -123,10 +125,8 @@ def _weight_gradient(node: Value) -> Value | None:
     grad, x = node.operands
     if (side := _tile_side(node, node.shape, grad.shape)) is None:
         return None
-    transforms, lengths = _transforms(side), grad.shape[2:]
-    whole = padded(channels_last(grad), [(0, -n % side) for n in lengths])
-    tiles = windows(whole, 1, tuple((ceil_div(n, side), side, side, 1) for n in lengths))
-    grads = mix(ops.transpose(tiles, (3, 4, 0, 1, 2, 5)), (0, 1), transforms.result.T)
-    images = _image_at_points(channels_last(x), node.attrs["window"].padding, side)
+    transforms = _transforms(side)
+    grads = _at_points(channels_last(grad), [(0, 0), (0, 0)], side, transforms.result.T)
+    images = _at_points(channels_last(x), node.attrs["window"].padding, side, transforms.image)
     products = ops.dot(grads, images, ([2, 3, 4], [2, 3, 4]), ([0, 1], [0, 1]))
     return mix(ops.transpose(products, (2, 3, 0, 1)), (2, 3), transforms.filter.T)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 
@@ -12,22 +11,17 @@ from ...fusion.index import Axis, of, strides_of
 from ...fusion.kernels import Product
 from ..emit.builder import Module, Register
 from ..emit.elementwise import register_type
-from ..emit.entry import KernelWriter, Written
+from ..emit.entry import KernelWriter
 from ..emit.scope import Scope
 from ..machine import Machine
 from .blocking import SKEW, STRIP_ROWS, TILE_ROWS, Side, choose_blocking
 from .tiles import Depth, Pack, Tile, merged
 
 
-def write_product(module: Module, name: str, kernel: Product, machine: Machine) -> Written:
-    return _ProductWriter(module, name, kernel, machine).write()
-
-
-class _ProductWriter(KernelWriter):
+class ProductWriter(KernelWriter[Product]):
     def __init__(self, module: Module, name: str, kernel: Product, machine: Machine) -> None:
         super().__init__(module, name, kernel, machine)
         self.plan = plan = choose_blocking(kernel, machine)
-        self.kernel = kernel
         self.dtype = kernel.parameters[plan.scalars.buffer].dtype
         self.base, self.lanes = register_type(self.dtype), machine.lanes(self.dtype)
         self.passes = ceil_div(plan.depth[0][0], plan.depth_block)
@@ -45,14 +39,14 @@ class _ProductWriter(KernelWriter):
         self.panels, self.strip, self.sums, self.transposed = starts
         self.scratch_bytes = sum(sizes) * self.dtype.itemsize
 
-    def write(self) -> Written:
+    def write(self) -> None:
         f, plan, batch = self.f, self.plan, self.kernel.batch
         height, width = plan.scalars.axis.size, plan.vectors.axis.size
         down, across = ceil_div(height, plan.rows), ceil_div(width, plan.columns)
         blocks = batch.size * down * across
         scope = Scope(f, self.pointers)
         scope.evaluate(roots_of(self.kernel.stores))
-        with f.loop(*self.own_units(blocks, plan.tasks)) as block:
+        with f.loop(*self.share_out(blocks, plan.tasks)) as block:
             scope = scope.inside({batch: block.counter // (down * across)})
             # The result's rows vary slowest, so a thread keeps its rows from kernel to kernel.
             if plan.is_transposed:
@@ -64,7 +58,6 @@ class _ProductWriter(KernelWriter):
             self.columns = (f.constant(width) - self.column).intrinsic("smin", plan.columns)
             with f.loop(0, self.passes) as depth_pass:
                 self._pass(scope, depth_pass.counter)
-        return Written(plan.tasks, self.scratch_bytes)
 
     def _variants(self, number: Register) -> list[tuple[Register | None, Depth]]:
         """The summed axes of pass `number`, as (condition, axes): the last may be shorter."""
@@ -74,12 +67,9 @@ class _ProductWriter(KernelWriter):
         is_last = number.compare("eq", self.passes - 1)
         return [(is_last ^ 1, ((block, a, b), *inner)), (is_last, ((size % block, a, b), *inner))]
 
-    def _when(self, condition: Register | None) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if condition is None else self.f.when(condition)
-
     def _pass(self, scope: Scope, number: Register) -> None:
         f, plan, base = self.f, self.plan, self.base
-        scalars, vectors = (
+        self.scalars, self.vectors = (
             self.pointers[side.buffer].at(
                 scope.index(side.batch_offset) + number * (plan.depth_block * stride), base
             )
@@ -87,21 +77,21 @@ class _ProductWriter(KernelWriter):
         )
         variants = self._variants(number)
         for condition, depth in variants if plan.packs_vectors else ():
-            with self._when(condition):
+            with f.when(condition):
                 pack = self._pack(plan.vectors, depth, 2, plan.panel_width, self.panel_stride)
-                pack.call(vectors, self.column, self.columns, self.panels)
+                pack.call(self.vectors, self.column, self.columns, self.panels)
         with f.loop(0, self.rows, STRIP_ROWS) as strip:
             first = self.row + strip.counter
             count = (self.rows - strip.counter).intrinsic("smin", STRIP_ROWS)
             # With one pass a strip is finished at once, so all strips use the same memory.
             sums = self.sums.at(strip.counter * self.sums_stride if self.passes > 1 else 0, base)
             for condition, depth in variants:
-                with self._when(condition):
+                with f.when(condition):
                     if plan.packs_scalars:
                         width = plan.strip_width
                         pack = self._pack(plan.scalars, depth, 1, width, self.terms * width)
-                        pack.call(scalars, first, count, self.strip)
-                    self._multiply(depth, scalars, vectors, first, count, sums, number > 0)
+                        pack.call(self.scalars, first, count, self.strip)
+                    self._multiply(depth, first, count, sums, number > 0)
             with f.when(number.compare("eq", self.passes - 1)):
                 self._epilogue(scope, sums, first, count)
 
@@ -115,14 +105,7 @@ class _ProductWriter(KernelWriter):
         return Pack(self.base, lanes, axis, offset, merged(strides), width, panel_stride)
 
     def _multiply(
-        self,
-        depth: Depth,
-        scalars: Register,
-        vectors: Register,
-        first: Register,
-        count: Register,
-        sums: Register,
-        accumulate: Register,
+        self, depth: Depth, first: Register, count: Register, sums: Register, accumulate: Register
     ) -> None:
         f, plan, base, side = self.f, self.plan, self.base, self.plan.scalars
         dense = strides_of(tuple(axis[0] for axis in depth))
@@ -138,26 +121,26 @@ class _ProductWriter(KernelWriter):
         lanes = self.lanes
         per_panel, all_vectors = plan.panel_width // lanes, ceil_div(plan.vectors.axis.size, lanes)
         with f.loop(0, count, TILE_ROWS) as tile:
-            rows = self._tile_rows(scalars, first, tile.counter)
+            rows = self._tile_rows(first, tile.counter)
             heights = _cases(count - tile.counter, side.axis.size, TILE_ROWS)
             with f.loop(0, self.columns, plan.panel_width) as panel:
-                source = self._panel(vectors, panel.counter)
+                source = self._panel(panel.counter)
                 target = sums.at(tile.counter * self.sums_stride + panel.counter, base)
                 left = (self.columns - panel.counter + (lanes - 1)) // lanes
                 widths = _cases(left, all_vectors, per_panel)
                 for (is_height, height), (is_width, width) in itertools.product(heights, widths):
-                    with self._when(is_height), self._when(is_width):
+                    with f.when(is_height), f.when(is_width):
                         code = Tile(base, height, row_stride, width, lanes, depth, self.sums_stride)
                         code.call(rows[:height], source, target, accumulate)
 
-    def _panel(self, vectors: Register, column: Register) -> Register:
+    def _panel(self, column: Register) -> Register:
         plan = self.plan
         if plan.packs_vectors:
             return self.panels.at(column // plan.panel_width * self.panel_stride, self.base)
         at = Scope(self.f).inside({plan.vectors.axis: self.column + column})
-        return vectors.at(at.index(plan.vectors.offset), self.base)
+        return self.vectors.at(at.index(plan.vectors.offset), self.base)
 
-    def _tile_rows(self, scalars: Register, first: Register, tile: Register) -> list[Register]:
+    def _tile_rows(self, first: Register, tile: Register) -> list[Register]:
         """A pointer for each row, or only for the first if they are evenly spaced."""
         plan, side = self.plan, self.plan.scalars
         if plan.packs_scalars:
@@ -168,7 +151,7 @@ class _ProductWriter(KernelWriter):
             Scope(self.f).inside({side.axis: first + tile + n})
             for n in range(1 if is_even else TILE_ROWS)
         )
-        return [scalars.at(scope.index(side.offset), self.base) for scope in scopes]
+        return [self.scalars.at(scope.index(side.offset), self.base) for scope in scopes]
 
     def _epilogue(self, scope: Scope, sums: Register, first: Register, count: Register) -> None:
         f, kernel, base = self.f, self.kernel, self.base
@@ -193,7 +176,7 @@ class _ProductWriter(KernelWriter):
             line = sums.at(loop.counter * stride, base)
             row.evaluate(roots_of(kernel.stores))
             if kernel.columns.size >= step:
-                with self._when(whole > 0 if rest else None), f.loop(0, whole, step) as across:
+                with f.when(whole > 0 if rest else None), f.loop(0, whole, step) as across:
                     run(row, line, across.counter, step)
             if rest:
                 with f.when(whole < width):

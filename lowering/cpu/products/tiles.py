@@ -51,9 +51,7 @@ class Tile(NamedTuple):
     def call(
         self, a: Sequence[Register], b: Register, c: Register, accumulate: Register, *size: Register
     ) -> None:
-        arguments = [*size, *a, b, c, accumulate]
-        name = b.function.module.shared(self, [x.base for x in arguments], self._write)
-        b.function.call(name, arguments)
+        b.function.call_shared(self, self._write, *size, *a, b, c, accumulate)
 
     def _write(self, f: Function) -> None:
         *a, b, c, accumulate = f.parameters
@@ -154,8 +152,7 @@ class Pack(NamedTuple):
     panel_stride: int
 
     def call(self, source: Register, first: Register, count: Register, panels: Register) -> None:
-        name = source.function.module.shared(self, ["ptr", "i64", "i64", "ptr"], self._write)
-        source.function.call(name, [source, first, count, panels])
+        source.function.call_shared(self, self._write, source, first, count, panels)
 
     def _write(self, f: Function) -> None:
         if has_contiguous_vectors(self.axis, self.offset, self.lanes):
@@ -179,7 +176,7 @@ class Pack(NamedTuple):
             start = first + panel.counter * self.width
             is_whole = start < self.axis.size - self.width + 1
             for masked in (False, True)[: 1 + is_ragged]:
-                with f.when(is_whole ^ masked) if is_ragged else contextlib.nullcontext():
+                with f.when(is_whole ^ masked if is_ragged else None):
                     for lane in range(0, self.width, lanes):
                         place = self._start(source.at(read, base), start + lane)
                         if ahead and not lane:

@@ -20,7 +20,7 @@ from wholestep.capture.rules import table
 from wholestep.compiled import running_originals
 from wholestep.ir import ops
 from wholestep.ir.passes.pipeline import CLEAN_UP
-from wholestep.lowering.cpu.emit.functions import FLOAT32_FUNCTIONS
+from wholestep.lowering.cpu.emit.functions import VECTOR_FUNCTIONS
 from wholestep.lowering.triton.scalars import LIBDEVICE
 from wholestep.lowering.xla import products
 from wholestep.lowering.xla.primitives import LOWERINGS
@@ -145,7 +145,7 @@ def test_rounding_that_adam_magnifies_raises_no_false_alarm():
     ("device", "rules", "wrong"),
     [
         ("xla:cpu", LOWERINGS, lambda x: jax.lax.tanh(x) * 1.002),
-        ("cpu", FLOAT32_FUNCTIONS, FLOAT32_FUNCTIONS["erf"]),
+        ("cpu", VECTOR_FUNCTIONS, VECTOR_FUNCTIONS["erf"]),
         ("triton:interpret", LIBDEVICE, "erf"),
     ],
     ids=["xla", "cpu", "triton"],

@@ -10,32 +10,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..builder import Register
-from . import angles, error, exponential, logarithm
-from .arithmetic import per_lane
-from .exponential import exp_of_nonpositive
+from .angles import acos, asin, atan, atan2, cos, sin, tan
+from .error import erf, erfc
+from .exponential import cosh, exp, expm1, power, sinh, tanh
+from .logarithm import acosh, asinh, atanh, log, log1p
 
-__all__ = ["FLOAT32_FUNCTIONS", "FLOAT64_FUNCTIONS", "exp_of_nonpositive", "per_lane"]
-
-FLOAT64_FUNCTIONS: dict[str, Callable[..., Register]] = {
-    "exp": exponential.exp,
-    "expm1": exponential.expm1,
-    "sinh": exponential.sinh,
-    "cosh": exponential.cosh,
-    "tanh": exponential.tanh,
-    "log": logarithm.log,
-    "log1p": logarithm.log1p,
-    "asinh": logarithm.asinh,
-    "acosh": logarithm.acosh,
-    "atanh": logarithm.atanh,
-    "sin": angles.sin,
-    "cos": angles.cos,
-    "tan": angles.tan,
-    "asin": angles.asin,
-    "acos": angles.acos,
-    "atan": angles.atan,
-    "atan2": angles.atan2,
-    "erf": error.erf,
-    "erfc": error.erfc,
-}
-FLOAT32_FUNCTIONS = dict(FLOAT64_FUNCTIONS)
-FLOAT32_FUNCTIONS["pow"] = exponential.float32_power
+_NAMED_AS_OPS: tuple[Callable[..., Register], ...] = (
+    *(exp, expm1, sinh, cosh, tanh, log, log1p, asinh, acosh, atanh),
+    *(sin, cos, tan, asin, acos, atan, atan2, erf, erfc),
+)
+VECTOR_FUNCTIONS = {function.__name__: function for function in _NAMED_AS_OPS} | {"pow": power}

@@ -13,6 +13,7 @@ from .arithmetic import (
     fma,
     from_bits,
     odd_series,
+    per_lane,
     polynomial,
     saturating,
 )
@@ -90,8 +91,8 @@ def exp(x: Register) -> Register:
 def exp_of_nonpositive(x: Register) -> Register:
     """A cheaper `exp` for a softmax's weights: x <= 0, and float32's subnormals flush to zero."""
     format, (count, reduced) = FORMATS[x.base], _reduce(x)
-    power = from_bits(count.apply("shl", format.fraction_bits) + format.one)
-    return (x < -87).choose(0, polynomial(reduced, _EXP[x.base]) * power)
+    scale = from_bits(count.apply("shl", format.fraction_bits) + format.one)
+    return (x < -87).choose(0, polynomial(reduced, _EXP[x.base]) * scale)
 
 
 def expm1(x: Register) -> Register:
@@ -126,8 +127,10 @@ def tanh(x: Register) -> Register:
     return (grown / (grown + 2)).intrinsic("copysign", x)
 
 
-def float32_power(x: Register, y: Register) -> Register:
-    """`x ** y`, computed in float64, so that a power which float32 can hold is exact."""
+def power(x: Register, y: Register) -> Register:
+    """`x ** y`. float32's is computed in float64, so that a power which it can hold is exact."""
+    if x.base != "float":
+        return per_lane("pow", x, y)
     size = x.intrinsic("fabs")
     exponent = log(size.convert("fpext", "double")) * y.convert("fpext", "double")
     result = scaled_exp(clamp(exponent, _LOWEST[x.base], _HIGHEST[x.base]))

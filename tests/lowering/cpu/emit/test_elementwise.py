@@ -13,7 +13,7 @@ from wholestep.ir.interpreter import run_graph
 from wholestep.ir.types import BOOL, DTYPES, FLOAT16, is_complex, is_float, is_integer
 from wholestep.ir.value import elementwise
 from wholestep.lowering.cpu.emit.elementwise import SUPPORTED
-from wholestep.lowering.cpu.emit.functions import FLOAT32_FUNCTIONS
+from wholestep.lowering.cpu.emit.functions import VECTOR_FUNCTIONS
 
 TYPES = [x for x in DTYPES.values() if not is_complex(x) and (x != FLOAT16 or HOST.has_half)]
 BINARY = {
@@ -35,7 +35,7 @@ BINARY = {
     *["shift_left", "shift_right", "eq", "ne", "lt", "le"],
 }
 UNARY = SUPPORTED - BINARY - {"cast", "bitcast", "select", "fma"}
-APPROXIMATE = {*FLOAT32_FUNCTIONS, "lgamma", "rsqrt"}
+APPROXIMATE = {*VECTOR_FUNCTIONS, "lgamma", "rsqrt"}
 
 
 def awkward_values(dtype):

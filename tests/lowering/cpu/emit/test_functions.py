@@ -9,7 +9,7 @@ import pytest
 from kernel_support import MACHINES, ROUNDS, Program, Sketch
 from wholestep.ir.types import FLOAT32, FLOAT64
 from wholestep.ir.value import elementwise
-from wholestep.lowering.cpu.emit.functions import FLOAT32_FUNCTIONS
+from wholestep.lowering.cpu.emit.functions import VECTOR_FUNCTIONS
 
 # Each function, and its largest error in float32 and in float64.
 FUNCTIONS = {
@@ -99,7 +99,7 @@ def errors_in_last_places(actual, expected):
 
 
 def test_every_vector_function_is_listed():
-    assert set(FUNCTIONS) == set(FLOAT32_FUNCTIONS)
+    assert set(FUNCTIONS) == set(VECTOR_FUNCTIONS)
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
