@@ -34,6 +34,12 @@ def is_constant(value: Value) -> bool:
     return under_broadcast(value).op == "constant"
 
 
+def is_matrix_product(node: Value) -> bool:
+    """Whether it multiplies two matrices into a third. Either may be read transposed."""
+    is_unbatched = node.op == "dot" and not node.attrs["batch"][0]
+    return is_unbatched and all(x.ndim == 2 for x in (node, *node.operands))
+
+
 def inner_graphs(node: Value) -> dict[str, Graph]:
     """The graphs that the node holds, such as a loop's body, by the name of their attribute."""
     return {name: attr for name, attr in node.attrs.items() if isinstance(attr, Graph)}

@@ -13,12 +13,8 @@ from .types import BOOL, FLOAT64, INT64, TensorType
 from .value import Value, ancestors
 
 _NUMBER_TYPES = (TensorType(FLOAT64, ()), TensorType(INT64, ()))
-_ENABLED = os.environ.get("WHOLESTEP_VERIFY") == "1"
-
-
-def is_enabled() -> bool:
-    """Whether to verify what each pass produces. `WHOLESTEP_VERIFY=1` is read once, on import."""
-    return _ENABLED
+ENABLED = os.environ.get("WHOLESTEP_VERIFY") == "1"
+"""Whether to verify what each pass produces."""
 
 
 def verified(pass_name: str, graph: Graph, given: Graph | None = None) -> Graph:
@@ -26,7 +22,7 @@ def verified(pass_name: str, graph: Graph, given: Graph | None = None) -> Graph:
 
     `given` is the graph that the pass started from, if it has to keep that graph's interface.
     """
-    if _ENABLED and graph is not given:
+    if ENABLED and graph is not given:
         try:
             verify(graph)
             if given is not None:

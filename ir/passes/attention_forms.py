@@ -36,13 +36,12 @@ def simplify_attention(graph: Graph) -> Graph:
             users[operand].append(node)
     for root in graph.roots:
         users[root].append(None)
-    fixed = set(graph.nodes) - _varying(graph)
     is_causal = functools.cache(_is_causal)
     replacements: dict[Value, Value] = {}
     for node in nodes:
         operands, attrs = dict(zip(operand_names(node), node.operands, strict=True)), node.attrs
         scores = operands["query"].shape[2], operands["key"].shape[2]
-        if (bias := operands.get("bias")) in fixed and is_causal(bias, scores):
+        if "bias" in operands and is_causal(operands["bias"], scores):
             del operands["bias"]
             attrs = attrs | {"causal": True}
         with built_at(node.source):
@@ -57,20 +56,12 @@ def simplify_attention(graph: Graph) -> Graph:
     return substitute(graph, replacements)
 
 
-def _varying(graph: Graph) -> set[Value]:
-    """The values that are not worked out at compile time."""
-    found = {entry.value for entry in graph.inputs}
-    for node in graph.nodes:
-        if node.parts or not found.isdisjoint(node.operands):
-            found.add(node)
-    return found
-
-
 def _is_causal(bias: Value, scores: tuple[int, int]) -> bool:
     bias = under_broadcast(bias)
-    too_large = max(x.size for x in ancestors([bias])) > _MAX_EVALUATED
-    if too_large or bias.shape[-2:] != scores or not is_float(bias.dtype):
+    if bias.shape[-2:] != scores or not is_float(bias.dtype):
         return False
+    if any(x.op == "input" or x.parts or x.size > _MAX_EVALUATED for x in ancestors([bias])):
+        return False  # It cannot be worked out at compile time, or not cheaply.
     (array,) = Interpreter([], [bias])([])
     hidden = array <= ml_dtypes.finfo(bias.dtype).min
     # float16's lowest number is not so low that a score could not outweigh it.

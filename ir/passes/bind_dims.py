@@ -10,8 +10,9 @@ from .. import ops, traits
 from ..errors import InvalidGraphError
 from ..graph import Graph
 from ..ops import resampling, strided  # noqa: F401  (They define the deferred ops.)
+from ..patterns import inner_graphs
 from ..registry import OPS
-from ..sizes import Symbolic
+from ..sizes.expressions import Symbolic, substitute
 from ..source import built_at, origin
 from ..value import Value, apply, results
 from ..verifier import verified
@@ -35,14 +36,10 @@ def bind_dims(graph: Graph, sizes: Mapping[str, int]) -> Graph:
 def with_sizes(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     """Infers each node's type anew, and so raises if the graph is not valid at these sizes."""
 
-    def bound(attr: Any) -> Any:
-        if isinstance(attr, Symbolic):
-            if missing := attr.names - sizes.keys():
-                raise InvalidGraphError(f"no size was given for the dimension '{min(missing)}'")
-            return attr.evaluate(sizes)
-        if isinstance(attr, tuple):
-            return getattr(attr, "_make", tuple)(map(bound, attr))
-        return bind_dims(attr, sizes) if isinstance(attr, Graph) else attr
+    def evaluate(number: Symbolic) -> Any:
+        if missing := number.names - sizes.keys():
+            raise InvalidGraphError(f"no size was given for the dimension '{min(missing)}'")
+        return number.evaluate(sizes)
 
     new: dict[Value, Value] = {}
     with built_at(None):
@@ -50,7 +47,8 @@ def with_sizes(graph: Graph, sizes: Mapping[str, int]) -> Graph:
             origin.source = node.source
             operands = [new[operand] for operand in node.operands]
             try:
-                attrs = {name: bound(attr) for name, attr in node.attrs.items()}
+                attrs = {name: substitute(attr, evaluate) for name, attr in node.attrs.items()}
+                attrs |= {name: bind_dims(x, sizes) for name, x in inner_graphs(node).items()}
             except (ArithmeticError, ValueError) as error:
                 raise InvalidGraphError(f"{error}, with {dict(sizes)}", node.source) from None
             new[node] = _rebuilt(node.op, operands, attrs)

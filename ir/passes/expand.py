@@ -10,8 +10,7 @@ from ..patterns import producer
 from ..registry import OPS
 from ..value import Value
 from . import batch_last
-from .dead_code import drop_dead_code
-from .pipeline import CLEAN_UP
+from .pipeline import CLEAN_UP, drop_dead_code
 from .rewrite import Rules, rewrite
 
 

@@ -9,6 +9,7 @@ from functools import reduce
 from .. import ops
 from ..fingerprint import attr_key
 from ..graph import Graph
+from ..patterns import is_matrix_product
 from ..source import built_at
 from ..value import Value, apply
 from .substitute import substitute, use_counts
@@ -18,12 +19,6 @@ _MAX_ROWS = 64
 _MIN_SUMMED_TERMS = 4
 
 
-def _is_matrix_product(node: Value) -> bool:
-    if node.op != "dot" or node.attrs["batch"][0] or len(node.attrs["contract"][0]) != 1:
-        return False
-    return all(operand.ndim == 2 for operand in node.operands)
-
-
 def merge_sibling_products(graph: Graph) -> Graph:
     """x1 W, x2 W, ... become slices of one product, as for a cell's inputs at all time steps."""
     # Depth counts the products on the longest path to a node. At equal depth they are independent.
@@ -31,7 +26,7 @@ def merge_sibling_products(graph: Graph) -> Graph:
     siblings: defaultdict[Hashable, list[Value]] = defaultdict(list)
     for node in graph.nodes:
         depth[node] = max((depth.get(x, 0) for x in node.operands), default=0) + (node.op == "dot")
-        if _is_matrix_product(node) and node.shape[0] <= _MAX_ROWS:
+        if is_matrix_product(node) and node.shape[0] <= _MAX_ROWS:
             siblings[depth[node], node.operands[1], attr_key(node)].append(node)
     replacements = {}
     for group in (group for group in siblings.values() if len(group) > 1):
@@ -47,7 +42,7 @@ def merge_sibling_products(graph: Graph) -> Graph:
 
 def _summed_axes(term: Value) -> Sequence[int]:
     """The summed axis of each operand of a small product or sum. Empty for any other value."""
-    if _is_matrix_product(term):
+    if is_matrix_product(term):
         axes = [axis for (axis,) in term.attrs["contract"]]
     elif term.op == "reduce" and term.attrs["kind"] == "sum" and len(term.attrs["axes"]) == 1:
         axes = term.attrs["axes"]

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-from ..graph import Graph
+from .. import ops
+from ..graph import Check, Graph
 from ..value import Value
 from . import algebra, constants, views
-from .dead_code import drop_dead_code
 from .rewrite import Rules, rewrite
 from .watch import after_pass
 
@@ -17,7 +18,7 @@ CLEAN_UP = Rules(views.rules, algebra.rules, constants.rules)
 
 
 class _Thread(threading.local):
-    simplifies = True
+    rules = CLEAN_UP
 
 
 _thread = _Thread()
@@ -28,17 +29,29 @@ def simplify(graph: Graph, fixed: Mapping[Value, Value] | None = None) -> Graph:
 
     `fixed` gives values for placeholders that the graph reads but does not declare.
     """
-    rules = CLEAN_UP if _thread.simplifies else Rules()
-    simplified = drop_dead_code(rewrite(graph, rules, fixed))
+    simplified = drop_dead_code(rewrite(graph, _thread.rules, fixed))
     # With placeholders left in it, `graph` does not show which state its updates read.
     return after_pass("simplify", simplified, None if fixed else graph)
+
+
+def drop_dead_code(graph: Graph) -> Graph:
+    """Drops writes that change nothing, and checks that cannot fail or that repeat another.
+
+    A graph only ever holds what its roots need, so the ops behind them go too.
+    """
+    checks: dict[Value, Check] = {}
+    for check in graph.checks:
+        if not ops.uniform_constant(check.passed):
+            checks.setdefault(check.passed, check)
+    updates = {state: new for state, new in graph.updates.items() if new is not state}
+    return replace(graph, updates=updates, checks=list(checks.values()))
 
 
 @contextlib.contextmanager
 def as_recorded() -> Iterator[None]:
     """Turns off the rules of `simplify` on this thread, to tell whether one causes a fault."""
-    outer, _thread.simplifies = _thread.simplifies, False
+    outer, _thread.rules = _thread.rules, Rules()
     try:
         yield
     finally:
-        _thread.simplifies = outer
+        _thread.rules = outer

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .. import ops, traits
+from ..patterns import is_matrix_product
 from ..value import Value, apply
 from .rewrite import Rules
 
@@ -23,9 +24,7 @@ def _move_repeated_scalar(node: Value) -> Value | None:
 @rules("reshape")
 def _merge_reshapes(node: Value) -> Value | None:
     (x,) = node.operands
-    if x.shape == node.shape:
-        return x
-    return ops.reshape(x.operands[0], node.shape) if x.op == "reshape" else None
+    return ops.reshape(x, node.shape) if x.op == "reshape" or x.shape == node.shape else None
 
 
 @rules("transpose")
@@ -162,7 +161,6 @@ def _fold_matrix_transpose(node: Value) -> Value | None:
 def _transposed_product(node: Value) -> Value | None:
     """(a b)' is b' a', which needs no pass over the result."""
     (x,) = node.operands
-    if x.op != "dot" or node.ndim != 2 or x.attrs["batch"][0]:
+    if not is_matrix_product(x):
         return None
-    (a, b), contract = x.operands, x.attrs["contract"]
-    return ops.dot(b, a, contract[::-1]) if a.ndim == b.ndim == 2 else None
+    return ops.dot(x.operands[1], x.operands[0], x.attrs["contract"][::-1])

@@ -32,7 +32,7 @@ def plan(graph: Graph, target: Target) -> Plan:
     position = {old: new for new, old in enumerate(order)}
     steps = [_step(bodies[i], closed[i], sorted(position[x] for x in after[i])) for i in order]
     planned = Plan(steps, draft.reader.constants, scratch_bytes)
-    if verifier.is_enabled():
+    if verifier.ENABLED:
         verify_plan(planned, graph, target.alignment)
     return planned
 

@@ -17,8 +17,7 @@ from ...ir.passes.rewrite import Rules
 from ...ir.registry import OPS
 from ...ir.types import Shape
 from ...ir.value import Value
-from .barrier import barrier
-from .primitives import lowers
+from .primitives import barrier, lowers
 
 # Up to this many taps, a pooling's expansion fuses into one loop with its neighbours.
 _MAX_EXPANDED_TAPS = 27

@@ -16,7 +16,7 @@ from ...ir.passes.substitute import substitute
 from ...ir.source import built_at
 from ...ir.types import DType
 from ...ir.value import Value, apply
-from .barrier import barrier
+from .primitives import barrier
 
 _MIN_COUNTERS = 2
 

@@ -1,14 +1,15 @@
-"""A prepared graph as a function that JAX can trace."""
+"""A prepared graph, with its branches and loops, as a function that JAX can trace."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-import jax
+from jax import Array, lax, named_scope
 
 from ...ir.graph import Graph
-from .primitives import LOWERINGS
+from .pipeline import prepare
+from .primitives import LOWERINGS, lowers
 from .quotients import exact_divide, sensitive_quotients
 
 NODE_SCOPE = "node"
@@ -23,8 +24,27 @@ def jax_function(graph: Graph) -> Callable[..., list[Any]]:
         exact = sensitive_quotients(graph.nodes)
         for position, node in enumerate(graph.nodes):
             lower = exact_divide if node in exact else LOWERINGS[node.op]
-            with jax.named_scope(f"{NODE_SCOPE}{position}"):
+            with named_scope(f"{NODE_SCOPE}{position}"):
                 arrays[node] = lower(*[arrays[x] for x in node.operands], **node.attrs)
         return [arrays[root] for root in graph.roots]
 
     return function
+
+
+def _inner_function(graph: Graph) -> Callable[..., list[Any]]:
+    return jax_function(prepare(graph, "xla"))
+
+
+@lowers("cond")
+def _cond(predicate: Array, *operands: Array, if_true: Graph, if_false: Graph) -> list[Array]:
+    return lax.cond(predicate, _inner_function(if_true), _inner_function(if_false), *operands)
+
+
+@lowers("while")
+def _while(*operands: Array, body: Graph) -> list[Array]:
+    step, count = _inner_function(body), len(body.outputs)
+    return lax.while_loop(
+        lambda carried: carried[0],
+        lambda carried: step(*carried, *operands[count:]),
+        list(operands[:count]),
+    )

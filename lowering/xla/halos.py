@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 
 from ...ir.graph import Graph
 from ...ir.passes import expand_composites
+from ...ir.passes.substitute import substitute
 from ...ir.patterns import inner_graphs
 from ...ir.registry import define
 from ...ir.source import built_at
@@ -38,19 +39,17 @@ def _filled_axes(node: Value) -> Shape:
 
 def keep_windows_whole(graph: Graph) -> Graph:
     """`graph` has its composites expanded. The result has to be traced under a mesh."""
-    new = {entry.value: entry.value for entry in graph.inputs}
+    replacements = {}
     for node in graph.nodes:
-        operands = [new[x] for x in node.operands]
         bodies = {
             name: keep_windows_whole(expand_composites(body, composites.is_claimed))
             for name, body in inner_graphs(node).items()
         }
         with built_at(node.source):
             if axes := _filled_axes(node):
-                operands[0] = apply("unsplit", operands[0], axes=axes)
-                new[node] = apply("unsplit", node.with_operands(tuple(operands)), axes=axes)
+                whole = apply("unsplit", node.operands[0], axes=axes)
+                filled = node.with_operands((whole, *node.operands[1:]))
+                replacements[node] = apply("unsplit", filled, axes=axes)
             elif bodies:
-                new[node] = apply(node.op, *operands, **{**node.attrs, **bodies})
-            else:
-                new[node] = node.with_operands(tuple(operands))
-    return graph.map_roots(new.__getitem__)
+                replacements[node] = apply(node.op, *node.operands, **node.attrs | bodies)
+    return substitute(graph, replacements)

@@ -13,11 +13,13 @@ from ...ir.passes.rewrite import Rules, rewrite
 from ...ir.value import Value
 from . import composites, products
 from .counters import vectorize_counters
-from .primitives import is_lowered
+from .halos import keep_windows_whole
+from .placement import keep_batch_split
+from .primitives import LOWERINGS
 from .stencils import store_stencil_stages
 from .update_order import order_updates_last
 
-FUSION_PASSES = {
+_FUSION_PASSES = {
     "store stencil stages": store_stencil_stages,
     "order updates last": order_updates_last,
     "vectorize counters": vectorize_counters,
@@ -25,13 +27,13 @@ FUSION_PASSES = {
 """These steer XLA's fusion and scheduling, on one device or on several."""
 
 
-def expand_for_xla(
+def _expand(
     graph: Graph, device: str, claimed: Callable[[Value], bool], rules: Rules | None = None
 ) -> Graph:
     """Expands composites, and raises for an op with no lowering, naming the user's `device`."""
     graph = expand_composites(graph, claimed, rules)
     for node in (*ops.foreign_nodes(graph.nodes), *graph.nodes):
-        if not is_lowered(node):
+        if node.op not in LOWERINGS:
             raise unsupported(node, device)
     return graph
 
@@ -40,10 +42,30 @@ def prepare(graph: Graph, device: str) -> Graph:
     """`device` is the user's name for the back end, for the error about an op with no lowering."""
     claimed, rules = composites.is_claimed, composites.rules
     passes = {
-        "expand composites": lambda graph: expand_for_xla(graph, device, claimed, rules),
+        "expand composites": lambda graph: _expand(graph, device, claimed, rules),
         "merge sibling products": merge_sibling_products,
         "merge summed products": merge_summed_products,
         "orient products": lambda graph: rewrite(graph, products.rules),
-        **FUSION_PASSES,
+        **_FUSION_PASSES,
+    }
+    return run_passes(graph, passes)
+
+
+def prepare_for_partitioner(graph: Graph, device: str, count: int) -> Graph:
+    """Like `prepare`, for a graph that XLA will split along its batch axis over `count` devices.
+
+    The partitioner follows that axis through a reshape only while it is the outermost of the axes
+    that are joined. So this leaves out the passes that bury it: convolutions as matrix products
+    with the batch last, and products joined across time.
+    """
+
+    def is_claimed(node: Value) -> bool:
+        return composites.is_float_convolution(node) or composites.is_claimed(node)
+
+    passes = {
+        "expand composites": lambda graph: _expand(graph, device, is_claimed),
+        **_FUSION_PASSES,
+        "keep windows whole": keep_windows_whole,
+        "keep the batch split": lambda graph: keep_batch_split(graph, count),
     }
     return run_passes(graph, passes)

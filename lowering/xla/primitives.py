@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from ...ir import ops, types
+from ...ir.registry import define
 from ...ir.types import DType, Shape
-from ...ir.value import Value
+from ...ir.value import Value, apply, results
 
 _SAME_NAME = (
     "neg floor ceil exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan tanh "
@@ -22,10 +23,6 @@ LOWERINGS: dict[str, Callable[..., Any]] = {name: getattr(lax, name) for name in
 
 def lowers(name: str) -> Callable[[Callable[..., Any]], None]:
     return lambda function: LOWERINGS.update({name: function})
-
-
-def is_lowered(node: Value) -> bool:
-    return node.op in LOWERINGS
 
 
 def _is_unsigned(x: Array) -> bool:
@@ -40,6 +37,8 @@ LOWERINGS |= {
     "round": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
     # XLA's float32 form loses digits near 1 and -1, which the gradient then magnifies.
     "erfinv": lambda x: lax.erf_inv(x.astype(np.float64)).astype(x.dtype),
+    "sinh": lambda x: _hyperbolic(x, is_odd=True),
+    "cosh": lambda x: _hyperbolic(x, is_odd=False),
     "not": lax.bitwise_not,
     "and": lax.bitwise_and,
     "or": lax.bitwise_or,
@@ -62,21 +61,15 @@ LOWERINGS |= {
 }
 
 
-def _hyperbolic(function: Callable[[Array], Array], is_odd: bool) -> Callable[[Array], Array]:
+def _hyperbolic(x: Array, is_odd: bool) -> Array:
     """`sinh` or `cosh`. XLA's own add log(1/2) to a large argument, and lose its last digits."""
-
-    def lower(x: Array) -> Array:
-        if not types.is_float(x.dtype):
-            return function(x)
-        half = lax.full_like(x, 0.5)
-        root = lax.exp(lax.abs(x) * half)
-        large = (lax.sign(x) * half if is_odd else half) * root * root
-        return lax.select(lax.abs(x) > 20, large, function(x))
-
-    return lower
-
-
-LOWERINGS |= {"sinh": _hyperbolic(lax.sinh, True), "cosh": _hyperbolic(lax.cosh, False)}
+    function = lax.sinh if is_odd else lax.cosh
+    if not types.is_float(x.dtype):
+        return function(x)
+    half = lax.full_like(x, 0.5)
+    root = lax.exp(lax.abs(x) * half)
+    large = (lax.sign(x) * half if is_odd else half) * root * root
+    return lax.select(lax.abs(x) > 20, large, function(x))
 
 
 @lowers("cast")
@@ -123,15 +116,6 @@ def _gather(x: Array, *indices: Array, axes: Shape) -> Array:
     return lax.gather(x, _index_vectors(indices), numbers, sizes, mode="clip")
 
 
-_SCATTERS: dict[str, Callable[..., Array]] = {
-    "set": lax.scatter,
-    "add": lax.scatter_add,
-    "mul": lax.scatter_mul,
-    "min": lax.scatter_min,
-    "max": lax.scatter_max,
-}
-
-
 @lowers("scatter")
 def _scatter(x: Array, updates: Array, *indices: Array, axes: Shape, combine: str) -> Array:
     numbers = lax.ScatterDimensionNumbers(_kept_axes(x, indices), tuple(sorted(axes)), axes)
@@ -143,7 +127,8 @@ def _scatter(x: Array, updates: Array, *indices: Array, axes: Shape, combine: st
         lax.clamp(np.int64(0), index, np.int64(x.shape[axis] - 1)).astype(dtype)
         for index, axis in zip(indices, axes, strict=True)
     )
-    return _SCATTERS[combine](x, _index_vectors(inside), updates, numbers, mode="promise_in_bounds")
+    scatter = lax.scatter if combine == "set" else getattr(lax, f"scatter_{combine}")
+    return scatter(x, _index_vectors(inside), updates, numbers, mode="promise_in_bounds")
 
 
 @lowers("in_range")
@@ -168,3 +153,12 @@ def _argsort(x: Array, *, axis: int) -> Array:
 def _dot(a: Array, b: Array, *, contract: ops.AxisPairs, batch: ops.AxisPairs) -> Array:
     # HIGHEST keeps a GPU from multiplying float32 as TF32.
     return lax.dot_general(a, b, (contract, batch), lax.Precision.HIGHEST, types.widened(a.dtype))
+
+
+define("barrier", lambda *operands: list(operands), lambda *operands: operands)
+LOWERINGS["barrier"] = lambda *operands: lax.optimization_barrier(operands)
+
+
+def barrier(*values: Value) -> tuple[Value, ...]:
+    """An identity that XLA does not rewrite or fuse across. Its results wait for all operands."""
+    return results(apply("barrier", *values))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from ...ir.graph import Graph
 from ...ir.passes.substitute import substitute, use_counts
 from ...ir.value import Value
-from .barrier import barrier
+from .primitives import barrier
 
 _SHIFTS = ("slice", "pad", "reverse")
 _NEVER_FUSED = ("dot", "conv", "barrier")

@@ -11,8 +11,8 @@ from dataclasses import replace
 from ...ir import traits
 from ...ir.graph import Graph
 from ...ir.value import Value
-from .barrier import barrier
 from .packing import is_small
+from .primitives import barrier
 
 
 def _fuses(node: Value) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...ir.graph import Graph
-from ...lowering.xla.partitioned import prepare_for_partitioner
+from ...lowering.xla.pipeline import prepare_for_partitioner
 from ..backend import Backend, Executable
 from ..backends.flex import around_foreign_ops, with_fallbacks
 from .cluster import Cluster

@@ -92,13 +92,13 @@ def test_a_broken_rule_of_a_back_end_is_blamed_when_a_step_is_compiled(monkeypat
 
 
 def test_nothing_is_verified_when_the_switch_is_off(monkeypatch):
-    monkeypatch.setattr(verifier, "_ENABLED", False)
+    monkeypatch.setattr(verifier, "ENABLED", False)
     monkeypatch.setattr(verifier, "verify", pytest.fail)
     run_passes(STEP, {"culprit": widen_exp, "last": lambda graph: rewrite(graph, Rules())})
 
 
 def test_the_switch_is_off_by_default_and_on_in_the_processes_that_tests_start():
-    command = [sys.executable, "-c", "import wholestep.ir.verifier as v; print(v.is_enabled())"]
+    command = [sys.executable, "-c", "import wholestep.ir.verifier as v; print(v.ENABLED)"]
     plain = {name: value for name, value in os.environ.items() if name != "WHOLESTEP_VERIFY"}
     assert subprocess.check_output(command, text=True) == "True\n"
     assert subprocess.check_output(command, text=True, env=plain) == "False\n"

@@ -90,8 +90,8 @@ def test_a_broken_plan_is_refused(problem):
 def test_the_planner_verifies_only_under_the_switch(monkeypatch):
     plan_memory = planner.plan_memory
     monkeypatch.setattr(planner, "plan_memory", lambda *arguments: plan_memory(*arguments) - 1)
-    monkeypatch.setattr(verifier, "is_enabled", lambda: False)
+    monkeypatch.setattr(verifier, "ENABLED", False)
     graph_and_plan()
-    monkeypatch.setattr(verifier, "is_enabled", lambda: True)
+    monkeypatch.setattr(verifier, "ENABLED", True)
     with pytest.raises(InvalidGraphError, match="outside scratch"):
         graph_and_plan()
