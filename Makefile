@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding bench-startup
-.PHONY: strain conformance fuzz fuzz-files fuzz-sizes test-long test-browser
+.PHONY: bench-revision strain conformance fuzz fuzz-files fuzz-sizes test-long test-browser
 .PHONY: gpu-check gpu-plan gpu-compile test-triton
 
 # pip compiles nothing below, so Python has to keep the bytecode of what it imports.
@@ -33,13 +33,14 @@ demo: .venv/.base
 test: .venv/.dev
 	$(BIN)/python -m pytest -q -n 2
 
-# mypy cannot see through the editable install's folder mapping, so it checks a copy.
+# mypy and import-linter cannot see through the editable install's folder mapping, so they check a copy.
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/lib build/types
 	$(BIN)/python -m pip install --quiet --no-deps --target build/types .
 	MYPYPATH=build/types $(BIN)/mypy -p wholestep
+	PYTHONPATH=build/types $(BIN)/lint-imports --no-cache
 
 format: .venv/.dev
 	$(BIN)/ruff check --fix .
@@ -51,6 +52,10 @@ bench: .venv/.bench
 
 bench-docs: .venv/.bench
 	$(BIN)/python benchmarks/report.py --write-docs
+
+# ARGS names a git revision, and then any workloads.
+bench-revision: .venv/.dev
+	$(BIN)/python benchmarks/compare_revisions.py $(ARGS)
 
 bench-autograd: .venv/.dev
 	$(BIN)/python benchmarks/autograd.py $(ARGS)
