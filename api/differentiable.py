@@ -11,8 +11,8 @@ from .capture.autodiff.captured import DifferentiableGraph
 from .capture.autodiff.node import Link
 from .capture.autodiff.programs import BackwardPrograms
 from .capture.binding.captured import CapturedGraph
-from .capture.binding.executable import Executable
 from .ir.graph import Graph
+from .ir.program.environment import Executable
 from .ir.program.tensors import TensorRecipe
 from .runtime.call.lock import call_lock
 

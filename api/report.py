@@ -73,5 +73,5 @@ def _report(
         list(owner.compiler.fallbacks),
         None if device is None else device.name,
         ir,
-        [Profile(x.graph, x, device) for x in executables if device is not None],
+        [Profile(x.graph, x.inner, device) for x in executables if device is not None],
     )

@@ -1,45 +1,46 @@
-"""The layers import only downward, and the frameworks load only when they are needed."""
+"""The shape of the source tree, and that frameworks load only when they are needed.
+
+Which layer may import which is held by import-linter, in `make lint`.
+"""
 
 import ast
+import collections
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+import networkx
 from setuptools.dist import Distribution
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ("ir", "capture", "lowering", "runtime")
-FRAMEWORKS = {"torch", "jax", "jaxlib", "triton", "llvmlite"}
-ALLOWED = {
-    "ir": {"ir"},
-    "capture": {"capture", "ir", "torch"},
-    "lowering": {"lowering", "ir", "jax", "jaxlib", "triton", "llvmlite"},
-    "runtime": {"runtime", "ir", "lowering", *FRAMEWORKS},
-}
+SOURCE = [path for layer in ("api", *LAYERS) for path in (ROOT / layer).rglob("*.py")]
 
 
-def imported_by(path):
-    """The layers and frameworks that a file imports."""
-    package = ["wholestep", *path.relative_to(ROOT).parts[:-1]]
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.split(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield node.module.split(".")[0]
-        elif isinstance(node, ast.ImportFrom):
-            parent = package[: len(package) - node.level + 1]
-            for alias in node.names:
-                target = [*parent, *filter(None, (node.module or "").split(".")), alias.name]
-                yield target[1] if target[1] in LAYERS else "wholestep"
+def package_of(path):
+    return ".".join(["wholestep", *path.parent.relative_to(ROOT).parts]).replace(".api", "")
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_a_layer_imports_only_what_the_architecture_allows(layer):
-    watched = {*LAYERS, *FRAMEWORKS, "wholestep"}
-    found = {(p.name, name) for p in (ROOT / layer).rglob("*.py") for name in imported_by(p)}
-    assert layer in {name for _, name in found}
-    assert {pair for pair in found if pair[1] in watched - ALLOWED[layer]} == set()
+def test_no_import_circle_has_more_than_three_files():
+    """import-linter does not see one that passes through an `__init__.py`."""
+    files = {f"{package_of(x)}.{x.stem}".removesuffix(".__init__"): x for x in SOURCE}
+    imports = networkx.DiGraph()
+    for module, path in files.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                name = "." * node.level + (node.module or "")
+                parent = importlib.util.resolve_name(name, package_of(path))
+                targets = (f"{parent}.{alias.name}" for alias in node.names)
+                imports.add_edges_from((module, x if x in files else parent) for x in targets)
+    assert imports.has_edge("wholestep.compiled", "wholestep.runtime.call.caller")
+    assert [x for x in networkx.strongly_connected_components(imports) if len(x) > 3] == []
+
+
+def test_only_the_tables_of_rules_and_ops_have_more_than_twenty_files():
+    counts = collections.Counter(map(package_of, SOURCE))
+    crowded = {package for package, count in counts.items() if count > 20}
+    assert crowded <= {"wholestep.capture.rules", "wholestep.ir.ops"}
 
 
 def test_every_source_folder_is_packaged(monkeypatch):
@@ -47,11 +48,7 @@ def test_every_source_folder_is_packaged(monkeypatch):
     distribution = Distribution()
     distribution.parse_config_files()
     distribution.set_defaults()
-    folders = {p.parent for layer in ("api", *LAYERS) for p in (ROOT / layer).rglob("*.py")}
-    names = {
-        ".".join(["wholestep", *p.relative_to(ROOT).parts]).replace(".api", "") for p in folders
-    }
-    assert names == set(distribution.packages)
+    assert set(map(package_of, SOURCE)) == set(distribution.packages)
 
 
 def test_frameworks_load_on_demand_and_keep_their_settings():

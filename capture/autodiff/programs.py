@@ -11,9 +11,9 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.graph import Graph
 from ...ir.passes import simplify
+from ...ir.program.environment import Executable
 from ...ir.types import Shape
 from ...ir.value import ancestors
-from ..binding.executable import Executable
 from .captured import BackwardPass
 
 _PROGRAMS_KEPT = 32

@@ -8,14 +8,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ...ir.program.environment import Run
+from ...ir.program.environment import Executable, Run
 from ...ir.program.guards import MismatchError
 from ...ir.program.origins import Origin
 from ...ir.program.signature import ArgumentMismatchError, difference
 from .. import internals
 from .arguments import Arguments, Gathered
 from .captured import CapturedGraph
-from .executable import Executable
 from .optimizers import optimizer_guards
 from .results import tensor_builder
 from .state_cache import StateCache

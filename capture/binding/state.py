@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...ir.program.effects import Store
+from ...ir.program.environment import Executable
 from ...ir.program.guards import Guard, MismatchError
 from ...ir.program.origins import Entry, GradOf, IsFirstStep, NumberOrigin, OptimizerNumber
 from ...ir.program.program import Program
@@ -20,7 +21,6 @@ from ...ir.program.tensors import TensorInput
 from ...ir.types import FLOAT64
 from .. import internals
 from .aliasing import Located, SpanIndex, extent_of, overlaps, span_of
-from .executable import Executable
 from .guards import form_of, require_metadata
 from .optimizers import OptimizerGuard, optimizer_guards
 from .slots import Unchanged

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ...ir.program.environment import Executable
 from ...ir.program.origins import GradOf
 from ...ir.program.program import Program
-from .executable import Executable
 from .gradient_buffers import GradientBuffer, GradientMemory
 from .optimizers import optimizer_guards
 from .state import BoundState, ResolvedState, StateLayout

@@ -8,12 +8,25 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
+from ..types import Shape
 from .effects import Call
 from .guards import Guard
 from .origins import Origin
 
 Run: TypeAlias = Callable[[Sequence[Any], Sequence[float]], list[Any]]
 """Compiled code that is bound to its state. It takes arguments and numbers, and gives outputs."""
+
+
+class BoundExecutable(Protocol):
+    def run(self, arguments: Sequence[Any], numbers: Sequence[float]) -> list[Any]: ...
+
+    def wants_rebinding(self) -> bool: ...
+
+
+class Executable(Protocol):
+    """As much of `runtime/backend.py` as an environment needs. `capture` may not import that."""
+
+    def bind(self, state: Sequence[Any], orders: Sequence[Shape | None]) -> BoundExecutable: ...
 
 
 class Transaction(Protocol):
@@ -43,17 +56,12 @@ class Transaction(Protocol):
 class Environment(Protocol):
     """The state of one compiled program."""
 
-    @property
-    def structure(self) -> object:
-        """That of the calls that it serves."""
-
-    @property
-    def guards(self) -> Sequence[Guard]:
-        """Equivalent to the program's, and perhaps faster to check."""
-
-    @property
-    def is_interruptible(self) -> bool:
-        """Whether a call changes nothing, so that Ctrl-C may end it anywhere."""
+    structure: Any
+    """That of the calls that it serves."""
+    guards: Sequence[Guard]
+    """Equivalent to the program's, and perhaps faster to check."""
+    is_interruptible: bool
+    """Whether a call changes nothing, so that Ctrl-C may end it anywhere."""
 
     def admit(self, call: Any) -> Call:
         """The call with all its tensors, or MismatchError if it does not fit the signature."""

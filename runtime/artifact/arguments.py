@@ -10,7 +10,8 @@ import numpy as np
 
 from ...ir.errors import GuardError
 from ...ir.program.tensors import TensorInput
-from .conversion import from_array, from_tensor, is_tensor, shares_memory, to_array
+from ..arrays import to_array
+from .conversion import from_array, from_tensor, is_tensor, shares_memory
 from .signature import Given, mismatch
 from .state import SavedState
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,31 +10,28 @@ from ...ir.program.environment import Run
 from ...ir.program.guards import MismatchError
 from ...ir.program.origins import Origin, Saved, Seed
 from ...ir.program.program import Program
+from ..arrays import to_array
 from ..call.checked import CheckedExecutable
 from .arguments import ArrayArguments
-from .conversion import to_array, to_tensor, write_back
-from .state import SavedState, number_of
+from .conversion import to_tensor, write_back
+from .state import SavedState, Seeds, number_of
 
 
 class FileArrays:
     def __init__(self, program: Program, executable: CheckedExecutable, state: SavedState) -> None:
-        self.program, self.state, self._executable = program, state, executable
+        self.program, self.state = program, state
         self.structure = [x.metadata.shape for x in program.tensors if x.per_call]
         self.guards = program.guards
-        self.draws = any(isinstance(number, Seed) for number in program.numbers)
-        self.is_interruptible = not (program.graph.updates or program.write_backs or self.draws)
-        self._state_names = [x.name for x in program.tensors if not x.per_call]
+        draws = any(isinstance(number, Seed) for number in program.numbers)
+        self.is_interruptible = not (program.graph.updates or program.write_backs or draws)
+        names = [x.name for x in program.tensors if not x.per_call]
+        self._bind = functools.partial(state.tensors.bind, executable, names)
+        self._run, self._moves = self._bind(), state.tensors.moves
         self._hyperparameters: object = None
-        self._numbers: list[float] = []
-        self._bind()
-
-    def _bind(self) -> None:
-        self._run = self.state.tensors.bind(self._executable, self._state_names)
-        self._moves = self.state.tensors.moves
 
     def bound(self) -> Run:
         if self._moves != self.state.tensors.moves:
-            self._bind()
+            self._run, self._moves = self._bind(), self.state.tensors.moves
         return self._run
 
     def numbers(self) -> list[float]:
@@ -58,11 +56,10 @@ class FileArrays:
 
 
 class _Transaction:
-    def __init__(self, arrays: FileArrays, call: ArrayArguments) -> None:
-        self._arrays, self._call = arrays, call
+    _drawn_from: Seeds | None = None
 
-    def numbers(self) -> list[float]:
-        return self._arrays.numbers()
+    def __init__(self, arrays: FileArrays, call: ArrayArguments) -> None:
+        self._arrays, self._call, self.numbers = arrays, call, arrays.numbers
 
     def read(self, origin: Origin) -> Any:
         assert isinstance(origin, Saved)
@@ -72,15 +69,16 @@ class _Transaction:
         return self._arrays.bound(), self._call.tensors
 
     def draw_seed(self) -> int:
-        assert self._arrays.state.seeds is not None
-        return self._arrays.state.seeds.next
+        self._drawn_from = self._arrays.state.seeds
+        assert self._drawn_from is not None
+        return self._drawn_from.next
 
     def commit(self, outputs: list[Any]) -> Sequence[Any]:
-        arrays, call = self._arrays, self._call
-        if arrays.draws and arrays.state.seeds is not None:
-            arrays.state.seeds.advance()
+        call = self._call
+        if self._drawn_from is not None:
+            self._drawn_from.advance()
         call.outputs = built = [*map(to_tensor if call.wants_tensors else to_array, outputs)]
-        for argument, output in arrays.program.write_backs:
+        for argument, output in self._arrays.program.write_backs:
             write_back(call.given[argument], built[output])
         return built
 

@@ -20,7 +20,7 @@ from ...ir.program.program import Program, invalid_sizes_refused
 from ...ir.sizes import bind
 from ...ir.sizes.dimensions import choose, describe
 from ...ir.types import Array, Shape
-from ..arrays import new_tensor
+from ..arrays import new_tensor, to_array
 from ..cache.compiler import Compiler
 from ..cache.versions import code_key, code_version
 from ..call.caller import Caller
@@ -28,7 +28,6 @@ from ..call.lock import call_lock
 from ..call.variants import Variants
 from ..devices import Device
 from .arguments import ArrayArguments, not_one_tensor
-from .conversion import to_array
 from .environment import FileArrays
 from .file import Artifact, Code, faults_reported
 from .signature import Given, SignatureMatcher
@@ -180,7 +179,7 @@ class LoadedProgram:
         if self.variants.callers and (version := code_version(self.device.backend)) is not None:
             for executable in (caller.executable for caller in reversed(self.variants.callers)):
                 key = code_key(fingerprint(executable.graph), version)
-                if (key, version) not in code and (data := executable.serialize()):
+                if (key, version) not in code and (data := executable.inner.serialize()):
                     code[key, version] = Code(self.device.name, version, key, data)
         return contents, list(code.values())
 

@@ -11,10 +11,11 @@ from ...ir.errors import DeviceError, GuardError
 from ...ir.program.environment import Run
 from ...ir.program.file_form.contents import Contents
 from ...ir.types import FLOAT64, Array, DType
+from ..arrays import to_array
 from ..backend import Executable
 from ..call.checked import CheckedExecutable
 from ..devices import Device
-from .conversion import to_array, to_tensor
+from .conversion import to_tensor
 
 
 class SavedState:
@@ -43,7 +44,7 @@ class Tensors:
         state = [self._held.pop(name) for name in names]
         addresses = [array.ctypes.data for array in state]
         try:
-            executable.move_arrays(state)
+            executable.inner.move_arrays(state)
         finally:
             self._held.update(zip(names, state, strict=True))
             self.moves += addresses != [array.ctypes.data for array in state]
@@ -64,7 +65,7 @@ class Tensors:
                 f"argument {name} with .to('{self.place}'), or load the program on another device."
             )
 
-    def _bind_tensors(self, executable: Executable, names: Sequence[str]) -> Run:
+    def _bind_tensors(self, executable: CheckedExecutable, names: Sequence[str]) -> Run:
         place = self.place
         for name in names:
             self._held[name] = to_tensor(self._held[name]).to(place)

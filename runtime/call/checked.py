@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from ...ir.graph import Graph
 from ...ir.passes.checks import ALL_PASSED, gate_on_checks, split_checks
+from ...ir.program.environment import Run
 from ...ir.types import Array, Shape
-from ..backend import ArrayCall, BoundExecutable, Executable, Launch
+from ..backend import BoundExecutable, Executable
 from .host_checks import HostChecks
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-_Run = Callable[[Sequence[Any], Sequence[float]], list[Any]]
 
 
 def without_checks(graph: Graph) -> Graph:
@@ -26,27 +25,27 @@ def _gated(graph: Graph) -> Graph:
     return gate_on_checks(graph) if graph.checks else graph
 
 
-class CheckedExecutable(Executable):
+class CheckedExecutable:
+    """`inner` is the back end's code for `graph`, in which the checks are ordinary values."""
+
     def __init__(self, graph: Graph, compile: Callable[[Graph], Executable]) -> None:
         on_host, rest = split_checks(graph)
         self._host_checks = HostChecks(on_host, graph) if on_host else None
-        self.gated_checks = rest.checks
+        self._gated_checks = rest.checks
         self.graph = _gated(rest)
-        self.inner = inner = compile(self.graph)
-        self.fallbacks, self.device_count = inner.fallbacks, inner.device_count
-        self.scratch_bytes = inner.scratch_bytes
+        self.inner = compile(self.graph)
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
         inner = self.inner.bind(state, orders)
-        if self._host_checks is None and not self.gated_checks:
+        if self._host_checks is None and not self._gated_checks:
             return inner
         return _Checked(self._checked(inner.run, state, orders), inner)
 
-    def bind_arrays(self, state: Sequence[Array]) -> ArrayCall:
+    def bind_arrays(self, state: Sequence[Array]) -> Run:
         return self._checked(self.inner.bind_arrays(state), state, [None] * len(state))
 
-    def _checked(self, run: _Run, state: Sequence[Any], orders: Sequence[Shape | None]) -> _Run:
-        host_checks, gated_checks = self._host_checks, self.gated_checks
+    def _checked(self, run: Run, state: Sequence[Any], orders: Sequence[Shape | None]) -> Run:
+        host_checks, gated_checks = self._host_checks, self._gated_checks
 
         def checked(arguments: Sequence[Any], numbers: Sequence[float]) -> list[Any]:
             if host_checks is not None:
@@ -58,25 +57,9 @@ class CheckedExecutable(Executable):
 
         return checked
 
-    def move_arrays(self, state: list[Array]) -> None:
-        self.inner.move_arrays(state)
-
-    @property
-    def launches(self) -> Sequence[Launch]:  # type: ignore[override]
-        return self.inner.launches
-
-    def listing(self) -> str:
-        return self.inner.listing()
-
-    def time_launches(self) -> list[float] | None:
-        return self.inner.time_launches()
-
-    def serialize(self) -> bytes | None:
-        return self.inner.serialize()
-
 
 class _Checked(BoundExecutable):
-    def __init__(self, run: _Run, inner: BoundExecutable) -> None:
+    def __init__(self, run: Run, inner: BoundExecutable) -> None:
         self._run, self._inner = run, inner
 
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:

@@ -22,7 +22,7 @@ MAX_RANK = 32
 MAX_TENSOR_BYTES = 1 << 40
 # An attribute may be spelled into generated code, so it is a word and nothing else.
 _WORD = re.compile(r"\w{0,64}", re.ASCII)
-_NEVER_STORED = ("input", "foreign")
+_NEVER_STORED = ("input", "foreign", "host_call")
 
 
 class _StoredSource(Source):

@@ -163,6 +163,7 @@ def test_other_files_are_named_for_what_they_are(path, tmp_path):
         ('["float32",3]', '["object",3]', "element type is unknown"),
         ('["mul"', '["teleport"', "the op 'teleport', which this release.*Upgrade wholestep.$"),
         ('["mul"', '["foreign"', "the op 'foreign'"),
+        ('["mul"', '["host_call"', "the op 'host_call', which no file may hold"),
         ('["mul",[0,1]', '["mul",[0,-1]', "index is out of range"),
         ('["mul"', '["lt"', "is declared as"),
         ('{"shape":[3]}', '{"shape":"3); import os"}', "not a plain word"),

@@ -1,4 +1,4 @@
-"""Capture reaches torch's private names only through `internals.py`."""
+"""No file uses another's private names, and only `internals.py` uses those of a framework."""
 
 import ast
 import re
@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 
-CAPTURE = Path(__file__).parents[2] / "capture"
+ROOT = Path(__file__).parents[1]
+FRAMEWORK = re.compile(r"\b(torch|jax|jaxlib|triton)\b")
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
-STANDARD_LIBRARY = {"_replace", "_make", "_fields", "_getframe"}
-# Prefixes of ATen ops, suffixes of Python's opcodes, and an attribute of our own.
+STANDARD_LIBRARY = {"_replace", "_make", "_fields", "_asdict", "_getframe", "_at_fork_reinit"}
+# Names and prefixes of ATen ops, suffixes of Python's opcodes, and attributes that we set ourselves.
 STRINGS = {"_foreach_", "_linear_cross_entropy_batch_chunked", "_GLOBAL", "_NAME"}
-STRINGS |= {"_wholestep_padding"}
+STRINGS |= {f"_upsample_{mode}2d_aa" for mode in ("bilinear", "bicubic", "lanczos")}
+STRINGS |= {"_wholestep_padding", "_wholestep_call"}
 
 
 def private_names(source):
@@ -28,7 +30,7 @@ def private_names(source):
                 own.add(node.attr)
             elif owner != "aten":
                 used.add(node.attr)
-        elif isinstance(node, ast.Import | ast.ImportFrom) and "torch" in ast.unparse(node):
+        elif isinstance(node, ast.Import | ast.ImportFrom) and FRAMEWORK.search(ast.unparse(node)):
             used.update(re.findall(r"\w+", ast.unparse(node)))
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             used.update(node.value.split("."))
@@ -39,14 +41,20 @@ def private_names(source):
 
 @pytest.mark.parametrize(
     "source",
-    ["torch._C.f()", "x._version", "getattr(x, '_base')", "from torch._ops import OpOverload"],
+    [
+        "torch._C.f()",
+        "x._version",
+        "getattr(x, '_base')",
+        "from torch._ops import OpOverload",
+        "import jax._src",
+    ],
 )
 def test_each_way_of_using_a_private_name_is_found(source):
     assert len(private_names(source)) == 1
 
 
-def test_only_internals_uses_private_names():
-    paths = set(CAPTURE.rglob("*.py")) - set(CAPTURE.glob("binding/*.py"))
+@pytest.mark.parametrize("layer", ["api", "capture", "ir", "lowering", "runtime"])
+def test_only_internals_uses_private_names(layer):
+    paths = [path for path in (ROOT / layer).rglob("*.py") if path.name != "internals.py"]
     found = {path: private_names(path.read_text()) for path in paths}
-    assert found.pop(CAPTURE / "internals.py")
-    assert {str(path): names for path, names in found.items() if names} == {}
+    assert found and {str(path): names for path, names in found.items() if names} == {}
