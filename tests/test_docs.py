@@ -68,6 +68,16 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_source_files_that_a_page_names_exist(page):
+    """A table may give them relative to a folder, so any path that ends in the name will do."""
+    folders = ("api", "capture", "ir", "lowering", "runtime", "tests", "benchmarks", "examples")
+    paths = [x for folder in folders for x in (ROOT / folder, *(ROOT / folder).rglob("*"))]
+    known = [f"{x.as_posix()}{'/' * x.is_dir()}" for x in paths]
+    named = re.findall(r"`((?:\w+/)+(?:\w+\.py)?)`", prose(page))
+    assert [name for name in named if not any(x.endswith(f"/{name}") for x in known)] == []
+
+
 def test_the_reference_has_every_public_name_option_and_command():
     reference = (ROOT / "docs" / "api.md").read_text()
     wanted = [f"ws.{name}" for name in ws.__all__] + [f"wholestep {name}" for name in COMMANDS]
