@@ -52,6 +52,11 @@ class Table:
     partial: bool = False
     """Only the names in `before` are watched."""
 
+    @property
+    def owner(self) -> Any:
+        """The object that other objects refer to: the holder, or else the container itself."""
+        return self.container if self.holder is None else self.holder
+
     def slot(self, key: Any) -> Slot:
         if isinstance(self.container, types.CellType):
             return Slot(self.container, key, self.label)

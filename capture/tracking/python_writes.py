@@ -41,7 +41,7 @@ class Rebinding:
 
 
 class PythonWrites:
-    """Build it before the objects are restored, and call `guard` after."""
+    """Build it before the objects are restored, and call `guards` after."""
 
     def __init__(
         self, memory: TensorMemory, trackers: Trackers, boundary: Container[int] | None
@@ -127,7 +127,9 @@ class PythonWrites:
         watcher = self._watcher
         for slot in watcher.also_read:
             yield from keeps_value(slot)
-        targets = [*map(id, used), *watcher.modules]
+        # A replayed write goes to the object that capture saw, so that must stay in its place too.
+        written = (change.table.owner for change in self.rebindings)
+        targets = [*map(id, used), *map(id, written), *watcher.modules]
         relevant = _reachable(targets, lambda x: (id(y) for y, _, _ in watcher.parents.get(x, ())))
         for table in watcher.tables:
             in_used_module = table.module is not None and id(table.module) in watcher.modules
@@ -210,8 +212,7 @@ class PythonWrites:
         if table.is_argument and table.module is None:
             every = holder is None or not self._watcher.is_users(type(holder).__module__)
             return [key for key in before if every or key in mentioned]
-        owner = table.container if holder is None else holder
-        if table.module is not None and id(owner) in self._read_by_modules:
+        if table.module is not None and id(table.owner) in self._read_by_modules:
             return [key for key, x in before.items() if key in mentioned and isinstance(x, ATOMS)]
         if self._watcher.is_users_own(table):
             return [

@@ -299,3 +299,37 @@ def test_a_global_number_is_fixed_at_capture():
     f(torch.ones(1))
     factor = 3
     assert f(torch.ones(1)).item() == 2
+
+
+class Holder:
+    def __init__(self):
+        self.total = torch.zeros(2)
+
+
+@pytest.mark.parametrize(
+    ("make", "key"),
+    [(lambda: {"total": torch.zeros(2)}, "total"), (lambda: [torch.zeros(2)], 0), (Holder, None)],
+)
+@pytest.mark.parametrize("reads", [True, False])
+def test_replacing_the_object_that_the_step_writes_to_is_seen(make, key, reads):
+    def story(wrap):
+        holder = make()
+
+        def get(holder):
+            return holder.total if key is None else holder[key]
+
+        @wrap
+        def step(x):
+            new = get(holder) + x if reads else x * 2
+            if key is None:
+                holder.total = new
+            else:
+                holder[key] = new
+
+        for _ in range(2):
+            old, holder = holder, make()
+            for size in (1.0, 2.0):
+                step(torch.full((2,), size))
+                yield get(holder), get(old)
+
+    assert_same_story(story, "ndarray", captures=2)
