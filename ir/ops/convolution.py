@@ -17,7 +17,7 @@ from ..types import Shape, TensorType, widened
 from ..value import Value, apply
 from .contraction import matmul
 from .elementwise import add, cast, mul
-from .movement import along, move_axis, narrow, reshape, stack
+from .movement import along, move_axis, narrow, reshape, slice_at, stack
 from .reduction import reduce_sum
 from .window import Window as Window
 
@@ -99,7 +99,7 @@ def _input_grad(grad: Value, weight: Value, *, shape: Shape, window: Window, gro
     patches = _product(_filters(weight, groups), _rows(grad, groups), transpose_a=True)
     count, image = math.prod(window.size), (*grad.shape[2:], shape[0])
     patches = reshape(patches, (shape[1], count, *image))
-    taps = [reshape(narrow(patches, 1, tap, 1), (shape[1], *image)) for tap in range(count)]
+    taps = [slice_at(patches, 1, tap) for tap in range(count)]
     return move_axis(window.spread(taps, 1, shape[2:]), -1, 0)
 
 

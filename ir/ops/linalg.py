@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..registry import OPS, define, require
+from ..registry import define, require
 from ..types import COMPLEX64, INT32, Array, DType, Shape, TensorType, real_dtype
 from ..value import Value, apply, broadcast, results
 from .creation import full_like, iota
@@ -123,13 +123,13 @@ def _reflector_product(packed: Array, scales: Array) -> Array:
     return product
 
 
-def _or_nans(op: str, factor: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a NumPy routine to give NaNs, where it would raise, for a matrix that is not finite."""
+def _define_by_numpy(op: str, infer: Callable[..., Any], factor: Callable[..., Any]) -> None:
+    """The op gives NaNs, where NumPy's routine would raise, for a matrix that is not finite."""
 
     def evaluate(a: Array, **attrs: Any) -> Any:
         finite = np.asarray(np.isfinite(a).all((-2, -1)))
         parts = factor(np.where(finite[..., None, None], a, 0), **attrs)
-        types = OPS[op].infer(TensorType(a.dtype, a.shape), **attrs)
+        types = infer(TensorType(a.dtype, a.shape), **attrs)
 
         def typed(part: Array, wanted: TensorType) -> Array:
             kept = finite.reshape(finite.shape + (1,) * (part.ndim - finite.ndim))
@@ -137,7 +137,7 @@ def _or_nans(op: str, factor: Callable[..., Any]) -> Callable[..., Any]:
 
         return tuple(map(typed, parts, types)) if isinstance(types, list) else typed(parts, types)
 
-    return evaluate
+    define(op, infer, evaluate)
 
 
 def _matrix_exp(a: Array) -> Array:
@@ -158,18 +158,10 @@ define("lu", lambda a: [a, _per_diagonal(a, INT32)], _lu)
 define("row_order", lambda swaps, *, rows: TensorType(INT32, (*swaps.shape[:-1], rows)), _row_order)
 define("reflectors", lambda a: [a, _per_diagonal(a, a.dtype)], _reflectors)
 define("reflector_product", _infer_reflector_product, _reflector_product)
-define(
-    "eigh",
-    lambda a: [_per_diagonal(a, real_dtype(a.dtype), True), a],
-    _or_nans("eigh", np.linalg.eigh),
-)
-define("eig", _infer_eig, _or_nans("eig", np.linalg.eig))
-define("svd", _infer_svd, _or_nans("svd", lambda a, complete: np.linalg.svd(a, complete)))
-define(
-    "singular_values",
-    lambda a: _per_diagonal(a, real_dtype(a.dtype)),
-    _or_nans("singular_values", np.linalg.svdvals),
-)
+_define_by_numpy("eigh", lambda a: [_per_diagonal(a, real_dtype(a.dtype), True), a], np.linalg.eigh)
+_define_by_numpy("eig", _infer_eig, np.linalg.eig)
+_define_by_numpy("svd", _infer_svd, lambda a, complete: np.linalg.svd(a, complete))
+_define_by_numpy("singular_values", lambda a: _infer_svd(a, complete=False)[1], np.linalg.svdvals)
 define("matrix_exp", _infer_square, _matrix_exp)
 
 

@@ -128,6 +128,10 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
     return transpose(x, order)
 
 
+def flatten(x: Value) -> Value:
+    return reshape(x, (x.size,))
+
+
 def unsqueeze(x: Value, axis: int) -> Value:
     axis %= x.ndim + 1
     return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
@@ -165,6 +169,11 @@ def narrow(x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:
     return slice_region(x, region)
 
 
+def slice_at(x: Value, axis: int, index: int) -> Value:
+    """The elements at `index` along `axis`, without that axis."""
+    return reshape(narrow(x, axis, index, 1), (*x.shape[:axis], *x.shape[axis:][1:]))
+
+
 def update_slice(x: Value, update: Value, region: Iterable[tuple[int, int, int]]) -> Value:
     region = _canonical(region)
     if region == whole_region(x.shape):
@@ -196,6 +205,12 @@ def pad(x: Value, padding: Iterable[tuple[int, int, int]], fill: Operand = 0) ->
         for size, (before, after, _) in zip(x.shape, padding, strict=True)
     )
     return slice_region(x, kept)
+
+
+def pad_axis(x: Value, axis: int, before: int, after: int, fill: Operand = 0) -> Value:
+    padding = [(0, 0, 0)] * x.ndim
+    padding[axis] = (before, after, 0)
+    return pad(x, padding, fill)
 
 
 def reverse(x: Value, axes: Iterable[int]) -> Value:

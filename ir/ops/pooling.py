@@ -12,7 +12,7 @@ from ..value import Value, apply, broadcast, results
 from .creation import full, iota
 from .elementwise import add, eq, is_nan, maximum, minimum, select
 from .indexing import gather, put_along, take_along
-from .movement import pad, reshape, transpose, unsqueeze
+from .movement import pad_axis, reshape, transpose, unsqueeze
 from .reduction import reduce, reduce_sum
 from .window import Window
 
@@ -82,10 +82,6 @@ def _is_tiled(window: Window, axis: int, count: int) -> bool:
     return window.dilation[axis] == 1 and (count == 1 or window.stride[axis] == window.size[axis])
 
 
-def _tile_padding(ndim: int, axis: int, before: int, after: int) -> list[tuple[int, int, int]]:
-    return [(before, after, 0) if i == axis else (0, 0, 0) for i in range(ndim)]
-
-
 def _sum_pool(x: Value, *, window: Window) -> Value:
     first = _first_axis(x, window)
     if not _is_large(window):
@@ -93,7 +89,7 @@ def _sum_pool(x: Value, *, window: Window) -> Value:
     for axis, count in enumerate(window.output_shape(x.shape[first:])):
         at, size, before = first + axis, window.size[axis], window.padding[axis][0]
         if _is_tiled(window, axis, count):
-            x = pad(x, _tile_padding(x.ndim, at, before, count * size - before - x.shape[at]))
+            x = pad_axis(x, at, before, count * size - before - x.shape[at])
             x = reduce_sum(reshape(x, (*x.shape[:at], count, size, *x.shape[at + 1 :])), [at + 1])
         else:
             x = functools.reduce(add, window.along(axis).taps(x, first))
@@ -109,8 +105,8 @@ def _sum_pool_grad(grad: Value, *, shape: Shape, window: Window) -> Value:
         outer, inner = grad.shape[:at], grad.shape[at + 1 :]
         if _is_tiled(window, axis, count):
             grad = broadcast(unsqueeze(grad, at + 1), (*outer, count, size, *inner))
-            padding = _tile_padding(len(shape), at, -before, shape[at] + before - count * size)
-            grad = pad(reshape(grad, (*outer, count * size, *inner)), padding)
+            grad = reshape(grad, (*outer, count * size, *inner))
+            grad = pad_axis(grad, at, -before, shape[at] + before - count * size)
         else:
             spatial = (*outer[first:], shape[at], *inner)
             grad = window.along(axis).spread([grad] * size, first, spatial)

@@ -6,17 +6,80 @@ decides which element is the nearest.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import ops
+from ..registry import define, require
+from ..sizes import names_in
+from ..traits import DEFERRED
 from ..types import FLOAT32, FLOAT64, INT32, INT64, UINT8, Array, DType, Shape, TensorType, widened
-from ..value import Value
-from .deferred import deferred, of_shape
-from .taps import Taps
+from ..value import Value, apply
+
+# Up to this many, taps are added one by one, which fuses into a single loop.
+_MAX_UNROLLED = 4
+
+
+class Taps(NamedTuple):
+    """A linear map along one axis, in which each output mixes a few inputs.
+
+    Each field is [outputs, taps]. A source of -1 marks a tap that is not there.
+    """
+
+    source: Array
+    weight: Array | None = None
+
+    def transposed(self, inputs: int) -> Taps:
+        """The adjoint map, as taps again, so that a gradient needs no scatter."""
+        rows, columns = np.nonzero(self.source >= 0)
+        order = np.argsort(self.source[rows, columns], kind="stable")
+        rows, columns = rows[order], columns[order]
+        sources = self.source[rows, columns]
+        slots = np.arange(len(sources)) - np.searchsorted(sources, sources)
+        index = np.full((inputs, slots.max(initial=0) + 1), -1)
+        index[sources, slots] = rows
+        if self.weight is None:
+            return Taps(index)
+        weight = np.zeros(index.shape)
+        weight[sources, slots] = self.weight[rows, columns]
+        return Taps(index, weight)
+
+    def apply(self, x: Value, axis: int) -> Value:
+        """Maps `x` along `axis`, which must be negative: it counts from the end."""
+        outputs, count = self.source.shape
+        before, after = x.shape[:axis], x.shape[x.ndim + axis + 1 :]
+        if count > _MAX_UNROLLED or np.array_equal(self.source.ravel(), np.arange(x.shape[axis])):
+            total = self._terms(x, axis, slice(None))
+            total = ops.reduce_sum(total, [axis]) if count > 1 else total
+        else:
+            terms = (self._terms(x, axis, slice(tap, tap + 1)) for tap in range(count))
+            total = reduce(ops.add, terms)
+        return ops.reshape(total, (*before, outputs, *after))
+
+    def _terms(self, x: Value, axis: int, chosen: slice) -> Value:
+        index = self.source[:, chosen]
+        shape = (*index.shape, *[1] * (-axis - 1))
+        terms = _take(x, np.maximum(index, 0).ravel(), axis)
+        terms = ops.reshape(terms, (*x.shape[:axis], *index.shape, *x.shape[x.ndim + axis + 1 :]))
+        if self.weight is not None:
+            terms = terms * ops.constant(self.weight[:, chosen].reshape(shape), x.dtype)
+        if (index < 0).any():  # A weight of 0 would let a NaN through.
+            terms = ops.select(ops.constant(index.reshape(shape) >= 0), terms, 0)
+        return terms
+
+
+def _take(x: Value, index: Array, axis: int) -> Value:
+    """Picks `index` along `axis`. The caller must reshape the result: it may have an axis more."""
+    size = x.shape[axis]
+    repeats = len(index) // max(size, 1)
+    if np.array_equal(index, np.arange(size).repeat(repeats)):
+        shape = list(ops.unsqueeze(x, axis).shape)
+        shape[axis] = repeats
+        return ops.broadcast(ops.unsqueeze(x, axis), shape)
+    return ops.move_axis(ops.gather(x, [ops.constant(index, INT64)], [x.ndim + axis]), 0, axis)
 
 
 class _Axis(NamedTuple):
@@ -92,18 +155,14 @@ def _antialiased(radius: int, weigh: Callable[[Array], Array], axis: _Axis) -> T
 
 
 Mode = Callable[[_Axis], Taps]
-_MODES: dict[str, Mode] = {
+MODES: dict[str, Mode] = {
     **{f"upsample_nearest{count}d": _nearest for count in (1, 2, 3)},
     **{f"_upsample_nearest_exact{count}d": _nearest_exact for count in (1, 2, 3)},
     **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), _linear),
     "upsample_bicubic2d": _cubic,
-}
-_ANTIALIASED: dict[str, Mode] = {
-    "_upsample_bilinear2d_aa": functools.partial(
-        _antialiased, 1, lambda x: np.maximum(1 - np.abs(x), 0)
-    ),
-    "_upsample_bicubic2d_aa": functools.partial(_antialiased, 2, lambda x: _cubic_filter(x, -0.5)),
-    "_upsample_lanczos2d_aa": functools.partial(
+    "_upsample_bilinear2d_aa": partial(_antialiased, 1, lambda x: np.maximum(1 - np.abs(x), 0)),
+    "_upsample_bicubic2d_aa": partial(_antialiased, 2, lambda x: _cubic_filter(x, -0.5)),
+    "_upsample_lanczos2d_aa": partial(
         _antialiased, 3, lambda x: np.where(np.abs(x) < 3, np.sinc(x) * np.sinc(x / 3), 0)
     ),
 }
@@ -141,14 +200,34 @@ def _fixed_point(taps: Taps, x: Value, axis: int) -> Value:
     return ops.minimum(ops.maximum(ops.shift_right(total, bits), 0), 255)
 
 
-MODES = _MODES | _ANTIALIASED
-
-
 def _wide(x: Value) -> Value:
     return ops.cast(x, widened(x.dtype))
 
 
-@deferred(of_shape)
+def _deferred(build: Callable[..., Value], dtype: DType | None = None) -> Callable[..., Value]:
+    """Makes `build` wait, as an op of its name, until named sizes are bound: NumPy needs them.
+
+    The result has the attribute `shape`, and `dtype` or else the operand's type.
+    """
+    name = build.__name__
+
+    def infer(x: TensorType, *, shape: Shape, **_: Any) -> TensorType:
+        return TensorType(x.dtype if dtype is None else dtype, shape)
+
+    def expand(x: Value, **attrs: Any) -> Value:
+        built = build(x, **attrs)
+        require(built.type == infer(x.type, **attrs), f"{name} has another type once bound")
+        return built
+
+    def now_or_later(x: Value, **attrs: Any) -> Value:
+        is_named = names_in((x.shape, *attrs.values()))
+        return apply(name, x, **attrs) if is_named else build(x, **attrs)
+
+    define(name, infer, expand=expand, traits=[DEFERRED])
+    return now_or_later
+
+
+@_deferred
 def interpolate(x: Value, *, shape: Shape, kernel: str, options: tuple[Any, ...]) -> Value:
     """`kernel` is one of `MODES`, and `options` are that PyTorch kernel's, after its size."""
     mode, dtype = MODES[kernel], x.dtype
@@ -157,14 +236,14 @@ def interpolate(x: Value, *, shape: Shape, kernel: str, options: tuple[Any, ...]
         axes = list(map(_shortcut, axes))
     for position, axis in enumerate(axes, 1):
         taps = mode(axis)
-        if taps.weight is None or not (is_bytes or kernel in _ANTIALIASED):
+        if taps.weight is None or not (is_bytes or kernel.endswith("_aa")):
             x = taps.apply(_wide(x), -position)
         elif axis.inputs != axis.outputs:
             x = _fixed_point(taps, x, -position) if is_bytes else taps.apply(_wide(x), -position)
     return ops.cast(x, dtype)
 
 
-@deferred(of_shape)
+@_deferred
 def interpolate_grad(grad: Value, *, shape: Shape, kernel: str, options: tuple[Any, ...]) -> Value:
     mode, dtype = MODES[kernel], grad.dtype
     axes = _axes(mode, TensorType(dtype, shape), grad.shape, options)
@@ -188,7 +267,7 @@ def _averages(inputs: int, outputs: int) -> Taps:
     return Taps(np.where(inside, index, -1), inside / inside.sum(1, keepdims=True))
 
 
-@deferred(of_shape)
+@_deferred
 def adaptive_average(x: Value, *, shape: Shape, count: int) -> Value:
     """Over the last `count` axes."""
     result = x
@@ -197,7 +276,7 @@ def adaptive_average(x: Value, *, shape: Shape, count: int) -> Value:
     return ops.cast(result, x.dtype)
 
 
-@deferred(of_shape)
+@_deferred
 def adaptive_average_grad(grad: Value, *, shape: Shape, count: int) -> Value:
     result = grad
     for axis in range(-count, 0):
@@ -211,11 +290,11 @@ def _adaptive_max(x: Value, shape: Shape, count: int) -> tuple[Value, Value]:
     return ops.max_among(x, [ops.constant(np.minimum(i, end - 1), INT64) for i, end in bounds])
 
 
-@deferred(of_shape)
+@_deferred
 def adaptive_max(x: Value, *, shape: Shape, count: int) -> Value:
     return _adaptive_max(x, shape, count)[0]
 
 
-@deferred(lambda x, *, shape, count: TensorType(INT64, shape))
+@partial(_deferred, dtype=INT64)
 def adaptive_max_index(x: Value, *, shape: Shape, count: int) -> Value:
     return _adaptive_max(x, shape, count)[1]

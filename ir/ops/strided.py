@@ -162,8 +162,7 @@ def read(memory: Value, view: Geometry) -> Value:
         return apply("strided_read", memory, **view._asdict())
     found = _as_slice(view, memory.size)
     if found is None:
-        flat = ops.reshape(memory, (memory.size,))
-        return _in_view_order(ops.gather(flat, [_addresses(view)], [0]), view)
+        return _in_view_order(ops.gather(ops.flatten(memory), [_addresses(view)], [0]), view)
     grid, region = found
     if region != ops.whole_region(grid):
         memory = ops.slice_region(ops.reshape(memory, grid), region)
@@ -182,7 +181,7 @@ def write(memory: Value, view: Geometry, value: Value) -> Value:
     found = _as_slice(view, memory.size)
     if found is None:
         addresses = _addresses(view)
-        flat = ops.reshape(memory, (memory.size,))
+        flat = ops.flatten(memory)
         return ops.scatter(flat, ops.reshape(elements, addresses.shape), [addresses], [0])
     grid, region = found
     if region == ops.whole_region(grid):

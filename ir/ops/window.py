@@ -11,7 +11,7 @@ from ..types import Shape
 from ..value import Operand, Value
 from .creation import full
 from .elementwise import add
-from .movement import narrow, pad, reshape, slice_region, stack, whole_region
+from .movement import narrow, pad, pad_axis, reshape, slice_region, stack, whole_region
 
 
 class Window(NamedTuple):
@@ -75,9 +75,7 @@ def _spread(taps: Sequence[Value], starts: list[int], stride: int, axis: int, le
     phases: list[list[Value]] = [[] for _ in range(stride)]
     for tap, start in zip(taps, starts, strict=True):
         row, phase = divmod(start, stride)
-        padding = [(0, 0, 0)] * tap.ndim
-        padding[axis] = (row, rows - row - shape[axis], 0)
-        phases[phase].append(pad(tap, padding))
+        phases[phase].append(pad_axis(tap, axis, row, rows - row - shape[axis]))
     nothing = full((*before, rows, *after), 0, taps[0].dtype)
     sums = [functools.reduce(add, phase or [nothing]) for phase in phases]
     return narrow(reshape(stack(sums, axis + 1), (*before, rows * stride, *after)), axis, 0, length)
