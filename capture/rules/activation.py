@@ -9,7 +9,7 @@ from ...ir.types import TensorType
 from ...ir.value import Value
 from ..context import current
 from .operands import Operand, promoted, wide
-from .table import WithWrites, aten, rule
+from .table import WithWrites, aten, promoting, rule
 
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -19,21 +19,18 @@ def relu(out: TensorType, x: Value) -> Value:
     return ops.maximum(x, 0)
 
 
-@rule(aten.threshold_backward)
-def threshold_backward(out: TensorType, *operands: Operand) -> Value:
-    grad, x, threshold = promoted(out.dtype, *operands)
+@promoting(aten.threshold_backward)
+def threshold_backward(grad: Value, x: Value, threshold: Value) -> Value:
     return ops.select(x <= threshold, 0, grad)
 
 
-@rule(aten.sigmoid_backward)
-def sigmoid_backward(out: TensorType, *operands: Value) -> Value:
-    grad, y = promoted(out.dtype, *operands)
+@promoting(aten.sigmoid_backward)
+def sigmoid_backward(grad: Value, y: Value) -> Value:
     return grad * ops.conj((1 - y) * y)
 
 
-@rule(aten.tanh_backward)
-def tanh_backward(out: TensorType, *operands: Value) -> Value:
-    grad, y = promoted(out.dtype, *operands)
+@promoting(aten.tanh_backward)
+def tanh_backward(grad: Value, y: Value) -> Value:
     return grad * ops.conj(1 - y * y)
 
 
@@ -42,9 +39,8 @@ def silu(out: TensorType, x: Value) -> Value:
     return wide(x) * ops.sigmoid(wide(x))
 
 
-@rule(aten.silu_backward)
-def silu_backward(out: TensorType, *operands: Value) -> Value:
-    grad, x = promoted(out.dtype, *operands)
+@promoting(aten.silu_backward)
+def silu_backward(grad: Value, x: Value) -> Value:
     gate = ops.sigmoid(x)
     return grad * gate * (1 + x * (1 - gate))
 
@@ -72,9 +68,8 @@ def gelu_backward(out: TensorType, grad: Value, x: Value, approximate: str) -> V
     return grad * (0.5 * (1 + gate) + x * density)
 
 
-@rule(aten.hardshrink_backward, aten.softshrink_backward)
-def shrink_backward(out: TensorType, *operands: Operand) -> Value:
-    grad, x, limit = promoted(out.dtype, *operands)
+@promoting(aten.hardshrink_backward, aten.softshrink_backward)
+def shrink_backward(grad: Value, x: Value, limit: Value) -> Value:
     return ops.select(ops.absolute(x) <= limit, 0, grad)
 
 

@@ -11,52 +11,33 @@ from ..context import current
 from .table import aten, rule
 
 
-def _scale(query: Value, scale: float | None) -> float:
-    return query.shape[-1] ** -0.5 if scale is None else scale
-
-
-def _with_dropout(op: str, operands: list[Value], **attrs: Any) -> tuple[Value, ...]:
-    """Reached through `patches/kernels/attention.py`, which gives both passes the same stream."""
+def _fused(
+    op: str,
+    operands: list[Value],
+    rate: float,
+    causal: bool,
+    mask: Value | None,
+    scale: float | None,
+) -> tuple[Value, ...]:
+    """`operands` end with the query, the key and the value."""
+    scale = operands[-3].shape[-1] ** -0.5 if scale is None else scale
+    operands = operands if mask is None else [*operands, mask]
+    if not rate:
+        return ops.results(apply(op, *operands, causal=causal, scale=scale))
+    # Reached through `patches/kernels/attention.py`, which gives both passes the same stream.
     bits = current().randomness.bits(())
-    return ops.results(apply(op, *bits.operands, *operands, stream=bits.attrs["stream"], **attrs))
+    attrs = {"stream": bits.attrs["stream"], "causal": causal, "scale": scale, "rate": rate}
+    return ops.results(apply(f"dropout_{op}", *bits.operands, *operands, **attrs))
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu)
 def attention(
-    out: list[TensorType],
-    query: Value,
-    key: Value,
-    value: Value,
-    dropout: float,
-    causal: bool,
-    mask: Value | None,
-    scale: float | None,
+    out: list[TensorType], query: Value, key: Value, value: Value, *settings: Any
 ) -> tuple[Value, ...]:
-    operands, scale = [query, key, value, *([] if mask is None else [mask])], _scale(query, scale)
-    if dropout:
-        return _with_dropout(
-            "dropout_attention", operands, causal=causal, scale=scale, rate=dropout
-        )
-    return ops.attention(*operands, causal=causal, scale=scale)
+    return _fused("attention", [query, key, value], *settings)
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward)
-def attention_backward(
-    out: list[TensorType],
-    grad: Value,
-    query: Value,
-    key: Value,
-    value: Value,
-    output: Value,
-    log_total: Value,
-    dropout: float,
-    causal: bool,
-    mask: Value | None,
-    scale: float | None,
-) -> tuple[Value, ...]:
-    operands = [grad, output, log_total, query, key, value, *([] if mask is None else [mask])]
-    scale = _scale(query, scale)
-    if dropout:
-        op = "dropout_attention_grad"
-        return _with_dropout(op, operands, causal=causal, scale=scale, rate=dropout)
-    return ops.attention_grad(*operands, causal=causal, scale=scale)
+def attention_backward(out: list[TensorType], grad: Value, *arguments: Any) -> tuple[Value, ...]:
+    query, key, value, output, log_total, *settings = arguments
+    return _fused("attention_grad", [grad, output, log_total, query, key, value], *settings)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,14 +15,19 @@ from .operands import per_axis, wide
 from .table import aten, equivalent, rule
 
 
-def _window(
-    weight: Value, stride: list[int], padding: list[int], dilation: list[int]
-) -> ops.Window:
-    count = weight.ndim - 2
-    both_sides = tuple((amount, amount) for amount in per_axis(padding, count))
-    return ops.Window(
-        weight.shape[2:], per_axis(stride, count), both_sides, per_axis(dilation, count)
-    )
+class _Settings(NamedTuple):
+    """The arguments that a convolution and its gradient have in common."""
+
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    transposed: bool
+    output_padding: list[int]
+    groups: int
+
+    def window(self, weight: Value) -> ops.Window:
+        stride, padding, dilation = (per_axis(x, weight.ndim - 2) for x in self[:3])
+        return ops.Window(weight.shape[2:], stride, tuple((n, n) for n in padding), dilation)
 
 
 def _forward_layout(described: Meta, x: Tensor, weight: Tensor, *_: Any) -> Meta | None:
@@ -34,28 +39,18 @@ def _backward_layout(described: list[Any], grad: Tensor, x: Tensor, weight: Tens
 
 
 @rule(aten.convolution, layout=_forward_layout)
-def convolution(
-    out: TensorType,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    transposed: bool,
-    output_padding: list[int],
-    groups: int,
-) -> Value:
+def convolution(out: TensorType, x: Value, weight: Value, bias: Value | None, *rest: Any) -> Value:
+    settings = _Settings(*rest)
     if x.dtype != weight.dtype:
         raise RuntimeError(
             f"Input type ({x.dtype}) and weight type ({weight.dtype}) should be the same"
         )
     if bias is not None and (bias.shape != out.shape[1:2] or bias.dtype != x.dtype):
         raise RuntimeError(f"a bias of type {bias.type} does not fit an output of type {out}")
-    if min(padding + output_padding, default=0) < 0:
+    if min(settings.padding + settings.output_padding, default=0) < 0:
         raise RuntimeError("negative padding is not supported")
-    window = _window(weight, stride, padding, dilation)
-    if transposed:
+    window, groups = settings.window(weight), settings.groups
+    if settings.transposed:
         y = ops.conv_input_grad(x, weight, out.shape, window, groups)
     else:
         y = ops.conv(x, weight, window, groups)
@@ -64,21 +59,11 @@ def convolution(
 
 @rule(aten.convolution_backward, layout=_backward_layout)
 def convolution_backward(
-    out: list[TensorType],
-    grad: Value,
-    x: Value,
-    weight: Value,
-    bias_sizes: Any,
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    transposed: bool,
-    output_padding: list[int],
-    groups: int,
-    wanted: list[bool],
+    out: list[TensorType], grad: Value, x: Value, weight: Value, bias_sizes: Any, *rest: Any
 ) -> list[Value | None]:
-    window = _window(weight, stride, padding, dilation)
-    if transposed:
+    settings, wanted = _Settings(*rest[:-1]), rest[-1]
+    window, groups = settings.window(weight), settings.groups
+    if settings.transposed:
         x_grad = ops.conv(grad, weight, window, groups)
         # With dilation, `output_padding` can make room for windows that `x` has no element for.
         spare = [(0, more - size, 0) for more, size in zip(x_grad.shape, x.shape, strict=True)]

@@ -36,10 +36,10 @@ def ones(out: TensorType, *_: Any) -> Value:
     return ops.constant(1, out.dtype)
 
 
-@rule(aten.full, aten.full_like, aten.fill)
+@rule(aten.full, aten.full_like, aten.fill, aten.copy.default, aten.copy_.default)
 @rule(aten.fill_, fills=True)
-def full(out: TensorType, _: Any, fill: Operand, *__: Any) -> Value:
-    return as_value(fill, out.dtype)
+def filled(out: TensorType, _: Any, source: Operand, *__: Any) -> Value:
+    return as_value(source, out.dtype)
 
 
 @rule(aten.new_full)
@@ -50,11 +50,6 @@ def new_full(out: TensorType, like: Value, size: Any, fill: Operand, *_: Any) ->
 @rule(aten.scalar_tensor, aten.clone, aten._to_copy, aten.lift_fresh_copy)
 def same_values(out: TensorType, x: Operand, *_: Any) -> Value:
     return as_value(x, out.dtype)
-
-
-@rule(aten.copy_.default, aten.copy.default)
-def copy(out: TensorType, _: Value, source: Operand) -> Value:
-    return as_value(source, out.dtype)
 
 
 @rule(aten.arange.start_step)
@@ -73,16 +68,6 @@ def linspace(out: TensorType, start: Operand, end: Operand, steps: int, *_: Any)
     index, step = ops.iota(steps), (end - start) / (steps - 1)
     from_end = end - step * ops.cast(steps - 1 - index, dtype)
     return ops.select(index < steps // 2, start + step * ops.cast(index, dtype), from_end)
-
-
-@equivalent(aten.arange.default)
-def arange_to(end: Any, **options: Any) -> Tensor:
-    return aten.arange.start_step(0, end, 1, **options)
-
-
-@equivalent(aten.arange.start)
-def arange_between(start: Any, end: Any, **options: Any) -> Tensor:
-    return aten.arange.start_step(start, end, 1, **options)
 
 
 @equivalent(aten.lift_fresh)

@@ -14,8 +14,7 @@ from ...ir import ops
 from ...ir.types import FLOAT32, FLOAT64, INT64
 from ...ir.value import Value
 from .operands import checked_index, require_at_run_time
-from .self_typed import self_typed
-from .table import aten
+from .table import aten, self_typed
 
 Lengths = Value | list[int]
 
@@ -27,17 +26,11 @@ def _log_sum(terms: Value) -> Value:
     return ops.log(ops.reduce_sum(ops.exp(terms - peak), [0])) + peak
 
 
-def _shifted(x: Value, by: int, fill: float = -math.inf) -> Value:
-    return ops.pad(x, [(0, 0, 0), (by, -by, 0)], fill)
-
-
 def _column(lengths: Lengths, batch: int) -> Value:
-    column = (
-        ops.cast(lengths, INT64) if isinstance(lengths, Value) else ops.constant(lengths, INT64)
-    )
+    column = lengths if isinstance(lengths, Value) else ops.constant(lengths, INT64)
     if column.size != batch:
         raise RuntimeError("ctc_loss needs one input length and one target length for each sample")
-    return ops.reshape(column, (batch, 1))
+    return ops.reshape(ops.cast(column, INT64), (batch, 1))
 
 
 class _Lattice:
@@ -73,33 +66,34 @@ class _Lattice:
         )
         return ops.select(place < lengths, ops.cast(labels, INT64), blank)
 
-    def _emitted_at(self, time: int) -> Value:
-        return ops.reshape(ops.narrow(self.emitted, 0, time, 1), self.labels.shape)
-
     def _advance(self, paths: Value, direction: int, time: int) -> Value:
-        may_skip = ops.ne(self.labels, _shifted(self.labels, 2 * direction, 0))
-        skipped = ops.select(may_skip, _shifted(paths, 2 * direction), -math.inf)
-        ways = ops.stack([paths, _shifted(paths, direction), skipped], 0)
-        return _log_sum(ways) + self._emitted_at(time)
+        def shifted(x: Value, states: int, fill: float = -math.inf) -> Value:
+            return ops.pad_axis(x, 1, states * direction, -states * direction, fill)
+
+        may_skip = ops.ne(self.labels, shifted(self.labels, 2, 0))
+        skipped = ops.select(may_skip, shifted(paths, 2), -math.inf)
+        ways = ops.stack([paths, shifted(paths, 1), skipped], 0)
+        return _log_sum(ways) + ops.slice_at(self.emitted, 0, time)
+
+    def _walk(self, start: Value | int, direction: int) -> list[Value]:
+        """The log probabilities of the paths from the state `start`, at each time step."""
+        is_start = ops.eq(self.state, start)
+        paths = ops.select(is_start, 0, ops.full(self.labels.shape, -math.inf, self.emitted.dtype))
+        history = []
+        for time in range(self.steps)[::direction]:
+            is_running = time < self.input_lengths
+            paths = ops.select(is_running, self._advance(paths, direction, time), paths)
+            history.append(paths)
+        return history[::direction]
 
     def alpha(self) -> tuple[Value, Value]:
         """Returns alpha at every time step, and the negative log likelihood."""
-        paths, history = ops.select(ops.eq(self.state, 0), 0, self._impossible()), []
-        for time in range(self.steps):
-            paths = ops.select(time < self.input_lengths, self._advance(paths, 1, time), paths)
-            history.append(paths)
-        ends = ops.select(self.state >= self.last - 1, paths, -math.inf)
+        history = self._walk(0, 1)
+        ends = ops.select(self.state >= self.last - 1, history[-1], -math.inf)
         return ops.stack(history, 1), -_log_sum(ops.transpose(ends, (1, 0)))
 
     def beta(self) -> Value:
-        paths, history = ops.select(ops.eq(self.state, self.last), 0, self._impossible()), []
-        for time in reversed(range(self.steps)):
-            paths = ops.select(time < self.input_lengths, self._advance(paths, -1, time), paths)
-            history.append(paths)
-        return ops.stack(history[::-1], 1)
-
-    def _impossible(self) -> Value:
-        return ops.full(self.labels.shape, -math.inf, self.emitted.dtype)
+        return ops.stack(self._walk(self.last, -1), 1)
 
 
 @self_typed(aten._ctc_loss.default, aten._ctc_loss.Tensor)

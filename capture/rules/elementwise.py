@@ -9,23 +9,18 @@ from ...ir.types import BOOL, INT32, TensorType, is_complex, is_float, is_intege
 from ...ir.value import Value
 from ..scalars.numbers import Number
 from .operands import Operand, as_value, loop, promoted, require_at_run_time, wide
-from .table import aten, rule
-
-
-def _direct(build: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda out, *operands: build(*promoted(out.dtype, *operands))
-
+from .table import aten, promoting, rule
 
 _SAME_NAME = (
     "neg exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh "
     "atanh erf erfc erfinv lgamma sigmoid atan2 maximum minimum bitwise_and bitwise_or bitwise_xor"
 )
 for _name in _SAME_NAME.split():
-    rule(getattr(aten, _name))(_direct(getattr(ops, _name)))
-rule(aten.bitwise_not)(_direct(ops.invert))
-rule(aten.reciprocal)(_direct(lambda x: 1 / x))
-rule(aten.bitwise_left_shift, aten.__lshift__)(_direct(ops.shift_left))
-rule(aten.bitwise_right_shift, aten.__rshift__)(_direct(ops.shift_right))
+    promoting(getattr(aten, _name))(getattr(ops, _name))
+promoting(aten.bitwise_not)(ops.invert)
+promoting(aten.reciprocal)(lambda x: 1 / x)
+promoting(aten.bitwise_left_shift, aten.__lshift__)(ops.shift_left)
+promoting(aten.bitwise_right_shift, aten.__rshift__)(ops.shift_right)
 
 
 def _rounding(build: Callable[[Value], Value]) -> Callable[..., Value]:
@@ -50,13 +45,14 @@ def sign(out: TensorType, x: Value) -> Value:
     return x if x.dtype == BOOL else ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype)
 
 
-def _times(a: Value, b: Value) -> Value:
+@promoting(aten.mul)
+def times(a: Value, b: Value) -> Value:
     return a & b if a.dtype == BOOL else a * b
 
 
 def _scaled(x: Value, factor: Operand) -> Value:
     is_one = not isinstance(factor, Value | Number) and factor == 1
-    return x if is_one else _times(x, as_value(factor, x.dtype))
+    return x if is_one else times(x, as_value(factor, x.dtype))
 
 
 @rule(aten.add)
@@ -76,9 +72,6 @@ def rsub(out: TensorType, a: Operand, b: Operand, alpha: Operand) -> Value:
     return sub(out, b, a, alpha)
 
 
-rule(aten.mul)(_direct(_times))
-
-
 def _divisor(b: Value) -> Value:
     if is_integer(b.dtype):
         require_at_run_time(ops.ne(b, 0), "ZeroDivisionError: an integer is divided by zero")
@@ -94,9 +87,9 @@ def div(out: TensorType, a: Operand, b: Operand, rounding_mode: str | None = Non
     return ops.trunc(quotient) if rounding_mode == "trunc" and is_float(a.dtype) else quotient
 
 
-rule(aten.floor_divide)(_direct(lambda a, b: ops.floor_divide(a, _divisor(b))))
-rule(aten.remainder)(_direct(lambda a, b: ops.floor_remainder(a, _divisor(b))))
-rule(aten.fmod)(_direct(lambda a, b: ops.rem(a, _divisor(b))))
+promoting(aten.floor_divide)(lambda a, b: ops.floor_divide(a, _divisor(b)))
+promoting(aten.remainder)(lambda a, b: ops.floor_remainder(a, _divisor(b)))
+promoting(aten.fmod)(lambda a, b: ops.rem(a, _divisor(b)))
 
 _SIMPLE_POWERS: dict[complex, Callable[[Value], Value]] = {
     0: lambda x: ops.full_like(x, 1),
@@ -133,21 +126,18 @@ def _integer_power(base: Value, exponent: Value, bits: int | None) -> Value:
     return ops.select((exponent < 0) & ops.ne(ops.absolute(base), 1), 0, result)
 
 
-@rule(aten.addcmul)
-def addcmul(out: TensorType, *operands: Operand) -> Value:
-    x, a, b, value = promoted(out.dtype, *operands)
+@promoting(aten.addcmul)
+def addcmul(x: Value, a: Value, b: Value, value: Value) -> Value:
     return x + value * a * b
 
 
-@rule(aten.addcdiv)
-def addcdiv(out: TensorType, *operands: Operand) -> Value:
-    x, a, b, value = promoted(out.dtype, *operands)
+@promoting(aten.addcdiv)
+def addcdiv(x: Value, a: Value, b: Value, value: Value) -> Value:
     return x + value * a / b
 
 
-@rule(aten.lerp)
-def lerp(out: TensorType, *operands: Operand) -> Value:
-    start, end, weight = promoted(out.dtype, *operands)
+@promoting(aten.lerp)
+def lerp(start: Value, end: Value, weight: Value) -> Value:
     # Measured from the nearer end, so that weights of 0 and 1 give that end exactly.
     near_start = ops.absolute(weight) < 0.5
     anchor = ops.select(near_start, start, end)
@@ -161,21 +151,20 @@ def clamp(out: TensorType, x: Value, low: Operand | None, high: Operand | None) 
     return x if high is None else ops.minimum(x, *promoted(out.dtype, high))
 
 
-rule(aten.clamp_min)(_direct(ops.maximum))
-rule(aten.clamp_max)(_direct(ops.minimum))
+promoting(aten.clamp_min)(ops.maximum)
+promoting(aten.clamp_max)(ops.minimum)
 
 
 def _ignoring_nan(choose: Callable[[Value, Value], Value]) -> Callable[..., Value]:
-    return _direct(
-        lambda a, b: ops.select(ops.is_nan(a), b, ops.select(ops.is_nan(b), a, choose(a, b)))
-    )
+    return lambda a, b: ops.select(ops.is_nan(a), b, ops.select(ops.is_nan(b), a, choose(a, b)))
 
 
-rule(aten.fmax)(_ignoring_nan(ops.maximum))
-rule(aten.fmin)(_ignoring_nan(ops.minimum))
+promoting(aten.fmax)(_ignoring_nan(ops.maximum))
+promoting(aten.fmin)(_ignoring_nan(ops.minimum))
 
 
-def _gcd(a: Value, b: Value) -> Value:
+@promoting(aten.gcd)
+def gcd(a: Value, b: Value) -> Value:
     def euclid(_: Value, a: Value, b: Value) -> list[Value]:
         done = ops.eq(b, 0)
         rest = ops.rem(a, ops.select(done, 1, b))
@@ -186,12 +175,9 @@ def _gcd(a: Value, b: Value) -> Value:
     return ops.absolute(loop(start, euclid)[1])
 
 
-def _lcm(a: Value, b: Value) -> Value:
+@promoting(aten.lcm)
+def lcm(a: Value, b: Value) -> Value:
     if a.dtype.itemsize < 4:  # As in C, narrow integers only wrap once the result is stored.
         a, b = ops.cast(a, INT32), ops.cast(b, INT32)
-    common = _gcd(a, b)
+    common = gcd(a, b)
     return ops.absolute(a / ops.select(ops.eq(common, 0), 1, common) * b)
-
-
-rule(aten.gcd)(_direct(_gcd))
-rule(aten.lcm)(_direct(_lcm))

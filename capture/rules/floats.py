@@ -13,8 +13,8 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.types import FLOAT64, INT64, TensorType, is_complex, is_float
 from ...ir.value import Value
-from .operands import Operand, as_value, promoted, wide
-from .table import aten, equivalent, rule
+from .operands import as_value, promoted, wide
+from .table import aten, equivalent, promoting, rule
 
 _FRACTION_BITS, _EXPONENT_OF_HALF = 52, 1022
 
@@ -28,9 +28,8 @@ def signbit(out: TensorType, x: Value) -> Value:
     return _sign_bit(x) if is_float(x.dtype) else x < 0
 
 
-@rule(aten.copysign)
-def copysign(out: TensorType, size: Operand, sign: Operand) -> Value:
-    size, sign = promoted(out.dtype, size, sign)
+@promoting(aten.copysign)
+def copysign(size: Value, sign: Value) -> Value:
     return ops.select(_sign_bit(sign), -ops.absolute(size), ops.absolute(size))
 
 
@@ -52,14 +51,12 @@ def frexp(out: list[TensorType], x: Value) -> tuple[Value, Value]:
     return ops.select(ordinary, fraction, x), ops.select(ordinary, exponent, 0)
 
 
-@rule(aten.exp2)
-def exp2(out: TensorType, x: Value) -> Value:
-    (x,) = promoted(out.dtype, x)
+@promoting(aten.exp2)
+def exp2(x: Value) -> Value:
     return ops.exp(x * math.log(2)) if is_complex(x.dtype) else ops.power(2, x)
 
 
-def _logarithm(base: int, out: TensorType, x: Value) -> Value:
-    (x,) = promoted(out.dtype, x)
+def _logarithm(base: int, x: Value) -> Value:
     result = ops.log(x)
     if is_complex(x.dtype):
         parts = ops.real(result), ops.imag(result)
@@ -70,8 +67,8 @@ def _logarithm(base: int, out: TensorType, x: Value) -> Value:
     return ops.select(ops.eq(ops.power(base, nearest), x), nearest, result)
 
 
-rule(aten.log2)(partial(_logarithm, 2))
-rule(aten.log10)(partial(_logarithm, 10))
+promoting(aten.log2)(partial(_logarithm, 2))
+promoting(aten.log10)(partial(_logarithm, 10))
 
 
 @rule(aten.round.decimals)
@@ -86,9 +83,9 @@ def round_to_decimals(out: TensorType, x: Value, decimals: int) -> Value:
     return ops.round_even(x * scale) / scale
 
 
-@rule(aten.hypot)
-def hypot(out: TensorType, a: Value, b: Value) -> Value:
-    a, b = (ops.absolute(ops.cast(x, FLOAT64)) for x in promoted(out.dtype, a, b))
+@promoting(aten.hypot)
+def hypot(a: Value, b: Value) -> Value:
+    a, b = (ops.absolute(ops.cast(x, FLOAT64)) for x in (a, b))
     # Scaling by a power of two keeps the squares in range, and is exact.
     large = ops.maximum(a, b)
     scale = ops.select(large > 1e150, ops.full_like(large, 2.0**-600), 1)

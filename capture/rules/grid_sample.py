@@ -46,20 +46,14 @@ def _folded(at: Value, size: int, padding: int, aligned: bool) -> tuple[Value, V
 
 
 def _cubic_weights(t: Value) -> Iterator[tuple[Value, Value]]:
-    for x, sign, is_near in (
-        (t + 1, 1, False),
-        (t, 1, True),
-        (1 - t, -1, True),
-        (2 - t, -1, False),
-    ):
-        if is_near:
-            weight, slope = (
-                ((_A + 2) * x - (_A + 3)) * x * x + 1,
-                (3 * (_A + 2) * x - 2 * (_A + 3)) * x,
-            )
+    """Each neighbour's weight, and the derivative of that with respect to `t`."""
+    for offset, x in enumerate((t + 1, t, 1 - t, 2 - t), -1):
+        if offset in (0, 1):
+            weight = ((_A + 2) * x - (_A + 3)) * x * x + 1
+            slope = (3 * (_A + 2) * x - 2 * (_A + 3)) * x
         else:
             weight, slope = _A * (((x - 5) * x + 8) * x - 4), _A * ((3 * x - 10) * x + 8)
-        yield weight, sign * slope
+        yield weight, (1 if offset <= 0 else -1) * slope
 
 
 def _taps(coordinate: Value, size: int, mode: int, padding: int, aligned: bool) -> list[_Tap]:
@@ -87,7 +81,7 @@ def _corners(x: Value, grid: Value, *settings: Any) -> Iterator[tuple[_Tap, ...]
     if x.dtype != grid.dtype:
         raise RuntimeError(f"grid_sample needs one dtype, but got {x.dtype} and {grid.dtype}")
     along = [
-        _taps(ops.reshape(ops.narrow(wide(grid), -1, i, 1), grid.shape[:-1]), size, *settings[:3])
+        _taps(ops.slice_at(wide(grid), -1, i), size, *settings[:3])
         for i, size in enumerate(x.shape[:1:-1])
     ]
     return itertools.product(*along[::-1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ...ir import ops
@@ -33,6 +34,11 @@ def embedding_backward(
     return ops.scatter(ops.full(out.shape, 0, grad.dtype), grad, [indices], [0], "add")
 
 
+def _combining(x: Value, combine: str) -> str:
+    """Bools add by `max` and multiply by `min`."""
+    return {"add": "max", "mul": "min"}.get(combine, combine) if x.dtype == BOOL else combine
+
+
 def _index_along(x: Value, dim: int, index: Value, op: str) -> Value:
     return checked_index(at_least_1d(index), at_least_1d(x).shape[dim], f"an index of {op}")
 
@@ -43,7 +49,7 @@ def index_select(out: TensorType, x: Value, dim: int, index: Value) -> Value:
     return ops.reshape(ops.move_axis(ops.gather(x, [index], [dim % x.ndim]), 0, dim), out.shape)
 
 
-def _index_update(x: Value, dim: int, index: Value, source: Value, combine: str, op: str) -> Value:
+def _index_update(op: str, x: Value, dim: int, index: Value, source: Value, combine: str) -> Value:
     index, target = _index_along(x, dim, index, op), at_least_1d(x)
     rows = ops.move_axis(at_least_1d(source), dim, 0)
     if rows.shape != (index.size, *ops.move_axis(target, dim, 0).shape[1:]):
@@ -59,14 +65,14 @@ def index_add(
     out: TensorType, x: Value, dim: int, index: Value, source: Value, alpha: Operand
 ) -> Value:
     if x.dtype == BOOL:
-        return _index_update(x, dim, index, source & as_value(alpha, BOOL), "max", "index_add")
+        return _index_update("index_add", x, dim, index, source & as_value(alpha, BOOL), "max")
     scaled = wide(source) * as_value(alpha, widened(x.dtype))
-    return _index_update(wide(x), dim, index, scaled, "add", "index_add")
+    return _index_update("index_add", wide(x), dim, index, scaled, "add")
 
 
 @rule(aten.index_copy.default)
 def index_copy(out: TensorType, x: Value, dim: int, index: Value, source: Value) -> Value:
-    return _index_update(x, dim, index, source, "set", "index_copy")
+    return _index_update("index_copy", x, dim, index, source, "set")
 
 
 @rule(aten.gather.default)
@@ -86,9 +92,7 @@ def scatter(
     index, updates = _index_along(x, dim, index, "scatter"), as_value(source, x.dtype)
     if updates.ndim:
         updates = ops.slice_region(updates, ops.whole_region(index.shape))
-    combine = "mul" if reduce == "multiply" else reduce
-    if x.dtype == BOOL:
-        combine = {"add": "max", "mul": "min"}.get(combine, combine)
+    combine = _combining(x, "mul" if reduce == "multiply" else reduce)
     result = ops.put_along(wide(at_least_1d(x)), wide(updates), index, dim, combine)
     return ops.reshape(result, x.shape)
 
@@ -99,50 +103,37 @@ def scatter_add(out: TensorType, x: Value, dim: int, index: Value, source: Value
 
 
 def _reduce_into(
+    update: Callable[..., Value],
+    out: TensorType,
     x: Value,
+    dim: int,
+    index: Value,
     source: Value,
     reduce: str,
     include_self: bool,
-    update: Callable[[Value, Value, str], Value],
 ) -> Value:
-    """`update(target, source, combine)` scatters to the places that the op's index names."""
+    """`update` is a function like `scatter`, which writes to the places that `index` names."""
     combine = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}.get(reduce)
     if combine is None:
         raise RuntimeError(f"reduce must be sum, prod, mean, amax or amin, but got {reduce}")
-    if x.dtype == BOOL:
-        combine = {"add": "max", "mul": "min"}.get(combine, combine)
-    x, source = wide(x), wide(source)
+    x, source, combine = wide(x), wide(source), _combining(x, combine)
     if not include_self:
         neutral = {"add": 0, "mul": 1}.get(combine)
         start = extremes(x.dtype)[combine == "min"] if neutral is None else neutral
-        x = update(x, ops.full_like(source, start), "set")
-    result = update(x, source, combine)
+        x = update(out, x, dim, index, ops.full_like(source, start), "set")
+    result = update(out, x, dim, index, source, combine)
     if reduce != "mean":
         return result
-    counts = update(ops.full(x.shape, include_self, INT64), ops.full(source.shape, 1, INT64), "add")
+    counts = ops.full(x.shape, include_self, INT64)
+    counts = update(out, counts, dim, index, ops.full(source.shape, 1, INT64), "add")
     counts = ops.cast(ops.maximum(counts, 1), x.dtype)
     return ops.floor_divide(result, counts) if is_integer(x.dtype) else result / counts
 
 
-@rule(aten.scatter_reduce.two)
-def scatter_reduce(
-    out: TensorType, x: Value, dim: int, index: Value, source: Value, *how: Any
-) -> Value:
-    reduce, include_self = how
-    return _reduce_into(
-        x, source, reduce, include_self, lambda x, new, by: scatter(out, x, dim, index, new, by)
-    )
-
-
-@rule(aten.index_reduce.default)
-def index_reduce(
-    out: TensorType, x: Value, dim: int, index: Value, source: Value, *how: Any
-) -> Value:
-    def update(x: Value, source: Value, combine: str) -> Value:
-        return _index_update(x, dim, index, source, combine, "index_reduce")
-
-    reduce, include_self = how
-    return _reduce_into(x, source, reduce, include_self, update)
+rule(aten.scatter_reduce.two)(partial(_reduce_into, scatter))
+rule(aten.index_reduce.default)(
+    partial(_reduce_into, lambda out, *arguments: _index_update("index_reduce", *arguments))
+)
 
 
 @rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
@@ -153,10 +144,6 @@ def index_fill(out: TensorType, x: Value, dim: int, index: Value, fill: Operand)
     return ops.reshape(filled, x.shape)
 
 
-def _flat(x: Value) -> Value:
-    return ops.reshape(x, (x.size,))
-
-
 def _flat_index(x: Value, index: Value, op: str) -> Value:
     if index.dtype != INT64:
         raise RuntimeError(f"{op} expects an int64 index, but got {index.dtype}")
@@ -165,22 +152,21 @@ def _flat_index(x: Value, index: Value, op: str) -> Value:
 
 @rule(aten.take.default)
 def take(out: TensorType, x: Value, index: Value) -> Value:
-    return ops.gather(_flat(x), [_flat_index(x, index, "take")], [0])
+    return ops.gather(ops.flatten(x), [_flat_index(x, index, "take")], [0])
 
 
 @rule(aten.put.default)
 def put(out: TensorType, x: Value, index: Value, source: Value, accumulate: bool) -> Value:
     if source.dtype != x.dtype or source.size != index.size:
         raise RuntimeError("put expects a source of the tensor's dtype, with one element per index")
-    combine = ("max" if x.dtype == BOOL else "add") if accumulate else "set"
-    index = _flat_index(x, _flat(index), "put")
-    return ops.reshape(
-        ops.scatter(wide(_flat(x)), wide(_flat(source)), [index], [0], combine), x.shape
-    )
+    index = _flat_index(x, ops.flatten(index), "put")
+    target, updates = wide(ops.flatten(x)), wide(ops.flatten(source))
+    combine = _combining(x, "add" if accumulate else "set")
+    return ops.reshape(ops.scatter(target, updates, [index], [0], combine), x.shape)
 
 
 def _rank_among_chosen(mask: Value) -> Value:
-    chosen = ops.cast(_flat(mask), INT64)
+    chosen = ops.cast(ops.flatten(mask), INT64)
     return ops.reshape(ops.scan("sum", chosen, 0) - chosen, mask.shape)
 
 
@@ -191,7 +177,7 @@ def masked_scatter(out: TensorType, x: Value, mask: Value, source: Value) -> Val
         ops.reduce_sum(ops.cast(mask, INT64)) <= source.size,
         "masked_scatter's source has fewer elements than its mask has ones",
     )
-    return ops.select(mask, ops.gather(_flat(source), [_rank_among_chosen(mask)], [0]), x)
+    return ops.select(mask, ops.gather(ops.flatten(source), [_rank_among_chosen(mask)], [0]), x)
 
 
 @rule(aten.masked_scatter_backward)
@@ -246,9 +232,9 @@ def index_put(
     found = _AdvancedIndex(x, indices)
     values = ops.broadcast(_without_leading_ones(values, len(found.shape)), found.shape)
     updates = ops.transpose(values, ops.inverse_order(found.order))
-    if not accumulate or x.dtype == BOOL:
-        return ops.scatter(x, updates, found.indices, found.axes, "max" if accumulate else "set")
-    return ops.scatter(wide(x), wide(updates), found.indices, found.axes, "add")
+    if not accumulate:
+        return ops.scatter(x, updates, found.indices, found.axes)
+    return ops.scatter(wide(x), wide(updates), found.indices, found.axes, _combining(x, "add"))
 
 
 def _masked_put(x: Value, indices: list[Value | None], values: Value, accumulate: bool) -> Value:

@@ -15,20 +15,17 @@ from .operands import require_at_run_time
 from .table import aten, equivalent, rule
 
 
-def _require_success(info: Value, name: str) -> None:
-    problem = "is not positive-definite" if "cholesky" in name else "is singular"
-    require_at_run_time(ops.eq(info, 0), f"{name}: the input matrix {problem}")
-
-
-def _status(info: Value, checked: bool, name: str) -> Value:
+def _status(info: Value, name: str, checked: bool = True) -> Value:
+    """Returns LAPACK's `info`. If `checked`, the call raises unless it reports success."""
     if checked:
-        _require_success(info, name)
+        problem = "is not positive-definite" if "cholesky" in name else "is singular"
+        require_at_run_time(ops.eq(info, 0), f"{name}: the input matrix {problem}")
     return info
 
 
 @equivalent(aten._linalg_check_errors)
 def check_errors(info: Tensor, name: str, *, is_matrix: bool) -> None:
-    _require_success(current_memory().read(info), name)
+    _status(current_memory().read(info), name)
 
 
 def _solve(a: Value, b: Value, lower: bool, unit: bool = False) -> Value:
@@ -55,7 +52,7 @@ def triangular_solve(
 @rule(aten.linalg_cholesky_ex)
 def cholesky(out: list[TensorType], a: Value, upper: bool, checked: bool) -> tuple[Value, Value]:
     lower, info = ops.cholesky(adjoint(factorable(a)) if upper else factorable(a))
-    return adjoint(lower) if upper else lower, _status(info, checked, "linalg.cholesky_ex")
+    return adjoint(lower) if upper else lower, _status(info, "linalg.cholesky_ex", checked)
 
 
 @rule(aten.cholesky_solve, aten._cholesky_solve_helper)
@@ -66,7 +63,7 @@ def cholesky_solve(out: TensorType, b: Value, factor: Value, upper: bool) -> Val
 
 @rule(aten.cholesky_inverse)
 def cholesky_inverse(out: TensorType, factor: Value, upper: bool) -> Value:
-    _require_success(first_zero_pivot(factor), "cholesky_inverse")
+    _status(first_zero_pivot(factor), "cholesky_inverse")
     return cholesky_solve(out, ops.identity(factor.shape, factor.dtype), factor, upper)
 
 
@@ -75,7 +72,7 @@ def lu_factor(out: list[TensorType], a: Value, pivot: bool, checked: bool) -> An
     if not pivot:
         return NotImplemented
     packed, swaps = ops.lu(factorable(a))
-    return packed, swaps + 1, _status(first_zero_pivot(packed), checked, "linalg.lu_factor_ex")
+    return packed, swaps + 1, _status(first_zero_pivot(packed), "linalg.lu_factor_ex", checked)
 
 
 def _row_order(pivots: Value, rows: int) -> Value:
@@ -142,7 +139,7 @@ def solve(out: list[TensorType], a: Value, b: Value, left: bool, checked: bool) 
     packed, swaps = ops.lu(factorable(a))
     columns = ops.unsqueeze(b, -1) if b.ndim == 1 or b.shape == a.shape[:-1] else b
     x = _lu_solve(packed, ops.row_order(swaps, a.shape[-2]), columns, left, False)
-    info = _status(first_zero_pivot(packed), checked, "linalg.solve_ex")
+    info = _status(first_zero_pivot(packed), "linalg.solve_ex", checked)
     return [ops.reshape(x, out[0].shape), packed, swaps + 1, info]
 
 
@@ -150,7 +147,7 @@ def solve(out: list[TensorType], a: Value, b: Value, left: bool, checked: bool) 
 def inverse(out: list[TensorType], a: Value, checked: bool) -> tuple[Value, Value]:
     packed, swaps = ops.lu(factorable(a))
     order, eye = ops.row_order(swaps, a.shape[-2]), ops.identity(a.shape, a.dtype)
-    info = _status(first_zero_pivot(packed), checked, "linalg.inv_ex")
+    info = _status(first_zero_pivot(packed), "linalg.inv_ex", checked)
     return _lu_solve(packed, order, eye, True, False), info
 
 

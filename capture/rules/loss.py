@@ -12,8 +12,7 @@ from ...ir.types import INT64, TensorType
 from ...ir.value import Value
 from .. import internals
 from .operands import Operand, as_value, checked_index, require_at_run_time, wide
-from .self_typed import self_typed
-from .table import FAMILIES, aten, equivalent, rule
+from .table import FAMILIES, aten, equivalent, rule, self_typed
 
 NONE, MEAN, SUM = range(3)
 """torch's codes for `reduction=`."""
@@ -103,9 +102,8 @@ def binary_cross_entropy(
     for name, value in (("input", x), ("target", target)):
         message = f"all elements of {name} should be between 0 and 1"
         require_at_run_time((value >= 0) & (value <= 1), message)
-    losses = (target - 1) * ops.maximum(ops.log1p(-x), -100) - target * ops.maximum(
-        ops.log(x), -100
-    )
+    losses = (target - 1) * ops.maximum(ops.log1p(-x), -100)
+    losses = losses - target * ops.maximum(ops.log(x), -100)
     return _reduced(losses if weight is None else losses * ops.cast(weight, x.dtype), reduction)
 
 

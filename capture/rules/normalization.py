@@ -152,6 +152,9 @@ def batch_norm_for_inference(x: Tensor, *arguments: Any) -> Any:
     return y, mean.new_empty(0), scale.new_empty(0)
 
 
+equivalent(aten.miopen_batch_norm)(aten.native_batch_norm)
+
+
 @rule(aten.native_batch_norm_backward)
 def batch_norm_backward(
     out: list[TensorType],

@@ -14,13 +14,12 @@ from ...ir.types import FLOAT64, INT64, TensorType, is_complex, real_dtype, wide
 from ...ir.value import Value
 from .matrices import adjoint, batched_alike, factorable, scaled_columns, triangle
 from .operands import require_at_run_time
-from .self_typed import self_typed
-from .table import aten, rule
+from .table import aten, rule, self_typed
 
 
 def _columns_of_q(packed: Value, scales: Value, count: int) -> Value:
-    padding = [(0, 0, 0)] * (packed.ndim - 1) + [(0, count - packed.shape[-1], 0)]
-    return ops.reflector_product(ops.pad(factorable(packed), padding), scales)
+    padded = ops.pad_axis(factorable(packed), -1, 0, count - packed.shape[-1])
+    return ops.reflector_product(padded, scales)
 
 
 @self_typed(aten.geqrf.default)

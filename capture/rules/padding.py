@@ -21,10 +21,6 @@ def _sides(x: Value, amounts: list[int]) -> Iterator[tuple[int, int, int]]:
     return zip(range(x.ndim - 1, -1, -1), amounts[::2], amounts[1::2], strict=False)
 
 
-def _zero_pad(x: Value, axis: int, before: int, after: int) -> Value:
-    return ops.pad(x, ((before, after, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)))
-
-
 def _pad(mirrors: bool, out: TensorType, x: Value, amounts: list[int]) -> Value:
     def border(x: Value, axis: int, count: int, at_end: bool) -> Value:
         last = x.shape[axis] - 1
@@ -35,14 +31,14 @@ def _pad(mirrors: bool, out: TensorType, x: Value, amounts: list[int]) -> Value:
 
     for axis, before, after in _sides(x, amounts):
         parts = [border(x, axis, max(before, 0), False), x, border(x, axis, max(after, 0), True)]
-        x = _zero_pad(ops.concat(parts, axis), axis, min(before, 0), min(after, 0))
+        x = ops.pad_axis(ops.concat(parts, axis), axis, min(before, 0), min(after, 0))
     return x
 
 
 def _backward(mirrors: bool, out: TensorType, grad: Value, x: Value, amounts: list[int]) -> Value:
     grad = wide(grad)
     for axis, before, after in _sides(x, amounts):
-        padded = _zero_pad(grad, axis, -min(before, 0), -min(after, 0))
+        padded = ops.pad_axis(grad, axis, -min(before, 0), -min(after, 0))
         size, before, after = x.shape[axis], max(before, 0), max(after, 0)
         grad = ops.narrow(padded, axis, before, size)
         for start, count, at_end in ((0, before, False), (before + size, after, True)):
@@ -50,17 +46,14 @@ def _backward(mirrors: bool, out: TensorType, grad: Value, x: Value, amounts: li
                 part = ops.narrow(padded, axis, start, count)
                 part = ops.reverse(part, [axis]) if mirrors else ops.reduce_sum(part, [axis], True)
                 near, far = int(mirrors), size - int(mirrors) - part.shape[axis]
-                grad = grad + _zero_pad(part, axis, *((far, near) if at_end else (near, far)))
+                grad = grad + ops.pad_axis(part, axis, *((far, near) if at_end else (near, far)))
     return grad
 
 
 def _layout(described: Meta, x: Tensor, amounts: list[int]) -> Meta | None:
     """On a CPU, a batch of images or volumes stays channels-last."""
-    return (
-        channels_last_like(described, x)
-        if x.is_cpu and x.ndim == 2 + len(amounts) // 2
-        else described
-    )
+    is_batch = x.ndim == 2 + len(amounts) // 2
+    return channels_last_like(described, x) if x.is_cpu and is_batch else described
 
 
 for _name, _mirrors in (("reflection", True), ("replication", False)):

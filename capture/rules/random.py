@@ -27,8 +27,7 @@ from ...ir.value import Value
 from ..context import current
 from .operands import Operand, as_value, promoted, require_at_run_time, wide
 from .searching import insertion_points
-from .self_typed import self_typed
-from .table import aten, equivalent, rule
+from .table import aten, equivalent, rule, self_typed
 
 
 def _unit(out: TensorType | Value, dtype: DType) -> Value:
@@ -109,7 +108,8 @@ def dropout_backward(out: TensorType, grad: Value, kept: Value, scale: float) ->
     return grad * (ops.cast(kept, grad.dtype) * scale)
 
 
-def _integers(out: TensorType, low: int, high: int) -> Value:
+@rule(aten.randint.low, aten.randint.low_generator)
+def integers(out: TensorType, low: int, high: int, *_: Any) -> Value:
     if high <= low:
         raise RuntimeError(f"random_ expects 'from' to be less than 'to', but got {low} >= {high}")
     if not is_float(out.dtype) and not extremes(out.dtype)[0] <= low < high <= _end(out.dtype):
@@ -127,29 +127,20 @@ def _end(dtype: DType) -> int:
     )
 
 
-@rule(aten.random_.default, aten.random.default)
-def any_natural_number(out: TensorType, _: Value) -> Value:
-    return _integers(out, 0, _end(out.dtype))
-
-
 @rule(aten.randint.default, aten.randint.generator)
 def randint(out: TensorType, high: int, *_: Any) -> Value:
-    return _integers(out, 0, high)
-
-
-@rule(aten.randint.low, aten.randint.low_generator)
-def randint_between(out: TensorType, low: int, high: int, *_: Any) -> Value:
-    return _integers(out, low, high)
+    return integers(out, 0, high)
 
 
 @rule(aten.randint_like.default, aten.random_.to)
 def randint_like(out: TensorType, _: Value, high: int, *__: Any) -> Value:
-    return _integers(out, 0, high)
+    return integers(out, 0, high)
 
 
 @rule(aten.randint_like.low_dtype, getattr(aten.random_, "from"))
-def randint_like_between(out: TensorType, _: Value, low: int, high: int | None, *__: Any) -> Value:
-    return _integers(out, low, _end(out.dtype) if high is None else high)
+@rule(aten.random_.default, aten.random.default)
+def random(out: TensorType, _: Value, low: int = 0, high: int | None = None, *__: Any) -> Value:
+    return integers(out, low, _end(out.dtype) if high is None else high)
 
 
 @rule(aten.randperm)

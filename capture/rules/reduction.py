@@ -17,10 +17,6 @@ from .table import aten, rule
 Dims: TypeAlias = int | list[int] | None
 
 
-def _accumulated(x: Value, out: TensorType) -> Value:
-    return wide(ops.cast(x, out.dtype))
-
-
 def _reduced(kind: str, x: Value, out: TensorType, dims: Dims) -> Value:
     if x.dtype == BOOL:
         kind = {"sum": "max", "prod": "min"}.get(kind, kind)
@@ -31,14 +27,8 @@ def _over_all(build: Callable[..., Value]) -> Callable[..., Value]:
     return lambda out, x, *_: build(out, x, None)
 
 
-@rule(aten.sum.dim_IntList)
-def total(out: TensorType, x: Value, dims: Dims, *_: Any) -> Value:
-    return _reduced("sum", _accumulated(x, out), out, dims)
-
-
-@rule(aten.prod.dim_int)
-def product(out: TensorType, x: Value, dims: Dims, *_: Any) -> Value:
-    return _reduced("prod", _accumulated(x, out), out, dims)
+def _accumulated(kind: str, out: TensorType, x: Value, dims: Dims, *_: Any) -> Value:
+    return _reduced(kind, wide(ops.cast(x, out.dtype)), out, dims)
 
 
 @rule(aten.mean.dim)
@@ -59,7 +49,7 @@ def _extreme(kind: str, out: TensorType, x: Value, dims: Dims, *_: Any) -> Value
 
 def _arg_extreme(kind: str, out: TensorType, x: Value, dim: int | None, *_: Any) -> Value:
     _require_elements(x, dim)
-    x = ops.reshape(x, (x.size,)) if dim is None else at_least_1d(x)
+    x = ops.flatten(x) if dim is None else at_least_1d(x)
     return ops.reshape(ops.arg_reduce(kind, x, dim or 0), out.shape)
 
 
@@ -71,8 +61,10 @@ def _truth(kind: str, out: TensorType, x: Value, dims: Dims = None, *_: Any) -> 
     return ops.cast(x, BOOL) if dims == [] else _reduced(kind, ops.cast(x, BOOL), out, dims)
 
 
-rule(aten.sum.default)(_over_all(total))
-rule(aten.prod.default)(_over_all(product))
+rule(aten.sum.dim_IntList)(partial(_accumulated, "sum"))
+rule(aten.prod.dim_int)(partial(_accumulated, "prod"))
+rule(aten.sum.default)(_over_all(partial(_accumulated, "sum")))
+rule(aten.prod.default)(_over_all(partial(_accumulated, "prod")))
 rule(aten.mean.default)(_over_all(mean))
 rule(aten.any)(partial(_truth, "max"))
 rule(aten.all)(partial(_truth, "min"))

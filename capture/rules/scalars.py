@@ -29,11 +29,6 @@ def allclose(*args: Any, **kwargs: Any) -> bool:
     return bool(torch.isclose(*args, **kwargs).all())
 
 
-@equivalent(aten.is_same_size)
-def is_same_size(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape
-
-
 @equivalent(aten.arange.start_step)
 def arange_of_plain_numbers(*bounds: Any, **options: Any) -> Any:
     """The bounds decide the shape, so they cannot stay symbolic."""

@@ -48,7 +48,6 @@ def logcumsumexp(out: TensorType, x: Value, dim: int) -> Any:
         return NotImplemented
     x, distance = wide(x), 1
     while x.ndim and distance < x.shape[dim]:
-        shift = [(0, 0, 0)] * x.ndim
-        shift[dim] = (distance, -distance, 0)
-        x, distance = _log_add_exp(x, ops.pad(x, shift, -math.inf)), distance * 2
+        shifted = ops.pad_axis(x, dim, distance, -distance, -math.inf)
+        x, distance = _log_add_exp(x, shifted), distance * 2
     return x

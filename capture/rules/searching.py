@@ -59,26 +59,23 @@ def bucketize(out: TensorType, values: Operand, edges: Value, as_int32: bool, ri
 def isin(out: TensorType, elements: Operand, tests: Operand, _: bool, invert: bool) -> Value:
     dtype = common_dtype(elements, tests)
     elements, tests = as_value(elements, dtype), as_value(tests, dtype)
-    tests = ops.reshape(tests, (tests.size,))
+    tests = ops.flatten(tests)
     if tests.size <= 64:
         found = ops.reduce("max", ops.eq(ops.unsqueeze(elements, -1), tests), [-1])
     else:
         tests = ops.gather(tests, [ops.argsort(tests, 0)], [0])
-        searched = ops.select(ops.is_nan(tests), ops.reduce("max", _without_nan(tests)), tests)
+        is_nan = ops.is_nan(tests)
+        searched = ops.select(is_nan, ops.reduce("max", ops.select(is_nan, 0, tests)), tests)
         nearest = ops.gather(tests, [insertion_points(searched, elements, False)], [0])
         found = ops.eq(nearest, elements)
     return ~found if invert else found
-
-
-def _without_nan(x: Value) -> Value:
-    return ops.select(ops.is_nan(x), 0, x)
 
 
 @rule(aten.nonzero_static)
 def nonzero_static(out: TensorType, x: Value, size: int, fill: int) -> Value:
     if 0 in (out.size, x.size):
         return ops.full_like(out, fill)
-    seen = ops.scan("sum", ops.cast(ops.cast(ops.reshape(x, (x.size,)), BOOL), INT64), 0)
+    seen = ops.scan("sum", ops.cast(ops.cast(ops.flatten(x), BOOL), INT64), 0)
     flat = rest = insertion_points(seen, ops.iota(size), True)
     columns = []
     for extent in reversed(x.shape):

@@ -40,7 +40,7 @@ def top_k(
 
 
 def _ranked(
-    out: list[TensorType], x: Value, dim: int, rank: Callable[[Value], Value]
+    rank: Callable[[Value], Value], out: list[TensorType], x: Value, dim: int, *_: Any
 ) -> tuple[Value, ...]:
     """The element, and its index, at the place that `rank` picks in the sorted last axis."""
     x = ops.move_axis(at_least_1d(x), dim, -1)
@@ -54,7 +54,7 @@ def _ranked(
 
 @rule(aten.kthvalue.default)
 def kth_value(out: list[TensorType], x: Value, k: int, dim: int, _: bool) -> tuple[Value, ...]:
-    return _ranked(out, x, dim, lambda _: ops.constant(k - 1, INT64))
+    return _ranked(lambda _: ops.constant(k - 1, INT64), out, x, dim)
 
 
 def _count_numbers(x: Value) -> Value:
@@ -78,14 +78,10 @@ def _last_of_longest_run(ordered: Value) -> Value:
     return ops.unsqueeze(ops.arg_reduce("max", place - run_start, -1), -1)
 
 
-def _along_dim(rank: Callable[[Value], Value]) -> Callable[..., tuple[Value, ...]]:
-    return lambda out, x, dim, _: _ranked(out, x, dim, rank)
-
-
 def _of_all(rank: Callable[[Value], Value], out: TensorType, x: Value) -> Value:
     if x.size == 0:
         return ops.full_like(out, float("nan") if is_float(x.dtype) else _empty_median(x))
-    return _ranked([out], ops.reshape(x, (x.size,)), 0, rank)[0]
+    return _ranked(rank, [out], ops.flatten(x), 0)[0]
 
 
 def _empty_median(x: Value) -> int:
@@ -93,8 +89,8 @@ def _empty_median(x: Value) -> int:
     return -(2 ** (x.dtype.itemsize * 8 - 1)) if x.dtype.itemsize >= 4 else 0
 
 
-rule(aten.median.dim)(_along_dim(_middle_or_first_nan))
-rule(aten.nanmedian.dim)(_along_dim(_middle_of_numbers))
-rule(aten.mode.default)(_along_dim(_last_of_longest_run))
+rule(aten.median.dim)(partial(_ranked, _middle_or_first_nan))
+rule(aten.nanmedian.dim)(partial(_ranked, _middle_of_numbers))
+rule(aten.mode.default)(partial(_ranked, _last_of_longest_run))
 rule(aten.median.default)(partial(_of_all, _middle_or_first_nan))
 rule(aten.nanmedian.default)(partial(_of_all, _middle_of_numbers))

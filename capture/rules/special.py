@@ -5,19 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from ...ir import ops
 from ...ir.types import FLOAT64, TensorType
 from ...ir.value import Value
+from ..internals import OpPacket
 from .operands import as_value, loop, promoted
-from .table import aten, rule
+from .table import aten, promoting, rule
 
 
-def _in_float64(build: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda out, *operands: build(
-        *(ops.cast(x, FLOAT64) for x in promoted(out.dtype, *operands))
-    )
+def _in_float64(op: OpPacket, build: Callable[..., Value]) -> None:
+    promoting(op)(lambda *operands: build(*(ops.cast(x, FLOAT64) for x in operands)))
 
 
 def _bessel_i(order: int, x: Value) -> Value:
@@ -33,35 +31,27 @@ def _spherical_bessel_j0(x: Value) -> Value:
     return ops.select(ops.eq(ops.absolute(x), math.inf), 0, finite)
 
 
-rule(aten.digamma)(_in_float64(ops.digamma))
-rule(aten.special_erfcx)(_in_float64(ops.erfcx))
-rule(aten.special_log_ndtr)(_in_float64(ops.log_ndtr))
-rule(aten.special_ndtri)(_in_float64(ops.ndtri))
-rule(aten.special_zeta)(_in_float64(ops.zeta))
-rule(aten.special_airy_ai)(_in_float64(ops.airy_ai))
-rule(aten.special_spherical_bessel_j0)(_in_float64(_spherical_bessel_j0))
-rule(aten.igamma)(_in_float64(lambda a, x: ops.incomplete_gamma(a, x)[0]))
-rule(aten.igammac)(_in_float64(lambda a, x: ops.incomplete_gamma(a, x)[1]))
-
-_BESSEL: list[tuple[Callable[..., Value], list[Any], list[Any]]] = [
-    (ops.bessel_j, [aten.special_bessel_j0], [aten.special_bessel_j1]),
-    (ops.bessel_y, [aten.special_bessel_y0], [aten.special_bessel_y1]),
-    (ops.scaled_bessel_i, [aten.special_i0e], [aten.special_i1e]),
-    (
-        _bessel_i,
-        [aten.i0, aten.special_modified_bessel_i0],
-        [aten.special_i1, aten.special_modified_bessel_i1],
-    ),
-    (_bessel_k, [aten.special_modified_bessel_k0], [aten.special_modified_bessel_k1]),
-    (
-        ops.scaled_bessel_k,
-        [aten.special_scaled_modified_bessel_k0],
-        [aten.special_scaled_modified_bessel_k1],
-    ),
-]
-for _build, *_by_order in _BESSEL:
-    for _order, _targets in enumerate(_by_order):
-        rule(*_targets)(_in_float64(partial(_build, _order)))
+_in_float64(aten.digamma, ops.digamma)
+_in_float64(aten.special_erfcx, ops.erfcx)
+_in_float64(aten.special_log_ndtr, ops.log_ndtr)
+_in_float64(aten.special_ndtri, ops.ndtri)
+_in_float64(aten.special_zeta, ops.zeta)
+_in_float64(aten.special_airy_ai, ops.airy_ai)
+_in_float64(aten.special_spherical_bessel_j0, _spherical_bessel_j0)
+_in_float64(aten.igamma, lambda a, x: ops.incomplete_gamma(a, x)[0])
+_in_float64(aten.igammac, lambda a, x: ops.incomplete_gamma(a, x)[1])
+_in_float64(aten.i0, partial(_bessel_i, 0))
+_in_float64(aten.special_i1, partial(_bessel_i, 1))
+for _name, _build in {
+    "special_bessel_j{}": ops.bessel_j,
+    "special_bessel_y{}": ops.bessel_y,
+    "special_i{}e": ops.scaled_bessel_i,
+    "special_modified_bessel_i{}": _bessel_i,
+    "special_modified_bessel_k{}": _bessel_k,
+    "special_scaled_modified_bessel_k{}": ops.scaled_bessel_k,
+}.items():
+    for _order in (0, 1):
+        _in_float64(getattr(aten, _name.format(_order)), partial(_build, _order))
 
 
 @rule(aten.polygamma)
@@ -91,31 +81,27 @@ def _chebyshev(kind: str, shifted: bool, x: Value, n: Value) -> Value:
 for _kind in "tuvw":
     for _prefix in ("", "shifted_"):
         _build = partial(_chebyshev, _kind, bool(_prefix))
-        rule(getattr(aten, f"special_{_prefix}chebyshev_polynomial_{_kind}"))(_in_float64(_build))
+        _in_float64(getattr(aten, f"special_{_prefix}chebyshev_polynomial_{_kind}"), _build)
 
 
-def _by_recurrence(step: Callable[..., Value]) -> Callable[..., Value]:
+def _by_recurrence(step: Callable[..., Value], x: Value, n: Value) -> Value:
     """`step(k, x, P[k], P[k - 1])` is P[k + 1]. A loop runs it up to the highest degree."""
-
-    def build(x: Value, n: Value) -> Value:
-        shape = ops.common_shape([x.shape, n.shape])
-        x, n = ops.broadcast(x, shape), ops.broadcast(ops.trunc(n), shape)
-        n = ops.select(ops.absolute(n) < 2.0**63, n, -1)  # Eager's int64 cast makes these negative.
-        start = [ops.reduce("max", n > 0), ops.constant(0.0), ops.cast(n >= 0, FLOAT64)]
-        return loop([*start, ops.full_like(x, 0), x, n], advance)[2]
 
     def advance(_: Value, k: Value, last: Value, before: Value, x: Value, n: Value) -> list[Value]:
         following = ops.select(k < n, step(k, x, last, before), last)
         return [ops.reduce("max", k + 1 < n), k + 1, following, last]
 
-    return _in_float64(build)
+    shape = ops.common_shape([x.shape, n.shape])
+    x, n = ops.broadcast(x, shape), ops.broadcast(ops.trunc(n), shape)
+    n = ops.select(ops.absolute(n) < 2.0**63, n, -1)  # Eager's int64 cast makes these negative.
+    start = [ops.reduce("max", n > 0), ops.constant(0.0), ops.cast(n >= 0, FLOAT64)]
+    return loop([*start, ops.full_like(x, 0), x, n], advance)[2]
 
 
-rule(aten.special_hermite_polynomial_h)(_by_recurrence(lambda k, x, p, q: 2 * (x * p - k * q)))
-rule(aten.special_hermite_polynomial_he)(_by_recurrence(lambda k, x, p, q: x * p - k * q))
-rule(aten.special_laguerre_polynomial_l)(
-    _by_recurrence(lambda k, x, p, q: ((2 * k + 1 - x) * p - k * q) / (k + 1))
-)
-rule(aten.special_legendre_polynomial_p)(
-    _by_recurrence(lambda k, x, p, q: ((2 * k + 1) * x * p - k * q) / (k + 1))
-)
+for _op, _step in {
+    aten.special_hermite_polynomial_h: lambda k, x, p, q: 2 * (x * p - k * q),
+    aten.special_hermite_polynomial_he: lambda k, x, p, q: x * p - k * q,
+    aten.special_laguerre_polynomial_l: lambda k, x, p, q: ((2 * k + 1 - x) * p - k * q) / (k + 1),
+    aten.special_legendre_polynomial_p: lambda k, x, p, q: ((2 * k + 1) * x * p - k * q) / (k + 1),
+}.items():
+    _in_float64(_op, partial(_by_recurrence, _step))

@@ -16,11 +16,17 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 from ...ir.value import Value
+from ..context import current
+from ..geometry import Geometry
 from ..internals import Op, OpPacket
+from ..scalars.numbers import SYMBOLIC, own_number
 from ..schemas import signature
+from ..tensors.memory import current_memory
 from .layouts import pointwise_layout
+from .operands import promoted
 
 aten = torch.ops.aten
 _SELECTING = (aten.where, aten.masked_fill)
@@ -81,6 +87,16 @@ def rule(
     return register
 
 
+def promoting(*targets: Op | OpPacket) -> Callable[[F], F]:
+    """Like `rule`, but `build` gets only the operands, promoted to the type to compute in."""
+
+    def register(build: F) -> F:
+        rule(*targets)(lambda out, *operands: build(*promoted(out.dtype, *operands)))
+        return build
+
+    return register
+
+
 def equivalent(*targets: Op | OpPacket) -> Callable[[F], F]:
     """Registers a function that takes the op's own arguments. It runs below autograd."""
 
@@ -89,6 +105,35 @@ def equivalent(*targets: Op | OpPacket) -> Callable[[F], F]:
         return function
 
     return register
+
+
+def self_typed(*targets: Op) -> Callable[[F], F]:
+    """Like `rule`, for an op whose meta kernel is missing, or reads data.
+
+    `build` gets no `out`, and must check its arguments and cast its results.
+    """
+
+    def register(build: F) -> F:
+        for op in targets:
+            equivalent(op)(functools.partial(_record_self_typed, op, build))
+        return build
+
+    return register
+
+
+def _record_self_typed(op: Op, build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    memory = current_memory()
+
+    def read(argument: Any) -> Any:
+        if isinstance(argument, Tensor):
+            return memory.read(argument)
+        return own_number(argument, current()) if isinstance(argument, SYMBOLIC) else argument
+
+    def tensor(value: Value) -> Tensor:
+        return memory.new_tensor(value, Geometry.contiguous(value.shape), args[0].device)
+
+    result = build(*map(read, signature(op).bind(args, kwargs)))
+    return tensor(result) if isinstance(result, Value) else tuple(map(tensor, result))
 
 
 @functools.cache

@@ -78,7 +78,8 @@ class Selection(CapturedTensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        flat = (y for x in (*args, *kwargs.values()) for y in (x if _is_list(x) else [x]))
+        given = (*args, *kwargs.values())
+        flat = (y for x in given for y in (x if isinstance(x, list | tuple) else [x]))
         first = next(x for x in flat if isinstance(x, Selection))
         result = NotImplemented if "out" in kwargs else first._apply(func, args, kwargs)
         if result is NotImplemented:
@@ -183,10 +184,6 @@ class Selection(CapturedTensor):
         rows = self.rows.unflatten(0, mask.shape)
         part.copy_(torch.where(mask[(..., *[None] * (part.ndim - mask.ndim))], rows, part))
         return None
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, list | tuple)
 
 
 def _is_mask(index: Any) -> bool:
