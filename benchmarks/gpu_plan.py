@@ -9,7 +9,9 @@ from __future__ import annotations
 import argparse
 import contextlib
 import math
+import re
 import sys
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +24,7 @@ from gpu_workloads import build
 from wholestep.lowering.triton.pipeline import lower
 from wholestep.lowering.triton.program import Call, Choice, KernelCall, Program, Settings
 from wholestep.lowering.triton.target import Target
-from wholestep.runtime.backends.triton import binaries
+from wholestep.runtime.backends.triton import binaries, internals
 from wholestep.runtime.call.checked import without_checks
 from workloads import WORKLOADS, Workload
 
@@ -85,10 +87,29 @@ def kernels_of(program: Program, every_form: bool) -> list[KernelCall]:
     return list({x.code.digest: x for x in calls if isinstance(x, KernelCall)}.values())
 
 
+class Resources(NamedTuple):
+    shared_bytes: int
+    spilled_bytes: int
+    """Per thread."""
+    tensor_cores: bool
+
+
+def resources(kernel: Any) -> Resources:
+    """What a compiled kernel uses of the GPU."""
+    if "amdgcn" in kernel.asm:
+        sizes = re.findall(r"\.private_segment_fixed_size:\s+(\d+)", kernel.asm["amdgcn"])
+        spilled = max(map(int, sizes))
+        matrix_ops = re.search(r"\bv_(mfma|wmma)_", kernel.asm["amdgcn"])
+    else:
+        spilled = internals.spilled_on_nvidia(kernel)
+        matrix_ops = re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", kernel.asm["ptx"])
+    return Resources(internals.shared_bytes(kernel), spilled, matrix_ops is not None)
+
+
 def faults_of(calls: list[KernelCall], target: Target) -> tuple[list[str], str]:
     """What is wrong with the compiled kernels, and a line about them."""
     kernels = binaries.build((call.code for call in calls), target)
-    found = [binaries.resources(kernels[call.code.digest]) for call in calls]
+    found = [resources(kernels[call.code.digest]) for call in calls]
     faults = []
     for call, used in zip(calls, found, strict=True):
         if used.spilled_bytes and str(target) == NO_SPILLS:

@@ -9,6 +9,7 @@ import ctypes
 import gc
 import hashlib
 import json
+import mmap
 import os
 import platform
 import re
@@ -49,7 +50,8 @@ def _give_back_scratch() -> None:
     """We keep a step's temporaries between calls. They count as the step's, as eager's do."""
     from wholestep.runtime.backends.cpu.team import team
 
-    team.give_back_scratch()
+    for block in team.blocks:
+        block.pages.madvise(mmap.MADV_DONTNEED)  # The address stays valid.
 
 
 def _clocks() -> list[float]:

@@ -117,6 +117,7 @@ class Space(StrEnum):
 
 Slot: TypeAlias = tuple[Space, int]
 """One block of memory whose address the runtime provides."""
+SCRATCH: Slot = Space.SCRATCH, 0
 
 
 def slot_values(graph: Graph) -> dict[Slot, Value]:

@@ -15,6 +15,7 @@ from ...ir.value import Value
 from .closing import expressions
 from .index import Digit, Index
 from .kernels import (
+    SCRATCH,
     Buffer,
     HostCall,
     Kernel,
@@ -28,7 +29,6 @@ from .kernels import (
     slot_values,
 )
 
-_SCRATCH = Space.SCRATCH, 0
 _Span = tuple[int, int, int]
 """A parameter's number, and the lowest and the highest element that is accessed through it."""
 
@@ -53,8 +53,8 @@ class _Checker:
         slots = {x: slot for slot, x in values.items() if slot[0] is Space.STATE}
         self._sizes = {slot: x.type.nbytes for slot, x in values.items()}
         self._sizes |= {(Space.CONSTANT, n): x.nbytes for n, x in enumerate(plan.constants)}
-        self._sizes[_SCRATCH], self._alignment = plan.scratch_bytes, alignment
-        self._writable = {_SCRATCH, *outputs, *(slots[x] for x in graph.updates)}
+        self._sizes[SCRATCH], self._alignment = plan.scratch_bytes, alignment
+        self._writable = {SCRATCH, *outputs, *(slots[x] for x in graph.updates)}
         changed = (slots[x] for x, new in graph.updates.items() if _contents(new) is not x)
         self.unwritten = {slot for slot in (*outputs, *changed) if self._sizes[slot]}
         calls = (n for n, step in enumerate(plan.steps) if isinstance(step.kernel, HostCall))

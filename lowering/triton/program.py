@@ -43,6 +43,10 @@ class KernelCall(NamedTuple):
     """How many bytes it needs past the planned scratch memory."""
 
     @property
+    def name(self) -> str:
+        return self.code.name
+
+    @property
     def places(self) -> list[Place]:
         flat = (x for a in self.arguments for x in (a.entries if isinstance(a, Table) else [a]))
         return [x for x in flat if isinstance(x, Place)]

@@ -32,8 +32,8 @@ class FlexBackend(CpuBackend):
     def compile(self, graph: Graph) -> Executable:
         return with_fallbacks(graph, self._compile)
 
-    def _compile_with_xla(self, graph: Graph, target: str) -> Executable:
-        xla = functools.partial(super()._compile_with_xla, target=target)
+    def _compile_with_xla(self, graph: Graph, call: Value) -> Executable:
+        xla = functools.partial(super()._compile_with_xla, call=call)
         return around_foreign_ops(graph, xla)
 
 

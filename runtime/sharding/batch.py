@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...ir.errors import DeviceError
-from ..arrays import as_array
+from ..arrays import as_array, bytes_of
 
 if TYPE_CHECKING:
     from .peers import Peers
@@ -41,7 +41,8 @@ def join_batch(tensors: Sequence[Tensor], peers: Peers) -> dict[int, Joined]:
         _Described(str(x.dtype), list(x.shape), candidate and len(x) == size, x.nbytes)
         for x, candidate in zip(tensors, candidates, strict=True)
     ]
-    parts = [_bytes(x) for x, described in zip(tensors, mine, strict=True) if described.in_batch]
+    batch = [x for x, described in zip(tensors, mine, strict=True) if described.in_batch]
+    parts = [bytes_of(np.ascontiguousarray(as_array(x))) for x in batch]
     header = json.dumps(mine).encode()
     message = b"".join([len(header).to_bytes(4), header, *parts])
     described, contents = zip(*map(_parsed, peers.exchange("batch", message)), strict=True)
@@ -57,10 +58,6 @@ def join_batch(tensors: Sequence[Tensor], peers: Peers) -> dict[int, Joined]:
             start = sum(sizes[: peers.rank])
             joined[position] = Joined(whole, slice(start, start + len(tensor)))
     return joined
-
-
-def _bytes(tensor: Tensor) -> memoryview:
-    return np.ascontiguousarray(as_array(tensor)).reshape(-1).view(np.uint8).data
 
 
 def _parsed(message: memoryview) -> tuple[list[_Described], dict[int, memoryview]]:

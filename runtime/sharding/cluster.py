@@ -18,7 +18,7 @@ from .peers import Peers
 
 
 class Cluster:
-    def __init__(self, devices: list[Any]) -> None:
+    def __init__(self, devices: tuple[Any, ...]) -> None:
         ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
         self.size, self.platform = len(ordered), ordered[0].platform
         self.mesh = Mesh(np.array(ordered), (MESH_AXIS,))
@@ -28,6 +28,9 @@ class Cluster:
 
     def split_along(self, axis: int | None) -> NamedSharding:
         return NamedSharding(self.mesh, partition_spec(axis))
+
+
+_cluster_of = functools.cache(Cluster)
 
 
 @functools.cache
@@ -47,8 +50,3 @@ def cluster_for(name: str) -> Cluster:
             stacklevel=2,
         )
     return _cluster_of(tuple(devices))
-
-
-@functools.cache
-def _cluster_of(devices: tuple[Any, ...]) -> Cluster:
-    return Cluster(list(devices))

@@ -6,14 +6,11 @@ import datetime
 import ipaddress
 import os
 import socket
-from typing import TYPE_CHECKING
 
 import jax
+import torch.distributed
 
 from ...ir.errors import DeviceError
-
-if TYPE_CHECKING:
-    from torch.distributed import Store
 
 HEARTBEAT_SECONDS = 30
 _START_SECONDS = 300
@@ -29,7 +26,8 @@ def join_processes() -> None:
     shares_host = os.environ.get("LOCAL_WORLD_SIZE", "1") != "1" and "LOCAL_RANK" in os.environ
     try:
         # torchrun's own store holds MASTER_PORT, so it tells the others which port JAX has.
-        store = _store()
+        timeout = datetime.timedelta(seconds=_START_SECONDS)
+        store, _, _ = next(torch.distributed.rendezvous("env://", timeout=timeout))
         key = f"wholestep/coordinator/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         if rank == 0:
             store.set(key, str(_free_port()))
@@ -63,15 +61,6 @@ def _rank_and_size() -> tuple[int, int]:
             "processes with torchrun, set all four as it does, or unset WORLD_SIZE."
         )
     return int(rank), int(size)
-
-
-def _store() -> Store:
-    """The key-value store that `init_process_group` uses, or would use."""
-    import torch.distributed
-
-    timeout = datetime.timedelta(seconds=_START_SECONDS)
-    store, _, _ = next(torch.distributed.rendezvous("env://", timeout=timeout))
-    return store
 
 
 def _free_port() -> int:

@@ -22,10 +22,6 @@ class Layout(NamedTuple):
     """`shape`, with that axis padded until it divides. The program slices the padding off."""
 
 
-def _whole(value: Value) -> Layout:
-    return Layout(value.shape, None, value.shape)
-
-
 def _split(value: Value, axis: int, devices: int) -> Layout:
     stored = list(value.shape)
     stored[axis] += -stored[axis] % devices
@@ -52,7 +48,7 @@ def _largest_kept_whole(state: Sequence[Value]) -> int:
 
 
 def choose_layouts(graph: Graph, devices: int, split_state: bool) -> dict[Value, Layout]:
-    layouts = {entry.value: _whole(entry.value) for entry in graph.inputs}
+    layouts = {x.value: Layout(x.value.shape, None, x.value.shape) for x in graph.inputs}
     arguments = [x for x in graph.inputs_of(Role.ARGUMENT) if x.ndim and x.size]
     for value in arguments:
         if value.shape[0] == arguments[0].shape[0]:

@@ -16,21 +16,19 @@ import xxhash
 
 from ...ir.types import Array
 from ...ir.value import Value
+from ..arrays import bytes_of
 from .cluster import Cluster
 from .layout import Layout
 
 
 def digest_of(contents: Array) -> bytes:
-    return xxhash.xxh3_128_digest(np.ascontiguousarray(contents).reshape(-1).view(np.uint8).data)
+    return xxhash.xxh3_128_digest(bytes_of(np.ascontiguousarray(contents)))
 
 
 class Mirror:
-    __slots__ = ("__weakref__", "array", "digest")
-
-    def __init__(self) -> None:
-        self.array: Any = None
-        self.digest: bytes | None = None
-        """The digest of the contents of `array`, or None while `array` is not to be used."""
+    array: Any = None
+    digest: bytes | None = None
+    """The digest of the contents of `array`, or None while `array` is not to be used."""
 
 
 # Programs share them, or each capture of a step would keep the whole model on the devices again.

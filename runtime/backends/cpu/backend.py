@@ -12,7 +12,7 @@ from ....ir.fingerprint import fingerprint
 from ....ir.graph import Graph
 from ....ir.interpreter import unsupported
 from ....ir.passes.partition import Executor, host_calls, whole_graph_call
-from ....lowering.fusion.kernels import HostCall
+from ....ir.value import Value
 from ...backend import Backend, Executable
 from ...cache.versions import host_processor
 from . import llvm
@@ -33,13 +33,14 @@ class CpuBackend(Backend):
 
         return XlaBackend(self._name)
 
-    def _compile_with_xla(self, graph: Graph, target: str) -> Executable:
+    def _compile_with_xla(self, graph: Graph, call: Value) -> Executable:
+        target = call.attrs["target"]
         if importlib.util.find_spec("jax") is None:  # A saved program is loaded without it.
             raise DeviceError(
                 f"'cpu' has no kernel of its own for this program's {target}, and needs "
                 "XLA for it: pip install jax. The slow device 'ndarray' needs nothing."
             )
-        logger.info("compiling with XLA, for %s", target)
+        logger.info("compiling with XLA, for %s at %s", target, call.source)
         return self._xla.compile(graph)
 
     def compile(self, graph: Graph) -> Executable:
@@ -53,12 +54,12 @@ class CpuBackend(Backend):
         ready = prepared(graph)
         if (whole := whole_graph_call(ready)) is not None:
             # XLA gets the graph itself, so that it can update the state in place.
-            return self._compile_with_xla(graph, whole.attrs["target"])
+            return self._compile_with_xla(graph, whole)
         compiled: dict[str, Executable] = {}
 
-        def compile_once(call: HostCall) -> Executable:
-            if (digest := fingerprint(call.graph)) not in compiled:
-                compiled[digest] = self._compile_with_xla(call.graph, call.target)
+        def compile_once(call: Value) -> Executable:
+            if (digest := fingerprint(call.attrs["graph"])) not in compiled:
+                compiled[digest] = self._compile_with_xla(call.attrs["graph"], call)
             return compiled[digest]
 
         plan = plan_for_cpu(ready)
@@ -88,7 +89,7 @@ class CpuBackend(Backend):
             return CpuExecutable(graph, found)
         stored = iter(found.host_calls)
         steps = host_steps(
-            plan_of(graph), found, lambda x: self._xla.deserialize(x.graph, next(stored))
+            plan_of(graph), found, lambda x: self._xla.deserialize(x.attrs["graph"], next(stored))
         )
         return CpuExecutable(graph, found, steps)
 

@@ -11,6 +11,7 @@ import numpy as np
 from ....ir.errors import StateLostError
 from ....ir.passes.partition import Executor
 from ....ir.types import Array
+from ....ir.value import Value
 from ....lowering.cpu.emit.scheduler import Call
 from ....lowering.fusion.kernels import HostCall, Place, PlacedView, Plan, Space, Step
 from ...arrays import as_array, memory_at, new_tensor
@@ -52,16 +53,14 @@ class HostStep:
             raise (error.__cause__ or error) from None
 
 
-def host_steps(
-    plan: Plan, code: Code, xla: Callable[[HostCall], Executable]
-) -> dict[int, HostStep]:
-    """The plan's host calls, by the number of their step."""
+def host_steps(plan: Plan, code: Code, xla: Callable[[Value], Executable]) -> dict[int, HostStep]:
+    """The plan's host calls, by the number of their step. `xla` is given a call's node."""
     found = {}
     for number, step in enumerate(plan.steps):
         if isinstance(call := step.kernel, HostCall):
             # The code has the places with all constants in one buffer.
             places = tuple(Place(Space(space), *rest) for space, *rest in code.steps[number][2])
-            compiled = xla(call) if call.executor is Executor.XLA else None
+            compiled = xla(step.work.nodes[0]) if call.executor is Executor.XLA else None
             found[number] = HostStep(step._replace(places=places), call, compiled)
     return found
 

@@ -29,15 +29,11 @@ class Block:
     def __init__(self, nbytes: int, has_host_calls: bool = False) -> None:
         self.nbytes, self.has_host_calls = nbytes, has_host_calls
         self.is_reserved = False
-        self._pages = mmap.mmap(-1, max(nbytes, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self.pages = mmap.mmap(-1, max(nbytes, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         if nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
             with contextlib.suppress(OSError):
-                self._pages.madvise(mmap.MADV_HUGEPAGE)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
-
-    def give_back(self) -> None:
-        """Returns the pages to the system. The address stays valid, and the contents are lost."""
-        self._pages.madvise(mmap.MADV_DONTNEED)
+                self.pages.madvise(mmap.MADV_HUGEPAGE)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.pages))
 
 
 class Team:
@@ -48,7 +44,7 @@ class Team:
         # Each pool has its own board, or a late thread of ours could pass for one of OpenMP's.
         self.board, self.openmp_board = (block.address for block in self._boards)
         self._words = (ctypes.c_int64 * Board.SIZE).from_address(self.board)
-        self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
+        self.blocks: weakref.WeakSet[Block] = weakref.WeakSet()
         self._helpers: list[queue.SimpleQueue[Callable[[int], None]]] = []
         self.openmp = 0, 0
         """The addresses of `GOMP_parallel` and `omp_get_thread_num`, once they can be used."""
@@ -61,13 +57,13 @@ class Team:
         """
         with self.lock:
             free = (
-                x for x in self._blocks if x.has_host_calls == has_host_calls and not x.is_reserved
+                x for x in self.blocks if x.has_host_calls == has_host_calls and not x.is_reserved
             )
             fitting = [x for x in free if nbytes <= x.nbytes <= 4 * nbytes + _HUGE_PAGE]
             block = (
                 min(fitting, key=lambda x: x.nbytes) if fitting else Block(nbytes, has_host_calls)
             )
-            self._blocks.add(block)
+            self.blocks.add(block)
         return block
 
     @contextlib.contextmanager
@@ -79,11 +75,6 @@ class Team:
             yield block
         finally:
             block.is_reserved = False
-
-    def give_back_scratch(self) -> None:
-        with self.lock:
-            for block in self._blocks:
-                block.give_back()
 
     def find_openmp(self) -> None:
         if self._may_use_openmp and "torch" in sys.modules:

@@ -14,17 +14,16 @@ from torch import Tensor
 
 from ....ir.errors import DeviceError, StateLostError, WholestepWarning
 from ....ir.graph import Graph, Role
-from ....ir.types import Shape, TensorType
-from ....lowering.fusion.kernels import Place, Slot, Space
+from ....ir.types import Array, Shape, TensorType
+from ....lowering.fusion.kernels import SCRATCH, Place, Slot, Space
 from ....lowering.triton.program import Call, Settings
 from ....lowering.triton.target import Target
 from ...arrays import overlapping, state_array, state_tensor
 from ...backend import BoundExecutable
 from ..torch.foreign import plain_kernels
-from .frame import Frame, empty, tables_of
+from .frame import Frame, HostPack, tables_of
 from .library import Library, can_be_recorded
 from .machine import Action, Machine
-from .staging import HostPack, is_addressable
 
 MIN_RECORDED_CALLS = 5
 """Fewer launches do not repay the copies of arguments and results that a CUDA graph needs."""
@@ -62,6 +61,9 @@ class Loaded(NamedTuple):
     """False for a branch or a loop's body, and for a program whose custom op may call another."""
     health: Health
 
+    def new_frame(self, machine: Machine) -> Frame:
+        return Frame(machine, self.kernels, self.library, self.types, self.constants)
+
 
 class _Run(NamedTuple):
     calls: Sequence[Call]
@@ -80,16 +82,17 @@ class Bound(BoundExecutable):
     ) -> None:
         self._loaded, self._machine, self._state, self._orders = loaded, machine, state, orders
         self._library_settings = _library_settings()
-        self._frame = frame = Frame(machine, loaded.kernels, loaded.library, loaded.constants)
-        self._slots = {space: [x for x in loaded.types if x[0] is space] for space in Space}
-        scratch = loaded.types[Space.SCRATCH, 0]
-        memory = machine.shared_scratch(scratch.size) if loaded.shares_scratch else None
-        frame.put((Space.SCRATCH, 0), empty(scratch, machine) if memory is None else memory)
+        self._frame = frame = loaded.new_frame(machine)
+        self._slots = {space: [x for x in frame.types if x[0] is space] for space in Space}
+        if loaded.shares_scratch:
+            frame.put(SCRATCH, machine.shared_scratch(frame.types[SCRATCH].size))
+        else:
+            frame.put(SCRATCH, frame.empty(SCRATCH))
         self._place_state()
         self._is_static = machine.can_record and len(loaded.calls) >= MIN_RECORDED_CALLS
-        for slot in loaded.types if self._is_static else ():
+        for slot in frame.types if self._is_static else ():
             if slot[0] in _PER_CALL:
-                frame.put(slot, empty(loaded.types[slot], machine))
+                frame.put(slot, frame.empty(slot))
         self._moving_tables = []
         for table in tables_of(loaded.calls):
             moves = any(isinstance(x, Place) and x.space in _PER_CALL for x in table.entries)
@@ -108,28 +111,23 @@ class Bound(BoundExecutable):
         self._written = written = {numbers[value] for value in loaded.graph.updates}
         copied = overlapping(self._state, written)
         self._staged: list[int] = []
-        self._on_host: list[int] = []
+        on_host: dict[Slot, Array] = {}
         self._in_place: set[Slot] = set()
         for number, (tensor, order) in enumerate(zip(self._state, self._orders, strict=True)):
             self._require_reachable(tensor)
             slot = Space.STATE, number
             if not machine.reaches(tensor):
-                self._on_host.append(number)
-            elif number in copied or not is_addressable(state_tensor(tensor, order), machine):
+                on_host[slot] = state_array(tensor, order)
+            elif number in copied or not machine.can_address(state_tensor(tensor, order)):
                 self._staged.append(number)
-                frame.put(slot, empty(loaded.types[slot], machine))
+                frame.put(slot, frame.empty(slot))
             else:
                 self._in_place.add(slot)
                 frame.put(slot, tensor)
-        packed = [*self._slots[Space.NUMBER], *((Space.STATE, number) for number in self._on_host)]
-        self._pack = pack = HostPack({slot: loaded.types[slot] for slot in packed}, frame, machine)
+        self._pack = pack = HostPack(frame, [*self._slots[Space.NUMBER], *on_host])
         self._numbers = [pack.arrays[slot] for slot in self._slots[Space.NUMBER]]
-        arrays = {
-            i: (pack.arrays[Space.STATE, i], state_array(self._state[i], self._orders[i]))
-            for i in self._on_host
-        }
-        self._host_reads = list(arrays.values())
-        self._host_writes = [pair for number, pair in arrays.items() if number in written]
+        self._host_reads = [(pack.arrays[slot], array) for slot, array in on_host.items()]
+        self._host_writes = [(pack.arrays[x], on_host[x]) for x in on_host if x[1] in written]
 
     def _require_reachable(self, tensor: Tensor) -> None:
         """Refuses a tensor on another device. A 0-d host tensor goes with any, as in eager."""
@@ -176,16 +174,16 @@ class Bound(BoundExecutable):
 
     def _bring_in(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
         """Puts the inputs where kernels expect them, and returns new tensors for the results."""
-        frame, machine, types = self._frame, self._machine, self._loaded.types
+        frame = self._frame
         for slot, tensor in zip(self._slots[Space.ARGUMENT], arguments, strict=True):
             self._require_reachable(tensor)
             if self._is_static:
                 frame.tensors[slot].copy_(tensor)
-            elif is_addressable(tensor, machine):
+            elif self._machine.can_address(tensor):
                 frame.put(slot, tensor)
             else:
-                frame.put(slot, empty(types[slot], machine).copy_(tensor))
-        outputs = [empty(types[slot], machine) for slot in self._slots[Space.OUTPUT]]
+                frame.put(slot, frame.empty(slot).copy_(tensor))
+        outputs = [frame.empty(slot) for slot in self._slots[Space.OUTPUT]]
         for number, tensor in enumerate(() if self._is_static else outputs):
             frame.put((Space.OUTPUT, number), tensor)
         frame.fill_tables(self._moving_tables)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,10 +15,10 @@ from ....ir.errors import DeviceError
 from ....ir.graph import Graph
 from ....ir.passes.partition import has_foreign_op
 from ....ir.types import UINT8, Shape, TensorType
-from ....lowering.fusion.kernels import Slot, Space, slot_values
-from ....lowering.triton.code import module_text
+from ....lowering.fusion.kernels import SCRATCH, Slot, Space, slot_values
+from ....lowering.triton.code import Code, module_text
 from ....lowering.triton.pipeline import lower
-from ....lowering.triton.program import Call, Choice, KernelCall, Settings
+from ....lowering.triton.program import Choice, KernelCall, Settings
 from ....lowering.triton.target import Target
 from ...arrays import new_tensor
 from ...backend import BoundExecutable, Executable, Launch
@@ -28,7 +29,7 @@ from .bound import Bound, Health, Loaded, settings_now
 from .frame import Frame
 from .library import Library, can_be_recorded
 from .machine import Machine
-from .tuning import Bench, pick_forms
+from .tuning import pick_forms
 
 
 class TritonExecutable(Executable):
@@ -61,7 +62,6 @@ class TritonExecutable(Executable):
 
         library, picks = Library(compile_inner), stored.get("picks", {})
         forms = [form for x in program.steps if isinstance(x, Choice) for form in x.forms.values()]
-        types = _types(graph, program.scratch_bytes(call for form in forms for call in form))
         constants: dict[Slot, Tensor] = {}
         if machine is not None:
             with torch.inference_mode(False), plain_kernels():
@@ -69,7 +69,8 @@ class TritonExecutable(Executable):
                     constants[Space.CONSTANT, number] = new_tensor(array).to(machine.device)
                 # Timings vary, and each form rounds in its own way.
                 if forms and not stored and machine.identity and not settings.deterministic:
-                    picks = pick_forms(program, machine, types, constants, library)
+                    types = _types(graph, program.scratch_bytes(itertools.chain(*forms)))
+                    picks = pick_forms(program, Frame(machine, {}, library, types, constants))
         calls = program.calls(picks)
         codes = [call.code for call in calls if isinstance(call, KernelCall)]
         if machine is None:
@@ -80,7 +81,9 @@ class TritonExecutable(Executable):
             library.prepare(call)
         self.calls, self.kernels, self._picks, self._inner = calls, kernels, picks, inner
         self._stored, self.fallbacks = stored.get("kernels", {}), program.fallbacks
-        self.launches = list(map(launch_of, calls))
+        self.launches = [
+            Launch(x.name, library=not isinstance(x, KernelCall), **x.work._asdict()) for x in calls
+        ]
         self.scratch_bytes = program.scratch_bytes(calls)
         shares_scratch = not (self._is_inner or any(map(has_foreign_op, graph.nodes)))
         types = _types(graph, self.scratch_bytes)
@@ -101,29 +104,26 @@ class TritonExecutable(Executable):
             return Bound(self._loaded, self._machine, state, orders)
 
     def listing(self) -> str:
-        numbers: dict[str, int] = {}
-        kernels, order = [], []
+        named: dict[str, Code] = {}
+        order = []
         for call in self.calls:
             if isinstance(call, KernelCall):
-                if call.code.digest not in numbers:
-                    numbers[call.code.digest] = len(numbers)
-                    kernels.append(call.code)
-                name = f"{kernels[numbers[call.code.digest]].name}_{numbers[call.code.digest]}"
-                order.append(f"{name}, {call.programs} programs")
+                numbered = replace(call.code, name=f"{call.name}_{len(named)}")
+                code = named.setdefault(call.code.digest, numbered)
+                order.append(f"{code.name}, {call.programs} programs")
             else:
                 order.append(f"library call {call.name!a}")
-        named = [replace(code, name=f"{code.name}_{i}") for i, code in enumerate(kernels)]
         plan = "".join(f"# {number}. {line}\n" for number, line in enumerate(order, 1))
-        return "\n\n".join([plan + module_text(named), *(x.listing() for x in self._inner)])
+        source = module_text(list(named.values()))
+        return "\n\n".join([plan + source, *(x.listing() for x in self._inner)])
 
     def time_launches(self) -> list[float] | None:
-        machine, loaded = self._machine, self._loaded
+        machine = self._machine
         if machine is None or machine.identity is None or not all(map(can_be_recorded, self.calls)):
             return None
-        frame = Frame(machine, loaded.kernels, loaded.library, loaded.constants)
-        bench = Bench(frame, machine, loaded.types)
+        frame = self._loaded.new_frame(machine)
         with machine.session(), plain_kernels():
-            return [machine.time(bench.action([call])) for call in self.calls]
+            return [frame.time([call]) for call in self.calls]
 
     def _parts(self) -> Iterator[TritonExecutable]:
         yield self
@@ -142,11 +142,6 @@ class TritonExecutable(Executable):
         return json.dumps({"picks": picks, "kernels": kernels}).encode()
 
 
-def launch_of(call: Call) -> Launch:
-    name = call.code.name if isinstance(call, KernelCall) else call.name
-    return Launch(name, library=not isinstance(call, KernelCall), **call.work._asdict())
-
-
 def _types(graph: Graph, scratch_bytes: int) -> dict[Slot, TensorType]:
     types = {slot: value.type for slot, value in slot_values(graph).items()}
-    return types | {(Space.SCRATCH, 0): TensorType(UINT8, (scratch_bytes,))}
+    return types | {SCRATCH: TensorType(UINT8, (scratch_bytes,))}

@@ -2,37 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ....ir.types import TensorType
+from ....ir.types import Array, TensorType, round_up
 from ....lowering.fusion.kernels import Place, PlacedView, Slot
-from ....lowering.triton.program import Call, KernelCall, Table
-from ...arrays import torch_dtype
+from ....lowering.triton.program import ALIGNMENT, Call, KernelCall, Table
+from ...arrays import as_array, torch_dtype
 from .library import Library
 from .machine import Machine, Span
 
 
-def empty(type: TensorType, machine: Machine) -> Tensor:
-    return torch.empty(type.shape, dtype=torch_dtype(type.dtype), device=machine.device)
-
-
+@dataclass(eq=False)
 class Frame:
-    def __init__(
-        self,
-        machine: Machine,
-        kernels: Mapping[str, Any],
-        library: Library,
-        constants: Mapping[Slot, Tensor],
-    ) -> None:
-        self._machine, self._kernels, self._library = machine, kernels, library
-        self.tensors = dict(constants)
-        self._addresses = {slot: tensor.data_ptr() for slot, tensor in constants.items()}
+    machine: Machine
+    kernels: Mapping[str, Any]
+    library: Library
+    types: Mapping[Slot, TensorType]
+    constants: Mapping[Slot, Tensor]
+
+    def __post_init__(self) -> None:
+        self.tensors = dict(self.constants)
+        self._addresses = {slot: tensor.data_ptr() for slot, tensor in self.tensors.items()}
         self._tables: dict[Table, tuple[list[int], Tensor]] = {}
+
+    def empty(self, slot: Slot) -> Tensor:
+        dtype, shape = self.types[slot]
+        return torch.empty(shape, dtype=torch_dtype(dtype), device=self.machine.device)
 
     def put(self, slot: Slot, tensor: Tensor) -> None:
         """Gives a slot its memory, which is dense, aligned and in the graph's order of axes."""
@@ -47,10 +49,22 @@ class Frame:
             entries = [self._address(x) if isinstance(x, Place) else x for x in table.entries]
             if table not in self._tables or entries != self._tables[table][0]:
                 on_host = torch.from_numpy(np.array(entries, np.int64))
-                self._tables[table] = entries, on_host.to(self._machine.device, non_blocking=True)
+                self._tables[table] = entries, on_host.to(self.machine.device, non_blocking=True)
 
     def held(self) -> list[Tensor]:
         return [*self.tensors.values(), *(tensor for _, tensor in self._tables.values())]
+
+    def time(self, calls: Sequence[Call]) -> float:
+        """Times the calls on zeros. Any data will do, since kernels clamp computed indices."""
+        for slot in {place[:2] for call in calls for place in call.places} - self.tensors.keys():
+            self.put(slot, self.empty(slot).zero_())
+        self.fill_tables(tables_of(calls))
+
+        def run() -> None:
+            for call in calls:
+                self.issue(call)
+
+        return self.machine.time(run)
 
     def issue(self, call: Call) -> None:
         if isinstance(call, KernelCall):
@@ -58,10 +72,10 @@ class Frame:
                 self._tables[x][1].data_ptr() if isinstance(x, Table) else self._address(x)
                 for x in call.arguments
             ]
-            kernel = self._kernels[call.code.digest]
-            self._machine.launch(kernel, call.programs, addresses, lambda: self._spans(call))
+            kernel = self.kernels[call.code.digest]
+            self.machine.launch(kernel, call.programs, addresses, lambda: self._spans(call))
         else:
-            self._library.run(
+            self.library.run(
                 call, *(list(map(self._view, x)) for x in (call.operands, call.results))
             )
 
@@ -72,7 +86,7 @@ class Frame:
 
     def _view(self, placed: PlacedView) -> Tensor:
         place, dtype, shape, strides = placed
-        view = torch.empty(0, dtype=torch_dtype(dtype), device=self._machine.device)
+        view = torch.empty(0, dtype=torch_dtype(dtype), device=self.machine.device)
         if 0 in shape:
             return view.reshape(shape)
         storage = self.tensors[place[:2]].untyped_storage()
@@ -83,3 +97,26 @@ class Frame:
 def tables_of(calls: Iterable[Call]) -> list[Table]:
     arguments = (x for call in calls if isinstance(call, KernelCall) for x in call.arguments)
     return [x for x in arguments if isinstance(x, Table)]
+
+
+class HostPack:
+    """Numbers and host state, such as an optimizer's step counters, cross in one copy each way."""
+
+    def __init__(self, frame: Frame, slots: Sequence[Slot]) -> None:
+        types = [frame.types[slot] for slot in slots]
+        *starts, size = accumulate((round_up(x.nbytes, ALIGNMENT) for x in types), initial=0)
+        self._host = torch.zeros(size, dtype=torch.uint8, device="cpu")
+        self._device = torch.empty(size, dtype=torch.uint8, device=frame.machine.device)
+        self.arrays: dict[Slot, Array] = {}
+        memory = as_array(self._host)
+        for slot, type, start in zip(slots, types, starts, strict=True):
+            self.arrays[slot] = np.ndarray(type.shape, type.dtype, memory, start)
+            frame.put(slot, self._device[start : start + type.nbytes].view(torch_dtype(type.dtype)))
+
+    def upload(self) -> None:
+        # From pageable memory this returns once the bytes are read, and does not wait for the GPU.
+        if self.arrays:
+            self._device.copy_(self._host, non_blocking=True)
+
+    def download(self) -> None:
+        self._host.copy_(self._device)

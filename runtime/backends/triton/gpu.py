@@ -100,6 +100,4 @@ class Gpu(Machine):
         return min(map(torch.cuda.Event.elapsed_time, events, events[1:])) / 1000 / _REPEATS
 
 
-@functools.cache
-def gpu(index: int) -> Gpu:
-    return Gpu(index)
+gpu = functools.cache(Gpu)

@@ -5,9 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import linecache
+import os
+import re
+import subprocess
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,18 +21,31 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler as nvidia
 from triton.compiler import ASTSource, CompiledKernel
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from ....ir.types import BFLOAT16, Array
-from ....lowering.triton.code import Code
+from ....lowering.triton.code import Code, definitions
 from ....lowering.triton.target import Target
 
 BINARY_SUFFIXES = (".json", ".cubin", ".hsaco")
 """The files that `kernel_from_files` needs."""
 _builder, _Handle = interpreter.interpreter_builder, interpreter.TensorHandle
+language_lock = threading.RLock()
+"""Held while interpreting, which patches `triton.language`, and while compiling, which reads it."""
 
 
-class JitFunction(triton.JITFunction):
+def define(code: Code, jit: Callable[[Any], Any], language: Any, libdevice: Any) -> Any:
+    text, file = definitions([code]), f"<wholestep {code.digest}>"
+    # Triton reads a function's source through `inspect`, and tracebacks show it the same way.
+    linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+    names = {"triton": SimpleNamespace(jit=jit), "tl": language, "libdevice": libdevice}
+    names["__name__"] = __name__
+    exec(compile(text, file, "exec", dont_inherit=True), names)
+    return names[code.name]
+
+
+class _JitFunction(triton.JITFunction):
     _parsing = threading.Lock()
 
     def parse(self) -> Any:
@@ -41,7 +59,8 @@ def gpu_target(target: Target) -> Any:
     return GPUTarget("hip", target.arch, target.warp_size)
 
 
-def kernel_source(function: Any, code: Code) -> Any:
+def kernel_source(code: Code) -> Any:
+    function = define(code, _JitFunction, tl, libdevice)
     aligned = (i for i, name in enumerate(code.signature) if name not in code.unaligned)
     return ASTSource(
         function, code.signature, {}, {(i,): [["tt.divisibility", 16]] for i in aligned}
@@ -53,11 +72,6 @@ def files_of(kernel: Any) -> dict[str, str]:
     return {Path(name).suffix: path for name, path in kernel.metadata_group.items()}
 
 
-def assembly(kernel: Any) -> Mapping[str, str]:
-    """A compiled kernel's text at each stage, such as "ptx" or "amdgcn"."""
-    return kernel.asm
-
-
 def shared_bytes(kernel: Any) -> int:
     return int(kernel.metadata.shared)
 
@@ -66,16 +80,24 @@ def kernel_from_files(source: Any, paths: dict[str, str], digest: str) -> Any:
     return CompiledKernel(source, paths, digest)
 
 
-def cuobjdump() -> str:
-    return str(triton.knobs.nvidia.cuobjdump.path)
+def _largest_reported(pattern: str, *command: str) -> int:
+    done = subprocess.run(command, check=True, capture_output=True, text=True)
+    return max(map(int, re.findall(pattern, done.stdout + done.stderr)))
 
 
-def ptxas_command(kernel: Any) -> list[str]:
-    """The ptxas command line, with those of Triton's options that affect registers."""
+def spilled_on_nvidia(kernel: Any) -> int:
+    """The bytes that each thread spills from its registers."""
+    files, cuobjdump = files_of(kernel), triton.knobs.nvidia.cuobjdump.path
+    stack = _largest_reported(r"STACK:(\d+)", cuobjdump, "-res-usage", files[".cubin"])
+    if not stack or ".ptx" not in files:
+        return stack
+    # A stack may also hold an array, as for the sine of a huge angle. Only ptxas can tell, given
+    # those of Triton's options that affect registers.
     capability = kernel.metadata.target.arch
-    options = ["-lineinfo", "--fmad=false", "--regAllocOptLevel=2"]
-    arch = nvidia.sm_arch_from_capability(capability)
-    return [nvidia.get_ptxas(capability).path, *options, f"--gpu-name={arch}"]
+    ptxas, arch = nvidia.get_ptxas(capability).path, nvidia.sm_arch_from_capability(capability)
+    options = "-lineinfo", "--fmad=false", "--regAllocOptLevel=2", f"--gpu-name={arch}"
+    command = ptxas, *options, "-v", files[".ptx"], "-o", os.devnull
+    return _largest_reported(r"(\d+) bytes spill stores", *command)
 
 
 def block(data: Any, dtype: Any, shape: tuple[int, ...]) -> Any:

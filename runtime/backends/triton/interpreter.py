@@ -22,8 +22,7 @@ from ....lowering.triton.code import Code
 from ....lowering.triton.scalars import LIBDEVICE
 from ....lowering.triton.target import Target
 from . import internals
-from .internals import block, contents
-from .loading import define, language_lock
+from .internals import block, contents, define, language_lock
 from .machine import Machine, Span
 
 _CACHED_KERNELS = 4096
@@ -72,15 +71,11 @@ class _Language:
 
 
 _LIBDEVICE = SimpleNamespace(**{x: _library_function(x) for x in (*LIBDEVICE.values(), "sqrt")})
-_functions: dict[str, Callable[..., None]] = {}
 
 
+@functools.lru_cache(_CACHED_KERNELS)
 def _function(code: Code) -> Callable[..., None]:
-    if code.digest not in _functions:
-        if len(_functions) >= _CACHED_KERNELS:
-            _functions.clear()
-        _functions[code.digest] = define(code, lambda function: function, _Language(), _LIBDEVICE)
-    return _functions[code.digest]
+    return define(code, lambda function: function, _Language(), _LIBDEVICE)
 
 
 class Interpreter(Machine):

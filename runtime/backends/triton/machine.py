@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ....lowering.triton.code import Code
+from ....lowering.triton.program import ALIGNMENT
 from ....lowering.triton.target import Target
 
 Action = Callable[[], None]
@@ -38,6 +39,11 @@ class Machine(ABC):
 
     def reaches(self, tensor: Tensor) -> bool:
         return tensor.device == self.device
+
+    def can_address(self, tensor: Tensor) -> bool:
+        """Whether kernels can use its memory as it is, without a copy."""
+        is_dense = tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0
+        return self.reaches(tensor) and is_dense and not (tensor.is_conj() or tensor.is_neg())
 
     @abstractmethod
     def load(self, codes: Iterable[Code], stored: Any = None) -> dict[str, Any]:

@@ -11,8 +11,7 @@ from ....lowering.xla import prepare
 from ...backend import Backend, Executable
 from ...devices import not_enabled
 from .accelerator import AcceleratorExecutable
-from .host import HostExecutable
-from .version import host_code_version
+from .host import HostExecutable, host_code_version
 
 
 class XlaBackend(Backend):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from itertools import repeat
+from itertools import repeat, starmap
 from operator import attrgetter, setitem
 from typing import Any
 
@@ -21,7 +21,6 @@ from ...arrays import ALIGNMENT, aligned_empty, array_at, bytes_of
 from . import internals
 from .resident import Resident, resident_under
 
-_EVERYTHING = slice(None)
 _array_of = attrgetter("array")
 
 
@@ -29,18 +28,16 @@ class _Copies:
     """Copies between fixed places. Contiguous ones are made without a Python loop."""
 
     def __init__(self) -> None:
-        self._targets: list[Any] = []
-        self._sources: list[Any] = []
-        self._keys: list[Any] = []
+        self._assignments: list[tuple[Any, Any, Any]] = []
 
     def add(self, target: Array, source: Array) -> None:
-        as_bytes = target.flags.c_contiguous and source.flags.c_contiguous
-        self._targets.append(bytes_of(target) if as_bytes else target)
-        self._sources.append(bytes_of(source) if as_bytes else source)
-        self._keys.append(_EVERYTHING if as_bytes else ...)
+        if target.flags.c_contiguous and source.flags.c_contiguous:
+            self._assignments.append((bytes_of(target), slice(None), bytes_of(source)))
+        else:
+            self._assignments.append((target, ..., source))
 
     def run(self) -> None:
-        collections.deque(map(setitem, self._targets, self._keys, self._sources), maxlen=0)
+        collections.deque(starmap(setitem, self._assignments), maxlen=0)
 
 
 class Buffers:
@@ -53,7 +50,7 @@ class Buffers:
         state: Mapping[Value, Array],
         shared: Collection[Value],
     ) -> None:
-        """The `shared` inputs share their storage with another, so XLA must not write there."""
+        """The `shared` inputs share their memory with another, so XLA must not write there."""
         self._compiled, self._sharding = compiled, internals.sharding_on(internals.host_device())
         self._scratch = scratch
         self._before, self._after = _Copies(), _Copies()

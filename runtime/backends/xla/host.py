@@ -13,11 +13,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import importlib.metadata
 import json
+import os
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from ....ir import ops
 from ....ir.graph import Graph, Role
@@ -25,19 +25,35 @@ from ....ir.types import Array, Shape, TensorType
 from ....ir.value import Value
 from ....lowering.xla import prepare
 from ....lowering.xla.packing import PackedGraph
-from ...arrays import ALIGNMENT, as_array, memory_at, numpy_dtype, state_array, tensor_at
+from ...arrays import (
+    ALIGNMENT,
+    array_at,
+    as_array,
+    numpy_dtype,
+    overlapping,
+    state_array,
+    tensor_at,
+)
 from ...backend import ArrayCall, BoundExecutable, Executable, Launch
+from ...cache.versions import host_processor
 from . import internals, kernels
 from .buffers import Buffers
 from .compiler import compile_graph
 from .resident import adopted, can_ever_move, is_unaliased, move_if_safe, resident_under
 from .scratch import scratch_for
-from .version import host_code_version
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _ADDRESSES_KEPT = 64
+
+
+@functools.cache
+def host_code_version() -> str:
+    """What an XLA executable for the CPU depends on."""
+    packages = [f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib")]
+    flags = os.environ.get("XLA_FLAGS", "").split()
+    return ", ".join([*packages, host_processor(), *flags])
 
 
 class HostExecutable(Executable):
@@ -58,8 +74,7 @@ class HostExecutable(Executable):
         self.scratch = scratch_for(temporaries) or contextlib.nullcontext()
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
-        values = self.graph.inputs_of(Role.STATE)
-        return _Bound(self, dict(zip(values, zip(state, orders, strict=True), strict=True)))
+        return _Bound(self, state, orders)
 
     def move_arrays(self, state: list[Array]) -> None:
         written = set(self.packed.resident)
@@ -112,12 +127,15 @@ class HostExecutable(Executable):
 
 class _Bound(BoundExecutable):
     def __init__(
-        self, executable: HostExecutable, state: dict[Value, tuple[Tensor, Shape | None]]
+        self, executable: HostExecutable, tensors: Sequence[Tensor], orders: Sequence[Shape | None]
     ) -> None:
         self._sharding = executable.sharding
         self._handles: dict[tuple[int, int], Any] = {}
+        values = executable.graph.inputs_of(Role.STATE)
+        state = dict(zip(values, zip(tensors, orders, strict=True), strict=True))
+        # XLA assumes that no two inputs share memory.
+        shared = {values[number] for number in overlapping(tensors, set(range(len(values))))}
         # Moves come first, since they change the addresses that everything else takes.
-        shared = _sharing_memory(state)
         movable = [state[value] for value in executable.packed.resident if value not in shared]
         for tensor, order in movable:
             move_if_safe(tensor, order, self._sharding)
@@ -159,8 +177,7 @@ class _Bound(BoundExecutable):
             if len(self._handles) >= _ADDRESSES_KEPT + len(self._arguments):
                 self._handles.clear()
             # It holds no reference to the tensor, and is used only while one lies there.
-            memory = memory_at(address, tensor.nbytes, owner=None)
-            array = np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), memory)
+            array = array_at(address, TensorType(numpy_dtype(tensor.dtype), tensor.shape), None)
             handle = internals.put(array, self._sharding, copy=False)
             if handle.unsafe_buffer_pointer() == address:
                 self._handles[position, address] = handle
@@ -173,20 +190,3 @@ def _tensor_on(array: Array) -> Tensor:
 
 def _owned(array: Any, type: TensorType) -> Tensor:
     return tensor_at(array.unsafe_buffer_pointer(), type, array)
-
-
-def _sharing_memory(state: dict[Value, tuple[Tensor, Shape | None]]) -> set[Value]:
-    """The inputs that lie in one storage with another. XLA assumes that none do."""
-    storages = {value: tensor.untyped_storage() for value, (tensor, _) in state.items()}
-    spans = sorted(
-        ((x.data_ptr(), x.data_ptr() + x.nbytes(), value) for value, x in storages.items()),
-        key=lambda span: span[:2],
-    )
-    shared: set[Value] = set()
-    reach, furthest = 0, None
-    for start, end, value in spans:
-        if start < reach and furthest is not None:
-            shared |= {value, furthest}
-        if end > reach:
-            reach, furthest = end, value
-    return shared

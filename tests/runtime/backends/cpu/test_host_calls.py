@@ -1,6 +1,7 @@
 """An op with no generated kernel goes to XLA, and the rest of a model does not."""
 
 import copy
+import re
 import subprocess
 import sys
 
@@ -66,6 +67,15 @@ def test_training_through_a_host_call(middle):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
     assert "of this graph's steps, since no kernel is generated" in str(ws.explain(step))
     assert all(seconds >= 0 for seconds in ws.explain(step).time_by_line.values())
+
+
+@pytest.mark.parametrize("device", ["cpu", "flex"])
+@pytest.mark.parametrize("rows", [2, 256], ids=["whole graph", "one call"])
+def test_the_log_gives_the_line_that_needs_xla(device, rows, caplog):
+    model = two_layers().requires_grad_(False)
+    with caplog.at_level("INFO", "wholestep"):
+        ws.compile(lambda x: spectral(model[0](x)), device=device)(torch.randn(rows, 256))
+    assert re.search(r"compiling with XLA, for fft at .*test_host_calls.py:\d+", caplog.text)
 
 
 def test_stored_code_holds_its_host_calls(tmp_path):
