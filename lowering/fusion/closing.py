@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -31,7 +30,6 @@ class Closed(NamedTuple):
     kernel: Kernel
     arguments: list[tuple[Buffer, int]]
     """For each parameter, a buffer and the element that it points to."""
-    bytes_moved: int
 
 
 def close(body: Body, shared: dict[Hashable, Kernel]) -> Closed:
@@ -77,8 +75,8 @@ def close(body: Body, shared: dict[Hashable, Kernel]) -> Closed:
         sides = views[:count], views[count:]
         if main.is_host_call:
             call = HostCall(parameters, **node.attrs, operands=sides[0], results=sides[1])
-            return Closed(call, arguments, _bytes_moved(body))
-        return Closed(Library(parameters, node, *sides), arguments, _bytes_moved(body))
+            return Closed(call, arguments)
+        return Closed(Library(parameters, node, *sides), arguments)
     rows, length, _ = body.group.domain
     key = parameters, rows, length, stores, main.product, tuple(factors)
     if key not in shared:
@@ -94,7 +92,7 @@ def close(body: Body, shared: dict[Hashable, Kernel]) -> Closed:
             kernel = Product(parameters, batch, height, width, depth, left, right, epilogue)
         has_complex = any(is_complex(x.dtype) for x in body.exprs)
         shared[key] = on_real_numbers(kernel) if has_complex else kernel
-    return Closed(shared[key], arguments, _bytes_moved(body))
+    return Closed(shared[key], arguments)
 
 
 def with_axes(stores: Sequence[Store], axes: Mapping[Axis, Index]) -> tuple[Store, ...]:
@@ -120,16 +118,3 @@ def _loops(
     indices = indices_of(stores)
     (outer, row), (inner, term) = split_axis(rows, indices), split_axis(terms, indices)
     return Loops(parameters, outer, inner, with_axes(stores, {rows: row, terms: term}))
-
-
-def _bytes_moved(body: Body) -> int:
-    """The kernel's memory traffic, in which each element that it touches counts once."""
-    read: dict[Buffer, int] = {}
-    for buffer, offset, _ in body.loads:
-        read[buffer] = read.get(buffer, 0) + math.prod(axis.size for axis in offset.axes())
-    for operand, value in zip(body.main.operands, body.main.nodes[0].operands, strict=False):
-        read[operand.buffer] = read.get(operand.buffer, 0) + value.size
-    total = sum(min(count, buffer.size) * buffer.dtype.itemsize for buffer, count in read.items())
-    for buffer, offset, _, _ in body.writes:
-        total += min(math.prod(x.size for x in offset.axes()), buffer.size) * buffer.dtype.itemsize
-    return total + sum(result.buffer.nbytes for result in body.main.results)

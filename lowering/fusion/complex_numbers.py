@@ -57,13 +57,9 @@ def _compare(op: str, join: str, a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
     return make(join, BOOL, tuple(make(op, BOOL, pair) for pair in zip(a, b, strict=True)))
 
 
-def involves_complex(node: Value) -> bool:
-    return any(is_complex(x.dtype) for x in (node, *node.operands))
-
-
 def lacks_real_form(node: Value) -> bool:
     """Whether it does complex arithmetic in a kernel that `on_real_numbers` cannot split."""
-    if not involves_complex(node):
+    if not any(is_complex(x.dtype) for x in (node, *node.operands)):
         return False
     if node.op in traits.ELEMENTWISE:
         return node.op not in _SPLIT_OPS and node.op not in _TO_REAL

@@ -188,6 +188,10 @@ class Step(NamedTuple):
     """The earlier steps that it has to follow, leaving aside the reuse of scratch memory."""
     work: Work
 
+    @property
+    def written(self) -> list[Place]:
+        return [x for x, p in zip(self.places, self.kernel.parameters, strict=True) if p.written]
+
     def placed(self, views: Sequence[View]) -> tuple[PlacedView, ...]:
         """The operands or results of this step's library call or host call, in memory."""
         dtypes = [self.kernel.parameters[view.buffer].dtype for view in views]

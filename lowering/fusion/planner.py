@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import graphlib
 import heapq
 import math
 from collections import defaultdict
@@ -13,7 +14,7 @@ from .closing import Closed, close
 from .kernels import Kernel, Plan, Step, Target, Work
 from .planning.bodies import Body, build_bodies
 from .planning.building import Builder
-from .planning.grouping import Group, group_pieces
+from .planning.grouping import group_pieces
 from .planning.memory import plan_memory
 from .verifier import verify_plan
 
@@ -24,7 +25,8 @@ def plan(graph: Graph, target: Target) -> Plan:
     bodies = build_bodies(group_pieces(draft.pieces))
     shared: dict[Hashable, Kernel] = {}
     closed = [close(body, shared) for body in bodies]
-    after = _dependencies(bodies)
+    numbers = {body.group: number for number, body in enumerate(bodies)}
+    after = [{numbers[x] for x in body.group.before if x in numbers} for body in bodies]
     order, times = list(range(len(bodies))), list(range(len(bodies)))
     if target.batch is not None:
         order, times = _batched([x.kernel for x in closed], after, target.batch)
@@ -37,41 +39,26 @@ def plan(graph: Graph, target: Target) -> Plan:
     return planned
 
 
-def _dependencies(bodies: Sequence[Body]) -> list[set[int]]:
-    numbers: dict[Group, int] = {body.group: number for number, body in enumerate(bodies)}
-    return [{numbers[x] for x in body.group.before if x in numbers} for body in bodies]
-
-
 def _batched(
     kernels: Sequence[Kernel], after: Sequence[set[int]], key_of: Callable[[Kernel], object]
 ) -> tuple[list[int], list[int]]:
     """An order in which ready steps with equal keys are adjacent, and each one's time."""
     keys = [key_of(kernel) for kernel in kernels]
-    waiting = [len(earlier) for earlier in after]
-    followers: list[list[int]] = [[] for _ in kernels]
-    for number, earlier in enumerate(after):
-        for other in earlier:
-            followers[other].append(number)
+    sorter = graphlib.TopologicalSorter(dict(enumerate(after)))
+    sorter.prepare()
     queue: list[tuple[bool, int]] = []
     ready: defaultdict[object, list[int]] = defaultdict(list)
-
-    def release(number: int) -> None:
-        # Steps that can be batched run last, so that as many as possible are ready together.
-        heapq.heappush(queue, (keys[number] is not None, number))
-        ready[keys[number]].append(number)
-
-    for number in (number for number, count in enumerate(waiting) if not count):
-        release(number)
     times: dict[int, int] = {}
-    while queue:
+    while sorter.is_active():
+        for number in sorter.get_ready():
+            # Steps that can be batched run last, so that as many as possible are ready together.
+            heapq.heappush(queue, (keys[number] is not None, number))
+            ready[keys[number]].append(number)
         _, number = heapq.heappop(queue)
         if number not in times:
             batch = [number] if keys[number] is None else sorted(ready.pop(keys[number]))
             times |= dict.fromkeys(batch, len(times))
-            for follower in (x for member in batch for x in followers[member]):
-                waiting[follower] -= 1
-                if not waiting[follower]:
-                    release(follower)
+            sorter.done(*batch)
     return list(times), list(times.values())
 
 
@@ -95,6 +82,6 @@ def _step(body: Body, closed: Closed, after: list[int]) -> Step:
         flops += 2 * rows * math.prod(body.main.product[3])
     ops = tuple(dict.fromkeys(node.op for node in shown))
     sources = tuple(dict.fromkeys(node.source for node in nodes if node.source))
-    work = Work(ops, sources, flops, closed.bytes_moved, tuple(dict.fromkeys(nodes)))
+    work = Work(ops, sources, flops, body.bytes_moved(), tuple(dict.fromkeys(nodes)))
     buffers = tuple(buffer for buffer, _ in closed.arguments)
     return Step(closed.kernel, tuple(places), buffers, tuple(after), work)

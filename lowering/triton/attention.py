@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -21,6 +22,16 @@ from .target import Target
 ROW_MAJOR = (0, 2, 1, 3)
 """Results lie as [batch, length, heads, width], which is how the next product reads them."""
 _MINUS_INFINITY = 'float("-inf")'
+_LOADED = {
+    "q": ("query", "rows", "d"),
+    "k": ("key", "columns", "d"),
+    "v": ("value", "columns", "e"),
+    "g": ("grad", "rows", "e"),
+    "o": ("output", "rows", "e"),
+    "shift": ("log_total", "rows"),
+    "mean": ("expected", "rows"),
+}
+"""For each variable that holds a loaded tile, its array and its axes."""
 
 
 def supports(node: Value) -> bool:
@@ -147,8 +158,8 @@ class _Kernel:
     def inside(self, axis: str, lay: str) -> str | None:
         return f"{axis}{lay} < {self.sizes[axis]}" if self.sizes[axis] % self.tile[axis] else None
 
-    def load(self, name: str, *axes: str) -> str:
-        return load(*self.place(name, *axes))
+    def load(self, *variables: str) -> None:
+        self.write(*(f"{name} = {load(*self.place(*_LOADED[name]))}" for name in variables))
 
     def store(self, name: str, value: str, *axes: str) -> None:
         address, mask = self.place(name, *axes)
@@ -193,15 +204,17 @@ class _Kernel:
         factor = 1 / (1 - rate) if rate < 1 else 0.0
         return f"{value} * tl.where(kept, {factor!r}, 0.0)" if rate else value
 
-    def key_turns(self) -> str:
+    @contextlib.contextmanager
+    def over_keys(self) -> Iterator[None]:
+        """A loop over the keys that these rows see. Each turn starts with a tile of scores."""
         end = str(self.keys)
         if self.causal:
             end = f"tl.minimum(first + {self.tile['rows']}, {end})"
-        return f"for start in range(0, {end}, {self.tile['columns']})"
-
-    def load_keys(self) -> None:
-        self.write(f"k = {self.load('key', 'columns', 'd')}")
-        self.write(f"v = {self.load('value', 'columns', 'e')}")
+        with self.write.block(f"for start in range(0, {end}, {self.tile['columns']})"):
+            self.span("columns", "start")
+            self.load("k", "v")
+            self.scores()
+            yield
 
     def call(self, name: str, programs: int, work: Work) -> KernelCall:
         parameters = tuple((used, self.views[used].dtype) for used in self.used)
@@ -212,16 +225,13 @@ class _Kernel:
 
 def _forward(kernel: _Kernel, work: Work) -> KernelCall:
     write, programs = kernel.write, kernel.begin("rows", kernel.heads, "head")
+    kernel.load("q")
     write(
-        f"q = {kernel.load('query', 'rows', 'd')}",
         f"peak = tl.full([{kernel.tile['rows']}], {_MINUS_INFINITY}, tl.float32)",
         f"total = {kernel.zeros('rows')}",
         f"result = {kernel.zeros('rows', 'e')}",
     )
-    with write.block(kernel.key_turns()):
-        kernel.span("columns", "start")
-        kernel.load_keys()
-        kernel.scores()
+    with kernel.over_keys():
         weights = kernel.narrow(kernel.dropped("weights"))
         write(
             "new_peak = nan_max(peak, tl.reduce(scores, 1, nan_max))",
@@ -245,19 +255,13 @@ def _forward(kernel: _Kernel, work: Work) -> KernelCall:
 def _query_grad(kernel: _Kernel, work: Work) -> KernelCall:
     """Also stores each row's sum of grad * output, which `_key_grad` reads."""
     write, programs = kernel.write, kernel.begin("rows", kernel.heads, "head")
+    kernel.load("q", "g", "o", "shift")
     write(
-        f"q = {kernel.load('query', 'rows', 'd')}",
-        f"g = {kernel.load('grad', 'rows', 'e')}",
-        f"o = {kernel.load('output', 'rows', 'e')}",
-        f"shift = {kernel.load('log_total', 'rows')}",
         "mean = tl.reduce(g.to(tl.float32) * o.to(tl.float32), 1, plus)",
         f"result = {kernel.zeros('rows', 'd')}",
     )
     kernel.store("expected", "mean", "rows")
-    with write.block(kernel.key_turns()):
-        kernel.span("columns", "start")
-        kernel.load_keys()
-        kernel.scores()
+    with kernel.over_keys():
         write(
             f"weight_grads = {kernel.dropped(kernel.dot('g', 'tl.trans(v)'))}",
             "score_grads = tl.exp(scores - shift[:, None]) * (weight_grads - mean[:, None])",
@@ -271,7 +275,7 @@ def _key_grad(kernel: _Kernel, work: Work) -> KernelCall:
     """One program sums over all query heads of its group, so nothing is added atomically."""
     write, step = kernel.write, kernel.tile["rows"]
     programs = kernel.begin("columns", kernel.heads // kernel.group, "key_head")
-    kernel.load_keys()
+    kernel.load("k", "v")
     write(
         f"key_result = {kernel.zeros('columns', 'd')}",
         f"value_result = {kernel.zeros('columns', 'e')}",
@@ -281,12 +285,7 @@ def _key_grad(kernel: _Kernel, work: Work) -> KernelCall:
         write(f"head = key_head * {kernel.group} + member")
         with write.block(f"for start in range({lowest}, {kernel.length}, {step})"):
             kernel.span("rows", "start")
-            write(
-                f"q = {kernel.load('query', 'rows', 'd')}",
-                f"g = {kernel.load('grad', 'rows', 'e')}",
-                f"shift = {kernel.load('log_total', 'rows')}",
-                f"mean = {kernel.load('expected', 'rows')}",
-            )
+            kernel.load("q", "g", "shift", "mean")
             kernel.scores()
             weights = kernel.narrow(kernel.dropped("weights"))
             write(

@@ -15,7 +15,7 @@ import numpy as np
 
 from ...ir.types import INT32, INT64, Array, DType
 from ..fusion.closing import expressions
-from ..fusion.kernels import Kernel, Loops, Place, Space, Step, Work
+from ..fusion.kernels import Kernel, Loops, Place, Space, Step, Store, Work
 from . import loops, scalars
 from .code import Code, Writer
 from .expressions import HOLE, filled
@@ -28,11 +28,10 @@ def used_parameters(body: str) -> list[int]:
     return sorted(set(map(int, _POINTER.findall(body))))
 
 
-def updates_in_place(step: Step, read: set[int]) -> bool:
-    """`read` has the numbers of the parameters that it loads from."""
-    pairs = zip(step.kernel.parameters, step.places, strict=True)
-    written = {place for parameter, place in pairs if parameter.written}
-    return any(step.places[number] in written for number in read)
+def updates_in_place(steps: Sequence[Step], stores: Sequence[Store]) -> bool:
+    """Whether any of the steps, which all run such `stores`, writes where it also loads."""
+    read = {x.attr.buffer for x in expressions(stores) if x.op == "load"}
+    return any({step.places[n] for n in read}.intersection(step.written) for step in steps)
 
 
 def kernel_name(ops: Sequence[str]) -> str:
@@ -70,8 +69,7 @@ class Batcher:
         """One launch for independent steps with equal keys. It may append to `constants`."""
         nests = [self._describe(x.kernel)[0] for x in steps if isinstance(x.kernel, Loops)]
         parameters = steps[0].kernel.parameters
-        read = {x.attr.buffer for x in expressions(nests[0].stores) if x.op == "load"}
-        tiling = loops.choose_tiling(nests, any(updates_in_place(step, read) for step in steps))
+        tiling = loops.choose_tiling(nests, updates_in_place(steps, nests[0].stores))
         bodies = {id(x): loops.body(x, tiling) for x in {id(x): x for x in nests}.values()}
         counts = [loops.program_count(nest, tiling) for nest in nests]
         rows = _Rows(counts, nests[0].wide)
@@ -95,12 +93,7 @@ class Batcher:
             constants.append(np.repeat(np.arange(len(steps), dtype=INT32), counts))
         work = _total([step.work for step in steps])
         code = Code(kernel_name(work.ops), tuple(arguments), start + filled(text), tiling.warps)
-        written = [
-            place
-            for step in steps
-            for x, place in zip(parameters, step.places, strict=True)
-            if x.written
-        ]
+        written = [place for step in steps for place in step.written]
         return kernel_call(code, sum(counts), list(arguments.values()), written, work)
 
 

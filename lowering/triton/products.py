@@ -67,12 +67,18 @@ def _tilings(kernel: Product, settings: Settings) -> list[Tiling]:
         stage_bytes = (rows + columns) * depth * dtype.itemsize
         stages = min(tiling.stages, target.shared_bytes // stage_bytes, ceil_div(sizes[2], depth))
         stages = stages if target.platform == "cuda" else min(stages, 2)
-        programs = kernel.batch.size * ceil_div(sizes[0], rows) * ceil_div(sizes[1], columns)
         if rows * columns <= per_thread * warps * 32 or tiling is table[-1]:
-            is_likely = programs >= _ENOUGH_PROGRAMS or tiling is table[-1]
+            is_likely = (
+                _program_count(kernel, rows, columns) >= _ENOUGH_PROGRAMS or tiling is table[-1]
+            )
             found[Tiling(rows, columns, depth, warps, stages)] = is_likely
     likely = [tiling for tiling, is_likely in found.items() if is_likely][:_TIMED_TILINGS]
     return list(dict.fromkeys([*likely, *found])) if settings.tune else likely
+
+
+def _program_count(kernel: Product, rows: int, columns: int) -> int:
+    tiles = ceil_div(kernel.rows.size, rows) * ceil_div(kernel.columns.size, columns)
+    return kernel.batch.size * tiles
 
 
 def _dtype(kernel: Product) -> DType:
@@ -132,22 +138,17 @@ class Products:
         kernel, work = step.kernel, step.work
         flops = 2 * math.prod((*(axis.size for axis in kernel[1:4]), *kernel.depth))
         is_timed = flops >= MIN_TIMED_FLOPS or self._settings.tune
-        read = {x.attr.buffer for x in expressions(kernel.stores) if x.op == "load"}
-        key = kernel, updates_in_place(step, read)
+        key = kernel, updates_in_place([step], kernel.stores)
         if key not in self._bodies:
             tilings = _tilings(kernel, self._settings)[: None if is_timed else 1]
             self._bodies[key] = {x: _body(kernel, x, self._settings.tf32, key[1]) for x in tilings}
-        written = [x for x, p in zip(step.places, kernel.parameters, strict=True) if p.written]
         calls = {}
         for tiling, body in self._bodies[key].items():
             used = used_parameters(body)
             parameters = tuple((f"p{i}", kernel.parameters[i].dtype) for i in used)
             code = Code(kernel_name(work.ops), parameters, body, tiling.warps, tiling.stages)
-            tiles = ceil_div(kernel.rows.size, tiling.rows) * ceil_div(
-                kernel.columns.size, tiling.columns
-            )
-            places = [step.places[i] for i in used]
-            calls[str(tiling)] = kernel_call(code, kernel.batch.size * tiles, places, written, work)
+            places, programs = [step.places[i] for i in used], _program_count(kernel, *tiling[:2])
+            calls[str(tiling)] = kernel_call(code, programs, places, step.written, work)
         likeliest = next(iter(calls.values()))
         if not is_timed:
             return likeliest

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -35,6 +36,17 @@ class Body:
             if counts[new] == 1:
                 alike = (x for x in offsets if x.size == new.size and x.dtype == new.dtype)
                 yield new, [old for old in alike if offsets[old] == {offset}]
+
+    def bytes_moved(self) -> int:
+        """The kernel's memory traffic, in which each element that it touches counts once."""
+        read: Counter[Buffer] = Counter()
+        for buffer, offset, _ in self.loads:
+            read[buffer] += math.prod(axis.size for axis in offset.axes())
+        for operand, value in zip(self.main.operands, self.main.nodes[0].operands, strict=False):
+            read[operand.buffer] += value.size
+        written = [(x.buffer, math.prod(a.size for a in x.offset.axes())) for x in self.writes]
+        total = sum(min(count, x.size) * x.dtype.itemsize for x, count in (*read.items(), *written))
+        return total + sum(result.buffer.nbytes for result in self.main.results)
 
 
 def build_bodies(groups: Sequence[Group]) -> list[Body]:

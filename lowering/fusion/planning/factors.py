@@ -17,23 +17,13 @@ from .reading import Held, Position, load
 
 def add_product(draft: Draft, node: Value, held: Held) -> None:
     contract, batch = node.attrs["contract"], node.attrs["batch"]
-    groups = [
-        (batch[side], free_axes(x.ndim, side, contract, batch), contract[side])
-        for side, x in enumerate(node.operands)
-    ]
-    sizes = [
-        [math.prod(x.shape[axis] for axis in group) for group in own]
-        for x, own in zip(node.operands, groups, strict=True)
-    ]
-    (batches, rows, terms), (_, columns, _) = sizes
-    depth = Axis("k", terms)
-    positions = [
-        _grouped_position(x.shape, own, (Axis("b", batches), free, depth))
-        for x, own, free in zip(
-            node.operands, groups, (Axis("m", rows), Axis("n", columns)), strict=True
-        )
-    ]
-    sides = list(zip(node.operands, positions, groups, strict=True))
+    sides, axes = [], []
+    for side, (x, free) in enumerate(zip(node.operands, "mn", strict=True)):
+        groups = batch[side], free_axes(x.ndim, side, contract, batch), contract[side]
+        sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
+        axes.append(list(map(Axis, ("b", free, "k"), sizes)))
+        sides.append((x, _grouped_position(x.shape, groups, axes[side]), groups))
+    (batches, rows, depth), (_, columns, _) = axes
     reads = [draft.reader.read(x, at) for x, at, _ in sides]
     while True:
         parts, whole = split_axis(depth, [x.attr.offset for x in reads if x.op == "load"])
@@ -45,7 +35,7 @@ def add_product(draft: Draft, node: Value, held: Held) -> None:
     draft.reader.restart()
     domain = Domain(node.size)
     write = Write(held.buffer, row_of(domain), make("product", node.dtype))
-    shape = batches, rows, columns, tuple(part.size for part in parts)
+    shape = batches.size, rows.size, columns.size, tuple(part.size for part in parts)
     draft.add(Piece(domain, [write], [], [x for x in factors if x], product=shape), node)
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from ..expr import Rewriter, roots_of, walk
 from ..index import Axis, Index, of
 from ..kernels import Buffer
-from .pieces import ROWS, Domain, Piece
+from .pieces import ROWS, Domain, Piece, row_of
 
 _MAX_EXPRESSIONS = 200
 _MAX_BUFFERS = 24
@@ -24,9 +24,7 @@ Offsets = dict[Buffer, set[Index]]
 
 class Group:
     def __init__(self, number: int, piece: Piece) -> None:
-        self.pieces: list[tuple[int, Piece, Index]] = [
-            (number, piece, of(Axis(ROWS, piece.domain.rows)))
-        ]
+        self.pieces = [(number, piece, row_of(piece.domain))]
         """Each piece, with its number in program order and its row in terms of the group's axes."""
         self.number, self.domain, self.main = number, piece.domain, piece
         self.before: set[Group] = set()
@@ -59,10 +57,7 @@ class Group:
 def group_pieces(pieces: list[Piece]) -> list[Group]:
     """Fuses the pieces, and returns the groups in an order in which they can run."""
     groups = [Group(number, piece) for number, piece in enumerate(pieces)]
-    popularity: defaultdict[Buffer, int] = defaultdict(int)
-    for group in groups:
-        for buffer in group.reads():
-            popularity[buffer] += 1
+    popularity = Counter(buffer for group in groups for buffer in group.reads())
     writers: defaultdict[Buffer, list[Group]] = defaultdict(list)
     readers: defaultdict[Buffer, list[Group]] = defaultdict(list)
     ticks = itertools.count(-1, -1)
@@ -148,7 +143,7 @@ def _guest_row(host: Group, guest: Group) -> Index | None:
     if guest.main.product is not None:
         return None
     if guest.domain in (host.domain, Domain(rows)):
-        return of(Axis(ROWS, rows))
+        return row_of(host.domain)
     # A reduction whose last part is short has positions outside the array.
     is_exact = element.high == rows * length - 1 and not _is_ragged(host)
     return element if guest.domain == Domain(rows * length) and is_exact else None

@@ -33,17 +33,17 @@ def _combination(row: Sequence[float], values: Sequence[Expr]) -> Expr:
         lead = row[numbers[0]]
         sign, total = _sum([(row[n] / lead, values[n]) for n in numbers])
         halves[numbers[0] % 2].append((sign * lead, total))
-    factor, total = _sum([_sum(half) for half in halves if half])
-    return total if factor == 1 else make("mul", total.dtype, (literal(factor, total.dtype), total))
+    return _scaled(*_sum([_sum(half) for half in halves if half]))
+
+
+def _scaled(factor: float, x: Expr) -> Expr:
+    return x if factor == 1 else make("mul", x.dtype, (literal(factor, x.dtype), x))
 
 
 def _sum(terms: Sequence[_Term]) -> _Term:
     (lead, total), *others = sorted(terms, key=lambda term: abs(term[0]) != 1)
-    if others and abs(lead) != 1:
-        lead, total = (
-            lead / abs(lead),
-            make("mul", total.dtype, (literal(abs(lead), total.dtype), total)),
-        )
+    if others:
+        lead, total = lead / abs(lead), _scaled(abs(lead), total)
     for factor, value in others:
         if abs(factor) == 1:
             total = make("add" if factor == lead else "sub", total.dtype, (total, value))

@@ -59,20 +59,16 @@ class Reader:
             return INLINED[node.op](self, node, at, guards)
         return self.read(node.operands[0], _through_view(node, at), guards)
 
-    def hold_constant(self, node: Value) -> Held:
-        if node not in self.held:
-            buffer = Buffer(node.dtype, node.size, Place(Space.CONSTANT, len(self.constants)))
-            self.constants.append(np.ascontiguousarray(node.attrs["data"]))
-            self.held[node] = Held(buffer, strides_of(node.shape))
-        return self.held[node]
-
     def _constant(self, node: Value, at: Position, guards: Guards) -> Expr:
         data = node.attrs["data"]
         if data.size == 1:
             return literal(data.reshape(()), node.dtype)
         if node.dtype == INT64 and (steps := _progression(data)) is not None:
             return index_value(weighted_sum(at, steps, int(data.flat[0])))
-        return load(self.hold_constant(node), at, guards)
+        buffer = Buffer(node.dtype, node.size, Place(Space.CONSTANT, len(self.constants)))
+        self.constants.append(np.ascontiguousarray(data))
+        self.held[node] = Held(buffer, strides_of(node.shape))  # Later reads load it from here.
+        return load(self.held[node], at, guards)
 
     def _choose(
         self, bounds: Sequence[Bound], x: Value, at: Position, guards: Guards, other: Expr

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ....ir.types import ceil_div
 from ....ir.value import Value
 from ..expr import INNER, Bound, Expr, make, neutral, within
-from ..index import Axis, Index, of, strides_of, unflatten, weighted_sum
+from ..index import Axis, of, strides_of, unflatten, weighted_sum
 from ..kernels import Buffer, Target
 from .pieces import Domain, Draft, Piece, Write, row_of
-from .reading import Guards, Held, Position, load
+from .reading import Guards, Held, load
 
 
 def add_reduction(draft: Draft, node: Value, held: Held, target: Target) -> None:
@@ -24,9 +25,10 @@ def add_reduction(draft: Draft, node: Value, held: Held, target: Target) -> None
     is_contiguous = not long or long[-1] in axes
     wanted = min(target.chunk(node.size, length, is_contiguous), length)
     chunk = _even_chunk([x.shape[axis] for axis in order if axis in axes], wanted)
-    parts = -(-length // chunk)
+    parts = ceil_div(length, chunk)
     domain = Domain(node.size * parts, chunk)
-    part, row = _part_and_row(row_of(domain), parts, node.size, is_contiguous)
+    # Partial sums lie in the order of the memory that they are taken from.
+    part, row = unflatten(row_of(domain), (parts, node.size), (1, 0) if is_contiguous else (0, 1))
     term_number = part * chunk + of(Axis(INNER, chunk))
     guards: Guards = (Bound(term_number, length),) if length % chunk else ()
     summed = unflatten(
@@ -68,8 +70,3 @@ def _even_chunk(sizes: Sequence[int], wanted: int) -> int:
         if part < size:
             break
     return chunk if 3 * chunk > wanted else wanted
-
-
-def _part_and_row(flat: Index, parts: int, rows: int, is_contiguous: bool) -> Position:
-    """Partial sums lie in the order of the memory that they are taken from."""
-    return unflatten(flat, (parts, rows), (1, 0) if is_contiguous else (0, 1))
