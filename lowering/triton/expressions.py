@@ -56,12 +56,8 @@ class Expressions:
         self.write(f"{name} = {text}")
         return name
 
-    def missing(self, roots: Iterable[Expr]) -> list[Expr]:
-        """What has yet to be computed for `roots`, arguments first."""
-        return walk(roots, self.names)
-
     def compute(self, roots: Iterable[Expr]) -> None:
-        for x in self.missing(roots):
+        for x in walk(roots, self.names):
             if x.op == "literal":
                 self.names[x] = scalars.literal(x.number, x.dtype)
             else:
@@ -114,9 +110,8 @@ class Expressions:
         if bound.decided() is not None:
             return []
         text = self.index(position)
-        return [f"{text} >= 0"] * (position.low < 0) + [f"{text} < {hole(size)}"] * (
-            position.high >= size
-        )
+        lower, upper = f"{text} >= 0", f"{text} < {hole(size)}"
+        return [lower] * (position.low < 0) + [upper] * (position.high >= size)
 
     def _load(self, x: Expr) -> str:
         buffer, offset, guards = x.attr

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...ir.types import ceil_div
 from ..fusion.closing import expressions, indices_of, with_axes
-from ..fusion.expr import INNER, Expr, neutral, roots_of
+from ..fusion.expr import INNER, Expr, neutral, roots_of, walk
 from ..fusion.index import Axis, Index, of, unflatten
 from ..fusion.kernels import Loops, Store
 from . import scalars
@@ -225,4 +225,4 @@ class _Reductions:
         out.store([x for x in self._stores if x not in along], [self._rows], tiling.in_place)
 
     def _hoist(self, roots: list[Expr]) -> None:
-        self._out.compute([x for x in self._out.missing(roots) if self._terms not in x.axes])
+        self._out.compute([x for x in walk(roots, self._out.names) if self._terms not in x.axes])

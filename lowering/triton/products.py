@@ -164,10 +164,8 @@ class Products:
         dtype, axes = _dtype(kernel), (kernel.batch, kernel.rows, kernel.columns)
         exprs = expressions(kernel.stores)
         result, bias = _library_result(kernel, exprs)
-        left, right = (
-            _matrices(step, kernel, factor, axis)
-            for factor, axis in ((kernel.left, kernel.rows), (kernel.right, kernel.columns))
-        )
+        left = _matrices(step, kernel, kernel.left, kernel.rows)
+        right = _matrices(step, kernel, kernel.right, kernel.columns)
         gathers = any(x.args and x.indices() for x in exprs)
         if result is None or left is None or right is None or gathers:
             return []

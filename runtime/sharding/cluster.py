@@ -23,6 +23,7 @@ class Cluster:
         self.size, self.platform = len(ordered), ordered[0].platform
         self.mesh = Mesh(np.array(ordered), (MESH_AXIS,))
         self.replicated = self.split_along(None)
+        self.replicate = jax.jit(lambda arrays: arrays, out_shardings=self.replicated)
         is_alone = ordered[0].process_index == ordered[-1].process_index
         self.peers = None if is_alone else Peers(ordered)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -42,7 +41,7 @@ def gather(arrays: Sequence[Any], targets: Sequence[Array], cluster: Cluster) ->
         else:
             remote.append((array, target))
     for group in _groups(remote):
-        wholes = _replicator(cluster)([array for array, _ in group])
+        wholes = cluster.replicate([array for array, _ in group])
         for whole, (_, target) in zip(wholes, group, strict=True):
             _copy_pieces(whole, target)
 
@@ -80,8 +79,3 @@ def _groups(pairs: Sequence[tuple[Any, Array]]) -> Iterator[list[tuple[Any, Arra
         nbytes += target.nbytes
     if group:
         yield group
-
-
-@functools.cache
-def _replicator(cluster: Cluster) -> Any:
-    return jax.jit(lambda arrays: arrays, out_shardings=cluster.replicated)

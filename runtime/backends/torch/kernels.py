@@ -27,35 +27,6 @@ from .linalg import LINALG_KERNELS
 
 Function = Callable[[Any], list[Any]]
 """From a graph's input tensors to its output tensors."""
-_SAME_NAME = (
-    "neg abs floor ceil round exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh "
-    "tanh asinh acosh atanh erf erfc erfinv lgamma real imag add sub mul pow atan2 nextafter "
-    "maximum minimum complex eq ne lt le"
-)
-KERNELS: dict[str, Kernel] = {name: getattr(torch, name) for name in _SAME_NAME.split()}
-KERNELS |= LINALG_KERNELS
-KERNELS |= {
-    "fft": lambda x, *, kind, length: getattr(torch.fft, kind)(x, length).resolve_conj(),
-    "iota": lambda *, shape: torch.arange(shape[0], device="cpu"),
-    "result": lambda whole, *, index: whole[index],
-    "not": torch.bitwise_not,
-    "and": torch.bitwise_and,
-    "or": torch.bitwise_or,
-    "xor": torch.bitwise_xor,
-    "shift_left": torch.bitwise_left_shift,
-    "shift_right": torch.bitwise_right_shift,
-    "select": torch.where,
-    "cast": lambda x, *, dtype: x.to(torch_dtype(dtype)),
-    "bitcast": lambda x, *, dtype: x.view(torch_dtype(dtype)),
-    "reshape": lambda x, *, shape: x.reshape(shape),
-    "transpose": lambda x, *, order: x.permute(order),
-    "broadcast": lambda x, *, shape: x.expand(shape),
-    "slice": lambda x, *, region: x[ops.slices_of(region)],
-    "concat": lambda *parts, axis: torch.cat(parts, axis),
-    "reverse": lambda x, *, axes: x.flip(axes),
-    "in_range": lambda index, *, low, high: ((index >= low) & (index < high)).all(),
-    "argsort": lambda x, *, axis: torch.argsort(x, dim=axis, stable=True),
-}
 # PyTorch stores these types, and has almost no kernels for them.
 STORAGE_ONLY = {np.dtype(name) for name in ("uint16", "uint32", "uint64")}
 
@@ -107,19 +78,6 @@ def host_function(graph: Graph, compile: Callable[[Graph], Function] = _interpre
     return plain_kernels()(Interpreter([x.value for x in graph.inputs], graph.outputs, kernel))
 
 
-NODE_KERNELS: dict[str, Callable[[Value], Kernel]] = {
-    "constant": _constant,
-    "foreign": ForeignKernel,
-    "cond": _control_flow,
-    "while": _control_flow,
-}
-"""For the ops that prepare something once: from the node to its kernel."""
-
-
-def _kernel(name: str) -> Callable[[Kernel], None]:
-    return lambda function: KERNELS.update({name: function})
-
-
 def _is_integer(x: Tensor) -> bool:
     return types.is_integer(numpy_dtype(x.dtype))
 
@@ -129,7 +87,6 @@ def _safe_divisor(b: Tensor) -> Tensor:
     return torch.where((b == 0) | (b == -1) if b.dtype.is_signed else b == 0, 1, b)
 
 
-@_kernel("div")
 def _div(a: Tensor, b: Tensor) -> Tensor:
     if not _is_integer(a):
         return a / b
@@ -137,26 +94,21 @@ def _div(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(divisor == b, torch.div(a, divisor, rounding_mode="trunc"), a * b)
 
 
-@_kernel("rem")
 def _rem(a: Tensor, b: Tensor) -> Tensor:
     return torch.fmod(a, _safe_divisor(b) if _is_integer(a) else b)
 
 
-def _updated(x: Tensor, update: Tensor, *, region: ops.Region) -> Tensor:
+def _update_slice(x: Tensor, update: Tensor, *, region: ops.Region) -> Tensor:
     result = copy_of(x)
     result[ops.slices_of(region)] = update
     return result
 
 
-KERNELS["update_slice"] = _updated
-
-
-@_kernel("pad")
 def _pad(x: Tensor, fill: Tensor, *, padding: ops.Padding) -> Tensor:
     pairs = list(zip(x.shape, padding, strict=True))
     shape = [before + n + max(n - 1, 0) * gap + after for n, (before, after, gap) in pairs]
     region = tuple((before, n, gap + 1) for n, (before, _, gap) in pairs)
-    return _updated(fill.expand(shape), x, region=region)
+    return _update_slice(fill.expand(shape), x, region=region)
 
 
 def _rows(x: Tensor, indices: Sequence[Tensor], axes: Shape) -> tuple[Tensor, Tensor]:
@@ -168,7 +120,6 @@ def _rows(x: Tensor, indices: Sequence[Tensor], axes: Shape) -> tuple[Tensor, Te
     return moved, row
 
 
-@_kernel("gather")
 def _gather(x: Tensor, *indices: Tensor, axes: Shape) -> Tensor:
     moved, row = _rows(x, indices, axes)
     shape = (*row.shape, *moved.shape[len(axes) :])
@@ -180,7 +131,6 @@ def _gather(x: Tensor, *indices: Tensor, axes: Shape) -> Tensor:
 _SCATTER_REDUCTIONS = {"add": "sum", "mul": "prod", "min": "amin", "max": "amax"}
 
 
-@_kernel("scatter")
 def _scatter(x: Tensor, updates: Tensor, *indices: Tensor, axes: Shape, combine: str) -> Tensor:
     if not x.numel() or not updates.numel():
         return x
@@ -195,7 +145,6 @@ def _scatter(x: Tensor, updates: Tensor, *indices: Tensor, axes: Shape, combine:
     return table.reshape(moved.shape).movedim(tuple(range(len(axes))), axes)
 
 
-@_kernel("reduce")
 def _reduce(x: Tensor, *, kind: str, axes: Shape) -> Tensor:
     if kind == "sum":
         return x.sum(axes, dtype=x.dtype)
@@ -207,18 +156,15 @@ def _reduce(x: Tensor, *, kind: str, axes: Shape) -> Tensor:
     return merged.amax(0) if kind == "max" else merged.amin(0)
 
 
-@_kernel("scan")
 def _scan(x: Tensor, *, kind: str, axis: int) -> Tensor:
     scan = getattr(torch, f"cum{kind}")
     return scan(x, axis).values if kind in ("max", "min") else scan(x, axis, dtype=x.dtype)
 
 
-@_kernel("arg_reduce")
 def _arg_reduce(x: Tensor, *, kind: str, axis: int) -> Tensor:
     return getattr(torch, f"arg{kind}")(x.byte() if x.dtype == torch.bool else x, axis)
 
 
-@_kernel("dot")
 def _dot(a: Tensor, b: Tensor, *, contract: ops.AxisPairs, batch: ops.AxisPairs) -> Tensor:
     wide: DType = types.widened(numpy_dtype(a.dtype))
 
@@ -229,3 +175,51 @@ def _dot(a: Tensor, b: Tensor, *, contract: ops.AxisPairs, batch: ops.AxisPairs)
     rows, columns = (ops.free_axes(x.ndim, side, contract, batch) for side, x in enumerate((a, b)))
     product = matrices(a, batch[0], rows, contract[0]) @ matrices(b, batch[1], contract[1], columns)
     return product.reshape([*(a.shape[i] for i in batch[0] + rows), *(b.shape[i] for i in columns)])
+
+
+_SAME_NAME = (
+    "neg abs floor ceil round exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh "
+    "tanh asinh acosh atanh erf erfc erfinv lgamma real imag add sub mul pow atan2 nextafter "
+    "maximum minimum complex eq ne lt le"
+)
+KERNELS: dict[str, Kernel] = {name: getattr(torch, name) for name in _SAME_NAME.split()}
+KERNELS |= LINALG_KERNELS
+KERNELS |= {
+    "fft": lambda x, *, kind, length: getattr(torch.fft, kind)(x, length).resolve_conj(),
+    "iota": lambda *, shape: torch.arange(shape[0], device="cpu"),
+    "result": lambda whole, *, index: whole[index],
+    "not": torch.bitwise_not,
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+    "xor": torch.bitwise_xor,
+    "shift_left": torch.bitwise_left_shift,
+    "shift_right": torch.bitwise_right_shift,
+    "select": torch.where,
+    "cast": lambda x, *, dtype: x.to(torch_dtype(dtype)),
+    "bitcast": lambda x, *, dtype: x.view(torch_dtype(dtype)),
+    "reshape": lambda x, *, shape: x.reshape(shape),
+    "transpose": lambda x, *, order: x.permute(order),
+    "broadcast": lambda x, *, shape: x.expand(shape),
+    "slice": lambda x, *, region: x[ops.slices_of(region)],
+    "concat": lambda *parts, axis: torch.cat(parts, axis),
+    "reverse": lambda x, *, axes: x.flip(axes),
+    "in_range": lambda index, *, low, high: ((index >= low) & (index < high)).all(),
+    "argsort": lambda x, *, axis: torch.argsort(x, dim=axis, stable=True),
+    "div": _div,
+    "rem": _rem,
+    "update_slice": _update_slice,
+    "pad": _pad,
+    "gather": _gather,
+    "scatter": _scatter,
+    "reduce": _reduce,
+    "scan": _scan,
+    "arg_reduce": _arg_reduce,
+    "dot": _dot,
+}
+NODE_KERNELS: dict[str, Callable[[Value], Kernel]] = {
+    "constant": _constant,
+    "foreign": ForeignKernel,
+    "cond": _control_flow,
+    "while": _control_flow,
+}
+"""For the ops that prepare something once: from the node to its kernel."""

@@ -28,9 +28,6 @@ class Resident:
         self.address: int = self.array.unsafe_buffer_pointer()
         self.type = TensorType(contents.dtype, contents.shape)
 
-    def tensor(self) -> Tensor:
-        return tensor_at(self.address, self.type, owner=self)
-
     def contents(self) -> Array:
         return array_at(self.address, self.type, owner=self)
 
@@ -80,4 +77,5 @@ def adopted(contents: Array, sharding: Any) -> Resident:
 def move_if_safe(tensor: Tensor, order: Shape | None, sharding: Any) -> None:
     if tensor.data_ptr() not in _adopted and can_ever_move(tensor, order) and is_unaliased(tensor):
         resident = adopted(state_array(tensor, order), sharding)
-        tensor.data = resident.tensor().as_strided(tensor.shape, tensor.stride())
+        moved = tensor_at(resident.address, resident.type, owner=resident)
+        tensor.data = moved.as_strided(tensor.shape, tensor.stride())
