@@ -14,6 +14,7 @@ from torch import Tensor
 from ..ir import ops
 from ..ir.errors import CaptureError, UndeclaredInputError
 from ..ir.graph import Graph, Input, Role
+from ..ir.ops.strided import Geometry
 from ..ir.program.effects import Effect, Refill, Store, WriteBack
 from ..ir.program.guards import Conditions, Guard, HasGrad, HasOffset, IsState
 from ..ir.program.origins import (
@@ -45,7 +46,6 @@ from .binding.trees import Flattened
 from .context import suspended
 from .dtypes import torch_dtype
 from .frames import user_source
-from .geometry import Geometry
 from .outputs import Outputs
 from .session import Session
 from .tensors.captured import CapturedTensor
@@ -203,10 +203,7 @@ class _Assembly:
         if is_new and isinstance(owner.origin, Fixed) and not final.requires_grad:
             view = Geometry.contiguous(owner.view.shape, owner.order)
             memory = External(GradOf(owner.origin), view, owner.home.dtype, owner.home.device)
-            value = self.memory.read(final)
-            self.fresh[memory] = (
-                value if memory.order is None else ops.transpose(value, memory.order)
-            )
+            self.fresh[memory] = ops.in_order(self.memory.read(final), memory.order)
             self.memory.externals.add(memory)
         else:
             self._store(GradOf(owner.origin), final)

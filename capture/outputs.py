@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from ..ir.errors import CaptureError
+from ..ir.ops import strided
 from ..ir.program.origins import Leaf
 from ..ir.program.tensors import TensorRecipe
 from ..ir.program.trees import Constant, Container, Copy, NumberAt, TensorAt, Tree
 from ..ir.value import Value
-from . import geometry
 from .binding.trees import split, split_object
 from .frames import user_source
 from .scalars.numbers import number_of, own_number
@@ -113,5 +113,5 @@ class Outputs:
         value = memory.read(tensor)
         if view.memory_order() is None:
             return output(self.add(value))
-        position = self.add(geometry.in_memory_order(value, view))
+        position = self.add(strided.in_memory_order(value, view))
         return output(position, view._replace(offset=0), tensor.dtype)

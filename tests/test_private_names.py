@@ -10,8 +10,8 @@ ROOT = Path(__file__).parents[1]
 FRAMEWORK = re.compile(r"\b(torch|jax|jaxlib|triton)\b")
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
 STANDARD_LIBRARY = {"_replace", "_make", "_fields", "_asdict", "_getframe", "_at_fork_reinit"}
-# Names and prefixes of ATen ops, suffixes of Python's opcodes, and attributes of our own.
-STRINGS = {"_foreach_", "_linear_cross_entropy_batch_chunked", "_GLOBAL", "_NAME"}
+# Names and affixes of ATen ops, suffixes of Python's opcodes, and attributes of our own.
+STRINGS = {"_foreach_", "_aa", "_linear_cross_entropy_batch_chunked", "_GLOBAL", "_NAME"}
 STRINGS |= {f"_upsample_{mode}2d_aa" for mode in ("bilinear", "bicubic", "lanczos")}
 STRINGS |= {"_wholestep_padding", "_wholestep_call"}
 

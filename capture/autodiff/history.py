@@ -13,11 +13,11 @@ from torch import Tensor
 
 from ...ir import ops
 from ...ir.errors import CaptureError
+from ...ir.ops.strided import Geometry
 from ...ir.types import BOOL
 from ...ir.value import Value
 from .. import internals
 from ..frames import user_source
-from ..geometry import Geometry
 from ..tensors.captured import CapturedTensor
 from ..tensors.memory import TensorMemory
 from .captured import no_gradient_error

@@ -10,13 +10,13 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.errors import CaptureError
 from ...ir.graph import Check, Graph, Input, Role
+from ...ir.ops.strided import Geometry
 from ...ir.program.origins import Fixed, Leaf
 from ...ir.program.tensors import TensorRecipe
 from ...ir.slicing import Cut
 from ...ir.types import BOOL
 from ...ir.value import Value
 from ..binding.captured import CapturedGraph
-from ..geometry import Geometry
 from ..session import Session
 from ..tensors.captured import CapturedTensor
 from ..tensors.cells import External
@@ -82,9 +82,8 @@ class BackwardRecording:
         place, order = self._memory.place(tensor), root.order
         view = Geometry.contiguous(place.view.shape)
         shape = view.shape if order is None else [view.shape[axis] for axis in order]
-        value = placeholder = ops.placeholder(place.dtype, shape)
-        if order is not None:
-            value = ops.transpose(value, ops.inverse_order(order))
+        placeholder = ops.placeholder(place.dtype, shape)
+        value = ops.from_order(placeholder, order)
         return placeholder, self._memory.new_tensor(value, view, place.device)
 
     def _run_all_that_can(self, tangents: Sequence[Tensor]) -> History:
@@ -123,7 +122,7 @@ class BackwardRecording:
         for edge, gradient in history.gradients.items():
             if (found := self._boundary.target(history.sources[edge])) is not None:
                 recipe, order = found
-                gradients.append(gradient if order is None else ops.transpose(gradient, order))
+                gradients.append(ops.in_order(gradient, order))
                 inverse = None if order is None else tuple(ops.inverse_order(order))
                 targets.append(Target(recipe, inverse, history.reach_of_gradient[edge]))
         return targets, gradients

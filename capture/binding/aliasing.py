@@ -8,8 +8,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from ...ir.ops.strided import Geometry
 from ...ir.program.tensors import Overlap
-from ..geometry import Geometry
 
 T = TypeVar("T")
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ...ir.ops.strided import Geometry
 from ...ir.program.guards import Guard, require
 from ...ir.program.origins import Entry, Leaves, Slot
 from ...ir.program.program import Program
 from ...ir.types import FLOAT64, INT64, DType
-from ..geometry import Geometry
 from ..internals import STEP_WAS_CALLED
 from .slots import keeps_contents, keeps_length, keeps_value
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ...ir.errors import DeviceError
+from ...ir.ops.strided import Geometry
 from ...ir.program.tensors import TensorRecipe
 from ..frames import user_source
-from ..geometry import Geometry
 
 
 def no_backward_error(problem: str) -> DeviceError:

@@ -12,13 +12,13 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.errors import CaptureError, UncapturedRandomnessError, UnsupportedOpError
 from ...ir.graph import Check
+from ...ir.ops.strided import Geometry
 from ...ir.types import BOOL
 from ...ir.value import Value
 from .. import internals
 from ..binding.trees import map_leaves
 from ..dispatch.fallback import all_passed
 from ..frames import user_source
-from ..geometry import Geometry
 from ..recording.recorder import Recorder
 from ..scalars.numbers import SYMBOLIC, Number, own_number
 from ..tensors.memory import TensorMemory, current_memory

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ...ir.errors import CaptureError, UnsupportedOpError
+from ...ir.ops.strided import Geometry
 from .. import internals, schemas
 from ..dtypes import ir_dtype
 from ..frames import user_source
-from ..geometry import Geometry
 from ..internals import Op
 from ..rules import table
 from ..scalars.sizes import as_sizes

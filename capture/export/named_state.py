@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...ir.errors import ArtifactError
+from ...ir.ops.strided import Geometry
 from ...ir.program.file_form.contents import SEED, TWISTER_WORDS, Hyperparameter, Weight
 from ...ir.program.file_form.text import is_plain
 from ...ir.program.origins import Entry
 from ...ir.types import Shape, TensorType
 from ..binding.aliasing import Located, SpanIndex, overlaps, span_of
 from ..dtypes import ir_dtype
-from ..geometry import Geometry
 
 _TWISTER_START = 3  # In 64-bit words of `torch.get_rng_state()`: after the seed, `left` and `next`.
 

@@ -30,14 +30,6 @@ from ..dtypes import ir_dtype, torch_dtype
 from .named_state import NamedState, SavedTensor
 
 
-def _permuted(value: Value, order: Shape | None) -> Value:
-    return value if order is None else ops.transpose(value, order)
-
-
-def _unpermuted(value: Value, order: Shape | None) -> Value:
-    return value if order is None else ops.transpose(value, ops.inverse_order(order))
-
-
 def first_call_differs(what: str) -> ArtifactError:
     return ArtifactError(
         f"the step changes {what}, so its second call would differ from the one that was traced. "
@@ -93,13 +85,13 @@ class SavedGraph:
         return self._inputs[name].value
 
     def _read(self, saved: SavedTensor) -> Value:
-        return _unpermuted(self._input(saved.name, Role.STATE, *saved.type), saved.order)
+        return ops.from_order(self._input(saved.name, Role.STATE, *saved.type), saved.order)
 
     def write(self, saved: SavedTensor, value: Value) -> None:
         if value.type != (saved.type.dtype, tuple(saved.tensor.shape)):
             raise first_call_differs(f"the shape or the type of {saved.name}")
         state = self._input(saved.name, Role.STATE, *saved.type)
-        self._updates[state] = _permuted(value, saved.order)
+        self._updates[state] = ops.in_order(value, saved.order)
 
     def output(self, value: Value) -> int:
         self._outputs.append(value)
@@ -121,10 +113,10 @@ class SavedGraph:
             self.final[index] = value = self._contents(index, tensor)
             for placeholder in (old, self._in_conditions.get(tensor.origin)):
                 if placeholder is not None:
-                    self._replacements[placeholder] = _permuted(value, tensor.order)
+                    self._replacements[placeholder] = ops.in_order(value, tensor.order)
             if new is None:
                 continue
-            self.final[index] = new = _unpermuted(new, tensor.order)
+            self.final[index] = new = ops.from_order(new, tensor.order)
             if (argument := self._argument_of(tensor.origin)) is not None:
                 self.write_backs.append(WriteBack(argument, self.output(new)))
             elif index in self.saved:
@@ -218,5 +210,5 @@ class SavedGraph:
         is_known = strides is not None and not is_symbolic(value.shape)
         view = Geometry(value.shape, strides or ()) if is_known else None
         if view is None or view.is_dense():
-            return _permuted(value, tensor.order)
+            return ops.in_order(value, tensor.order)
         return strided.write(ops.full((view.span,), 0, value.dtype), view, value)

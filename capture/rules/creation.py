@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ...ir import ops
 from ...ir.errors import PythonWriteError
+from ...ir.ops.strided import Geometry
 from ...ir.types import COMPLEX128, FLOAT64, INT64, TensorType, is_complex, is_integer
 from ...ir.value import Value
 from ..context import suspended
 from ..dtypes import to_array
 from ..frames import user_source
-from ..geometry import Geometry
 from ..tensors.captured import CapturedTensor
 from ..tensors.cells import Cell, Place
 from ..tensors.memory import current_memory

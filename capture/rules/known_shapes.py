@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ...ir import ops
+from ...ir.ops.strided import Geometry
 from ...ir.types import INT64
 from ..context import current, suspended
 from ..dtypes import to_array
-from ..geometry import Geometry
 from ..internals import Op
 from ..tensors.memory import current_memory
 from .operands import require_at_run_time

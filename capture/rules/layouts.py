@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ir.ops.strided import Geometry
 from ...ir.types import Shape
 from ..context import suspended
-from ..geometry import Geometry
 from ..shapes.meta import Meta
 
 

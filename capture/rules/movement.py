@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from ...ir import ops
+from ...ir.ops.strided import Geometry
 from ...ir.types import TensorType
 from ...ir.value import Value
-from ..geometry import Geometry
 from ..tensors.memory import current_memory
 from .operands import Operand, as_value
 from .table import aten, equivalent, rule

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..geometry import Geometry
+from ...ir.ops.strided import Geometry
 from ..scalars.numbers import for_shape
 from ..tensors.memory import current_memory
 from .table import aten, equivalent

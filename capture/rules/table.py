@@ -18,9 +18,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from ...ir.ops.strided import Geometry
 from ...ir.value import Value
 from ..context import current
-from ..geometry import Geometry
 from ..internals import Op, OpPacket
 from ..scalars.numbers import SYMBOLIC, own_number
 from ..schemas import signature

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...ir.ops.strided import Geometry
 from ...ir.types import TensorType
 from ..context import suspended
 from ..dtypes import ir_dtype
-from ..geometry import Geometry
 from ..internals import Op, set_conj, set_neg
 
 

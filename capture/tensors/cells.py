@@ -10,15 +10,15 @@ from torch import Tensor
 
 from ...ir import ops
 from ...ir.errors import CaptureError
+from ...ir.ops import strided
+from ...ir.ops.strided import Geometry
 from ...ir.program.origins import Origin
 from ...ir.types import BOOL, UINT8, DType, is_complex, real_dtype
 from ...ir.value import Value
-from .. import geometry
 from ..binding.aliasing import Span, span_of
 from ..binding.trees import require_plain
 from ..dtypes import ir_dtype
 from ..frames import user_source
-from ..geometry import Geometry
 
 
 class Cell:
@@ -37,10 +37,10 @@ class Cell:
     def holding(value: Value, view: Geometry) -> Cell:
         """New memory with `value` laid out as `view`."""
         if view.offset == 0 and view.is_dense():
-            cell = Cell(geometry.in_memory_order(value, view))
+            cell = Cell(strided.in_memory_order(value, view))
         else:
             blank = ops.full((view.offset + view.span,), 0, value.dtype)
-            cell = Cell(geometry.write(blank, view, value))
+            cell = Cell(strided.write(blank, view, value))
         cell._reads[view, value.dtype] = value
         return cell
 
@@ -57,12 +57,12 @@ class Cell:
         value = self._reads.get((view, dtype))
         if value is None:
             memory = _reinterpret(self._contents, dtype)
-            value = self._reads[view, dtype] = geometry.read(memory, self._inside(view, dtype))
+            value = self._reads[view, dtype] = strided.read(memory, self._inside(view, dtype))
         return value
 
     def write(self, view: Geometry, value: Value) -> None:
         memory = _reinterpret(self._contents, value.dtype)
-        memory = geometry.write(memory, self._inside(view, value.dtype), value)
+        memory = strided.write(memory, self._inside(view, value.dtype), value)
         self.contents = _reinterpret(memory, self._contents.dtype)
         self._reads[view, value.dtype] = value
 
@@ -77,7 +77,7 @@ class Cell:
             parts = ours // theirs
             strides = (*(stride * parts for stride in whole.strides), 1)
             whole = Geometry((*whole.shape, parts), strides, whole.offset * parts)
-        inside = geometry.packed(view, whole) if ours >= theirs or whole.is_dense() else None
+        inside = strided.packed(view, whole) if ours >= theirs or whole.is_dense() else None
         if inside is None:
             raise CaptureError(
                 "this view reaches memory outside the tensor that it was taken from. "
@@ -111,12 +111,11 @@ class External:
         # The input's axes are in memory order, so that a channels-last tensor needs no copy.
         self.order = view.memory_order()
         shape = view.shape if self.order is None else [view.shape[axis] for axis in self.order]
-        self.placeholder = value = ops.placeholder(dtype, shape)
-        if self.order is not None:
-            value = ops.transpose(value, ops.inverse_order(self.order))
+        self.placeholder = ops.placeholder(dtype, shape)
+        value = ops.from_order(self.placeholder, self.order)
         if view.interleaves():
             view = Geometry.contiguous(view.shape)
-        self.cell = Cell(geometry.in_memory_order(value, view), view)
+        self.cell = Cell(strided.in_memory_order(value, view), view)
         self.cell.external = self
         self.home = Place(self.cell, view, dtype, device)
         # Differs from `home` after an assignment to `.data`.
@@ -137,8 +136,7 @@ class External:
 
     def final_value(self) -> Value:
         """What the tensor holds now, in the shape of `placeholder`."""
-        value = self.place.read()
-        return value if self.order is None else ops.transpose(value, self.order)
+        return ops.in_order(self.place.read(), self.order)
 
 
 def _reinterpret(memory: Value, dtype: DType) -> Value:

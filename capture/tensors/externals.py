@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ...ir import ops
 from ...ir.errors import CaptureError
+from ...ir.ops import strided
 from ...ir.program.origins import Origin
-from .. import geometry, internals
+from .. import internals
 from ..binding.aliasing import Span, SpanIndex
 from ..frames import user_source
 from .cells import External
@@ -83,6 +84,6 @@ def propagate_write(written: External, other: External) -> None:
     value = written.home.read()
     if theirs != ours:
         size = max(view.offset + view.span for view in (ours, theirs))
-        shared = geometry.write(ops.full((size,), 0, dtype), theirs, other.home.read())
-        value = geometry.read(geometry.write(shared, ours, value), theirs)
+        shared = strided.write(ops.full((size,), 0, dtype), theirs, other.home.read())
+        value = strided.read(strided.write(shared, ours, value), theirs)
     other.cell.write(other.home.view, value)

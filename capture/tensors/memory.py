@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...ir import ops
 from ...ir.errors import CaptureError
+from ...ir.ops.strided import Geometry
 from ...ir.program.origins import Fixed, Leaf, Origin
 from ...ir.sizes import Size
 from ...ir.source import origin
@@ -20,7 +21,6 @@ from ..binding.trees import plain_attributes
 from ..context import CurrentPart, outside_scope, suspended
 from ..dtypes import to_array, torch_dtype
 from ..frames import user_source
-from ..geometry import Geometry
 from ..recording.recorder import Recorder
 from ..scalars.numbers import Number
 from ..shapes.named_sizes import NamedSizes

@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor
 
 from ...ir import ops
+from ...ir.ops.strided import Geometry
 from ...ir.program.origins import GradOf
 from .. import internals
 from ..binding.results import no_backward_error
-from ..geometry import Geometry
 from ..internals import TensorBase
 from ..tensors.captured import CapturedTensor
 from ..tensors.cells import External

@@ -122,6 +122,16 @@ def inverse_order(order: Sequence[int]) -> Shape:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
+def in_order(x: Value, order: Shape | None) -> Value:
+    """`x` with its axes as they lie in memory. An `order` of None means that they already do."""
+    return x if order is None else transpose(x, order)
+
+
+def from_order(x: Value, order: Shape | None) -> Value:
+    """Undoes `in_order`."""
+    return x if order is None else transpose(x, inverse_order(order))
+
+
 def move_axis(x: Value, source: int, destination: int) -> Value:
     order = list(range(x.ndim))
     order.insert(destination % x.ndim, order.pop(source))

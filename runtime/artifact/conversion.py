@@ -9,7 +9,7 @@ import numpy as np
 
 from ...ir.errors import DeviceError, GuardError
 from ...ir.types import DTYPES, Array, DType, TensorType, is_integer, kind
-from ..arrays import as_array, tensor_at, to_array
+from ..arrays import as_array, tensor_at, to_array, torch_dtype
 
 
 def is_tensor(value: Any) -> bool:
@@ -25,7 +25,7 @@ def from_tensor(tensor: Any, dtype: DType, name: str, is_differentiated: bool) -
             f"an enabled float tensor must use an autodiff primitive: argument {name} requires "
             "grad, and a saved program has no backward pass for it. Pass its .detach()."
         )
-    if str(tensor.dtype) != f"torch.{dtype.name}":
+    if tensor.dtype is not torch_dtype(dtype):
         raise GuardError(
             f"the dtype of argument {name} changed from torch.{dtype.name} to {tensor.dtype}. "
             f"Convert it with .to(torch.{dtype.name})."

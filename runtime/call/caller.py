@@ -19,6 +19,8 @@ from ...ir.program.trees import builder
 from .checked import CheckedExecutable
 from .conditions import ConditionChecker
 
+_INTERRUPTIBLE = contextlib.nullcontext()
+
 
 class Caller:
     """A program with its code and its state. Not thread-safe: `call_lock` must be held."""
@@ -28,7 +30,6 @@ class Caller:
     ) -> None:
         self.program, self.executable, self.environment = program, executable, environment
         self._guards = [guard.violation for guard in environment.guards]
-        self._atomic = contextlib.nullcontext if environment.is_interruptible else Uninterrupted
         self._conditions = ConditionChecker(program) if program.conditions.graph.checks else None
         self._number_count = len(program.graph.inputs_of(Role.NUMBER))
         self._seed = next((i for i, x in enumerate(program.numbers) if isinstance(x, Seed)), None)
@@ -42,7 +43,7 @@ class Caller:
         for violation in self._guards:
             if (problem := violation(leaves)) is not None:
                 raise MismatchError(problem)
-        with self._atomic():
+        with _INTERRUPTIBLE if self.environment.is_interruptible else Uninterrupted():
             transaction = self.environment.begin(call)
             try:
                 numbers = transaction.numbers()

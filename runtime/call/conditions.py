@@ -21,17 +21,13 @@ class ConditionChecker:
         positions: dict[Any, int] = {origin: i for i, origin in enumerate(program.numbers)}
         self._places: list[Any] = [positions.get(origin, origin) for origin in origins]
         """A position among the numbers, or the origin of a tensor."""
-        self._reads_only_numbers = all(isinstance(place, int) for place in self._places)
         self._last_passed: list[Any] | None = None
 
     def require(self, numbers: Sequence[float], transaction: Transaction) -> None:
-        if self._reads_only_numbers:
-            values = [*map(numbers.__getitem__, self._places)]
-        else:
-            values = [
-                numbers[place] if isinstance(place, int) else transaction.read(place).tolist()
-                for place in self._places
-            ]
+        values = [
+            numbers[place] if type(place) is int else transaction.read(place).tolist()
+            for place in self._places
+        ]
         if values == self._last_passed:
             return
         arrays = [

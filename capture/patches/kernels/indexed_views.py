@@ -14,11 +14,12 @@ from torch import Tensor
 
 from ....ir import ops
 from ....ir.errors import CaptureError
+from ....ir.ops import strided
+from ....ir.ops.strided import Geometry
 from ....ir.value import Value
-from ... import geometry, internals
+from ... import internals
 from ...context import current
 from ...frames import user_source
-from ...geometry import Geometry
 from ...scalars.numbers import number_of
 from ...tensors.captured import CapturedTensor
 from ...tensors.cells import Cell
@@ -46,7 +47,7 @@ class IndexedView(Cell):
         self.view = Geometry(tuple(rows.shape), self._parent.view.strides)
         if self.view.interleaves():
             self.view = Geometry.contiguous(self.view.shape)
-        super().__init__(geometry.in_memory_order(memory.read(rows), self.view), self.view)
+        super().__init__(strided.in_memory_order(memory.read(rows), self.view), self.view)
         self._seen = self._parent.read()
         self._requirements = current_trackers().gradients.requirements
         self._unseen_write: CaptureError | None = None
@@ -83,7 +84,7 @@ class IndexedView(Cell):
         if internals.backward_sequence_number() is not None:
             raise _refusal("changes the base of a tensor that the backward pass needs, which is")
         rows = ops.move_axis(ops.gather(now, [self._index], [self._axis]), 0, self._axis)
-        self._seen, self.contents = now, geometry.in_memory_order(rows, self.view)
+        self._seen, self.contents = now, strided.in_memory_order(rows, self.view)
         self._note_unseen_write()
 
     def _note_unseen_write(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from itertools import starmap
 from operator import call
 from typing import TYPE_CHECKING
 
@@ -43,6 +44,7 @@ class CpuExecutable(Executable):
         self.graph, self.loaded = graph, Loaded(graph, code, bool(host_steps))
         self.scratch_bytes, self._host_steps = code.scratch_bytes, host_steps or {}
         self._xla = [x.compiled for x in self._host_steps.values() if x.compiled is not None]
+        self._output_forms = [(x.shape, x.dtype) for x in graph.outputs]
         self._calls_pytorch = len(self._xla) < len(self._host_steps)
 
     def frame(self, state: Sequence[int], tensors: Sequence[Tensor] = ()) -> Frame:
@@ -62,11 +64,12 @@ class CpuExecutable(Executable):
     def _call(
         self, frame: Frame, kept_alive: object, arguments: Sequence[Array], numbers: Sequence[float]
     ) -> list[Array]:
-        dense = [np.ascontiguousarray(array) for array in arguments]
-        outputs = [np.empty(x.shape, x.dtype) for x in self.graph.outputs]
+        dense = [*map(np.ascontiguousarray, arguments)]
+        outputs = [*starmap(np.empty, self._output_forms)]
         with team.lock:
             for start, arrays in ((frame.arguments, dense), (frame.outputs, outputs)):
-                frame.words[start : start + len(arrays)] = [x.ctypes.data for x in arrays]
+                for word, array in enumerate(arrays, start):
+                    frame.words[word] = array.ctypes.data
             frame.call(numbers, _threads())
         return outputs
 

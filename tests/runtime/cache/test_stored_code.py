@@ -157,7 +157,7 @@ def test_a_call_on_arrays_updates_them_in_place_unless_a_check_fails(device, mov
     graph = ws.trace(lambda rows: table.add_(1)[rows], torch.zeros(40, dtype=torch.int64)).ir
     executable, state = Compiler().compile(graph, ws.Device(device)), [np.zeros((64, 64), "f")]
     if moved:
-        executable.move_arrays(state)
+        executable.inner.move_arrays(state)
     run = executable.bind_arrays(state)
     (first,), (second,) = run([np.arange(40)], []), run([np.arange(40)], [])
     with pytest.raises(IndexError):

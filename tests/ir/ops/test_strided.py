@@ -5,10 +5,10 @@ import random
 import numpy as np
 import torch
 
-from wholestep.capture import geometry
-from wholestep.capture.geometry import Geometry
 from wholestep.ir import ops
 from wholestep.ir.interpreter import Interpreter
+from wholestep.ir.ops import strided
+from wholestep.ir.ops.strided import Geometry
 
 SIZE = 360
 
@@ -53,7 +53,7 @@ def views(count):
 def test_reading_picks_the_elements_that_as_strided_does():
     memory = torch.arange(SIZE)
     for view in views(400):
-        read = evaluate(geometry.read(ops.constant(memory.numpy()), view))
+        read = evaluate(strided.read(ops.constant(memory.numpy()), view))
         assert torch.equal(read, memory.as_strided(*view)), view
 
 
@@ -62,7 +62,7 @@ def test_writing_changes_the_viewed_elements_and_no_others():
     for view in views(400):
         addresses = memory.as_strided(*view)
         new = ops.constant((addresses + SIZE).numpy())
-        written = evaluate(geometry.write(ops.constant(memory.numpy()), view, new))
+        written = evaluate(strided.write(ops.constant(memory.numpy()), view, new))
         expected = memory.index_put((addresses.flatten(),), addresses.flatten() + SIZE)
         assert torch.equal(written.flatten(), expected), view
 
@@ -74,7 +74,7 @@ def test_a_view_of_a_tensor_with_gaps_is_found_in_its_packed_copy():
             continue
         tensor = memory.as_strided(*whole)
         part = chained_view(tensor, rng)
-        inside = geometry.packed(Geometry.of(part), whole)
+        inside = strided.packed(Geometry.of(part), whole)
         assert inside is not None, (whole, Geometry.of(part))
         if part.numel():
             found += 1
@@ -85,4 +85,4 @@ def test_a_view_of_a_tensor_with_gaps_is_found_in_its_packed_copy():
 def test_a_view_that_leaves_the_tensor_is_not_found():
     every_other = Geometry((4,), (2,), 2)
     for view in [Geometry((2,), (1,), 2), Geometry((5,), (2,), 2), Geometry((1,), (2,), 0)]:
-        assert geometry.packed(view, every_other) is None
+        assert strided.packed(view, every_other) is None
