@@ -1,6 +1,7 @@
 """Hugging Face models reach lazy tables, whose `__getitem__` imports and runs a whole library."""
 
 import peft
+import pytest
 import torch
 import transformers
 from twins import assert_same_story
@@ -24,20 +25,24 @@ def test_a_bound_forward_is_compiled():
     assert_same_story(story, "cpu", captures=1, rtol=1e-4, atol=1e-5)
 
 
-def test_a_lora_step_follows_eager_on_generated_kernels():
+@pytest.mark.parametrize("wrapped", ["step", "forward"])
+def test_a_lora_step_follows_eager_on_generated_kernels(wrapped):
     def story(wrap):
         lora = peft.LoraConfig(task_type="CAUSAL_LM", r=2, fan_in_fan_out=True)
         model = peft.get_peft_model(tiny_gpt2(), lora).eval()
         optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.5)
 
-        @wrap
         def step(tokens):
             optimizer.zero_grad()
-            loss = model(tokens, labels=tokens).loss
+            loss = model(tokens, labels=tokens, use_cache=False).loss
             loss.backward()
             optimizer.step()
             return loss
 
+        if wrapped == "step":
+            step = wrap(step)
+        else:
+            model.forward = wrap(model.forward)
         for _ in range(3):
             yield step(torch.randint(50, (2, 8))), model
 
