@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ...ir.graph import Graph
-from ...ir.program.guards import Guard
+from ...ir.program.guards import Guard, InModes, require
 from ...ir.program.program import Program
 
 
@@ -31,6 +31,10 @@ class CapturedGraph:
         """Where its tensors live. A 0-d host tensor goes with any device, as in eager."""
         assumed = (tensor.metadata for tensor in self.program.tensors)
         return {x.device for x in assumed if x.shape or x.device.type != "cpu"}
+
+    def require_modes_and_objects(self) -> None:
+        """Checks the guards that can be checked before a call's tensors are known."""
+        require(x for x in self.batched_guards if x.is_about_objects or isinstance(x, InModes))
 
     def __str__(self) -> str:
         return str(self.ir)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -40,7 +40,7 @@ class LiveObjects:
         """With `any_strides`, arguments may lie otherwise than at capture where that is safe."""
         program = captured.program
         self.guards, self._signature = captured.batched_guards, program.signature
-        self.structure = program.signature.structure
+        self._captured, self.structure = captured, program.signature.structure
         self._checks_strides = program.signature.needs_strides or not any_strides
         self.optimizers = optimizer_guards(program)
         self.state, self.arguments = StateCache(program, executable), Arguments(program)
@@ -58,10 +58,15 @@ class LiveObjects:
             call = call.fork()
             for slot, expected in signature.rebound:
                 if (found := call.describe(slot.fetch())) != expected:
-                    raise MismatchError(difference(slot.label, expected, found))
+                    self._reject(difference(slot.label, expected, found))
         if self._checks_strides and call.strides != signature.strides:
-            raise MismatchError("the strides of an argument changed")
+            self._reject("the strides of an argument changed")
         return call
+
+    def _reject(self, problem: str) -> NoReturn:
+        """A changed mode or object is reported first, since it is often the cause of `problem`."""
+        self._captured.require_modes_and_objects()
+        raise MismatchError(problem)
 
     def begin(self, call: Flattened) -> _Transaction:
         return _Transaction(self, call)

@@ -152,7 +152,7 @@ class Flattened:
         if isinstance(value, float | complex | np.generic):
             return Spelled(type(value), repr(value))
         if isinstance(value, np.ndarray):
-            return ArrayArgument(value.dtype, value.shape, value.tobytes())
+            return ArrayArgument(value.tobytes(), value.dtype, value.shape)
         if isinstance(value, set):
             return Constant(set, frozenset(value))
         if (branch := split(value)) is not None:

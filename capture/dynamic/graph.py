@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ...ir.errors import GuardError
 from ...ir.passes import bind_dims
-from ...ir.program.guards import InModes, MismatchError, require
+from ...ir.program.guards import MismatchError
 from ...ir.program.program import invalid_sizes_refused
 from ...ir.program.signature import ArgumentMismatchError
 from ...ir.sizes.dimensions import Dimensions, choose
@@ -40,7 +40,7 @@ class DynamicGraph(CapturedGraph):
             case = self.cases[index]
             if (structure := case.program.signature_at(sizes).structure) != call.structure:
                 raise ArgumentMismatchError(structure, call.structure)
-            require(x for x in case.batched_guards if x.is_about_objects or isinstance(x, InModes))
+            case.require_modes_and_objects()
             static = _at(case, sizes)
         except GuardError as error:
             raise MismatchError(str(error).removesuffix(".")) from None

@@ -63,7 +63,8 @@ class EffectsAsUpdates:
 
     def _require_guards_survive(self, slot: Slot, value: Tree) -> None:
         program, old = self._program, slot.fetch()
-        zeros = [torch.zeros((), device="cpu")] * len([*program.recipes, *program.graph.outputs])
+        zero = torch.tensor(0, device="cpu")  # An integer, since a torch.Size may be built of it.
+        zeros = [zero] * len([*program.recipes, *program.graph.outputs])
         slot.store((), builder(value)(zeros, zeros))
         try:
             if first_violation(self._object_guards) is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -119,9 +120,10 @@ def _saved_signature(program: Program) -> Signature:
     named = {x.origin.index: x.name for x in program.tensors if isinstance(x.origin, Leaf)}
     names: list[str] = []
     for position, tree in enumerate(positional):
-        own = (named.get(index) for _, index in tensors_in(tree, ""))
-        taken = {*names, *dict(keywords), None}
-        names.append(next((name for name in own if name not in taken), None) or f"arg{position}")
+        own = (named[index] for _, index in tensors_in(tree, "") if index in named)
+        numbered = (f"arg{position}" + "_" * count for count in itertools.count())
+        taken = {*names, *dict(keywords)}
+        names.append(next(name for name in itertools.chain(own, numbered) if name not in taken))
     return Signature((positional, keywords), names)
 
 

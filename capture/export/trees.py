@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
+from collections.abc import Set
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ def saved_argument(tree: Tree) -> Tree:
     match tree:
         case TensorArgument(position=position):
             return TensorAt(position)
-        case ArrayArgument(dtype, shape, data):
+        case ArrayArgument(data, dtype, shape):
             return Spelled(None, array_spelling(dtype, shape, data))
         case Container(kind, children):
             return _container(kind, [*map(saved_argument, children)])
@@ -59,6 +60,8 @@ def saved_result(tree: Tree, graph: SavedGraph) -> Tree:
             return TensorAt(graph.output(graph.value(tree)))
         case NumberAt(position):
             return NumberAt(graph.output(graph.program.graph.outputs[position]))
+        case Container((type() as cls, tuple()), _) if _is_more_than_attributes(cls):
+            raise _cannot_hold(cls)
         case Container(kind, children):
             return _container(kind, [saved_result(child, graph) for child in children])
     assert isinstance(tree, Constant | Copy)
@@ -78,18 +81,23 @@ def _saved_constant(value: Any, graph: SavedGraph) -> Tree:
             "the step returns one of your own containers of tensors, which a file cannot refer "
             "to. Return a new one, such as list(tensors) or dict(tensors)."
         )
-    branch = split(value) or (split_object(value) if _is_record(value) else None)
-    if branch is None:
-        raise ArtifactError(
-            f"the step returns a {type(value).__name__}, which a file cannot hold. Return only "
-            "tensors, numbers and strings, in tuples, lists, dicts or dataclasses."
-        )
+    if (branch := split(value)) is None:
+        if _is_more_than_attributes(type(value)) or not hasattr(value, "__dict__"):
+            raise _cannot_hold(type(value))
+        branch = split_object(value)
     return _container(branch.kind, [_saved_constant(x, graph) for x in branch.children])
 
 
-def _is_record(value: Any) -> bool:
-    """Whether it is only data, as a key-value cache is. A module or a function is not."""
-    return hasattr(value, "__dict__") and not callable(value)
+def _is_more_than_attributes(cls: type) -> bool:
+    """True of a module, a function or a set, and false of mere data such as a key-value cache."""
+    return ("__call__" in dir(cls) or issubclass(cls, Set)) and not dataclasses.is_dataclass(cls)
+
+
+def _cannot_hold(cls: type) -> ArtifactError:
+    return ArtifactError(
+        f"the step returns a {cls.__name__}, which a file cannot hold. Return only "
+        "tensors, numbers and strings, in tuples, lists, dicts or dataclasses."
+    )
 
 
 def _container(kind: Any, children: list[Tree]) -> Tree:

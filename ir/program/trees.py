@@ -84,9 +84,10 @@ class Spelled(NamedTuple):
 class ArrayArgument(NamedTuple):
     """A NumPy array, which is compared by its contents."""
 
+    data: bytes
+    """First, since a dtype that is compared with another node's field tries to parse it."""
     dtype: DType
     shape: Shape
-    data: bytes
 
     def __str__(self) -> str:
         return "a NumPy array"

@@ -28,7 +28,8 @@ class Variants(Generic[Template]):
 
     def call(self, call: Call, specialize: Callable[[Template, Any], Caller]) -> Any:
         """Calls the variant that fits. If none does, raises MismatchError with the first cause."""
-        cause, callers = None, self.callers
+        cause: MismatchError | str | None = None
+        callers = self.callers
         for position, caller in enumerate(callers):
             # The latest is always asked, since its reason is the one to report.
             if position and caller.environment.structure != call.structure:
@@ -46,5 +47,6 @@ class Variants(Generic[Template]):
                 return self.add(specialize(template, call)).call(call)
             except MismatchError as mismatch:
                 self.callers = callers
-                cause = cause if position else mismatch.with_traceback(None)
+                # Not the error: its context leads back to this frame, and so holds the arguments.
+                cause = cause if position else str(mismatch)
         raise MismatchError(str(cause or "the first call"))

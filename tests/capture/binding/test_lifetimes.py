@@ -63,3 +63,19 @@ def test_eagers_gradients_stay_bound_if_they_stay_in_place(monkeypatch):
         twin.model(batch()[0]).sum().backward()
         update()
     assert len(binds) == 2
+
+
+def test_an_argument_that_one_capture_with_named_dimensions_rejects_is_not_kept():
+    step = ws.compile(
+        lambda x: x * 2 if x.shape[0] > 4 else x + 1, "ndarray", dynamic={0: {0: "n"}}
+    )
+    step(torch.ones(3)), step(torch.ones(8))
+    x = torch.ones(2)
+    memory = memory_of(x)
+    gc.disable()
+    try:
+        step(x)
+        del x
+        assert memory() is None and ws.explain(step).captures == 2
+    finally:
+        gc.enable()

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -98,3 +99,19 @@ def test_a_file_refuses_a_result_that_is_the_users_own_list_of_tensors(tmp_path)
     graph = ws.trace(lambda x: (x + 1, held), torch.ones(2))
     with pytest.raises(ArtifactError, match=r"list\(tensors\)"):
         ws.save(graph, tmp_path / "f.wstep")
+
+
+def test_a_changed_attribute_is_reported_before_the_rebound_state_that_changed_with_it():
+    model, x = Recurrent(), torch.ones(2)
+    step = ws.compile(model, "ndarray")
+    step(x, power=1)
+    model.scale, model.hidden = 3.0, torch.zeros(1)
+    step(x, power=1)
+    assert ws.explain(step).causes[1] == "Recurrent.scale changed from 2.0 to 3.0"
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_array_in_place_of_a_dict_is_an_ordinary_mismatch():
+    step = ws.compile(lambda _: torch.ones(1), "ndarray")
+    step({"a": 1, "b": 2}), step(np.ones(2))
+    assert ws.explain(step).causes[1] == "argument 0 changed from a container to a NumPy array"

@@ -200,3 +200,20 @@ def test_what_a_file_cannot_hold_is_refused_at_saving(reloaded):
         reloaded(ws.trace(lambda x, model: (x + 1, model), torch.ones(1), nn.Linear(1, 1)))
     with pytest.raises(ArtifactError, match=r"ws.save\(ws.trace"):
         reloaded(nn.Linear(1, 1))
+
+
+class Scaler(nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.scale = scale
+
+
+@pytest.mark.parametrize(("holder", "name"), [(Scaler, "Scaler"), (lambda x: {x}, "set")])
+def test_a_computed_tensor_in_an_object_that_is_more_than_data_is_refused(reloaded, holder, name):
+    with pytest.raises(ArtifactError, match=f"returns a {name},"):
+        reloaded(ws.trace(lambda x: holder(x + 1), torch.ones(1)))
+
+
+def test_an_argument_does_not_take_the_name_of_another(reloaded):
+    program = reloaded(ws.trace(lambda arg1, factor: arg1 * factor, torch.ones(1), 2))
+    assert program(torch.ones(1), 2) == 2

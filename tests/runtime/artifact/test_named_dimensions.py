@@ -57,3 +57,13 @@ def test_other_axes_stay_fixed_and_a_shared_name_is_one_size(reloaded):
         program(x[0], y)
     with pytest.raises(GuardError, match=r"as keywords: program\(\*\*inputs\)"):
         program(x, y, {"x": x})
+
+
+def test_a_module_may_note_and_return_the_shape_of_its_input(reloaded):
+    class Noting(nn.Module):
+        def forward(self, x):
+            self.last_shape = x.shape
+            return x + 1, x.shape
+
+    program = reloaded(ws.trace(Noting(), torch.ones(2, 3), dynamic={0: {0: "n"}}))
+    assert_close(program(torch.ones(4, 3)), (torch.full((4, 3), 2.0), (4, 3)))
