@@ -14,6 +14,7 @@ from ..ir.source import Source
 from . import internals
 from .frames import user_source
 from .recording.recorder import Recorder
+from .temporary import temporarily
 
 T = TypeVar("T")
 
@@ -55,30 +56,16 @@ class CurrentPart(threading.local, Generic[T]):
     PyTorch calls our rules and patches with its own arguments only, so they look up what they need.
     """
 
-    part: T
+    part: T = None  # type: ignore[assignment]
 
     def __call__(self) -> T:
         if active.recorder is None:
             raise outside_scope()
         return self.part
 
-    @contextlib.contextmanager
-    def set_to(self, part: T) -> Iterator[None]:
-        outer = dict(vars(self))  # A suspended capture may have one, and gets it back.
-        self.part = part
-        try:
-            yield
-        finally:
-            del self.part
-            vars(self).update(outer)
-
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
     """Lets our own code touch real tensors and objects in the middle of a capture."""
-    recorder, active.recorder = active.recorder, None
-    try:
-        with internals.outside_dispatch():
-            yield
-    finally:
-        active.recorder = recorder
+    with temporarily(active, "recorder", None), internals.outside_dispatch():
+        yield

@@ -47,11 +47,11 @@ def owner_of(file: str) -> Owner:
     return Owner.FRAMEWORK if file.startswith(_STANDARD) else Owner.USER
 
 
-def user_source(at_least: Owner = Owner.USER, stop: FrameType | None = None) -> Source | None:
+def user_source(at_least: Owner = Owner.USER) -> Source | None:
     """The innermost line of user code (or of `at_least`), or else the innermost of a library."""
     frame: FrameType | None = sys._getframe(1)
     fallback = None
-    while frame is not None and frame is not stop:
+    while frame is not None:
         file = frame.f_code.co_filename
         owner = owner_of(file)
         if owner >= at_least:

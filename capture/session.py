@@ -19,6 +19,7 @@ from .patches import installer
 from .recording.recorder import Recorder
 from .scalars.numbers import NumberInputs, expire
 from .shapes.named_sizes import NamedSizes
+from .temporary import temporarily
 from .tensors.captured import CapturedTensor
 from .tensors.cells import External
 from .tensors.memory import TensorMemory, current_memory
@@ -60,10 +61,9 @@ class Session:
             if self.memory.named_sizes is not None:
                 take_named_indices(CapturedTensor)
                 undo.enter_context(self.memory.named_sizes.active(self.recorder))
-            undo.enter_context(current_memory.set_to(self.memory))
-            undo.enter_context(current_trackers.set_to(self.trackers))
-            active.recorder = self.recorder
-            undo.callback(setattr, active, "recorder", None)
+            undo.enter_context(temporarily(current_memory, "part", self.memory))
+            undo.enter_context(temporarily(current_trackers, "part", self.trackers))
+            undo.enter_context(temporarily(active, "recorder", self.recorder))
             undo.callback(setattr, origin, "source", None)
             undo.callback(self.complete)
 

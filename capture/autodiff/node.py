@@ -14,6 +14,7 @@ from torch import Tensor
 from ...ir.errors import GuardError
 from ...ir.interrupts import Uninterrupted
 from .. import internals
+from ..binding.results import NoCompiledBackward
 from ..frames import user_source
 from .captured import Kind, no_gradient_error
 from .programs import BackwardPrograms
@@ -36,12 +37,8 @@ class Wholestep(torch.autograd.Function):
         return None, *ctx.link.backward(ctx, tangents)
 
 
-class _WrittenState(torch.autograd.Function):
+class _WrittenState(NoCompiledBackward):
     """Capture has worked on the buffer itself, so its old history cannot be told from the new."""
-
-    @staticmethod
-    def forward(ctx: Any, boxed: list[Tensor], *inputs: Tensor) -> Tensor:
-        return boxed[0].detach()
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor) -> Any:

@@ -10,6 +10,7 @@ from ...ir.value import Value
 from ..context import active
 from ..frames import user_source
 from ..session import Session
+from ..temporary import temporarily
 from ..tensors.cells import Cell
 from ..tracking.trackers import Trackers
 
@@ -24,12 +25,12 @@ def recording_backward(session: Session) -> Iterator[None]:
     grads = _gradient_records(trackers)
     journal: dict[Cell, Value] = {}
     try:
-        active.recorder, memory.journal = recorder, journal
-        try:
-            with session.mode:
-                yield
-        finally:
-            active.recorder = memory.journal = None
+        with (
+            temporarily(active, "recorder", recorder),
+            temporarily(memory, "journal", journal),
+            session.mode,
+        ):
+            yield
         if grads != _gradient_records(trackers) or any(cell.external for cell in journal):
             raise CaptureError(
                 "a hook or a custom function writes to a tensor from outside the compiled call, "

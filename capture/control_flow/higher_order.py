@@ -49,8 +49,8 @@ def _cond(
     memory: TensorMemory, predicate: Any, true_fn: Function, false_fn: Function, operands: Any
 ) -> Any:
     recorder, chosen = memory.recorder, _flag(memory, predicate)
-    if recorder.host_values.is_constant(chosen):
-        return (true_fn if recorder.host_values.peek(chosen) else false_fn)(*operands)
+    if (known := recorder.host_values.constant(chosen)) is not None:
+        return (true_fn if known else false_fn)(*operands)
     enclosure = Enclosure(memory, current_trackers().objects, "torch.cond")
     operands = map_leaves(operands, enclosure.stand_in)
     regions, returned, structures = [Region(), Region()], [], []

@@ -41,6 +41,7 @@ _CUDA = (torch.cuda, torch.cuda.random)
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 _OPTIMIZER_TABLES = f"param_groups state {internals.OPTIMIZER_HOOKS[0]}"
 _INTERPOLATIONS = [getattr(aten, name).vec for name in MODES if hasattr(aten, name)]
+_INDEX_FILLS = [aten.index_fill.int_Tensor, aten.index_fill_.int_Tensor]
 _RANK_FORMS = ("out", "out_tol_tensor", "atol_rtol_float_out", "atol_rtol_tensor_out")
 _OUT_FORMS = [
     aten.matmul.out,
@@ -163,9 +164,7 @@ PATCHES: dict[Attribute | Kernel, str] = {
         "The original reads the positions through their address, even if the host knows them.",
     Kernel([aten.cov.default], composites.weighted_covariance):
         "The original branches on data to validate the weights.",
-    Kernel([aten.index_fill.int_Tensor], composites.index_fill):
-        "The gradient formula for the value calls unique, whose shape depends on data.",
-    Kernel([aten.index_fill_.int_Tensor], composites.index_fill_):
+    Kernel(_INDEX_FILLS, composites.index_fill, takes_op=True):
         "The gradient formula for the value calls unique, whose shape depends on data.",
     Kernel(_OUT_FORMS, composites.into_out, takes_op=True):
         "Under a dispatch mode the originals leave `out` unwritten, or change its strides.",
@@ -179,9 +178,7 @@ PATCHES: dict[Attribute | Kernel, str] = {
         "The length of x[mask] depends on data, so it is held at full length beside its mask.",
     Kernel([aten.masked_select.default], masked_selection.masked_select):
         "Becomes x[mask], so that it is held in the same way.",
-    Kernel([aten.index_put.default], masked_selection.put_differentiably):
-        "In `x[mask] = token`, the gradient formula for the token would select by the mask.",
-    Kernel([aten.index_put_.default], masked_selection.put_in_place):
+    Kernel([aten.index_put.default, aten.index_put_.default], masked_selection.put, takes_op=True):
         "In `x[mask] = token`, the gradient formula for the token would select by the mask.",
     Kernel([aten.narrow.Tensor, aten.narrow.default], indexed_views.narrow):
         "A view whose start depends on data has no fixed offset, and becomes a gather.",

@@ -79,9 +79,10 @@ class HostValues:
         operands = [ops.placeholder(*substitute(x.type, example_of)) for x in node.operands]
         return apply(node.op, *operands, **dict(zip(node.attrs, attrs, strict=True)))
 
-    def is_constant(self, value: Value) -> bool:
-        is_known = self.peek(value) is not None
-        return is_known and value not in self._varying and value not in self._sized
+    def constant(self, value: Value) -> Array | None:
+        """The contents of `value`, if they are the same on every call."""
+        array = self.peek(value)
+        return None if value in self._varying or value in self._sized else array
 
     def decide(self, value: Value, capture_id: int) -> Array:
         """The contents of `value`, for Python to depend on. Guards them; raises for data."""

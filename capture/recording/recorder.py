@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ...ir import ops
@@ -23,6 +23,7 @@ from ...ir.value import Value
 from ...ir.verifier import verified
 from .. import internals
 from ..frames import OpSources, Owner, owner_of, raised_at, user_source
+from ..temporary import temporarily
 from .host_values import HostValues, no_value
 
 
@@ -106,14 +107,9 @@ class Recorder:
             return False
         return self.host_values.decide(value, capture_id).item()
 
-    @contextlib.contextmanager
-    def branches_as_checks(self, message: str) -> Iterator[None]:
+    def branches_as_checks(self, message: str) -> contextlib.AbstractContextManager[None]:
         """For code whose only branches on data are `if bad: raise`. Each becomes a check."""
-        outer, self._error_if_true = self._error_if_true, message
-        try:
-            yield
-        finally:
-            self._error_if_true = outer
+        return temporarily(self, "_error_if_true", message)
 
     def simplified(self, graph: Graph, fixed: Mapping[Value, Value] | None = None) -> Graph:
         """Most rewrites compare sizes, so they wait until any named dimensions have values."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.ops.strided import Geometry
 from ...ir.types import INT64
-from ..context import current, suspended
+from ..context import suspended
 from ..dtypes import to_array
 from ..internals import Op
 from ..tensors.memory import current_memory
@@ -21,15 +21,15 @@ from .table import aten, equivalent
 
 def of_constants(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Runs `op` now, if all its tensors are the same on every call."""
-    memory, known = current_memory(), current().host_values
-    values = {id(x): memory.read(x) for x in args if isinstance(x, Tensor)}
-    if not all(map(known.is_constant, values.values())):
+    memory = current_memory()
+    arrays: dict[int, Any] = {id(x): memory.constant(x) for x in args if isinstance(x, Tensor)}
+    if any(array is None for array in arrays.values()):
         return NotImplemented
 
     def real(x: Tensor) -> Tensor:
-        data = bytearray(known.peek(values[id(x)]).tobytes())  # type: ignore[union-attr]
+        data = bytearray(arrays[id(x)].tobytes())
         flat = torch.frombuffer(data, dtype=x.dtype) if data else torch.empty(0, dtype=x.dtype)
-        return flat.view(values[id(x)].shape)
+        return flat.view(arrays[id(x)].shape)
 
     def captured(x: Tensor) -> Tensor:
         with suspended():

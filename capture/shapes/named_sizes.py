@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ..frames import Owner, user_source
 from ..internals import Op
 from ..recording.recorder import Recorder
 from ..scalars.sizes import SizeContext
+from ..temporary import temporarily
 from . import meta, named_results
 
 
@@ -35,14 +36,9 @@ class NamedSizes:
         """Whether the graph is right only for arguments with the strides of the example."""
         self._inferred: dict[Any, Any] = {}
 
-    @contextlib.contextmanager
-    def active(self, recorder: Recorder) -> Iterator[None]:
+    def active(self, recorder: Recorder) -> AbstractContextManager[None]:
         self._context = SizeContext(recorder, self.facts)
-        assuming.facts = self.facts
-        try:
-            yield
-        finally:
-            assuming.facts = None
+        return temporarily(assuming, "facts", self.facts)
 
     def view_of(self, example: Tensor, position: int) -> Geometry:
         real = Geometry.of(example)
@@ -62,12 +58,9 @@ class NamedSizes:
         if not names_in((args, kwargs)):
             return meta.infer(*key)
         if key not in self._inferred:
-            self._context.wants_shape_only = True
-            try:
-                with contextlib.suppress(Exception):  # A general path may reject the example.
-                    self._inferred[key] = named_results.infer(*key, self._context.for_torch)
-            finally:
-                self._context.wants_shape_only = False
+            # A general path may reject the example. It is then tried with the fast paths allowed.
+            with suppress(Exception), temporarily(self._context, "wants_shape_only", True):
+                self._inferred[key] = named_results.infer(*key, self._context.for_torch)
         if key not in self._inferred:
             self._inferred[key] = named_results.infer(*key, self._context.for_torch)
         return self._inferred[key]

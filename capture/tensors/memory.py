@@ -15,6 +15,7 @@ from ...ir.ops.strided import Geometry
 from ...ir.program.origins import Fixed, Leaf, Origin
 from ...ir.sizes import Size
 from ...ir.source import origin
+from ...ir.types import Array
 from ...ir.value import Value
 from .. import internals
 from ..binding.trees import plain_attributes
@@ -73,6 +74,10 @@ class TensorMemory:
         if place.cell.external is not None:
             place.cell.external.was_read = True
         return _lazy_signs(tensor, place.read())
+
+    def constant(self, tensor: Tensor) -> Array | None:
+        """The contents of `tensor`, if they are the same on every call."""
+        return self.recorder.host_values.constant(self.read(tensor))
 
     def write(self, tensor: Tensor, value: Value, repeats_allowed: bool = False) -> None:
         place = self.place(tensor)
@@ -200,8 +205,8 @@ class TensorMemory:
         """A plain number if it can never change, and otherwise a symbolic one."""
         number = self.number(tensor)
         # An optimizer's first step is journaled. Its step count is constant only in that step.
-        is_fixed = self.journal is None and self.recorder.host_values.is_constant(number.value)
-        return number.concrete() if is_fixed else number.symbolic()
+        known = self.recorder.host_values.constant(number.value) if self.journal is None else None
+        return number.symbolic() if known is None else known.item()
 
 
 current_memory: CurrentPart[TensorMemory] = CurrentPart()

@@ -24,6 +24,7 @@ from ..context import active
 from ..frames import Owner, owner_of
 from ..internals import MODULE_TABLES
 from ..scalars.numbers import number_of
+from ..temporary import temporarily
 from ..tensors.captured import CapturedTensor
 from .generators import PYTHON_GENERATORS, python_state
 
@@ -125,13 +126,10 @@ class ObjectWatcher:
 
     def watch(self, root: Any, label: str, is_argument: bool = False) -> None:
         """Snapshots everything that `root` leads to."""
-        recorder, active.recorder = active.recorder, None  # Our own reads are not the step's.
-        try:
+        with temporarily(active, "recorder", None):  # Our own reads are not the step's.
             self._reach(root, _Context(label, None, is_argument))
             while self._queue:
                 self._enter(*self._queue.popleft())
-        finally:
-            active.recorder = recorder
 
     def watch_function(self, function: Any) -> None:
         """Watches the step function. Its package counts as user code, even if it is installed."""
@@ -185,9 +183,7 @@ class ObjectWatcher:
             if isinstance(child, ATOMS) or child is MISSING:
                 continue
             if not large or isinstance(child, Tensor | nn.Module):
-                self.parents[id(child)].append(
-                    (container if holder is None else holder, table, key)
-                )
+                self.parents[id(child)].append((table.owner, table, key))
                 inner = _Context(_label(table, key), context.module, context.is_argument)
                 self._reach(child, inner)
                 if context.module is not None and id(child) not in self._named_by_module:

@@ -103,7 +103,7 @@ class PythonWrites:
         resized = is_list and length_of(table.container) != len(table.before)
         carried = holds_tensor(old) and not isinstance(table.container, deque | set)
         is_cache = isinstance(table.container, dict | CellType) and all(
-            map(self._is_constant, captured)
+            isinstance(x, Tensor) and self._memory.constant(x) is not None for x in captured
         )
         if use is None and (resized or not (carried or is_cache or not captured)):
             if captured and all(id(value) in boundary for value in captured):
@@ -117,10 +117,6 @@ class PythonWrites:
             )
         was_read = use is None or key in use.read or name in use.read
         self.rebindings.append(Rebinding(table, slot, old, new, was_read))
-
-    def _is_constant(self, captured: Any) -> bool:
-        known = self._memory.recorder.host_values
-        return isinstance(captured, Tensor) and known.is_constant(self._memory.read(captured))
 
     def guards(self, used: Iterable[Any]) -> Iterator[Guard]:
         """Guards each reference on a path to a `used` object, and each module attribute read."""

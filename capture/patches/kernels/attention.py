@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ... import internals
 from ...context import current
 from ...rules.table import aten
+from ...temporary import temporarily
 
 
 def attention(
@@ -79,16 +80,6 @@ def _fits(operands: list[Any], rate: float, causal: bool, options: dict[str, Any
     )
 
 
-@contextlib.contextmanager
-def _drawing_again(stream: int) -> Iterator[None]:
-    randomness = current().randomness
-    later, randomness.stream = randomness.stream, stream
-    try:
-        yield
-    finally:
-        randomness.stream = later
-
-
 class _Attention(torch.autograd.Function):
     """Records the CPU's fused op wherever the tensors live, since no kernel runs."""
 
@@ -105,7 +96,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         *saved, mask = ctx.saved_tensors
-        with _drawing_again(ctx.stream):
+        with temporarily(current().randomness, "stream", ctx.stream):  # The same dropout again.
             if torch.is_grad_enabled():
                 grads = _differentiable_grads(ctx, grad, saved[:3], mask)
             else:

@@ -83,16 +83,12 @@ def weighted_covariance(
     return (centred @ (centred * weights).mH / (total - lost).clamp(min=0)).squeeze()
 
 
-def index_fill(original: Any, x: Tensor, dim: int, index: Tensor, fill: Tensor) -> Any:
+def index_fill(op: Op, _: Any, x: Tensor, dim: int, index: Tensor, fill: Tensor) -> Any:
     if not fill.requires_grad or fill.ndim:
         return NotImplemented
     chosen = torch.zeros_like(x, dtype=torch.bool).index_fill(dim, index, True)
-    return torch.where(chosen, fill.to(x.dtype), x)
-
-
-def index_fill_(original: Any, x: Tensor, *arguments: Any) -> Any:
-    filled = index_fill(original, x, *arguments)
-    return filled if filled is NotImplemented else x.copy_(filled)
+    filled = torch.where(chosen, fill.to(x.dtype), x)
+    return x.copy_(filled) if schemas.signature(op).mutates else filled
 
 
 def interpolate(vector_form: Op, _: Any, x: Tensor, size: list[int] | None, *options: Any) -> Any:

@@ -19,6 +19,7 @@ from ....ir.errors import DataDependentShapeError
 from ... import internals
 from ...context import current
 from ...frames import user_source
+from ...internals import Op
 from ...rules.operands import require_at_run_time
 from ...tensors.captured import CapturedTensor
 from ...tensors.memory import current_memory
@@ -203,21 +204,20 @@ def _selected(x: Tensor, mask: Tensor) -> Selection:
     return Selection.of(rows, mask.flatten().to(x.device, copy=True), refusal)
 
 
-def _fixed_positions(mask: Tensor) -> list[Tensor] | None:
-    known = current().host_values
-    if not known.is_constant(value := current_memory().read(mask)):
-        return None
-    return [torch.tensor(x, device=mask.device) for x in known.peek(value).nonzero()]  # type: ignore[union-attr]
+def _only_mask(indices: list[Tensor | None]) -> tuple[int, Tensor] | None:
+    """The first axis that a mask indexes, and that mask, unless there is any other index."""
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    return given[0] if len(given) == 1 and _is_mask(given[0][1]) else None
 
 
 def index(original: Any, x: Tensor, indices: list[Tensor | None]) -> Any:
-    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    if len(given) != 1 or not _is_mask(given[0][1]) or not are_plain(x):
+    if (found := _only_mask(indices)) is None or not are_plain(x):
         return NotImplemented
-    ((axis, mask),) = given
+    axis, mask = found
     if x.shape[axis : axis + mask.ndim] != mask.shape:
         raise IndexError(f"The shape of the mask {mask.shape} does not match the tensor {x.shape}")
-    if (positions := _fixed_positions(mask)) is not None:
+    if (known := current_memory().constant(mask)) is not None:
+        positions = [torch.tensor(along, device=mask.device) for along in known.nonzero()]
         return original(x, [*indices[:axis], *positions])
     is_users = internals.backward_sequence_number() is None
     return _selected(x, mask) if axis == 0 and is_users else NotImplemented
@@ -230,20 +230,16 @@ def masked_select(original: Any, x: Tensor, mask: Tensor) -> Any:
     return x[mask]
 
 
-def put_differentiably(
-    original: Any, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False
+def put(
+    op: Op, _: Any, x: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False
 ) -> Any:
-    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    if len(given) != 1 or not _is_mask(given[0][1]) or not values.requires_grad:
+    if (found := _only_mask(indices)) is None or not values.requires_grad:
         return NotImplemented
-    ((axis, mask),) = given
-    original(x.detach(), indices, values.detach(), accumulate)  # Raises wherever eager would.
+    axis, mask = found
+    # Called only so that it raises wherever eager would.
+    aten.index_put.default(x.detach(), indices, values.detach(), accumulate)
     after = x.ndim - axis - mask.ndim
     values = values.reshape(((1,) * x.ndim + values.shape)[-(axis + 1 + after) :])
     values = values.unflatten(axis, (1,) * mask.ndim)
-    return torch.where(mask[(..., *[None] * after)], x + values if accumulate else values, x)
-
-
-def put_in_place(original: Any, x: Tensor, *arguments: Any) -> Any:
-    result = put_differentiably(aten.index_put.default, x, *arguments)
-    return result if result is NotImplemented else x.copy_(result)
+    result = torch.where(mask[(..., *[None] * after)], x + values if accumulate else values, x)
+    return x.copy_(result) if op is aten.index_put_.default else result

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...internals import Op
+from ...temporary import temporarily
 from .composites import has_named_size
 
 aten = torch.ops.aten
@@ -73,8 +74,5 @@ def _without_cudnn(original: Any, input: Tensor, *arguments: Any) -> Any:
     """cuDNN's path reads the addresses of the weights, which captured tensors do not have."""
     if not input.is_cuda or not torch.backends.cudnn.enabled:
         return NotImplemented
-    torch.backends.cudnn.enabled = False
-    try:
+    with temporarily(torch.backends.cudnn, "enabled", False):
         return original(input, *arguments)
-    finally:
-        torch.backends.cudnn.enabled = True
