@@ -63,6 +63,15 @@ class Graph:
     def inputs_of(self, role: Role) -> list[Value]:
         return [entry.value for entry in self.inputs if entry.role is role]
 
+    def call_inputs(self) -> list[Value]:
+        """The arguments, then the state, then the numbers: the order in which a call gives them."""
+        return [value for role in Role for value in self.inputs_of(role)]
+
+    def updated_positions(self) -> list[int]:
+        """For each of `updates`, its position among the state inputs."""
+        position = {value: index for index, value in enumerate(self.inputs_of(Role.STATE))}
+        return [position[value] for value in self.updates]
+
     def map_roots(self, new: Callable[[Value], Value]) -> Graph:
         return Graph(
             self.inputs,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -12,6 +13,8 @@ DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = np.ndarray[Any, DType]
 Shape: TypeAlias = tuple[int, ...]
 """Sizes. Until `passes.bind_dims` has run, one may be a `sizes.Size` standing in for an int."""
+Order: TypeAlias = tuple[int, ...] | None
+"""The order in which a tensor's axes lie in memory, the outermost first. None for their own."""
 
 BOOL: DType = np.dtype(np.bool_)
 UINT8: DType = np.dtype(np.uint8)
@@ -80,6 +83,14 @@ def ceil_div(size: int, unit: int) -> int:
 
 def round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
+
+
+def strides_of(shape: Shape, order: Sequence[int] | None = None) -> Shape:
+    """The strides of a dense array whose axes lie in `order`, the outermost first."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order or range(len(shape))):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
 
 
 class TensorType(NamedTuple):

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..ir.types import DTYPES, Array, DType, Shape, TensorType
+from ..ir.ops.strided import Geometry
+from ..ir.types import DTYPES, Array, DType, Order, Shape, TensorType
 
 if TYPE_CHECKING:
     import torch
@@ -44,9 +45,7 @@ def as_array(tensor: Tensor) -> Array:
         if not (nbytes := tensor.nbytes):
             return np.empty(shape, dtype)
         return np.ndarray(shape, dtype, memory_at(tensor.data_ptr(), nbytes, tensor))
-    strides = [stride * dtype.itemsize for stride in tensor.stride()]
-    span = dtype.itemsize + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-    return np.ndarray(shape, dtype, memory_at(tensor.data_ptr(), span, tensor), strides=strides)
+    return array_at(tensor.data_ptr(), TensorType(dtype, shape), tensor, tensor.stride())
 
 
 def to_array(value: Tensor | Array) -> Array:
@@ -67,18 +66,22 @@ def bytes_of(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def array_at(address: int, type: TensorType, owner: object) -> Array:
-    """A contiguous array over raw memory, which keeps `owner` alive."""
+def array_at(address: int, type: TensorType, owner: object, strides: Shape = ()) -> Array:
+    """An array over raw memory, which keeps `owner` alive. Any `strides` count elements."""
+    dtype, shape = type
     if not type.size:
-        return np.empty(type.shape, type.dtype)
-    return np.ndarray(type.shape, type.dtype, memory_at(address, type.nbytes, owner))
+        return np.empty(shape, dtype)
+    if not strides:
+        return np.ndarray(shape, dtype, memory_at(address, type.nbytes, owner))
+    memory = memory_at(address, Geometry(shape, strides).span * dtype.itemsize, owner)
+    return np.ndarray(shape, dtype, memory, strides=[step * dtype.itemsize for step in strides])
 
 
-def state_array(tensor: Tensor, order: Shape | None) -> Array:
+def state_array(tensor: Tensor, order: Order) -> Array:
     return as_array(tensor) if order is None else as_array(tensor).transpose(order)
 
 
-def state_tensor(tensor: Tensor, order: Shape | None) -> Tensor:
+def state_tensor(tensor: Tensor, order: Order) -> Tensor:
     """The state as the graph sees it. Drop it after the call: a live view pins the memory."""
     return tensor.detach() if order is None else tensor.detach().permute(order)
 
@@ -89,8 +92,7 @@ def overlapping(tensors: Sequence[Tensor], written: set[int]) -> set[int]:
     for number, x in enumerate(tensors):
         if extent := x.nbytes:
             if not x.is_contiguous():
-                steps = zip(x.shape, x.stride(), strict=True)
-                extent = (1 + sum((size - 1) * stride for size, stride in steps)) * x.itemsize
+                extent = Geometry.of(x).span * x.itemsize
             spans.append((x.data_ptr(), extent, number))
     clusters: list[set[int]] = []
     reach = 0

@@ -12,7 +12,7 @@ from wholestep.ir.interpreter import kernel_for, run_graph
 from wholestep.ir.registry import OPS
 from wholestep.ir.types import UINT8
 from wholestep.lowering.cpu.pipeline import plan_for_cpu, prepare
-from wholestep.lowering.fusion.closing import expressions
+from wholestep.lowering.fusion.expr import expressions
 from wholestep.lowering.fusion.index import Axis, Digit
 from wholestep.lowering.fusion.kernels import HostCall, Library, Product, Space
 from wholestep.lowering.fusion.verifier import verify_plan

@@ -16,7 +16,7 @@ from ..traits import CONVOLUTION
 from ..types import Shape, TensorType, widened
 from ..value import Value, apply
 from .contraction import matmul
-from .elementwise import add, cast, mul
+from .elementwise import add, mul, widen
 from .movement import along, move_axis, narrow, reshape, slice_at, stack
 from .reduction import reduce_sum
 from .window import Window as Window
@@ -73,14 +73,12 @@ def _is_depthwise(weight_shape: Shape, groups: int) -> bool:
 
 
 def _tap_weights(weight: Value) -> list[Value]:
-    flat = reshape(
-        cast(weight, widened(weight.dtype)), (weight.shape[0], weight.size // weight.shape[0])
-    )
+    flat = reshape(widen(weight), (weight.shape[0], weight.size // weight.shape[0]))
     return [along(narrow(flat, 1, tap, 1), 0, weight.ndim) for tap in range(flat.shape[1])]
 
 
 def _wide_batch_last(x: Value) -> Value:
-    return cast(move_axis(x, 0, -1), widened(x.dtype))
+    return widen(move_axis(x, 0, -1))
 
 
 def _conv(x: Value, weight: Value, *, window: Window, groups: int) -> Value:

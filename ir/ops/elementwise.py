@@ -23,6 +23,7 @@ from ..types import (
     is_integer,
     kind,
     real_dtype,
+    widened,
 )
 from ..value import Operand, Value, apply
 from ..value import elementwise as _elementwise
@@ -175,6 +176,11 @@ def cast(x: Value, dtype: DType) -> Value:
     if is_complex(x.dtype) and not is_complex(dtype):
         return cast(real(x), dtype)
     return apply("cast", x, dtype=dtype)
+
+
+def widen(x: Value) -> Value:
+    """Casts a 16-bit float to float32, which arithmetic on it is carried out in."""
+    return cast(x, widened(x.dtype))
 
 
 def bitcast(x: Value, dtype: DType) -> Value:

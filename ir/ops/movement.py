@@ -10,7 +10,7 @@ import numpy as np
 from .. import sizes
 from ..registry import define, require
 from ..traits import KEEPS_AXES, MOVEMENT, VIEW
-from ..types import Array, Shape, TensorType
+from ..types import Array, Order, Shape, TensorType
 from ..value import Operand, Value, apply, broadcast, constant
 from .creation import iota
 
@@ -122,12 +122,12 @@ def inverse_order(order: Sequence[int]) -> Shape:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
-def in_order(x: Value, order: Shape | None) -> Value:
-    """`x` with its axes as they lie in memory. An `order` of None means that they already do."""
+def in_order(x: Value, order: Order) -> Value:
+    """`x` with its axes as they lie in memory."""
     return x if order is None else transpose(x, order)
 
 
-def from_order(x: Value, order: Shape | None) -> Value:
+def from_order(x: Value, order: Order) -> Value:
     """Undoes `in_order`."""
     return x if order is None else transpose(x, inverse_order(order))
 

@@ -16,8 +16,9 @@ from .. import ops
 from ..registry import define, require
 from ..sizes import names_in
 from ..traits import DEFERRED
-from ..types import FLOAT32, FLOAT64, INT32, INT64, UINT8, Array, DType, Shape, TensorType, widened
+from ..types import FLOAT32, FLOAT64, INT32, INT64, UINT8, Array, DType, Shape, TensorType
 from ..value import Value, apply
+from .elementwise import widen
 
 # Up to this many, taps are added one by one, which fuses into a single loop.
 _MAX_UNROLLED = 4
@@ -200,10 +201,6 @@ def _fixed_point(taps: Taps, x: Value, axis: int) -> Value:
     return ops.minimum(ops.maximum(ops.shift_right(total, bits), 0), 255)
 
 
-def _wide(x: Value) -> Value:
-    return ops.cast(x, widened(x.dtype))
-
-
 def _deferred(build: Callable[..., Value], dtype: DType | None = None) -> Callable[..., Value]:
     """Makes `build` wait, as an op of its name, until named sizes are bound: NumPy needs them.
 
@@ -237,9 +234,9 @@ def interpolate(x: Value, *, shape: Shape, kernel: str, options: tuple[Any, ...]
     for position, axis in enumerate(axes, 1):
         taps = mode(axis)
         if taps.weight is None or not (is_bytes or kernel.endswith("_aa")):
-            x = taps.apply(_wide(x), -position)
+            x = taps.apply(widen(x), -position)
         elif axis.inputs != axis.outputs:
-            x = _fixed_point(taps, x, -position) if is_bytes else taps.apply(_wide(x), -position)
+            x = _fixed_point(taps, x, -position) if is_bytes else taps.apply(widen(x), -position)
     return ops.cast(x, dtype)
 
 
@@ -250,7 +247,7 @@ def interpolate_grad(grad: Value, *, shape: Shape, kernel: str, options: tuple[A
     if mode is _cubic and grad.shape == shape:
         return grad
     for position, axis in enumerate(map(_shortcut, axes) if mode is _nearest else axes, 1):
-        grad = mode(axis).transposed(axis.inputs).apply(_wide(grad), -position)
+        grad = mode(axis).transposed(axis.inputs).apply(widen(grad), -position)
     return ops.cast(grad, dtype)
 
 
@@ -272,7 +269,7 @@ def adaptive_average(x: Value, *, shape: Shape, count: int) -> Value:
     """Over the last `count` axes."""
     result = x
     for axis in range(-count, 0):
-        result = _averages(x.shape[axis], shape[axis]).apply(_wide(result), axis)
+        result = _averages(x.shape[axis], shape[axis]).apply(widen(result), axis)
     return ops.cast(result, x.dtype)
 
 
@@ -281,7 +278,7 @@ def adaptive_average_grad(grad: Value, *, shape: Shape, count: int) -> Value:
     result = grad
     for axis in range(-count, 0):
         taps = _averages(shape[axis], grad.shape[axis]).transposed(shape[axis])
-        result = taps.apply(_wide(result), axis)
+        result = taps.apply(widen(result), axis)
     return ops.cast(result, grad.dtype)
 
 

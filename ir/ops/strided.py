@@ -14,7 +14,7 @@ from ..registry import define, require
 from ..sizes import is_symbolic
 from ..sizes.expressions import typical
 from ..traits import DEFERRED
-from ..types import INT64, Shape, TensorType
+from ..types import INT64, Order, Shape, TensorType, strides_of
 from ..value import Value, apply
 
 
@@ -28,12 +28,10 @@ class Geometry(NamedTuple):
         return Geometry(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
     @staticmethod
-    def contiguous(shape: Shape, order: Shape | None = None) -> Geometry:
+    def contiguous(shape: Shape, order: Order = None) -> Geometry:
         """A dense geometry, with the axes in `order` from outermost to innermost."""
-        strides, step = [0] * len(shape), 1
-        for axis in reversed(order or range(len(shape))):
-            strides[axis], step = step, step * (1 if shape[axis] == 0 else shape[axis])
-        return Geometry(shape, tuple(strides))
+        sizes = tuple([1 if size == 0 else size for size in shape])  # As PyTorch counts them.
+        return Geometry(shape, strides_of(sizes, order))
 
     def is_symbolic(self, *others: int) -> bool:
         return is_symbolic((*self.shape, *self.strides, self.offset, *others))
@@ -91,7 +89,7 @@ class Geometry(NamedTuple):
             return self.shape == other.shape and self.moving_axes() != other.moving_axes()
         return self.offset < other.offset + other.span and other.offset < self.offset + self.span
 
-    def memory_order(self) -> Shape | None:
+    def memory_order(self) -> Order:
         """The permutation that makes a dense tensor contiguous, or None if it needs none."""
         moving = self.moving_axes()
         if moving == sorted(moving) or 0 in self.shape or not self.is_dense():

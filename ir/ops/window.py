@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,22 @@ from ..value import Operand, Value
 from .creation import full
 from .elementwise import add
 from .movement import narrow, pad, pad_axis, reshape, slice_region, stack, whole_region
+
+
+class Phase(NamedTuple):
+    """Every `stride`th input position along one axis, and the taps that reach those."""
+
+    residue: int
+    stride: int
+    positions: int
+    taps: range
+    start: int
+    """The window from which the first tap reaches the first position."""
+    gap: int
+    """How far that window moves with each further tap."""
+
+    def window_of(self, tap: int) -> int:
+        return self.start + self.taps.index(tap) * self.gap
 
 
 class Window(NamedTuple):
@@ -64,6 +81,10 @@ class Window(NamedTuple):
             taps = [_spread(taps[i : i + size], *settings) for i in range(0, len(taps), size)]
         return taps[0]
 
+    def phases(self, spatial: Shape) -> Iterator[tuple[Phase, ...]]:
+        """The adjoint of `taps`, as one dense piece for each residue of the stride."""
+        return itertools.product(*map(_phases, spatial, *self))
+
     def __str__(self) -> str:
         return f"{self.size} stride {self.stride} padding {self.padding} dilation {self.dilation}"
 
@@ -79,3 +100,16 @@ def _spread(taps: Sequence[Value], starts: list[int], stride: int, axis: int, le
     nothing = full((*before, rows, *after), 0, taps[0].dtype)
     sums = [functools.reduce(add, phase or [nothing]) for phase in phases]
     return narrow(reshape(stack(sums, axis + 1), (*before, rows * stride, *after)), axis, 0, length)
+
+
+def _phases(
+    length: int, size: int, stride: int, padding: tuple[int, int], dilation: int
+) -> list[Phase]:
+    found, common = [], math.gcd(stride, dilation)
+    for residue in range(min(stride, length)):
+        shifted = residue + padding[0]
+        first = next((tap for tap in range(size) if (shifted - tap * dilation) % stride == 0), size)
+        taps, start = range(first, size, stride // common), (shifted - first * dilation) // stride
+        positions = len(range(residue, length, stride))
+        found.append(Phase(residue, stride, positions, taps, start, -dilation // common))
+    return found

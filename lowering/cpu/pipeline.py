@@ -10,7 +10,7 @@ from ...ir.passes.partition import Executor, has_foreign_op, partition
 from ...ir.passes.pipeline import CLEAN_UP
 from ...ir.passes.rewrite import Rules, rewrite
 from ...ir.registry import OPS
-from ...ir.types import FLOAT16, DType, Shape, is_complex
+from ...ir.types import FLOAT16, DType, is_complex
 from ...ir.value import Value
 from ..fusion import complex_numbers
 from ..fusion import rules as shared
@@ -97,10 +97,5 @@ def _chunk(rows: int, length: int, is_contiguous: bool) -> int:
     return length if length <= _LONG_COLUMN else max(_COLUMN_CHUNK, int(length**0.5))
 
 
-def _result_order(node: Value, number: int) -> Shape | None:
-    has_heads = attention.is_claimed(node) and node.parts[number].ndim == 4
-    return attention.RESULT_ORDER if has_heads else None
-
-
 def plan_for_cpu(graph: Graph) -> Plan:
-    return plan(graph, Target(_is_library, _chunk, result_order=_result_order))
+    return plan(graph, Target(_is_library, _chunk))

@@ -2,28 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from ...ir.types import DType, is_complex
-from .axes import split_axis
+from ...ir.types import DType, is_complex, strides_of
 from .complex_numbers import on_real_numbers
-from .expr import INNER, Access, Expr, Rewriter, make, roots_of, walk
-from .index import Axis, Index, of, strides_of, weighted_sum
-from .kernels import (
-    Buffer,
-    Factor,
-    HostCall,
-    Kernel,
-    Library,
-    Loops,
-    Parameter,
-    Product,
-    Store,
-    View,
-)
+from .expr import INNER, Access, Expr, Rewriter, Store, indices_of, make, with_axes
+from .index import Axis, Index, of, split_axis, weighted_sum
+from .kernels import Buffer, HostCall, Kernel, Library, Loops, Parameter, Product, Strided, View
 from .planning.bodies import Body
-from .planning.pieces import ROWS, Strided, Write
+from .planning.pieces import ROWS
 
 
 class Closed(NamedTuple):
@@ -41,7 +29,7 @@ def close(body: Body, shared: dict[Hashable, Kernel]) -> Closed:
     for buffer in body.buffers:
         numbers[buffer] = owners.setdefault(buffer.replaces or buffer, len(owners))
     lowest = [buffer.size for buffer in owners]
-    accesses: list[Access | Write | Strided] = [*body.loads, *body.writes]
+    accesses: list[Access | Store | Strided] = [*body.loads, *body.writes]
     accesses += [*main.operands, *main.results]
     for access in accesses:
         number = numbers[access.buffer]
@@ -61,7 +49,7 @@ def close(body: Body, shared: dict[Hashable, Kernel]) -> Closed:
         for x in body.writes
     )
     factors = [
-        Factor(*located(x.buffer, x.offset), x.strides) for x in (*main.operands, *main.results)
+        Strided(*located(x.buffer, x.offset), x.strides) for x in (*main.operands, *main.results)
     ]
     arguments = list(zip(owners, lowest, strict=True))
     if main.results:
@@ -93,23 +81,6 @@ def close(body: Body, shared: dict[Hashable, Kernel]) -> Closed:
         has_complex = any(is_complex(x.dtype) for x in body.exprs)
         shared[key] = on_real_numbers(kernel) if has_complex else kernel
     return Closed(shared[key], arguments)
-
-
-def with_axes(stores: Sequence[Store], axes: Mapping[Axis, Index]) -> tuple[Store, ...]:
-    """The stores with each of `axes` replaced by its index."""
-    moved = Rewriter(axes)
-    return tuple(
-        x._replace(offset=moved.index(x.offset), value=moved.expr(x.value)) for x in stores
-    )
-
-
-def expressions(stores: Sequence[Store]) -> list[Expr]:
-    """Every expression that the stores need, arguments first."""
-    return walk(roots_of(stores))
-
-
-def indices_of(stores: Sequence[Store]) -> list[Index]:
-    return [*(x.offset for x in stores), *(i for x in expressions(stores) for i in x.indices())]
 
 
 def _loops(

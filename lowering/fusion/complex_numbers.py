@@ -113,12 +113,12 @@ class _Splitter(Rewriter):
 
 def on_real_numbers(kernel: Loops | Product) -> Loops | Product:
     """The same kernel, which sees each complex element in memory as two adjacent real ones."""
-    splitter, stores = _Splitter({}), []
-    for store in kernel.stores:
-        offset, value = splitter.index(store.offset), splitter.expr(store.value)
+    stores = []
+    for store in map(_Splitter({}).store, kernel.stores):
+        offset, value = store.offset, store.value
         if is_complex(value.dtype):
             stores += [store._replace(offset=offset * 2 + i, value=value.args[i]) for i in (0, 1)]
         else:
-            stores.append(store._replace(offset=offset, value=value))
+            stores.append(store)
     parameters = tuple(x._replace(dtype=real_dtype(x.dtype)) for x in kernel.parameters)
     return kernel._replace(parameters=parameters, stores=tuple(stores))

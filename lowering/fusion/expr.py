@@ -19,7 +19,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,6 +50,15 @@ class Access(NamedTuple):
     """In elements."""
     guards: tuple[Bound, ...] = ()
     """Unless all hold, memory must not be touched, and the value does not matter."""
+
+
+class Store(NamedTuple):
+    buffer: Any
+    """As in `Access`."""
+    offset: Index
+    value: Expr
+    combine: str | None = None
+    """For a scatter, whose offsets may collide: set, add, mul, min or max."""
 
 
 class Expr:
@@ -105,17 +114,18 @@ def picked(indices: Iterable[Index]) -> tuple[Expr, ...]:
     return tuple([x.value for index in indices for x in index.atoms() if isinstance(x, Pick)])
 
 
-class _Written(Protocol):
-    @property
-    def value(self) -> Expr: ...
-
-    @property
-    def offset(self) -> Index: ...
-
-
-def roots_of(stores: Sequence[_Written]) -> list[Expr]:
+def roots_of(stores: Sequence[Store]) -> list[Expr]:
     """The stored values, and the computed indices in the stores' offsets."""
     return [*(store.value for store in stores), *picked(store.offset for store in stores)]
+
+
+def expressions(stores: Sequence[Store]) -> list[Expr]:
+    """Every expression that the stores need, arguments first."""
+    return walk(roots_of(stores))
+
+
+def indices_of(stores: Sequence[Store]) -> list[Index]:
+    return [*(x.offset for x in stores), *(i for x in expressions(stores) for i in x.indices())]
 
 
 def literal(number: Any, dtype: DType) -> Expr:
@@ -189,6 +199,9 @@ class Rewriter:
             done[x] = self._rebuilt(x, [done[arg] for arg in x.args])
         return done[root]
 
+    def store(self, store: Store) -> Store:
+        return store._replace(offset=self.index(store.offset), value=self.expr(store.value))
+
     def _rebuilt(self, old: Expr, args: Sequence[Expr]) -> Expr:
         if old.op == "load":
             buffer, offset, guards = old.attr
@@ -199,3 +212,8 @@ class Rewriter:
         if old.op == "within":
             return within(Bound(self.index(old.attr.position), old.attr.size))
         return make(old.op, old.dtype, tuple(args), old.attr) if args else old
+
+
+def with_axes(stores: Sequence[Store], axes: Mapping[Axis, Index]) -> tuple[Store, ...]:
+    """The stores with each of `axes` replaced by its index."""
+    return tuple(map(Rewriter(axes).store, stores))

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from ...ir.types import Shape
+from ...ir.types import Shape, strides_of
 
 if TYPE_CHECKING:
     from .expr import Expr
@@ -214,14 +214,6 @@ def _coarse_and_fine(index: Index, unit: int) -> tuple[int, Index, Index] | None
     return None
 
 
-def strides_of(shape: Shape, order: Sequence[int] | None = None) -> Shape:
-    """The strides of a dense array whose axes lie in `order`, the outermost first."""
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(range(len(shape)) if order is None else order):
-        strides[axis], step = step, step * shape[axis]
-    return tuple(strides)
-
-
 def unflatten(flat: Index, shape: Shape, order: Sequence[int] | None = None) -> tuple[Index, ...]:
     """The position of element number `flat` in a dense array."""
     total = math.prod(shape)
@@ -229,3 +221,25 @@ def unflatten(flat: Index, shape: Shape, order: Sequence[int] | None = None) -> 
         ZERO if size == 1 else flat // unit if unit * size == total else flat // unit % size
         for size, unit in zip(shape, strides_of(shape, order), strict=True)
     )
+
+
+def split_axis(axis: Axis, indices: Iterable[Index]) -> tuple[tuple[Axis, ...], Index]:
+    """Splits a loop so that `indices` need no division: `i // 8` and `i % 8` become two loops.
+
+    Returns the new axes, the outermost first, and `axis` in terms of them.
+    """
+    cuts = {
+        cut
+        for index in indices
+        for atom in index.atoms()
+        if isinstance(atom, Digit) and atom.base.single == axis
+        for cut in (atom.unit, atom.unit * atom.size)
+    }
+    sizes, below = [], 1
+    for cut in sorted(cuts | {axis.size}):
+        if cut > below and cut % below == 0 and axis.size % cut == 0:
+            sizes.append(cut // below)
+            below = cut
+    shape = tuple(reversed(sizes))
+    parts = tuple(Axis(f"{axis.name}{number}", size) for number, size in enumerate(shape))
+    return parts, weighted_sum(map(of, parts), strides_of(shape))

@@ -9,14 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ...ir.graph import Graph, Role
 from ...ir.passes.partition import Executor
 from ...ir.source import Source
-from ...ir.types import Array, DType, Shape
+from ...ir.types import Array, DType, Order, Shape
 from ...ir.value import Value
-from .expr import Expr
+from . import layout
+from .expr import Store
 from .index import Axis, Index
 
 
@@ -25,14 +26,6 @@ class Parameter(NamedTuple):
 
     dtype: DType
     written: bool
-
-
-class Store(NamedTuple):
-    buffer: int
-    offset: Index
-    value: Expr
-    combine: str | None = None
-    """For a scatter, whose offsets may collide: set, add, mul, min or max."""
 
 
 class Loops(NamedTuple):
@@ -48,10 +41,14 @@ class Loops(NamedTuple):
     stores: tuple[Store, ...]
 
 
-class Factor(NamedTuple):
-    """An operand of a product. Its element is at `offset` plus `strides` times the depth axes."""
+class Strided(NamedTuple):
+    """An operand of a product. Its element is at `offset` plus `strides` times the depth axes.
 
-    buffer: int
+    While planning, it also describes an operand or a result of a library call or a host call.
+    """
+
+    buffer: Any
+    """As in `Access`."""
     offset: Index
     """A sum of terms in the batch axis alone and in the rows, or the columns, alone."""
     strides: Shape
@@ -66,8 +63,8 @@ class Product(NamedTuple):
     columns: Axis
     depth: Shape
     """The sizes of the axes that are summed over."""
-    left: Factor
-    right: Factor
+    left: Strided
+    right: Strided
     stores: tuple[Store, ...]
 
 
@@ -219,7 +216,7 @@ class Target:
     are neighbours in memory. Less than all terms splits the reduction into two kernels."""
     inline_scalars: bool = False
     """Whether each kernel computes the 0-d values that it needs, which saves launches."""
-    result_order: Callable[[Value, int], Shape | None] = lambda node, index: None
+    result_order: Callable[[Value, int], Order] = layout.result_order
     """The order in memory of a library result's axes, the outermost first, if it is not theirs."""
     batch: Callable[[Kernel], object] | None = None
     """Steps whose kernels give equal keys, other than None, are placed side by side where their

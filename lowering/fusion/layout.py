@@ -8,15 +8,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ...ir import traits
-from ...ir.types import Shape
+from ...ir.types import Order, Shape, strides_of
 from ...ir.value import Value
-from .index import strides_of
 
-Orders = Mapping[Value, Shape | None]
-"""Axes, the outermost first. None for a value with no preference, such as a broadcast."""
+Orders = Mapping[Value, Order]
+"""Here None is for a value with no preference, such as a broadcast."""
 
 
-def preferred_order(node: Value, orders: Orders) -> Shape | None:
+def preferred_order(node: Value, orders: Orders) -> Order:
     own = tuple(range(node.ndim))
     if node.op in traits.KEEPS_AXES or node.op in traits.ELEMENTWISE:
         ordered = [x for x in node.operands if x.ndim == node.ndim and orders[x] is not None]
@@ -57,3 +56,8 @@ def _reshaped(old: Shape, order: Shape, new: Shape) -> Shape:
     for axis in (axis for axis, size in enumerate(new) if size <= 1):
         long.insert(long.index(axis - 1) + 1 if axis else 0, axis)
     return tuple(long)
+
+
+def result_order(node: Value, number: int) -> Order:
+    """Attention's results lie as [batch, length, heads, width], as the next product reads them."""
+    return (0, 2, 1, 3) if node.op in traits.ATTENTION and node.parts[number].ndim == 4 else None

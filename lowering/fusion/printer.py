@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ...ir.types import short_name
-from .closing import expressions
-from .expr import Expr
+from .expr import Expr, expressions
 from .index import Axis
 from .kernels import HostCall, Kernel, Library, Product
 

@@ -12,7 +12,7 @@ from ...ir.graph import Graph
 from ...ir.registry import require
 from ...ir.types import Shape
 from ...ir.value import Value
-from .closing import expressions
+from .expr import expressions
 from .index import Digit, Index
 from .kernels import (
     SCRATCH,

@@ -10,17 +10,14 @@ import numpy as np
 
 from ...ir.ops.attention import operand_names
 from ...ir.ops.random import GAMMA, ROUNDS
-from ...ir.types import FLOAT32, DType, ceil_div, widened
+from ...ir.types import FLOAT32, DType, ceil_div, strides_of, widened
 from ...ir.value import Value
-from ..fusion.index import strides_of
 from ..fusion.kernels import Place, PlacedView, Work
 from .code import INT32_LIMIT, Code, Writer, all_of, linear, load, next_power_of_two, store
 from .program import KernelCall, Settings, kernel_call
 from .scalars import literal, type_name
 from .target import Target
 
-ROW_MAJOR = (0, 2, 1, 3)
-"""Results lie as [batch, length, heads, width], which is how the next product reads them."""
 _MINUS_INFINITY = 'float("-inf")'
 _LOADED = {
     "q": ("query", "rows", "d"),

@@ -14,8 +14,8 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from ...ir.types import INT32, INT64, Array, DType
-from ..fusion.closing import expressions
-from ..fusion.kernels import Kernel, Loops, Place, Space, Step, Store, Work
+from ..fusion.expr import Store, expressions
+from ..fusion.kernels import Kernel, Loops, Place, Space, Step, Work
 from . import loops, scalars
 from .code import Code, Writer
 from .expressions import HOLE, filled

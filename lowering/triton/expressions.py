@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from ...ir.types import FLOAT32, INT32, INT64
-from ..fusion.expr import Bound, Expr, picked, walk
+from ..fusion.expr import Bound, Expr, Store, picked, walk
 from ..fusion.index import Atom, Axis, Digit, Index
-from ..fusion.kernels import Store
 from . import scalars
 from .code import INT32_LIMIT, Writer, all_of, load, store
 

@@ -7,10 +7,19 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...ir.types import ceil_div
-from ..fusion.closing import expressions, indices_of, with_axes
-from ..fusion.expr import INNER, Expr, neutral, roots_of, walk
+from ..fusion.expr import (
+    INNER,
+    Expr,
+    Store,
+    expressions,
+    indices_of,
+    neutral,
+    roots_of,
+    walk,
+    with_axes,
+)
 from ..fusion.index import Axis, Index, of, unflatten
-from ..fusion.kernels import Loops, Store
+from ..fusion.kernels import Loops
 from . import scalars
 from .code import Writer, next_power_of_two
 from .expressions import Expressions, hole, needs_64_bits

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ...ir.types import FLOAT32, DType, ceil_div
-from ..fusion.closing import expressions, indices_of
-from ..fusion.expr import Access, Expr, make
-from ..fusion.index import Axis, Index, of, strides_of, unflatten, weighted_sum
-from ..fusion.kernels import Factor, Loops, Parameter, Place, PlacedView, Product, Step, Work
+from ...ir.types import FLOAT32, DType, ceil_div, strides_of
+from ..fusion.expr import Access, Expr, expressions, indices_of, make
+from ..fusion.index import Axis, Index, of, unflatten, weighted_sum
+from ..fusion.kernels import Loops, Parameter, Place, PlacedView, Product, Step, Strided, Work
 from .batches import Batcher, kernel_name, updates_in_place, used_parameters
 from .code import Code, Writer, all_of, load, next_power_of_two
 from .expressions import Expressions, filled, needs_64_bits
@@ -203,7 +202,7 @@ class Products:
         return [product, self._batcher.call([rest], [])]
 
 
-def _matrices(step: Step, kernel: Product, factor: Factor, axis: Axis) -> PlacedView | None:
+def _matrices(step: Step, kernel: Product, factor: Strided, axis: Axis) -> PlacedView | None:
     """A factor as a view of shape [batch, `axis`, depth], or None if strides cannot give that."""
     strides = (factor.offset.stride(kernel.batch), factor.offset.stride(axis), *factor.strides)
     known = tuple(stride for stride in strides if stride is not None and stride >= 0)

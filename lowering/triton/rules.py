@@ -11,8 +11,9 @@ from ...ir.passes.rewrite import Rules
 from ...ir.passes.substitute import substitute
 from ...ir.registry import OPS, define
 from ...ir.source import built_at
-from ...ir.types import FLOAT64, INT32, Shape, TensorType, is_complex, is_float, widened
+from ...ir.types import FLOAT64, INT32, Order, Shape, TensorType, is_complex, is_float, widened
 from ...ir.value import Value, apply
+from ..fusion import layout
 from ..fusion.complex_numbers import lacks_real_form
 from ..fusion.ops import stored
 from ..fusion.planning.building import is_planned
@@ -74,10 +75,10 @@ def executor_for(node: Value, deterministic: bool) -> Executor | None:
     return None if has_kernel else Executor.PYTORCH
 
 
-def result_order(node: Value, number: int) -> Shape | None:
-    if node.op in traits.ATTENTION and node.parts[number].ndim == 4:
-        return attention.ROW_MAJOR
-    is_image = node.op == "library_conv" and node.attrs["kind"] != "conv_weight_grad"
+def result_order(node: Value, number: int) -> Order:
+    if node.op != "library_conv":
+        return layout.result_order(node, number)
+    is_image = node.attrs["kind"] != "conv_weight_grad"
     return _channels_last(node.ndim) if is_image and node.ndim > 3 else None
 
 
@@ -87,7 +88,7 @@ def _channels_last(ndim: int) -> Shape:
 
 def _fits_the_library(node: Value) -> bool:
     window, (a, b) = node.attrs["window"], node.operands
-    image, result = {"conv": (a, node), "conv_input_grad": (node, a)}.get(node.op, (b, a))
+    image, _, result = ops.forward_roles(node.op, node, a, b)
     return (
         is_float(a.dtype)
         and min(a.size, b.size, node.size) > 0
@@ -123,7 +124,7 @@ def _call_library(node: Value) -> Value | None:
     if b.op == "cast" and b.ndim > 3 and node.op != "conv_weight_grad":
         # Autocast copies the weight anyway. In this order the library need not copy it again.
         order = _channels_last(b.ndim)
-        b = ops.transpose(stored(ops.transpose(b, order)), ops.inverse_order(order))
+        b = ops.from_order(stored(ops.in_order(b, order)), order)
     return ops.cast(apply("library_conv", a, b, kind=node.op, **node.attrs), node.dtype)
 
 

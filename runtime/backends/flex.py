@@ -17,7 +17,7 @@ from ...ir.passes.partition import Executor, host_calls, split_at_foreign_ops
 from ...ir.patterns import producer
 from ...ir.slicing import Cut
 from ...ir.source import Source
-from ...ir.types import Shape
+from ...ir.types import Order
 from ...ir.value import Value
 from ..backend import Backend, BoundExecutable, Executable
 from .cpu.backend import CpuBackend
@@ -88,14 +88,13 @@ class _HostCallsThenXla(Executable):
             self._listings.append(compiled.listing)
             return lambda *operands: bound.run(operands, ())
 
-        inputs = [x for role in Role for x in graph.inputs_of(role)]
-        evaluate: Any = Interpreter(inputs, cut.arguments, kernel)
+        evaluate: Any = Interpreter(graph.call_inputs(), cut.arguments, kernel)
         self._calls = Replayed(Graph(graph.inputs, cut.arguments), evaluate)
 
     def listing(self) -> str:
         return "\n\n".join(listing() for listing in (*self._listings, self._rest.listing))
 
-    def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
+    def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
         return _Bound(self._calls.bind(state, orders), self._rest.bind(state, orders))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...ir.graph import Graph, Role
 from ...ir.interpreter import Interpreter
-from ...ir.types import Array, Shape
+from ...ir.types import Array, Order
 from ..arrays import as_array, new_tensor, state_array
 from ..backend import ArrayCall, Backend, BoundExecutable, Executable
 
@@ -26,11 +26,9 @@ class NdarrayBackend(Backend):
 class _Interpreted(Executable):
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.evaluate = Interpreter(
-            [x for role in Role for x in graph.inputs_of(role)], graph.roots
-        )
+        self.evaluate = Interpreter(graph.call_inputs(), graph.roots)
 
-    def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
+    def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
         return _Bound(self, list(map(state_array, state, orders)))
 
     def bind_arrays(self, state: Sequence[Array]) -> ArrayCall:
@@ -48,8 +46,7 @@ class _Bound(BoundExecutable):
         self._evaluate, self._state = executable.evaluate, state
         self._output_count = len(graph.outputs)
         self._number_types = [value.dtype.type for value in graph.inputs_of(Role.NUMBER)]
-        arrays = dict(zip(graph.inputs_of(Role.STATE), state, strict=True))
-        self._updated = [arrays[value] for value in graph.updates]
+        self._updated = [state[number] for number in graph.updated_positions()]
 
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
         return self.call(new_tensor, list(map(as_array, arguments)), numbers)

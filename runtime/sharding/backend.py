@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...ir.graph import Graph, Role
-from ...ir.types import Array, Shape
+from ...ir.types import Array, Order
 from ...ir.value import Value
 from ...lowering.xla.pipeline import prepare_for_partitioner
 from ..arrays import as_array, state_array, torch_dtype
@@ -56,7 +56,7 @@ class _Sharded(Executable):
         self.agreement = Agreement(graph, self.inputs, peers, split_state) if peers else None
         self.scratch_bytes = getattr(self.compiled.memory_analysis(), "temp_size_in_bytes", None)
 
-    def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
+    def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
         return _Bound(self, list(map(state_array, state, orders)))
 
     def listing(self) -> str:

@@ -103,3 +103,12 @@ def test_one_graph_with_named_dimensions_binds_to_any_sizes():
         assert result.tolist() == [[0.5, 0.5]] * (sizes["batch"] * sizes["length"])
     with pytest.raises(InvalidGraphError, match="'length'"):
         bind_dims(graph, {"batch": 1})
+
+
+def test_a_call_orders_inputs_by_role_and_updates_by_state_position():
+    rate, first, x, second = (ops.placeholder(FLOAT64) for _ in range(4))
+    roles = {rate: Role.NUMBER, first: Role.STATE, x: Role.ARGUMENT, second: Role.STATE}
+    inputs = [Input(value, role, "x") for value, role in roles.items()]
+    graph = Graph(inputs, [], {second: x, first: rate})
+    assert graph.call_inputs() == [x, first, second, rate]
+    assert graph.updated_positions() == [1, 0]

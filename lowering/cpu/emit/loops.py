@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from ...fusion.closing import expressions
-from ...fusion.expr import Expr, neutral, roots_of, walk
+from ...fusion.expr import Expr, Store, expressions, neutral, roots_of, walk
 from ...fusion.index import Axis, Index, of, unflatten
-from ...fusion.kernels import Loops, Store
+from ...fusion.kernels import Loops
 from ...fusion.storage import cost_of
 from ..machine import Machine
 from .builder import Module, Register

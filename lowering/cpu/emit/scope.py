@@ -8,9 +8,8 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 
 from ....ir.types import DType, is_float
-from ...fusion.expr import Access, Bound, Expr, roots_of, walk
+from ...fusion.expr import Access, Bound, Expr, Store, roots_of, walk
 from ...fusion.index import Atom, Axis, Digit, Index, Pick
-from ...fusion.kernels import Store
 from .builder import Function, Register
 from .elementwise import combine, compute, from_memory, memory_type, register_type, to_memory
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ....ir import ops
 from ....ir.passes.rewrite import Rules
-from ....ir.types import INT32, INT64, DType, is_complex, is_float, widened
+from ....ir.types import INT32, INT64, DType, is_complex, is_float
 from ....ir.value import Value
 from ...fusion.kernels import Library
 from .builder import Register
@@ -40,7 +40,7 @@ def _on_rows_of_integers(node: Value) -> Value | None:
 def _as_integers(x: Value) -> Value:
     """Integer keys that sort as `x` does: the two zeros are equal, and NaN comes last."""
     if is_float(x.dtype):
-        x = ops.cast(x, widened(x.dtype))
+        x = ops.widen(x)
         bits = ops.bitcast(x, INT64 if x.dtype.itemsize == 8 else INT32)
         highest = np.iinfo(bits.dtype).max
         return ops.select(ops.is_nan(x), highest, ops.select(bits < 0, -(bits & highest), bits))

@@ -8,8 +8,6 @@ from ....ir.passes.rewrite import Rules
 from ....ir.types import FLOAT32, widened
 from ....ir.value import Value, apply
 
-RESULT_ORDER = (0, 2, 1, 3)
-"""Results lie in memory as [batch, length, heads, width], as the next product reads them."""
 # Queries lie along the vectors, so fewer would leave most lanes empty.
 _MIN_QUERIES = 12
 rules = Rules()

@@ -10,12 +10,11 @@ import math
 from ....ir import ops, traits
 from ....ir.ops.window import Window
 from ....ir.passes.rewrite import Rules
-from ....ir.types import Shape, widened
+from ....ir.types import Shape
 from ....ir.value import Value
 from ...fusion.ops import mosaic, stored, windows
 from . import small_images, winograd
 from .images import channels_last, padded
-from .phases import phases
 
 rules = Rules(small_images.rules, winograd.rules)
 
@@ -45,7 +44,7 @@ def _filtered(patches: Value, filters: Value) -> Value:
 
 
 def _filters(weight: Value, groups: int) -> Value:
-    return _in_groups(ops.cast(weight, widened(weight.dtype)), 0, groups)
+    return _in_groups(ops.widen(weight), 0, groups)
 
 
 @rules(*traits.CONVOLUTION)
@@ -84,7 +83,7 @@ def _input_gradient(node: Value) -> Value:
     filters = ops.move_axis(_filters(node.operands[1], node.attrs["groups"]), 1, 2)
     if window.size == window.stride and max(window.dilation) == 1 and filters.shape[0] == 1:
         return _tiled_gradient(grad, filters, window, node.shape)
-    pieces = list(phases(window, node.shape[2:]))
+    pieces = list(window.phases(node.shape[2:]))
     padding = []
     for axis, length in enumerate(grad.shape[1:-1]):
         reaching = [piece[axis] for piece in pieces if piece[axis].taps]

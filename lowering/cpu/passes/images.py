@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ....ir import ops
-from ....ir.types import widened
 from ....ir.value import Value
 from ...fusion.ops import stored
 
@@ -15,7 +14,7 @@ _SPARE_CHANNELS = 16
 
 
 def channels_last(x: Value) -> Value:
-    return ops.move_axis(ops.cast(x, widened(x.dtype)), 1, -1)
+    return ops.move_axis(ops.widen(x), 1, -1)
 
 
 def padded(image: Value, padding: Sequence[tuple[int, int]]) -> Value:

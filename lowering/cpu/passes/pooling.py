@@ -7,11 +7,11 @@ import itertools
 import math
 
 from ....ir import ops
+from ....ir.ops.window import Phase
 from ....ir.passes.rewrite import Rules
+from ....ir.types import strides_of
 from ....ir.value import Value
-from ...fusion.index import strides_of
 from ...fusion.ops import mosaic
-from .phases import Phase, phases
 
 rules = Rules()
 # The graph grows with the taps, so a larger window is left to the reference expansion.
@@ -25,7 +25,7 @@ def _gather_from_windows(node: Value) -> Value | None:
         return None
     first = node.ndim - len(window.size)
     parts = {}
-    for own in phases(window, node.shape[first:]):
+    for own in window.phases(node.shape[first:]):
         shape = (*node.shape[:first], *(phase.positions for phase in own))
         terms = []
         for taps in itertools.product(*(phase.taps for phase in own)):

@@ -13,7 +13,7 @@ from ....ir import ops, traits
 from ....ir.graph import Graph
 from ....ir.passes.substitute import substitute
 from ....ir.source import built_at
-from ....ir.types import Shape
+from ....ir.types import Order
 from ....ir.value import Value
 from ...fusion.layout import preferred_order
 from ...fusion.ops import stored
@@ -25,7 +25,7 @@ _MIN_SHARING = 8
 
 
 def widen_short_axes(graph: Graph) -> Graph:
-    orders: dict[Value, Shape | None] = {x.value: tuple(range(x.value.ndim)) for x in graph.inputs}
+    orders: dict[Value, Order] = {x.value: tuple(range(x.value.ndim)) for x in graph.inputs}
     replacements: dict[Value, Value] = {}
     for node in graph.nodes:
         orders[node] = preferred_order(node, orders)
@@ -41,7 +41,7 @@ def widen_short_axes(graph: Graph) -> Graph:
     return substitute(graph, replacements)
 
 
-def _innermost_first(x: Value, orders: dict[Value, Shape | None]) -> list[int]:
+def _innermost_first(x: Value, orders: dict[Value, Order]) -> list[int]:
     return [axis for axis in reversed(orders[x] or range(x.ndim)) if x.shape[axis] > 1]
 
 

@@ -11,7 +11,7 @@ import math
 from ....ir import ops
 from ....ir.ops.window import Window
 from ....ir.passes.rewrite import Rules
-from ....ir.types import Shape, widened
+from ....ir.types import Shape
 from ....ir.value import Value
 from ...fusion.ops import stored, windows
 from .images import channels_last
@@ -47,7 +47,7 @@ def _dense_layer(node: Value) -> Value | None:
     axes = zip(window.output_shape(spatial), window.stride, spatial, strict=True)
     sliding = tuple((count, -stride, length, 1) for count, stride, length in axes)
     starts = tuple(before for before, _ in window.padding)
-    matrix = windows(ops.cast(weight, widened(weight.dtype)), 2, sliding, starts)
+    matrix = windows(ops.widen(weight), 2, sliding, starts)
     summed = (1, *range(2 + rank, 2 + 2 * rank)) if is_forward else (0, *range(2, 2 + rank))
     product = ops.dot(ops.cast(x, matrix.dtype), matrix, (range(1, 2 + rank), summed))
     return ops.move_axis(stored(channels_last(product)), -1, 1)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ....ir.types import DType, ceil_div
 from ...fusion.index import Axis, Index, axes_of
-from ...fusion.kernels import Factor, Product
+from ...fusion.kernels import Product, Strided
 from ..machine import MAX_TASKS, Machine
 from .tiles import Depth, contiguous_run, has_contiguous_vectors, merged
 
@@ -78,13 +78,13 @@ def choose_blocking(kernel: Product, machine: Machine) -> Blocking:
     return min(options, key=lambda option: option.cycles)
 
 
-def _side(factor: Factor, axis: Axis) -> Side:
+def _side(factor: Strided, axis: Axis) -> Side:
     own = [term for term in factor.offset.terms if axis in axes_of(term[0])]
     others = [term for term in factor.offset.terms if term not in own]
     return Side(factor.buffer, axis, Index(0, own), Index(factor.offset.constant, others))
 
 
-def _extent(factor: Factor, kernel: Product) -> int:
+def _extent(factor: Strided, kernel: Product) -> int:
     reach = sum((size - 1) * abs(x) for size, x in zip(kernel.depth, factor.strides, strict=True))
     return factor.offset.high - factor.offset.low + reach
 

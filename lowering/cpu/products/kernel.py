@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 
-from ....ir.types import ceil_div
+from ....ir.types import ceil_div, strides_of
 from ...fusion.expr import make, roots_of
-from ...fusion.index import Axis, of, strides_of
+from ...fusion.index import Axis, of
 from ...fusion.kernels import Product
 from ..emit.builder import Module, Register
 from ..emit.elementwise import register_type

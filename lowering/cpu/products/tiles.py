@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ....ir.types import Shape
-from ...fusion.axes import split_axis
-from ...fusion.index import Axis, Index
+from ...fusion.index import Axis, Index, split_axis
 from ..emit.builder import Function, Register
 from ..emit.scope import Scope, masked_load
 

@@ -7,17 +7,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from ....ir.types import DType
-from ..expr import Access, Expr, Rewriter, make, roots_of, walk
+from ..expr import Access, Expr, Rewriter, Store, expressions, make
 from ..index import Axis, Index
 from ..kernels import Buffer
 from .grouping import Group
-from .pieces import ROWS, Write
+from .pieces import ROWS
 
 
 class Body:
-    def __init__(self, group: Group, writes: list[Write]) -> None:
+    def __init__(self, group: Group, writes: list[Store]) -> None:
         self.group, self.main, self.writes = group, group.main, writes
-        self.exprs = walk(roots_of(writes))
+        self.exprs = expressions(writes)
         self.loads: list[Access] = [x.attr for x in self.exprs if x.op == "load"]
         self.written = {x.buffer for x in writes} | {x.buffer for x in self.main.results}
         strided = [x.buffer for x in (*self.main.operands, *self.main.results)]
@@ -63,7 +63,7 @@ def build_bodies(groups: Sequence[Group]) -> list[Body]:
     return bodies[::-1]
 
 
-def _forwarded(group: Group) -> list[Write]:
+def _forwarded(group: Group) -> list[Store]:
     if len(group.pieces) == 1:
         return group.main.writes
     computed: dict[tuple[Buffer, Index], Expr] = {}
@@ -74,13 +74,13 @@ def _forwarded(group: Group) -> list[Write]:
     writes = []
     for _, piece, row in sorted(group.pieces, key=lambda entry: entry[0]):
         moved = Rewriter({Axis(ROWS, piece.domain.rows): row}, load)
-        for buffer, offset, value, _ in piece.writes:
-            writes.append(Write(buffer, moved.index(offset), moved.expr(value)))
-            computed[buffer, writes[-1].offset] = writes[-1].value
+        for write in map(moved.store, piece.writes):
+            writes.append(write)
+            computed[write.buffer, write.offset] = write.value
     return writes
 
 
-def _without_duplicates(writes: list[Write], writers: Counter[Buffer]) -> list[Write]:
+def _without_duplicates(writes: list[Store], writers: Counter[Buffer]) -> list[Store]:
     """A temporary that is also written to state, element for element, is read from there."""
     counts = Counter(write.buffer for write in writes)
     final = {(x.offset, x.value): x.buffer for x in writes if x.buffer.replaces is not None}

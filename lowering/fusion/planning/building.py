@@ -12,15 +12,16 @@ from ....ir.graph import Graph
 from ....ir.passes.partition import host_calls
 from ....ir.passes.substitute import use_counts
 from ....ir.patterns import producer
-from ....ir.types import Shape
+from ....ir.types import Shape, strides_of
 from ....ir.value import Value, ancestors
-from ..index import ZERO, Index, strides_of
-from ..kernels import Buffer, Place, Space, Target, slot_values
+from ..expr import Store
+from ..index import ZERO, Index
+from ..kernels import Buffer, Place, Space, Strided, Target, slot_values
 from ..layout import preferred_order
 from ..storage import choose_stored, under_reshapes
 from .factors import add_product, strided
 from .mixing import mix_all
-from .pieces import Domain, Draft, Piece, Strided, Write, every_position, order_of, row_of
+from .pieces import Domain, Draft, Piece, every_position, order_of, row_of
 from .reading import INLINED, Held, Position, load
 from .reductions import add_reduction
 
@@ -101,7 +102,7 @@ class Builder:
         self._reader.restart()
         domain, at = every_position(value.shape, None)
         read = self._reader.read(value, at) if held is None else load(held, at)
-        self._draft.add(Piece(domain, [Write(end, row_of(domain), read)], [], early=True), value)
+        self._draft.add(Piece(domain, [Store(end, row_of(domain), read)], [], early=True), value)
 
     def _allocate(self, node: Value) -> Held:
         if node in self._roots or self._orders[node] is None:
@@ -147,7 +148,7 @@ class Builder:
     def _pointwise(self, node: Value) -> None:
         held = self._allocate(node)
         domain, at = every_position(node.shape, self._orders[node])
-        write = Write(held.buffer, row_of(domain), self._reader.compute(node, at))
+        write = Store(held.buffer, row_of(domain), self._reader.compute(node, at))
         self._draft.add(Piece(domain, [write], []), node)
 
     def _concat(self, node: Value) -> None:
@@ -174,7 +175,7 @@ class Builder:
         mixed = mix_all(
             {c: self._reader.read(x, position(c)) for c in corners}, node.attrs["matrix"]
         )
-        writes = [Write(held.buffer, held.offset(position(c)), value) for c, value in mixed.items()]
+        writes = [Store(held.buffer, held.offset(position(c)), value) for c, value in mixed.items()]
         self._draft.add(Piece(domain, writes, []), node)
 
     def _overwrite(self, node: Value) -> None:
@@ -194,7 +195,7 @@ class Builder:
         self._reader.restart()
         domain, at = every_position(updates.shape, None)
         offset = held.offset(self._reader.addressed(node.shape, indices, node.attrs["axes"], at))
-        write = Write(held.buffer, offset, self._reader.read(updates, at), node.attrs["combine"])
+        write = Store(held.buffer, offset, self._reader.read(updates, at), node.attrs["combine"])
         self._draft.add(Piece(domain, [write], [], overwrites=True), node)
 
     def _can_overwrite(self, base: Value, held: Held, node: Value) -> bool:

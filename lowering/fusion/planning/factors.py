@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from ....ir.ops.contraction import free_axes
 from ....ir.types import Shape
 from ....ir.value import Value
-from ..axes import split_axis
-from ..expr import Expr, Rewriter, make
-from ..index import ZERO, Axis, Index, Pick, axes_of, of, unflatten
-from .pieces import Domain, Draft, Piece, Strided, Write, row_of
+from ..expr import Expr, Rewriter, Store, make
+from ..index import ZERO, Axis, Index, Pick, axes_of, of, split_axis, unflatten
+from ..kernels import Strided
+from .pieces import Domain, Draft, Piece, row_of
 from .reading import Held, Position, load
 
 
@@ -34,7 +34,7 @@ def add_product(draft: Draft, node: Value, held: Held) -> None:
         reads[side] = load(draft.copy(x, sum(own, ())), at)
     draft.reader.restart()
     domain = Domain(node.size)
-    write = Write(held.buffer, row_of(domain), make("product", node.dtype))
+    write = Store(held.buffer, row_of(domain), make("product", node.dtype))
     shape = batches.size, rows.size, columns.size, tuple(part.size for part in parts)
     draft.add(Piece(domain, [write], [], [x for x in factors if x], product=shape), node)
 

@@ -6,7 +6,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from ..expr import Rewriter, roots_of, walk
+from ..expr import Rewriter, expressions
 from ..index import Axis, Index, of
 from ..kernels import Buffer
 from .pieces import ROWS, Domain, Piece, row_of
@@ -32,7 +32,7 @@ class Group:
         self.rank: tuple[int, ...] = (number,)
         """Sorting by rank gives a valid order."""
         self.joined_to: Group | None = None
-        exprs = walk(roots_of(piece.writes))
+        exprs = expressions(piece.writes)
         self.size = len(exprs)
         self.loads: Offsets = {}
         for load in (x.attr for x in exprs if x.op == "load"):

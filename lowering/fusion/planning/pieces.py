@@ -7,29 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ....ir.types import Shape
+from ....ir.types import Order, Shape, strides_of
 from ....ir.value import Value
-from ..expr import Expr
-from ..index import ZERO, Axis, Index, of, strides_of, unflatten
-from ..kernels import Buffer
+from ..expr import Store
+from ..index import ZERO, Axis, Index, of, unflatten
+from ..kernels import Buffer, Strided
 from .reading import Held, Position, Reader
 
 ROWS = "i"
-
-
-class Write(NamedTuple):
-    buffer: Buffer
-    offset: Index
-    value: Expr
-    combine: str | None = None
-
-
-class Strided(NamedTuple):
-    """An operand or a result of a product or a library call."""
-
-    buffer: Buffer
-    offset: Index
-    strides: Shape
 
 
 class Domain(NamedTuple):
@@ -44,7 +29,7 @@ class Domain(NamedTuple):
 @dataclass(eq=False)
 class Piece:
     domain: Domain
-    writes: list[Write]
+    writes: list[Store]
     nodes: list[Value]
     """The nodes that it computes. The first is the one whose value it stores."""
     operands: list[Strided] = field(default_factory=list)
@@ -67,7 +52,7 @@ class Draft:
     def __init__(self) -> None:
         self.pieces: list[Piece] = []
         self.reader = Reader()
-        self.orders: dict[Value, Shape | None] = {}
+        self.orders: dict[Value, Order] = {}
         self._copies: dict[tuple[Value, Shape], Held] = {}
 
     def add(self, piece: Piece, node: Value) -> None:
@@ -80,7 +65,7 @@ class Draft:
         self.reader.restart()
         domain, at = every_position(value.shape, order_of(held.strides))
         there = [i * step + start for i, (start, step) in zip(at, region, strict=False)] or at
-        write = Write(held.buffer, held.offset(there), self.reader.read(value, at))
+        write = Store(held.buffer, held.offset(there), self.reader.read(value, at))
         self.add(Piece(domain, [write], []), value)
         return self.pieces[-1]
 
@@ -97,7 +82,7 @@ def row_of(domain: Domain) -> Index:
     return of(Axis(ROWS, domain.rows))
 
 
-def every_position(shape: Shape, order: Shape | None) -> tuple[Domain, Position]:
+def every_position(shape: Shape, order: Order) -> tuple[Domain, Position]:
     domain = Domain(math.prod(shape))
     return domain, unflatten(row_of(domain), shape, order)
 

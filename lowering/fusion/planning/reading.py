@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ....ir import traits
-from ....ir.types import INT64, Array, Shape
+from ....ir.types import INT64, Array, Shape, strides_of
 from ....ir.value import Value
 from ..expr import Access, Bound, Expr, index_value, literal, make, pick, within
-from ..index import ZERO, Index, strides_of, unflatten, weighted_sum
+from ..index import ZERO, Index, unflatten, weighted_sum
 from ..kernels import Buffer, Place, Space
 
 Position = tuple[Index, ...]

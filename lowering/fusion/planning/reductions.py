@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ....ir.types import ceil_div
+from ....ir.types import ceil_div, strides_of
 from ....ir.value import Value
-from ..expr import INNER, Bound, Expr, make, neutral, within
-from ..index import Axis, of, strides_of, unflatten, weighted_sum
+from ..expr import INNER, Bound, Expr, Store, make, neutral, within
+from ..index import Axis, of, unflatten, weighted_sum
 from ..kernels import Buffer, Target
-from .pieces import Domain, Draft, Piece, Write, row_of
+from .pieces import Domain, Draft, Piece, row_of
 from .reading import Guards, Held, load
 
 
@@ -17,7 +17,7 @@ def add_reduction(draft: Draft, node: Value, held: Held, target: Target) -> None
     (x,), kind, axes = node.operands, node.attrs["kind"], node.attrs["axes"]
     if not x.size:
         domain = Domain(node.size)
-        write = Write(held.buffer, row_of(domain), neutral(kind, node.dtype))
+        write = Store(held.buffer, row_of(domain), neutral(kind, node.dtype))
         return draft.add(Piece(domain, [write], []), node)
     order = draft.orders[x] or tuple(range(x.ndim))
     long = [axis for axis in order if x.shape[axis] > 1]
@@ -58,7 +58,7 @@ def _add(draft: Draft, node: Value, domain: Domain, held: Held, term: Expr) -> N
         term = make("reduce", node.dtype, (term,), node.attrs["kind"])
     else:
         domain = Domain(domain.rows)
-    draft.add(Piece(domain, [Write(held.buffer, row_of(domain), term)], []), node)
+    draft.add(Piece(domain, [Store(held.buffer, row_of(domain), term)], []), node)
 
 
 def _even_chunk(sizes: Sequence[int], wanted: int) -> int:

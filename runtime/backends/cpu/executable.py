@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ....ir.graph import Graph, Role
-from ....ir.types import Array, Shape
+from ....ir.types import Array, Order, Shape
 from ....lowering.cpu.emit.scheduler import Call
 from ....lowering.fusion.kernels import Plan
 from ...arrays import as_array, overlapping, state_array, state_tensor, torch_dtype
@@ -53,7 +53,7 @@ class CpuExecutable(Executable):
             return FrameWithHostCalls(self.loaded, state, tensors, self._host_steps)
         return Frame(self.loaded, state)
 
-    def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
+    def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
         return _Bound(self, state, orders)
 
     def bind_arrays(self, state: Sequence[Array]) -> ArrayCall:
@@ -115,15 +115,14 @@ class CpuExecutable(Executable):
 
 class _Bound(BoundExecutable):
     def __init__(
-        self, executable: CpuExecutable, state: Sequence[Tensor], orders: Sequence[Shape | None]
+        self, executable: CpuExecutable, state: Sequence[Tensor], orders: Sequence[Order]
     ) -> None:
         import torch
 
         graph, dense = executable.graph, []
-        self._staged: list[tuple[Tensor, Shape | None, Tensor, bool]] = []
+        self._staged: list[tuple[Tensor, Order, Tensor, bool]] = []
         """State that kernels cannot use in place, a dense twin of each, and if it is written."""
-        values = graph.inputs_of(Role.STATE)
-        written = {number for number, value in enumerate(values) if value in graph.updates}
+        values, written = graph.inputs_of(Role.STATE), set(graph.updated_positions())
         # The plan assumes that inputs do not overlap, and may write one before it reads another.
         shared = overlapping(state, written) & written
         for number, (value, tensor, order) in enumerate(zip(values, state, orders, strict=True)):

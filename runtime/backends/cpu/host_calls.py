@@ -10,11 +10,11 @@ import numpy as np
 
 from ....ir.errors import StateLostError
 from ....ir.passes.partition import Executor
-from ....ir.types import Array
+from ....ir.types import Array, TensorType
 from ....ir.value import Value
 from ....lowering.cpu.emit.scheduler import Call
 from ....lowering.fusion.kernels import HostCall, Place, PlacedView, Plan, Space, Step
-from ...arrays import as_array, memory_at, new_tensor
+from ...arrays import array_at, as_array, new_tensor
 from ...backend import Executable
 from .code import Code
 from .loaded import Frame, Loaded
@@ -115,11 +115,6 @@ class FrameWithHostCalls(Frame):
             np.copyto(result, array)
 
     def _array(self, view: PlacedView) -> Array:
-        (space, number, offset), dtype, shape, steps = view
-        if 0 in shape:
-            return np.empty(shape, dtype)
-        strides = [step * dtype.itemsize for step in steps]
-        reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        (space, number, offset), dtype, shape, strides = view
         address = self.words[self._loaded.first[space] + number] + offset
-        memory = memory_at(address, reach + dtype.itemsize, owner=None)
-        return np.ndarray(shape, dtype, memory, strides=strides)
+        return array_at(address, TensorType(dtype, shape), None, strides)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ....ir import ops
 from ....ir.graph import Graph, Role
-from ....ir.types import Shape
+from ....ir.types import Order
 from ...arrays import as_array, number_tensor, state_tensor
 from ...backend import Backend, BoundExecutable, Executable
 from .foreign import copy_of, plain_kernels
@@ -18,8 +18,7 @@ from .kernels import Function, torch_interpreter
 
 class TchBackend(Backend):
     def compile(self, graph: Graph) -> Executable:
-        inputs = [x for role in Role for x in graph.inputs_of(role)]
-        return Replayed(graph, torch_interpreter(graph, inputs))
+        return Replayed(graph, torch_interpreter(graph, graph.call_inputs()))
 
 
 class Replayed(Executable):
@@ -28,20 +27,19 @@ class Replayed(Executable):
         self.graph, self.evaluate = graph, evaluate
         self.fallbacks = list({x.attrs["target"]: None for x in ops.foreign_nodes(graph.nodes)})
 
-    def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
+    def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
         return _Bound(self, state, orders)
 
 
 class _Bound(BoundExecutable):
     def __init__(
-        self, executable: Replayed, state: Sequence[Tensor], orders: Sequence[Shape | None]
+        self, executable: Replayed, state: Sequence[Tensor], orders: Sequence[Order]
     ) -> None:
         graph = executable.graph
         self._evaluate, self._state, self._orders = executable.evaluate, state, orders
         self._output_count = len(graph.outputs)
         self._number_types = [value.dtype for value in graph.inputs_of(Role.NUMBER)]
-        position = {value: index for index, value in enumerate(graph.inputs_of(Role.STATE))}
-        self._updated = [position[value] for value in graph.updates]
+        self._updated = graph.updated_positions()
 
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
         state = list(map(state_tensor, self._state, self._orders))

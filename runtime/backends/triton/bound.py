@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ....ir.errors import DeviceError, StateLostError, WholestepWarning
-from ....ir.graph import Graph, Role
-from ....ir.types import Array, Shape, TensorType
+from ....ir.graph import Graph
+from ....ir.types import Array, Order, TensorType
 from ....lowering.fusion.kernels import SCRATCH, Place, Slot, Space
 from ....lowering.triton.program import Call, Settings
 from ....lowering.triton.target import Target
@@ -78,7 +78,7 @@ class Bound(BoundExecutable):
         loaded: Loaded,
         machine: Machine,
         state: Sequence[Tensor],
-        orders: Sequence[Shape | None],
+        orders: Sequence[Order],
     ) -> None:
         self._loaded, self._machine, self._state, self._orders = loaded, machine, state, orders
         self._library_settings = _library_settings()
@@ -106,9 +106,8 @@ class Bound(BoundExecutable):
         self._is_writing = False
 
     def _place_state(self) -> None:
-        loaded, machine, frame = self._loaded, self._machine, self._frame
-        numbers = {value: i for i, value in enumerate(loaded.graph.inputs_of(Role.STATE))}
-        self._written = written = {numbers[value] for value in loaded.graph.updates}
+        machine, frame = self._machine, self._frame
+        self._written = written = set(self._loaded.graph.updated_positions())
         copied = overlapping(self._state, written)
         self._staged: list[int] = []
         on_host: dict[Slot, Array] = {}

@@ -14,7 +14,7 @@ from torch import Tensor
 from ....ir.errors import DeviceError
 from ....ir.graph import Graph
 from ....ir.passes.partition import has_foreign_op
-from ....ir.types import UINT8, Shape, TensorType
+from ....ir.types import UINT8, Order, TensorType
 from ....lowering.fusion.kernels import SCRATCH, Slot, Space, slot_values
 from ....lowering.triton.code import Code, module_text
 from ....lowering.triton.pipeline import lower
@@ -91,7 +91,7 @@ class TritonExecutable(Executable):
             settings, graph, calls, kernels, library, types, constants, shares_scratch, self._health
         )
 
-    def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
+    def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
         if self._machine is None:
             raise DeviceError(
                 f"this code was only compiled for {self._target}. Load it on such a GPU to run it."

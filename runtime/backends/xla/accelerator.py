@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ....ir.graph import Graph, Role
-from ....ir.types import Array, Shape
+from ....ir.types import Array, Order
 from ...arrays import as_array, new_tensor
 from ...backend import ArrayCall, BoundExecutable, Executable
 from .compiler import compile_graph
@@ -52,7 +52,7 @@ class AcceleratorExecutable(Executable):
 
         return run
 
-    def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
+    def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
         pairs = zip(state, orders, strict=True)
         return _Bound(self, [x if order is None else x.permute(order) for x, order in pairs])
 
@@ -60,8 +60,7 @@ class AcceleratorExecutable(Executable):
 class _Bound(BoundExecutable):
     def __init__(self, executable: AcceleratorExecutable, state: list[Tensor]) -> None:
         self._executable, self._state = executable, state
-        tensors = dict(zip(executable.graph.inputs_of(Role.STATE), state, strict=True))
-        self._updated = [tensors[value] for value in executable.graph.updates]
+        self._updated = [state[number] for number in executable.graph.updated_positions()]
 
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
         import torch

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from ....ir import ops
 from ....ir.graph import Graph, Role
-from ....ir.types import Array, Shape, TensorType
+from ....ir.types import Array, Order, TensorType
 from ....ir.value import Value
 from ....lowering.xla import prepare
 from ....lowering.xla.packing import PackedGraph
@@ -73,7 +73,7 @@ class HostExecutable(Executable):
         self.scratch_bytes = temporaries = self.compiled.memory_analysis().temp_size_in_bytes
         self.scratch = scratch_for(temporaries) or contextlib.nullcontext()
 
-    def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
+    def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
         return _Bound(self, state, orders)
 
     def move_arrays(self, state: list[Array]) -> None:
@@ -127,7 +127,7 @@ class HostExecutable(Executable):
 
 class _Bound(BoundExecutable):
     def __init__(
-        self, executable: HostExecutable, tensors: Sequence[Tensor], orders: Sequence[Shape | None]
+        self, executable: HostExecutable, tensors: Sequence[Tensor], orders: Sequence[Order]
     ) -> None:
         self._sharding = executable.sharding
         self._handles: dict[tuple[int, int], Any] = {}

@@ -10,7 +10,7 @@ import functools
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from ....ir.types import Array, Shape, TensorType
+from ....ir.types import Array, Order, TensorType
 from ...arrays import array_at, state_array, tensor_at
 from . import internals
 
@@ -43,7 +43,7 @@ def _sole_holders() -> tuple[int, int, int]:
     return internals.memory_holders(torch.empty(1, device="cpu"))
 
 
-def can_ever_move(tensor: Tensor, order: Shape | None) -> bool:
+def can_ever_move(tensor: Tensor, order: Order) -> bool:
     """False if its memory is shared, mapped, exported to NumPy, or holds more than this tensor."""
     storage = tensor.untyped_storage()
     return (
@@ -74,7 +74,7 @@ def adopted(contents: Array, sharding: Any) -> Resident:
     return resident
 
 
-def move_if_safe(tensor: Tensor, order: Shape | None, sharding: Any) -> None:
+def move_if_safe(tensor: Tensor, order: Order, sharding: Any) -> None:
     if tensor.data_ptr() not in _adopted and can_ever_move(tensor, order) and is_unaliased(tensor):
         resident = adopted(state_array(tensor, order), sharding)
         moved = tensor_at(resident.address, resident.type, owner=resident)

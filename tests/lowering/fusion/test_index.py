@@ -7,9 +7,9 @@ import pytest
 
 from kernel_support import Sketch, seeds
 from plan_support import grid, index_at
-from wholestep.lowering.fusion.axes import split_axis
+from wholestep.ir.types import strides_of
 from wholestep.lowering.fusion.expr import Bound
-from wholestep.lowering.fusion.index import Axis, Index, of, strides_of, unflatten, weighted_sum
+from wholestep.lowering.fusion.index import Axis, Index, of, split_axis, unflatten, weighted_sum
 
 NUMBERS = (1, 2, 3, 4, 5, 6, 8, 12, 24)
 
