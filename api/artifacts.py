@@ -74,7 +74,7 @@ def _parts(program: Any) -> tuple[Contents, Callable[[str], Array], Sequence[fil
     """The contents, a reader of its tensors, the code that it has, and its default target."""
     if isinstance(program, LoadedProgram):
         contents, code = program.current_contents()
-        return contents, program.state.tensors.read, code, program.device.name
+        return contents, program.state.read, code, program.device.name
     if sys.modules.get("torch") is not None:
         from .capture.binding.captured import CapturedGraph
         from .capture.context import active

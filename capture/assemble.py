@@ -16,7 +16,7 @@ from ..ir.errors import CaptureError, UndeclaredInputError
 from ..ir.graph import Graph, Input, Role
 from ..ir.ops.strided import Geometry
 from ..ir.program.effects import Effect, Refill, Store, WriteBack
-from ..ir.program.guards import Conditions, Guard, HasGrad, HasOffset, IsState
+from ..ir.program.guards import Conditions, Guard, HasGrad, HasOffset, HaveNoHooks, IsState
 from ..ir.program.origins import (
     Attribute,
     Entry,
@@ -39,7 +39,7 @@ from . import internals
 from .autodiff.recording import BackwardRecording
 from .binding.aliasing import Located, SpanIndex, overlaps
 from .binding.captured import CapturedGraph
-from .binding.guards import batched, have_no_hooks, metadata_of
+from .binding.guards import HOOK_TABLES, batched, metadata_of
 from .binding.modules import outermost_modules
 from .binding.slots import keeps_contents, keeps_value
 from .binding.trees import Flattened
@@ -342,7 +342,7 @@ class _Assembly:
                 yield HasOffset(external.origin, external.view.offset, self._name(external))
         yield from (HasGrad(x.origin, present, self._name(x)) for x, present in self.has_grad)
         if hookless := [leaf for leaf in leaves if not internals.has_hooks(leaf)]:
-            yield have_no_hooks(hookless)
+            yield HaveNoHooks(hookless, HOOK_TABLES)
         yield from optimizers
 
 

@@ -74,7 +74,7 @@ class Outputs:
         self._open.add(id(value))
         children = [*map(self.tree, branch.children)]
         self._open.remove(id(value))
-        return Container(branch.kind, children, branch.rebuild)
+        return branch._replace(children=children)
 
     def recipes(self) -> list[TensorRecipe]:
         """One for each tensor that a tree refers to. Call it once, after the last `tree`."""

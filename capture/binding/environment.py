@@ -15,7 +15,7 @@ from ...ir.program.signature import ArgumentMismatchError, difference
 from .. import internals
 from .arguments import Arguments, Gathered
 from .captured import CapturedGraph
-from .optimizers import optimizer_guards
+from .optimizers import OptimizerGuard
 from .results import tensor_builder
 from .state_cache import StateCache
 from .trees import Flattened
@@ -42,7 +42,6 @@ class LiveObjects:
         self.guards, self._signature = captured.batched_guards, program.signature
         self._captured, self.structure = captured, program.signature.structure
         self._checks_strides = program.signature.needs_strides or not any_strides
-        self.optimizers = optimizer_guards(program)
         self.state, self.arguments = StateCache(program, executable), Arguments(program)
         self.builders, self.link = [*map(tensor_builder, program.recipes)], link
         with torch.inference_mode(False):
@@ -68,37 +67,38 @@ class LiveObjects:
         self._captured.require_modes_and_objects()
         raise MismatchError(problem)
 
-    def begin(self, call: Flattened) -> _Transaction:
-        return _Transaction(self, call)
+    def begin(self) -> _Transaction:
+        return _Transaction(self)
 
 
 class _Transaction:
-    _may_have_created_state = False
+    _begun: Sequence[OptimizerGuard] = ()
+    """The optimizers whose state this call may have created."""
     _gathered: Gathered | None = None
     _random_state: Tensor | None = None
 
-    def __init__(self, objects: LiveObjects, call: Flattened) -> None:
-        self._objects, self._call = objects, call
+    def __init__(self, objects: LiveObjects) -> None:
+        self._objects = objects
 
     def numbers(self) -> list[Any]:
         state = self._objects.state
         resolved = state.resolved
         if resolved is None or not resolved.is_current():
-            self._may_have_created_state = True
+            self._begun = state.optimizers
             resolved = state.resolve()
         self._resolved = resolved
         return resolved.numbers()
 
-    def read(self, origin: Origin) -> Tensor:
-        return origin.fetch(self._call.tensors)
+    def read(self, call: Flattened, origin: Origin) -> Tensor:
+        return origin.fetch(call.tensors)
 
-    def inputs(self) -> tuple[Run, Sequence[Tensor]]:
+    def inputs(self, call: Flattened) -> tuple[Run, Sequence[Tensor]]:
         objects = self._objects
         bound, self._new_gradients = objects.state.bound(self._resolved)
         self._written = bound.written
-        arguments = objects.arguments.plain(self._call, bound)
+        arguments = objects.arguments.plain(call, bound)
         if arguments is None:
-            self._gathered = objects.arguments.gather(self._call.tensors, bound)
+            self._gathered = objects.arguments.gather(call.tensors, bound)
             arguments = self._gathered.arguments
         return bound.executable.run, arguments
 
@@ -106,10 +106,10 @@ class _Transaction:
         self._random_state = torch.default_generator.get_state()
         return self._objects.seed.random_().item()  # type: ignore[return-value]
 
-    def commit(self, outputs: list[Tensor]) -> Sequence[Tensor]:
-        objects, leaves = self._objects, self._call.tensors
-        if self._may_have_created_state:
-            self._end_first_step(completed=True)
+    def commit(self, call: Flattened, outputs: list[Tensor]) -> Sequence[Tensor]:
+        objects, leaves = self._objects, call.tensors
+        for guard in self._begun:
+            guard.end_first_step(completed=True)
         if self._written:
             internals.bump_versions(self._written)
         for buffer in self._new_gradients:
@@ -120,11 +120,7 @@ class _Transaction:
         return built if objects.link is None else objects.link.attach(built, outputs)
 
     def roll_back(self) -> None:
-        if self._may_have_created_state:
-            self._end_first_step(completed=False)
+        for guard in self._begun:
+            guard.end_first_step(completed=False)
         if self._random_state is not None:
             torch.default_generator.set_state(self._random_state)
-
-    def _end_first_step(self, completed: bool) -> None:
-        for guard in self._objects.optimizers:
-            guard.end_first_step(completed)

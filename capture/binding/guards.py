@@ -14,7 +14,6 @@ from ...ir.program.guards import (
     Guard,
     HasGrad,
     HasLength,
-    HaveNoHooks,
     Holds,
     InModes,
     MismatchError,
@@ -27,6 +26,7 @@ from .optimizers import OptimizerGuard
 from .slots import Unchanged
 
 _MODE_NAMES = ("grad mode", "inference mode", "the default dtype", "autocast")
+HOOK_TABLES = [*map(attrgetter, internals.TENSOR_HOOKS)]
 _grad = attrgetter("grad")
 form_of = attrgetter("shape", "dtype", "device")
 
@@ -47,10 +47,6 @@ def _modes() -> tuple[Any, ...]:
 
 def in_present_modes() -> InModes:
     return InModes(_MODE_NAMES, _modes, _modes())
-
-
-def have_no_hooks(tensors: Sequence[Tensor]) -> HaveNoHooks:
-    return HaveNoHooks(tensors, [*map(attrgetter, internals.TENSOR_HOOKS)])
 
 
 def metadata_of(tensor: Tensor) -> Metadata:

@@ -12,17 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ir.program.effects import Store
 from ...ir.program.environment import Executable
 from ...ir.program.guards import Guard, MismatchError
-from ...ir.program.origins import Entry, GradOf, IsFirstStep, NumberOrigin, OptimizerNumber
+from ...ir.program.origins import GradOf, IsFirstStep, NumberOrigin, OptimizerNumber
 from ...ir.program.program import Program
 from ...ir.program.tensors import TensorInput
 from ...ir.types import FLOAT64
 from .. import internals
 from .aliasing import Located, SpanIndex, extent_of, overlaps, span_of
 from .guards import form_of, require_metadata
-from .optimizers import OptimizerGuard, optimizer_guards
+from .optimizers import OptimizerGuard
 from .slots import Unchanged
 
 _data_ptr = internals.TensorBase.data_ptr
@@ -35,14 +34,14 @@ def _is_buffered_gradient(tensor: TensorInput) -> bool:
 class ResolvedState:
     """The state's tensors and the numbers' tables, looked up. Stale once any has been replaced."""
 
-    def __init__(self, program: Program) -> None:
-        optimizers, watched = optimizer_guards(program), list[Guard]()
-        stores = (effect.target for effect in program.effects if isinstance(effect, Store))
-        rebound = {target for target in stores if isinstance(target, Entry)}
+    def __init__(self, program: Program, optimizers: Sequence[OptimizerGuard]) -> None:
+        rebound = {entry for guard in optimizers for entry in guard.written}
+        watched: list[Guard] = []
         for guard in optimizers:
             guard.begin_step()
             watched += guard.while_unchanged(rebound)
-        self._unchanged = Unchanged(watched)
+        self.unchanged = Unchanged(watched)
+        """Unlike `is_current`, this does not depend on the caller's grad mode or autocast."""
         self.tensors: dict[int, Tensor] = {}
         for index, tensor in enumerate(program.tensors):
             if not tensor.per_call and not _is_buffered_gradient(tensor):
@@ -55,11 +54,7 @@ class ResolvedState:
         self._checked_types: Sequence[type] = self._types
 
     def is_current(self) -> bool:
-        return self._unchanged.holds() and self._same_metadata(*self._listed)
-
-    def is_in_use(self) -> bool:
-        """Unlike `is_current`, this does not depend on the caller's grad mode or autocast."""
-        return self._unchanged.holds()
+        return self.unchanged.holds() and self._same_metadata(*self._listed)
 
     def numbers(self) -> list[Any]:
         try:

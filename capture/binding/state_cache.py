@@ -22,7 +22,7 @@ _holding: weakref.WeakSet[StateCache] = weakref.WeakSet()
 class StateCache:
     def __init__(self, program: Program, executable: Executable) -> None:
         self._program, self._executable = program, executable
-        self._layout = StateLayout(program)
+        self._layout, self.optimizers = StateLayout(program), optimizer_guards(program)
         self.resolved: ResolvedState | None = None
         self._bound: BoundState | None = None
         self._gradients: GradientMemory | None = None
@@ -30,11 +30,11 @@ class StateCache:
     def resolve(self) -> ResolvedState:
         """May create an optimizer's state, which `end_first_step` then keeps or takes back."""
         self.resolved = self._bound = None
-        resolved = self.resolved = ResolvedState(self._program)
+        resolved = self.resolved = ResolvedState(self._program, self.optimizers)
         if inputs := [self._program.tensors[index] for index in self._layout.gradients]:
             owners = [x.origin.owner.fetch(()) for x in inputs if isinstance(x.origin, GradOf)]
             self._gradients = GradientMemory(owners, [x.fresh for x in inputs])
-        if self._gradients or optimizer_guards(self._program):
+        if self._gradients or self.optimizers:
             _holding.add(self)
             _release_replaced()
         return resolved
@@ -56,7 +56,7 @@ class StateCache:
         return bound, to_attach
 
     def release_if_replaced(self) -> None:
-        if self.resolved is not None and not self.resolved.is_in_use():
+        if self.resolved is not None and not self.resolved.unchanged.holds():
             self.resolved = self._bound = None
         bound, gradients = self._bound, self._gradients
         if gradients and not (bound and gradients.are_in_use(bound.gradients)):

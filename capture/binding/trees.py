@@ -7,8 +7,8 @@ import dataclasses
 import enum
 import pathlib
 import types
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,24 +39,17 @@ _BY_VALUE = (
 _RECORDS = (types.SimpleNamespace, collections.UserDict)
 
 
-class Branch(NamedTuple):
-    kind: Any
-    """Equal for two containers exactly when they differ at most in their children."""
-    children: Sequence[Any]
-    rebuild: Callable[[list[Any]], Any]
-
-
-def split(value: Any) -> Branch | None:
-    """Opens a container. Tuples, lists, dicts, dataclasses and torch's pytree nodes are ones."""
+def split(value: Any) -> Container | None:
+    """Opens a tuple, a list, a dict, a record or a pytree node. Its children are still values."""
     cls = type(value)
     if cls is tuple or cls is list:
-        return Branch(cls, value, cls)
+        return Container(cls, value, cls)
     if cls is dict:
         keys = tuple(value)
-        return Branch(keys, list(value.values()), lambda items: dict(zip(keys, items, strict=True)))
+        return Container(keys, [*value.values()], lambda items: dict(zip(keys, items, strict=True)))
     if cls is not torch.Size and (node := internals.tree_node(value)) is not None:
         children, context = node.flatten_fn(value)
-        return Branch((cls, context), children, lambda items: node.unflatten_fn(items, context))
+        return Container((cls, context), children, lambda items: node.unflatten_fn(items, context))
     is_record = dataclasses.is_dataclass(cls) or isinstance(value, _RECORDS) or _is_batch(value)
     return split_object(value) if is_record and not isinstance(value, nn.Module) else None
 
@@ -71,7 +64,7 @@ def _is_batch(value: Any) -> bool:
     return bool(tensors) and all(type(x) is Tensor or isinstance(x, StandIn) for x in tensors)
 
 
-def split_object(value: Any) -> Branch:
+def split_object(value: Any) -> Container:
     """Opens any object by its attributes, and by its items if it is a dict or a list."""
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
     names = tuple(dict.fromkeys([*(x.name for x in fields), *getattr(value, "__dict__", ())]))
@@ -96,7 +89,7 @@ def split_object(value: Any) -> Branch:
                 base.__setitem__(fresh, key, item)
         return fresh
 
-    return Branch((cls, names), children, rebuild)
+    return Container((cls, names), children, rebuild)
 
 
 class Flattened:
@@ -120,7 +113,7 @@ class Flattened:
 
     @staticmethod
     def of_tensors(tensors: list[Tensor], structure: Any, strides: list[Any]) -> Flattened:
-        """A call whose arguments are these distinct tensors. `fork` it before `describe`."""
+        """A call whose arguments are these distinct tensors. Only a `fork` has positions."""
         call = _new(Flattened)
         call.tensors, call.structure, call.strides = tensors, structure, strides
         call.containers, call.objects, call._positions = [], [], None
@@ -157,21 +150,18 @@ class Flattened:
             return Constant(set, frozenset(value))
         if (branch := split(value)) is not None:
             self.containers.append(value)
-            return _node(Container, (branch.kind, [*map(self.describe, branch.children)], None))
+            return _node(Container, (branch.kind, [*map(self.describe, branch.children)], list))
         self.objects.append(value)
         return Identical(value)
 
     def position(self, tensor: Tensor) -> int:
-        return (self._positions or self._listed_positions())[id(tensor)]
-
-    def _listed_positions(self) -> dict[int, int]:
-        return {id(tensor): position for position, tensor in enumerate(self.tensors)}
+        return self._positions[id(tensor)]
 
     def fork(self) -> Flattened:
         """A copy that `describe` can add to, since the next variant may need the original."""
         other = Flattened.of_tensors([*self.tensors], self.structure, [*self.strides])
         other.containers, other.objects = [*self.containers], [*self.objects]
-        other._positions = self._listed_positions()
+        other._positions = {id(tensor): position for position, tensor in enumerate(self.tensors)}
         return other
 
 

@@ -16,7 +16,7 @@ from ...ir.program.guards import Guard, HasGrad, first_violation
 from ...ir.program.origins import Attribute, Entry, Fixed, GradOf, Slot
 from ...ir.program.trees import Constant, Container, Copy, NumberAt, TensorAt, Tree, builder
 from ...ir.types import FLOAT64, INT64
-from ..binding.trees import split, split_object
+from ..binding.trees import split
 from .saved_graph import SavedGraph, entry_key, first_call_differs
 
 
@@ -57,7 +57,7 @@ class EffectsAsUpdates:
         old, rebound = slot.fetch(), self._program.signature.rebound
         if not any(x.container is slot.container and x.key == slot.key for x, _ in rebound):
             self._require_guards_survive(slot, value)
-            if not (isinstance(old, Tensor) and self._state.has(self._state.key_of(old))):
+            if not (isinstance(old, Tensor) and self._state.key_of(old) in self._state.tensors):
                 return
         self._carry(old, value, slot.label)
 
@@ -82,7 +82,7 @@ class EffectsAsUpdates:
         else:
             self._carry(old, value, str(entry))
             return
-        if self._state.has(key):
+        if key in self._state.tensors:
             saved = self._state.add(old, entry.key, key)
             if new.dtype == FLOAT64 and saved.type.dtype == INT64:
                 raise first_call_differs(f"{entry} from an int to a float")
@@ -97,15 +97,11 @@ class EffectsAsUpdates:
             self._graph.write(saved, self._graph.value(new))
             return
         if isinstance(new, Constant) and (opened := split(new.value)) is not None:
-            new = Container(opened.kind, [*map(Constant.of, opened.children)], None)
-        if isinstance(new, Container) and (opened := split(old)) is not None:
-            # Capture opens a container that existed before the call by its attributes.
-            kind, children, _ = opened if opened.kind == new.kind else split_object(old)
-            if kind != new.kind:
-                raise first_call_differs(label)
-            if len(children) != len(new.children):
+            new = opened._replace(children=[*map(Constant.of, opened.children)])
+        if isinstance(new, Container) and (opened := split(old)) and opened.kind == new.kind:
+            if len(opened.children) != len(new.children):
                 raise first_call_differs(f"the length of {label}")
-            for old_child, new_child in zip(children, new.children, strict=True):
+            for old_child, new_child in zip(opened.children, new.children, strict=True):
                 self._carry(old_child, new_child, label)
         elif (
             not isinstance(new, Constant | Copy)

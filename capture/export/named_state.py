@@ -39,11 +39,6 @@ class SavedTensor(NamedTuple):
         return TensorType(ir_dtype(self.tensor.dtype), tuple(self.stored.shape))
 
 
-def memory_of(tensor: Tensor) -> Hashable:
-    """A key that is equal for tied weights, also where they are two objects."""
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
 class NamedState:
     """Collects them for all cases of one program, so that the cases share their state."""
 
@@ -55,34 +50,26 @@ class NamedState:
     ) -> None:
         """`rebound` has the ids of tensors that the step replaces, which no longer share memory."""
         self._rebound = rebound
-        self._tensors: dict[Hashable, SavedTensor] = {}
+        self.tensors: dict[Hashable, SavedTensor] = {}
         self._names = {SEED}
         self.state_dict = {key: self.weight(tensor, key) for key, tensor in checkpoint.items()}
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         self._groups = list({id(group): group for group in groups}.values())
-        self._hyperparameters: dict[Hyperparameter, str] = {}
+        self.hyperparameters: dict[Hyperparameter, str] = {}
         self._own_entries: set[tuple[int, str]] = set()
 
-    @property
-    def tensors(self) -> list[SavedTensor]:
-        return list(self._tensors.values())
-
-    @property
-    def hyperparameters(self) -> dict[str, Hyperparameter]:
-        return {name: place for place, name in self._hyperparameters.items()}
-
     def key_of(self, tensor: Tensor) -> Hashable:
-        return id(tensor) if id(tensor) in self._rebound else memory_of(tensor)
-
-    def has(self, key: Hashable) -> bool:
-        return key in self._tensors
+        """Equal for tied weights, also where they are two objects."""
+        if id(tensor) in self._rebound:
+            return id(tensor)
+        return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
     def add(self, tensor: Tensor, name: str, key: Hashable = None) -> SavedTensor:
         key = self.key_of(tensor) if key is None else key
-        if key not in self._tensors:
+        if key not in self.tensors:
             order = Geometry.of(tensor).memory_order()
-            self._tensors[key] = SavedTensor(self._unique(name), tensor, order)
-        return self._tensors[key]
+            self.tensors[key] = SavedTensor(self._unique(name), tensor, order)
+        return self.tensors[key]
 
     def weight(self, tensor: Tensor, name: str) -> Weight:
         saved = self.add(tensor, name)
@@ -102,10 +89,10 @@ class NamedState:
 
     def hyperparameter(self, entry: Entry, item: int | None) -> str:
         place = Hyperparameter(self._group_index(entry), entry.key, item)
-        if place not in self._hyperparameters:
+        if place not in self.hyperparameters:
             suffix = "" if item is None else f".{item}"
-            self._hyperparameters[place] = self._unique(f"group{place.group}.{entry.key}{suffix}")
-        return self._hyperparameters[place]
+            self.hyperparameters[place] = self._unique(f"group{place.group}.{entry.key}{suffix}")
+        return self.hyperparameters[place]
 
     def note_written(self, entry: Entry) -> None:
         """An entry that the step itself writes is state, and not for the user to set."""
@@ -122,12 +109,12 @@ class NamedState:
                 for key, value in values.items()
                 if is_plain(value) and (index, key) not in self._own_entries
             }
-            found = (self._tensors.get(self.key_of(parameter)) for parameter in group["params"])
+            found = (self.tensors.get(self.key_of(parameter)) for parameter in group["params"])
             groups.append({"params": [saved.name for saved in found if saved], **kept})
         return groups
 
     def require_separate(self, written: Container[str]) -> None:
-        saved = [x for x in self._tensors.values() if id(x.tensor) not in self._rebound]
+        saved = [x for x in self.tensors.values() if id(x.tensor) not in self._rebound]
         located = (Located(i, span_of(x.tensor), x.name in written) for i, x in enumerate(saved))
         for first, second, _ in sorted(overlaps(located, SpanIndex())):
             raise shared_memory(saved[first].name, saved[second].name)

@@ -77,14 +77,14 @@ def _export(
     state.require_separate(written)
     state_dict = state.state_dict | _loose_weights(first, state, written)
     needed |= {weight.tensor for weight in state_dict.values()}
-    kept = [x for x in state.tensors if x.name in needed]
+    kept = [x for x in state.tensors.values() if x.name in needed]
     contents = Contents(
         saved,
         sizes,
         {x.name: x.type for x in kept},
         state_dict,
         state.param_groups(),
-        {name: place for name, place in state.hyperparameters.items() if name in needed},
+        {name: place for place, name in state.hyperparameters.items() if name in needed},
         random_state() if SEED in needed else None,
         [x.position for x in first.signature.tensor_arguments() if x.autograd],
     )

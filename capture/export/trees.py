@@ -101,7 +101,7 @@ def _cannot_hold(cls: type) -> ArtifactError:
 
 
 def _container(kind: Any, children: list[Tree]) -> Tree:
-    """The nearest container that a file can describe, for a `Branch.kind`."""
+    """The nearest container that a file can describe, for a live `Container.kind`."""
     if kind in (tuple, list):
         return SavedKind(kind.__name__).of(children)
     if len(kind) != 2 or (not isinstance(kind[0], type) and kind[0] is not collections.namedtuple):

@@ -38,15 +38,15 @@ class Transaction(Protocol):
     def numbers(self) -> list[Any]:
         """A value for each of the program's numbers. That of the seed is left to the caller."""
 
-    def read(self, origin: Origin) -> Any:
+    def read(self, call: Any, origin: Origin) -> Any:
         """A small tensor that a condition reads."""
 
-    def inputs(self) -> tuple[Run, Sequence[Any]]:
+    def inputs(self, call: Any) -> tuple[Run, Sequence[Any]]:
         """The code, bound to the state as it is now, and the arguments to give it."""
 
     def draw_seed(self) -> int: ...
 
-    def commit(self, outputs: list[Any]) -> Sequence[Any]:
+    def commit(self, call: Any, outputs: list[Any]) -> Sequence[Any]:
         """Makes the program's write-backs, and gives a tensor for each of its recipes."""
 
     def roll_back(self) -> None:
@@ -66,4 +66,4 @@ class Environment(Protocol):
     def admit(self, call: Any) -> Call:
         """The call with all its tensors, or MismatchError if it does not fit the signature."""
 
-    def begin(self, call: Any) -> Transaction: ...
+    def begin(self) -> Transaction: ...

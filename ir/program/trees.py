@@ -7,6 +7,7 @@ kinds of node that can stand in a signature must never have equal fields.
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -121,8 +122,8 @@ class Container(NamedTuple):
     kind: Any
     """Equal for two containers exactly when they differ at most in their children."""
     children: Sequence[Any]
-    rebuild: Callable[[list[Any]], Any] | None
-    """Makes one from its children. None in a signature, where it would spoil the comparison."""
+    rebuild: Callable[[list[Any]], Any]
+    """Makes one from its children. A call's arguments have `list`, so that they can be equal."""
 
     def __str__(self) -> str:
         kind = self.kind.__name__ if isinstance(self.kind, type) else self.kind
@@ -143,6 +144,7 @@ Tree: TypeAlias = (
 )
 Builder: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Any]
 """Makes a Python value from the tensors that a call has built and the graph's outputs."""
+_item = operator.methodcaller("item")
 
 
 def leaves_of(tree: Tree) -> Iterator[Tree]:
@@ -159,20 +161,18 @@ def map_tree(tree: Tree, change: Callable[[Tree], Tree]) -> Tree:
     return change(tree)
 
 
-def builder(tree: Tree, as_number: Callable[[Any], Any] | None = None) -> Builder:
+def builder(tree: Tree, as_number: Callable[[Any], Any] = _item) -> Builder:
     """Walks the tree once, so that calls need not. `as_number` is used in place of `.item()`."""
     match tree:
         case TensorAt(position):
             return lambda tensors, outputs: tensors[position]
-        case NumberAt(position) if as_number is not None:
-            return lambda tensors, outputs: as_number(outputs[position])
         case NumberAt(position):
-            return lambda tensors, outputs: outputs[position].item()
+            return lambda tensors, outputs: as_number(outputs[position])
         case Constant(_, value):
             return lambda tensors, outputs: value
         case Copy(value):
             return lambda tensors, outputs: copy.copy(value)
-        case Container(_, children, rebuild) if rebuild is not None:
+        case Container(_, children, rebuild):
             parts = [builder(child, as_number) for child in children]
             return lambda tensors, outputs: rebuild([part(tensors, outputs) for part in parts])
     raise TypeError(f"{tree} can describe an argument, but cannot be built")

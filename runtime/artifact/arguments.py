@@ -46,9 +46,9 @@ class ArrayArguments:
         if type(value) is np.ndarray or not is_tensor(value):
             return from_array(value, dtype, name)
         self.wants_tensors = True
-        converted = from_tensor(value, dtype, name, position in self._state.differentiated)
+        converted = from_tensor(value, dtype, name, position in self._state.contents.differentiated)
         if not value.is_cpu:
-            self._state.tensors.require_reachable(value, name)
+            self._state.require_reachable(value, name)
         return converted
 
     def require_writable(self, position: int) -> None:

@@ -71,7 +71,7 @@ class LoadedProgram:
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         """Those of the step's optimizers. A number that is set here holds from the next call."""
-        return self.state.hyperparameters.groups
+        return self.state.param_groups
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given, repeated = self._flatten(args, kwargs)
@@ -139,7 +139,7 @@ class LoadedProgram:
             raise not_one_tensor(self.arguments[other.position], other)
         program = self._for_shapes([np.shape(value) for value in given])
         with call_lock:
-            return call_under_jax(program, given, self.state.tensors.read)
+            return call_under_jax(program, given, self.state.read)
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of the model's tensors: torch's if torch has been imported, and else NumPy's."""
@@ -148,7 +148,7 @@ class LoadedProgram:
         with call_lock:
             for weight in self.contents.state_dict.values():
                 if weight not in copies:
-                    array, order = self.state.tensors.read(weight.tensor), weight.order
+                    array, order = self.state.read(weight.tensor), weight.order
                     copies[weight] = copy(array.transpose(inverse_order(order)) if order else array)
         return {key: copies[weight] for key, weight in self.contents.state_dict.items()}
 
@@ -165,15 +165,15 @@ class LoadedProgram:
                 )
         shapes = [bind(x.metadata.shape, {**example, **sizes}) for x in first.tensors if x.per_call]
         with call_lock:
-            return stablehlo_text(self._for_shapes(shapes).graph, self.state.tensors.read)
+            return stablehlo_text(self._for_shapes(shapes).graph, self.state.read)
 
     def current_contents(self) -> tuple[Contents, Sequence[Code]]:
         """What a file of it would hold now, with code for the shapes that it has run."""
         seeds = self.state.seeds
         contents = dataclasses.replace(
             self.contents,
-            param_groups=self.state.hyperparameters.current(),
-            random_state=None if seeds is None else seeds.state(),
+            param_groups=self.state.checked_groups(),
+            random_state=None if seeds is None else seeds.words,
         )
         code = {(x.key, x.version): x for x in self._code}
         if self.variants.callers and (version := code_version(self.device.backend)) is not None:

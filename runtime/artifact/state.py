@@ -10,7 +10,8 @@ from typing import Any
 from ...ir.errors import DeviceError, GuardError
 from ...ir.program.environment import Run
 from ...ir.program.file_form.contents import Contents
-from ...ir.types import FLOAT64, Array, DType
+from ...ir.program.origins import Saved
+from ...ir.types import FLOAT64, Array
 from ..arrays import to_array
 from ..backend import Executable
 from ..call.checked import CheckedExecutable
@@ -20,19 +21,14 @@ from .conversion import to_tensor
 
 class SavedState:
     def __init__(self, contents: Contents, arrays: dict[str, Array], device: Device) -> None:
-        self.tensors, self.hyperparameters = Tensors(arrays, device), Hyperparameters(contents)
-        self.seeds = None if contents.random_state is None else Seeds(contents.random_state)
-        self.differentiated = contents.differentiated
-
-
-class Tensors:
-    """Arrays, or torch tensors for a device that runs on nothing else."""
-
-    def __init__(self, arrays: dict[str, Array], device: Device) -> None:
+        self.contents, self._device = contents, device
         self._held: dict[str, Any] = arrays
-        self._device = device
+        """Arrays, or torch tensors for a device that runs on nothing else."""
         self.moves = 0
         """How often a back end has moved the arrays. Code that was bound before is then stale."""
+        self.param_groups: Any = [copy.deepcopy(dict(group)) for group in contents.param_groups]
+        """The user's to change."""
+        self.seeds = None if contents.random_state is None else Seeds(contents.random_state)
 
     def read(self, name: str) -> Array:
         return to_array(self._held[name])
@@ -72,37 +68,13 @@ class Tensors:
         run = executable.bind([self._held[name] for name in names], [None] * len(names)).run
         return lambda arguments, numbers: run([to_tensor(x).to(place) for x in arguments], numbers)
 
-
-class Hyperparameters:
-    """`groups` is the user's to change. It is looked at again only when it has."""
-
-    def __init__(self, contents: Contents) -> None:
-        self._saved, self._places = contents.param_groups, contents.hyperparameters
-        self.groups: Any = [copy.deepcopy(dict(group)) for group in contents.param_groups]
-        self._seen: Any = None
-        self._values: dict[str, float] = {}
-
-    def values(self) -> dict[str, float]:
-        """The graph's hyperparameters by name. It is the same dict for as long as none changes."""
-        try:
-            if self.groups == self._seen:
-                return self._values
-        except (RuntimeError, ValueError):  # An array has no truth value. The check below names it.
-            pass
-        groups = self.current()
-        self._values = {
-            name: groups[group][key] if item is None else groups[group][key][item]
-            for name, (group, key, item) in self._places.items()
-        }
-        self._seen = groups
-        return self._values
-
-    def current(self) -> list[dict[str, Any]]:
-        """A copy of `groups` in plain numbers. Raises for a change that the graph cannot follow."""
-        if not isinstance(self.groups, list) or len(self.groups) != len(self._saved):
-            raise GuardError(f"param_groups has to stay a list of {len(self._saved)} groups.")
+    def checked_groups(self) -> list[dict[str, Any]]:
+        """A copy of `param_groups` in plain numbers. Raises if the graph cannot follow a change."""
+        groups, originals = self.param_groups, self.contents.param_groups
+        if not isinstance(groups, list) or len(groups) != len(originals):
+            raise GuardError(f"param_groups has to stay a list of {len(originals)} groups.")
         checked = []
-        for index, (saved, group) in enumerate(zip(self._saved, self.groups, strict=True)):
+        for index, (saved, group) in enumerate(zip(originals, groups, strict=True)):
             where = f"param_groups[{index}]"
             if not isinstance(group, dict) or group.keys() != saved.keys():
                 keys = (
@@ -116,6 +88,17 @@ class Hyperparameters:
                 {key: _like(old, group[key], f"{where}[{key!r}]") for key, old in saved.items()}
             )
         return checked
+
+    def hyperparameter(self, groups: list[dict[str, Any]], number: Saved) -> float:
+        group, key, item = self.contents.hyperparameters[number.name]
+        value = groups[group][key] if item is None else groups[group][key][item]
+        if number.dtype == FLOAT64:
+            return float(value)
+        if not (abs(value) < 2**63 and value == int(value)):
+            raise GuardError(
+                f"{number.name} is {value}, and the step was traced with a whole number."
+            )
+        return int(value)
 
 
 def _like(old: Any, new: Any, where: str) -> Any:
@@ -134,29 +117,15 @@ def _like(old: Any, new: Any, where: str) -> Any:
     return copy.deepcopy(old)
 
 
-def number_of(values: dict[str, float], name: str, dtype: DType) -> float:
-    value = values[name]
-    if dtype != FLOAT64 and not (abs(value) < 2**63 and value == int(value)):
-        raise GuardError(f"{name} is {value}, and the step was traced with a whole number.")
-    return float(value) if dtype == FLOAT64 else int(value)
-
-
 class Seeds:
     """Continues torch's generator from where it stood at saving, on Python's Mersenne Twister."""
 
     def __init__(self, words: Sequence[int]) -> None:
         self._generator = random.Random(0)
         self._generator.setstate((3, tuple(words), None))
-        self._before_next = tuple(words)
-        self.next = self._draw()
-        """For the next call. It stays until a call has succeeded."""
-
-    def _draw(self) -> int:
-        return (self._generator.getrandbits(32) << 32 | self._generator.getrandbits(32)) % 2**63
+        self.advance()
 
     def advance(self) -> None:
-        self._before_next = self._generator.getstate()[1]
-        self.next = self._draw()
-
-    def state(self) -> list[int]:
-        return list(self._before_next)
+        """Draws `next`, which stays until a call has succeeded. `words` is the state before it."""
+        self.words, draw = self._generator.getstate()[1], self._generator.getrandbits
+        self.next = (draw(32) << 32 | draw(32)) % 2**63

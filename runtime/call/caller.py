@@ -6,18 +6,21 @@ Every call pays for this code, so whatever can be decided once is decided in `__
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ...ir.graph import Role
+from ...ir.interpreter import Interpreter
 from ...ir.interrupts import Uninterrupted
 from ...ir.program.effects import Call
-from ...ir.program.environment import Environment
+from ...ir.program.environment import Environment, Transaction
 from ...ir.program.guards import MismatchError
 from ...ir.program.origins import Seed
 from ...ir.program.program import Program
 from ...ir.program.trees import builder
 from .checked import CheckedExecutable
-from .conditions import ConditionChecker
 
 _INTERRUPTIBLE = contextlib.nullcontext()
 
@@ -30,7 +33,7 @@ class Caller:
     ) -> None:
         self.program, self.executable, self.environment = program, executable, environment
         self._guards = [guard.violation for guard in environment.guards]
-        self._conditions = ConditionChecker(program) if program.conditions.graph.checks else None
+        self._conditions = _ConditionChecker(program) if program.conditions.graph.checks else None
         self._number_count = len(program.graph.inputs_of(Role.NUMBER))
         self._seed = next((i for i, x in enumerate(program.numbers) if isinstance(x, Seed)), None)
         self._result = builder(program.result)
@@ -44,19 +47,19 @@ class Caller:
             if (problem := violation(leaves)) is not None:
                 raise MismatchError(problem)
         with _INTERRUPTIBLE if self.environment.is_interruptible else Uninterrupted():
-            transaction = self.environment.begin(call)
+            transaction = self.environment.begin()
             try:
                 numbers = transaction.numbers()
                 if self._conditions is not None:
-                    self._conditions.require(numbers, transaction)
-                run, arguments = transaction.inputs()
+                    self._conditions.require(call, numbers, transaction)
+                run, arguments = transaction.inputs(call)
                 if self._seed is not None:
                     numbers[self._seed] = transaction.draw_seed()
                 outputs = run(arguments, numbers[: self._number_count])
             except BaseException:
                 transaction.roll_back()
                 raise
-            tensors = transaction.commit(outputs)
+            tensors = transaction.commit(call, outputs)
             result = self._result(tensors, outputs)
             if self._effects:
                 # All values are built first, so that one that fails leaves no effect half made.
@@ -64,3 +67,33 @@ class Caller:
                 for effect, value in built:
                     effect.apply(call, value)
         return result
+
+
+class _ConditionChecker:
+    """Checks the branches that Python took on hyperparameters and step counters."""
+
+    def __init__(self, program: Program) -> None:
+        graph, origins = program.conditions
+        self._checks, self._inputs = graph.checks, [entry.value for entry in graph.inputs]
+        self._evaluate = Interpreter(self._inputs, graph.roots)
+        positions: dict[Any, int] = {origin: i for i, origin in enumerate(program.numbers)}
+        self._places: list[Any] = [positions.get(origin, origin) for origin in origins]
+        """A position among the numbers, or the origin of a tensor."""
+        self._last_passed: list[Any] | None = None
+
+    def require(self, call: Call, numbers: Sequence[float], transaction: Transaction) -> None:
+        values = [
+            numbers[place] if type(place) is int else transaction.read(call, place).tolist()
+            for place in self._places
+        ]
+        if values == self._last_passed:
+            return
+        arrays = [
+            np.array(value, x.dtype).reshape(x.shape) if x.shape else x.dtype.type(value)
+            for x, value in zip(self._inputs, values, strict=True)
+        ]
+        for check, passed in zip(self._checks, self._evaluate(arrays), strict=True):
+            if not passed:
+                where = f" (decided under {check.source})" if check.source else ""
+                raise MismatchError(check.message + where)
+        self._last_passed = values
