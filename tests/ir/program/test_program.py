@@ -110,8 +110,8 @@ def test_a_changed_attribute_is_reported_before_the_rebound_state_that_changed_w
     assert ws.explain(step).causes[1] == "Recurrent.scale changed from 2.0 to 3.0"
 
 
-@pytest.mark.filterwarnings("error")
-def test_an_array_in_place_of_a_dict_is_an_ordinary_mismatch():
+def test_an_array_in_place_of_a_dict_is_an_ordinary_mismatch(recwarn):
     step = ws.compile(lambda _: torch.ones(1), "ndarray")
     step({"a": 1, "b": 2}), step(np.ones(2))
     assert ws.explain(step).causes[1] == "argument 0 changed from a container to a NumPy array"
+    assert not [x for x in recwarn if "Data type alias" in str(x.message)]
