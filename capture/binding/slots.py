@@ -36,11 +36,21 @@ def contents(container: Any) -> dict[Any, Any]:
         with contextlib.suppress(ValueError):  # The variable is unset.
             return {_CELL: container.cell_contents}
         return {}
+    return _slot_values(container)
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """What an object stores in its `__dict__` and its `__slots__`."""
+    return {**getattr(value, "__dict__", {}), **_slot_values(value)}
+
+
+def _slot_values(value: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    for name, member in (item for cls in type(container).__mro__ for item in vars(cls).items()):
+    tables = (vars(cls) for cls in type(value).__mro__ if "__slots__" in vars(cls))
+    for name, member in (item for table in tables for item in table.items()):
         if isinstance(member, MemberDescriptorType):
             with contextlib.suppress(AttributeError):
-                found.setdefault(name, member.__get__(container))
+                found.setdefault(name, member.__get__(value))
     return found
 
 

@@ -30,7 +30,7 @@ from ...ir.program.trees import (
 from .. import internals
 from ..context import StandIn, outside_scope
 from ..frames import user_source
-from .slots import contents
+from .slots import attributes, contents
 
 _BY_VALUE = (
     *(type(None), int, str, bytes, range, slice, frozenset, enum.Enum, pathlib.PurePath),
@@ -65,14 +65,14 @@ def _is_batch(value: Any) -> bool:
 
 
 def split_object(value: Any) -> Container:
-    """Opens any object by its attributes, and by its items if it is a dict or a list."""
+    """Opens any object by its attributes, and by its items if it is a dict, a list or a set."""
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    names = tuple(dict.fromkeys([*(x.name for x in fields), *getattr(value, "__dict__", ())]))
+    names = tuple(dict.fromkeys([*(x.name for x in fields), *attributes(value)]))
     children = [getattr(value, name, None) for name in names]
-    base = builtin_base(value) if isinstance(value, dict | list) else None
+    base = builtin_base(value) if isinstance(value, dict | list | set) else None
     if base is not None:
         stored = contents(value)
-        children.append([*stored.values()] if base is list else stored)
+        children.append(stored if isinstance(value, dict) else [*stored.values()])
     cls = type(value)
     native: Any = (
         types.SimpleNamespace if isinstance(value, types.SimpleNamespace) else base or object
@@ -82,8 +82,8 @@ def split_object(value: Any) -> Container:
         fresh = native.__new__(cls)
         for name, item in zip(names, items, strict=False):
             object.__setattr__(fresh, name, item)
-        if base is list:
-            list.extend(fresh, items[-1])
+        if base in (list, set):
+            native.__init__(fresh, items[-1])
         elif base is not None:
             for key, item in items[-1].items():
                 base.__setitem__(fresh, key, item)

@@ -6,6 +6,7 @@ import argparse
 import collections
 import dis
 import functools
+import gc
 import queue
 import sys
 import types
@@ -19,7 +20,7 @@ from torch.optim import Optimizer
 
 from ...ir.program.guards import length_of
 from ...ir.program.origins import MISSING, Slot, builtin_base
-from ..binding.slots import contents
+from ..binding.slots import attributes, contents
 from ..context import active
 from ..frames import Owner, owner_of
 from ..internals import MODULE_TABLES
@@ -249,10 +250,10 @@ class ObjectWatcher:
 
     def _enter_optimizer(self, optimizer: Optimizer, context: _Context) -> None:
         """Watches what its groups and state refer to. `TrackedOptimizer` follows those tables."""
-        attributes = vars(optimizer)
-        groups, states = attributes.get("param_groups", ()), attributes.get("state", {}).values()
+        fields = vars(optimizer)
+        groups, states = fields.get("param_groups", ()), fields.get("state", {}).values()
         self._link(optimizer, (p for group in groups for p in group["params"]), context)
-        held = [x for name, x in attributes.items() if name not in _OPTIMIZER_TABLES]
+        held = [x for name, x in fields.items() if name not in _OPTIMIZER_TABLES]
         held += (x for state in states if isinstance(state, dict) for x in stored_items(state))
         self._link(optimizer, [x for x in held if not isinstance(x, Tensor)], context)
         self._link(optimizer, [type(optimizer)], context)
@@ -284,8 +285,8 @@ class ObjectWatcher:
         self._link(value, [cls], context)
         if hasattr(cls, "__slots__"):
             self._add_table(value, context, value)
-        if isinstance(attributes := getattr(value, "__dict__", None), dict):
-            self._add_table(attributes, context, value)
+        if isinstance(fields := getattr(value, "__dict__", None), dict):
+            self._add_table(fields, context, value)
 
     def changes(self, skipped: Container[int] = ()) -> list[tuple[Table, Any, Any]]:
         """(table, key, new value) for each write so far, except to containers with these ids."""
@@ -315,7 +316,17 @@ class ObjectWatcher:
             return True  # A flag such as `is_first`, which sends the next call down another branch.
         if holds_tensor(old) and not isinstance(table.container, collections.deque | set):
             return True
-        return any(True for _ in self.captured_within(new))
+        holds_captured = any(True for _ in self.captured_within(new))
+        return holds_captured or self.hides_state(table, key, old, new)
+
+    def hides_state(self, table: Table, key: Any, old: Any, new: Any) -> bool:
+        """Whether the next call may read a tensor that this one has left somewhere in `new`."""
+        use = self.modules.get(id(table.holder))
+        return (
+            (use is None or key in use.read)
+            and any(isinstance(x, CapturedTensor) for x in _reachable_tensors(new, self.seen))
+            and any(True for _ in _reachable_tensors(old))
+        )
 
     def captured_within(self, value: Any) -> Iterator[Any]:
         """The captured tensors and numbers in `value` and in the new objects that it holds."""
@@ -326,10 +337,11 @@ class ObjectWatcher:
                 yield item
             elif id(item) in visited or id(item) in self.seen or isinstance(item, _OPAQUE):
                 continue
-            elif isinstance(item, (*_CONTAINERS, tuple)):
+            elif isinstance(item, tuple):
                 pending += stored_items(item)
             else:
-                pending += getattr(item, "__dict__", {}).values()
+                pending += stored_items(item) if isinstance(item, _CONTAINERS) else ()
+                pending += attributes(item).values()
             visited.add(id(item))
 
 
@@ -346,6 +358,23 @@ def holds_tensor(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return any(map(holds_tensor, stored_items(value)))
     return isinstance(value, Tensor)
+
+
+def _reachable_tensors(value: Any, skipped: Container[int] = ()) -> Iterator[Tensor]:
+    """Also finds those in closures, partials and other objects that no call could build again."""
+    pending, visited = [value], set()
+    while pending:
+        item = pending.pop()
+        if id(item) in visited or id(item) in skipped:
+            continue
+        visited.add(id(item))
+        cls = type(item)  # `isinstance` would ask a proxy for its `__class__`.
+        if issubclass(cls, Tensor):
+            yield item
+        elif cls is types.FunctionType:
+            pending += (item.__closure__, item.__defaults__, item.__kwdefaults__)
+        elif not issubclass(cls, _OPAQUE):
+            pending += gc.get_referents(item)
 
 
 def _label(table: Table, key: Any) -> str:

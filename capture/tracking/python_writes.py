@@ -99,6 +99,13 @@ class PythonWrites:
                 "for a lazy module, run one eager forward pass first.",
                 user_source(),
             )
+        if not captured and self._watcher.hides_state(table, key, old, new):
+            raise PythonWriteError(
+                f"the step keeps a tensor for its next call inside {slot.label}, a "
+                f"{type(new).__name__}, which later calls could not build again. Keep the tensor "
+                "in an attribute, a list or a dict.",
+                user_source(),
+            )
         is_list = isinstance(table.container, list)
         resized = is_list and length_of(table.container) != len(table.before)
         carried = holds_tensor(old) and not isinstance(table.container, deque | set)

@@ -1,12 +1,16 @@
 """Capture and its guards read what a container stores, and run none of a subclass's own readers."""
 
 import collections
+import dataclasses
+import functools
+import types
 
 import pytest
 import torch
 
 import wholestep as ws
 from support import assert_close
+from wholestep.errors import PythonWriteError
 
 
 def unreadable(base, *items):
@@ -122,3 +126,75 @@ def test_a_module_is_never_asked_for_its_truth():
 
     layer = Layer(2, 2).requires_grad_(False)
     assert ws.verify(lambda x: layer(x), torch.ones(2), device="ndarray").ok
+
+
+class Slots:
+    __slots__ = ("total", "unset")
+
+    def __init__(self, total):
+        self.total = total
+
+
+class SlotsAndDict(Slots):
+    def __init__(self, total):
+        self.total, self.name = total, "sum"
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Record:
+    total: torch.Tensor
+
+
+class NotedList(list):
+    def __init__(self, total):
+        self.total = total
+
+
+class Summing(torch.nn.Module):
+    """Wraps its running total in a new object on every call."""
+
+    def __init__(self, wrap, unwrap):
+        super().__init__()
+        self.wrap, self.unwrap, self.held = wrap, unwrap, wrap(torch.zeros(2))
+
+    def forward(self, x):
+        self.held = self.wrap(self.unwrap(self.held) + x)
+        return self.held
+
+
+def any_item(items):
+    return next(iter(items))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        *((cls, lambda held: held.total) for cls in (Slots, SlotsAndDict, Record, NotedList)),
+        (lambda total: {total}, any_item),
+    ],
+)
+def test_state_advances_in_an_object_that_each_call_makes(wrap, unwrap):
+    model = Summing(wrap, unwrap)
+    compiled = ws.compile(model, "ndarray")
+    totals = [unwrap(compiled(torch.full((2,), value))) for value in (1.0, 2.0, 3.0)]
+    assert [total.tolist() for total in totals] == [[1, 1], [3, 3], [6, 6]]
+    assert unwrap(model.held).tolist() == [6, 6]
+    assert ws.explain(compiled).captures >= 1
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda total: lambda: total, lambda held: held()),
+        (lambda total: functools.partial(torch.clone, total), lambda held: held()),
+        (lambda total: total.clone, lambda held: held()),
+        (lambda total: frozenset([total]), any_item),
+        (lambda total: {total: "key"}, any_item),
+        (lambda total: types.MappingProxyType({"total": total}), lambda held: held["total"]),
+    ],
+)
+def test_state_in_an_object_that_no_call_could_make_is_refused(wrap, unwrap):
+    model = Summing(wrap, unwrap)
+    with pytest.raises(PythonWriteError, match=r"for its next call inside .*held"):
+        ws.compile(model, "ndarray")(torch.ones(2))
+    assert unwrap(model.held).tolist() == [0, 0]
