@@ -146,7 +146,7 @@ class _RecordingExecutable(Executable, BoundExecutable):
             *map(state_tensor, *self._state),
             *map(number_tensor, numbers, types),
         ]
-        given = dict(zip((x for role in Role for x in graph.inputs_of(role)), tensors, strict=True))
+        given = dict(zip(graph.call_inputs(), tensors, strict=True))
         copies = [
             given[x.value].detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
             for x in graph.inputs

@@ -59,8 +59,7 @@ class Kernel:
 
     The dispatch mode lies below autograd, which is too late for an op whose C++ definition or
     gradient formula reads tensor data. A capturing thread calls `replacement(original, *arguments)`
-    instead, which may return NotImplemented to pass the call on. An in-place op may share its
-    pure form's replacement, whose result is then stored in the first argument.
+    instead, which may return NotImplemented to pass the call on.
     """
 
     ops: Sequence[Op]

@@ -8,7 +8,7 @@ from ...ir import ops
 from ...ir.types import TensorType
 from ...ir.value import Value
 from ..context import current
-from .operands import Operand, promoted, wide
+from .operands import Operand, promoted
 from .table import WithWrites, aten, promoting, rule
 
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -36,7 +36,7 @@ def tanh_backward(grad: Value, y: Value) -> Value:
 
 @rule(aten.silu)
 def silu(out: TensorType, x: Value) -> Value:
-    return wide(x) * ops.sigmoid(wide(x))
+    return ops.widen(x) * ops.sigmoid(ops.widen(x))
 
 
 @promoting(aten.silu_backward)
@@ -54,7 +54,7 @@ def _gelu_gate(x: Value, approximate: str) -> Value:
 
 @rule(aten.gelu)
 def gelu(out: TensorType, x: Value, approximate: str) -> Value:
-    return 0.5 * wide(x) * (1 + _gelu_gate(wide(x), approximate))
+    return 0.5 * ops.widen(x) * (1 + _gelu_gate(ops.widen(x), approximate))
 
 
 @rule(aten.gelu_backward)
@@ -82,4 +82,4 @@ def random_leaky_relu(
         return ops.select(x > 0, x, x * ((low + high) / 2))
     draw = ops.unit_interval(current().randomness.bits(x.shape), x.dtype)
     slope = ops.cast(ops.select(x <= 0, low + draw * (high - low), 1), noise.dtype)
-    return WithWrites(x * wide(slope), {1: slope})
+    return WithWrites(x * ops.widen(slope), {1: slope})

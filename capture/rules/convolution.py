@@ -11,7 +11,7 @@ from ...ir.types import TensorType
 from ...ir.value import Value
 from ..shapes.meta import Meta
 from .layouts import channels_last_like
-from .operands import per_axis, wide
+from .operands import per_axis
 from .table import aten, equivalent, rule
 
 
@@ -72,7 +72,7 @@ def convolution_backward(
     else:
         x_grad = ops.conv_input_grad(grad, weight, x.shape, window, groups)
         weight_grad = ops.conv_weight_grad(grad, x, weight.shape, window, groups)
-    grads = x_grad, weight_grad, ops.reduce_sum(wide(grad), (0, *range(2, grad.ndim)))
+    grads = x_grad, weight_grad, ops.reduce_sum(ops.widen(grad), (0, *range(2, grad.ndim)))
     return [value if needed else None for value, needed in zip(grads, wanted, strict=True)]
 
 

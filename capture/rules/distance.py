@@ -10,7 +10,6 @@ import numpy as np
 from ...ir import ops
 from ...ir.types import INT64, TensorType
 from ...ir.value import Value
-from .operands import wide
 from .table import aten, rule
 
 
@@ -28,7 +27,7 @@ def _norms(difference: Value, p: float) -> Value:
 
 
 def _norms_backward(grad: Value, difference: Value, norms: Value, p: float) -> Value:
-    grad, norms = ops.unsqueeze(wide(grad), -1), ops.unsqueeze(wide(norms), -1)
+    grad, norms = ops.unsqueeze(ops.widen(grad), -1), ops.unsqueeze(ops.widen(norms), -1)
     if p == 0:
         return ops.full_like(difference, 0)
     if p == 2:
@@ -43,7 +42,7 @@ def _norms_backward(grad: Value, difference: Value, norms: Value, p: float) -> V
 
 
 def _all_differences(a: Value, b: Value) -> Value:
-    return ops.unsqueeze(wide(a), -2) - ops.unsqueeze(wide(b), -3)
+    return ops.unsqueeze(ops.widen(a), -2) - ops.unsqueeze(ops.widen(b), -3)
 
 
 @rule(aten._cdist_forward)
@@ -63,7 +62,11 @@ def cdist_backward(
 def _pairs(x: Value) -> tuple[Value, Value, Value]:
     """The two rows of each pair, and their difference."""
     first, second = (ops.constant(rows, INT64) for rows in np.triu_indices(x.shape[0], 1))
-    return first, second, ops.gather(wide(x), [first], [0]) - ops.gather(wide(x), [second], [0])
+    return (
+        first,
+        second,
+        ops.gather(ops.widen(x), [first], [0]) - ops.gather(ops.widen(x), [second], [0]),
+    )
 
 
 @rule(aten._pdist_forward)
@@ -75,5 +78,5 @@ def pdist(out: TensorType, x: Value, p: float) -> Value:
 def pdist_backward(out: TensorType, grad: Value, x: Value, p: float, norms: Value) -> Value:
     first, second, difference = _pairs(x)
     shares = _norms_backward(grad, difference, norms, p)
-    total = ops.scatter(ops.full_like(wide(x), 0), shares, [first], [0], "add")
+    total = ops.scatter(ops.full_like(ops.widen(x), 0), shares, [first], [0], "add")
     return ops.scatter(total, -shares, [second], [0], "add")

@@ -8,7 +8,7 @@ from ...ir import ops
 from ...ir.types import BOOL, INT32, TensorType, is_complex, is_float, is_integer
 from ...ir.value import Value
 from ..scalars.numbers import Number
-from .operands import Operand, as_value, loop, promoted, require_at_run_time, wide
+from .operands import Operand, as_value, loop, promoted, require_at_run_time
 from .table import aten, promoting, rule
 
 _SAME_NAME = (
@@ -24,7 +24,7 @@ promoting(aten.bitwise_right_shift, aten.__rshift__)(ops.shift_right)
 
 
 def _rounding(build: Callable[[Value], Value]) -> Callable[..., Value]:
-    return lambda out, x: build(wide(x)) if is_float(x.dtype) else x
+    return lambda out, x: build(ops.widen(x)) if is_float(x.dtype) else x
 
 
 rule(aten.floor)(_rounding(ops.floor))

@@ -13,7 +13,7 @@ from ...ir.errors import UnsupportedOpError
 from ...ir.types import INT64, TensorType
 from ...ir.value import Value
 from ..frames import user_source
-from .operands import checked_index, require_at_run_time, wide
+from .operands import checked_index, require_at_run_time
 from .table import aten, equivalent, rule
 
 SUM, MEAN, MAX = range(3)
@@ -83,9 +83,9 @@ def embedding_bag(
     _check_offsets(offsets, indices.size)
     bags = _Bags(indices, offsets, out[0].shape[0], padding_idx)
     checked = checked_index(indices, weight.shape[0], "an embedding_bag index")
-    rows = wide(ops.gather(weight, [checked], [0]))
+    rows = ops.widen(ops.gather(weight, [checked], [0]))
     if scales is not None:
-        rows = rows * ops.unsqueeze(wide(scales), 1)
+        rows = rows * ops.unsqueeze(ops.widen(scales), 1)
     if mode == MAX:
         result, chosen = _maxima(bags, rows)
     else:
@@ -108,14 +108,14 @@ def embedding_bag_backward(
         raise UnsupportedOpError(
             "a sparse gradient cannot be captured. Pass sparse=False.", user_source()
         )
-    bags, grad = _Bags(indices, offsets, grad.shape[0], padding_idx), wide(grad)
+    bags, grad = _Bags(indices, offsets, grad.shape[0], padding_idx), ops.widen(grad)
     total = ops.full(out.shape, 0, grad.dtype)
     if mode == MAX:
         grad = ops.select(ops.unsqueeze(bags.sizes, 1) > 0, grad, 0)
         return ops.put_along(total, grad, ops.cast(chosen, INT64), 0, "add")
     shares = bags.spread(bags.averaged(grad) if mode == MEAN else grad)
     if scales is not None:
-        shares = shares * ops.unsqueeze(wide(scales), 1)
+        shares = shares * ops.unsqueeze(ops.widen(scales), 1)
     total = ops.scatter(total, bags.masked(shares), [bags.rows], [0], "add")
     if by_frequency:
         counts = ops.full(out.shape[:1], 0, grad.dtype)
@@ -129,8 +129,8 @@ def scales_backward(
     out: TensorType, grad: Value, weight: Value, indices: Value, offsets: Value, *arguments: Any
 ) -> Value:
     bags = _Bags(indices, offsets, grad.shape[0], arguments[-1])
-    rows = wide(ops.gather(weight, [bags.rows], [0]))
-    return bags.masked(ops.reduce_sum(bags.spread(wide(grad)) * rows, [1]))
+    rows = ops.widen(ops.gather(weight, [bags.rows], [0]))
+    return bags.masked(ops.reduce_sum(bags.spread(ops.widen(grad)) * rows, [1]))
 
 
 @equivalent(aten.embedding_renorm_)

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.types import FLOAT64, INT64, TensorType, is_complex, is_float
 from ...ir.value import Value
-from .operands import as_value, promoted, wide
+from .operands import as_value, promoted
 from .table import aten, equivalent, promoting, rule
 
 _FRACTION_BITS, _EXPONENT_OF_HALF = 52, 1022
@@ -77,7 +77,7 @@ def round_to_decimals(out: TensorType, x: Value, decimals: int) -> Value:
         if decimals:
             raise NotImplementedError(f'"round" with decimals is not implemented for {x.dtype}')
         return x
-    x, scale = wide(x), 10.0 ** abs(decimals)
+    x, scale = ops.widen(x), 10.0 ** abs(decimals)
     if decimals < 0:
         return ops.round_even(x / scale) * scale
     return ops.round_even(x * scale) / scale

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from ...ir import ops
 from ...ir.types import INT64, TensorType
 from ...ir.value import Value
-from .operands import wide
 from .table import aten, rule
 
 LINEAR, NEAREST, CUBIC = range(3)
@@ -81,7 +80,7 @@ def _corners(x: Value, grid: Value, *settings: Any) -> Iterator[tuple[_Tap, ...]
     if x.dtype != grid.dtype:
         raise RuntimeError(f"grid_sample needs one dtype, but got {x.dtype} and {grid.dtype}")
     along = [
-        _taps(ops.slice_at(wide(grid), -1, i), size, *settings[:3])
+        _taps(ops.slice_at(ops.widen(grid), -1, i), size, *settings[:3])
         for i, size in enumerate(x.shape[:1:-1])
     ]
     return itertools.product(*along[::-1])
@@ -99,7 +98,7 @@ def _if_inside(corner: tuple[_Tap, ...], values: Value) -> Value:
 
 def _read(x: Value, corner: tuple[_Tap, ...]) -> Value:
     """The pixels at one corner, with the channels last, and 0 outside the image."""
-    return _if_inside(corner, ops.gather(wide(x), *_address(corner)))
+    return _if_inside(corner, ops.gather(ops.widen(x), *_address(corner)))
 
 
 def _product(factors: Iterable[Value]) -> Value:
@@ -119,8 +118,8 @@ def grid_sample(out: TensorType, x: Value, grid: Value, *settings: Any) -> Value
 def grid_sample_backward(
     out: list[TensorType], grad: Value, x: Value, grid: Value, *settings: Any
 ) -> tuple[Value, Value]:
-    grad = ops.move_axis(wide(grad), 1, -1)
-    x_grad, grid_grad = ops.full_like(wide(x), 0), ops.full_like(wide(grid), 0)
+    grad = ops.move_axis(ops.widen(grad), 1, -1)
+    x_grad, grid_grad = ops.full_like(ops.widen(x), 0), ops.full_like(ops.widen(grid), 0)
     for corner in _corners(x, grid, *settings):
         share = _if_inside(corner, grad * _product(tap.weight for tap in corner))
         x_grad = ops.scatter(x_grad, share, *_address(corner), "add")

@@ -11,7 +11,7 @@ from ...ir.errors import DataDependentShapeError, UnsupportedOpError
 from ...ir.types import BOOL, INT64, UINT8, TensorType, extremes, is_integer, widened
 from ...ir.value import Value
 from ..frames import user_source
-from .operands import Operand, as_value, at_least_1d, checked_index, require_at_run_time, wide
+from .operands import Operand, as_value, at_least_1d, checked_index, require_at_run_time
 from .table import aten, equivalent, rule
 
 
@@ -24,7 +24,7 @@ def embedding(out: TensorType, weight: Value, indices: Value, *_: Any) -> Value:
 def embedding_backward(
     out: TensorType, grad: Value, indices: Value, rows: int, padding_idx: int, by_frequency: bool
 ) -> Value:
-    grad, indices = wide(grad), ops.cast(indices, INT64)
+    grad, indices = ops.widen(grad), ops.cast(indices, INT64)
     if by_frequency:
         one = ops.constant(1, grad.dtype)
         counts = ops.scatter(ops.full((rows,), 0, grad.dtype), one, [indices], [0], "add")
@@ -66,8 +66,8 @@ def index_add(
 ) -> Value:
     if x.dtype == BOOL:
         return _index_update("index_add", x, dim, index, source & as_value(alpha, BOOL), "max")
-    scaled = wide(source) * as_value(alpha, widened(x.dtype))
-    return _index_update("index_add", wide(x), dim, index, scaled, "add")
+    scaled = ops.widen(source) * as_value(alpha, widened(x.dtype))
+    return _index_update("index_add", ops.widen(x), dim, index, scaled, "add")
 
 
 @rule(aten.index_copy.default)
@@ -93,7 +93,7 @@ def scatter(
     if updates.ndim:
         updates = ops.slice_region(updates, ops.whole_region(index.shape))
     combine = _combining(x, "mul" if reduce == "multiply" else reduce)
-    result = ops.put_along(wide(at_least_1d(x)), wide(updates), index, dim, combine)
+    result = ops.put_along(ops.widen(at_least_1d(x)), ops.widen(updates), index, dim, combine)
     return ops.reshape(result, x.shape)
 
 
@@ -116,7 +116,7 @@ def _reduce_into(
     combine = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}.get(reduce)
     if combine is None:
         raise RuntimeError(f"reduce must be sum, prod, mean, amax or amin, but got {reduce}")
-    x, source, combine = wide(x), wide(source), _combining(x, combine)
+    x, source, combine = ops.widen(x), ops.widen(source), _combining(x, combine)
     if not include_self:
         neutral = {"add": 0, "mul": 1}.get(combine)
         start = extremes(x.dtype)[combine == "min"] if neutral is None else neutral
@@ -160,7 +160,7 @@ def put(out: TensorType, x: Value, index: Value, source: Value, accumulate: bool
     if source.dtype != x.dtype or source.size != index.size:
         raise RuntimeError("put expects a source of the tensor's dtype, with one element per index")
     index = _flat_index(x, ops.flatten(index), "put")
-    target, updates = wide(ops.flatten(x)), wide(ops.flatten(source))
+    target, updates = ops.widen(ops.flatten(x)), ops.widen(ops.flatten(source))
     combine = _combining(x, "add" if accumulate else "set")
     return ops.reshape(ops.scatter(target, updates, [index], [0], combine), x.shape)
 
@@ -234,7 +234,9 @@ def index_put(
     updates = ops.transpose(values, ops.inverse_order(found.order))
     if not accumulate:
         return ops.scatter(x, updates, found.indices, found.axes)
-    return ops.scatter(wide(x), wide(updates), found.indices, found.axes, _combining(x, "add"))
+    return ops.scatter(
+        ops.widen(x), ops.widen(updates), found.indices, found.axes, _combining(x, "add")
+    )
 
 
 def _masked_put(x: Value, indices: list[Value | None], values: Value, accumulate: bool) -> Value:

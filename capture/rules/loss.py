@@ -11,7 +11,7 @@ from ...ir import ops
 from ...ir.types import INT64, TensorType
 from ...ir.value import Value
 from .. import internals
-from .operands import Operand, as_value, checked_index, require_at_run_time, wide
+from .operands import Operand, as_value, checked_index, require_at_run_time
 from .table import FAMILIES, aten, equivalent, rule, self_typed
 
 NONE, MEAN, SUM = range(3)
@@ -33,7 +33,7 @@ def _class_weights(
     target = ops.select(counted, target, 0)
     if weight is None:
         return target, ops.cast(counted, x.dtype)
-    return target, ops.select(counted, ops.gather(wide(weight), [target], [0]), 0)
+    return target, ops.select(counted, ops.gather(ops.widen(weight), [target], [0]), 0)
 
 
 @equivalent(aten.nll_loss_forward, aten.nll_loss2d_forward)
@@ -53,7 +53,7 @@ def nll_loss(
     reduction: int,
     ignored: int,
 ) -> tuple[Value, Value]:
-    x, axis = wide(x), min(x.ndim - 1, 1)
+    x, axis = ops.widen(x), min(x.ndim - 1, 1)
     target = ops.reshape(target, x.shape[:axis] + x.shape[axis + 1 :])
     classes, weights = _class_weights(x, target, weight, ignored)
     classes = checked_index(classes, x.shape[axis], "a class label")
@@ -79,8 +79,8 @@ def nll_loss_backward(
 ) -> Value:
     axis = min(x.ndim - 1, 1)
     target = ops.cast(ops.reshape(target, x.shape[:axis] + x.shape[axis + 1 :]), INT64)
-    classes, weights = _class_weights(wide(x), target, weight, ignored)
-    grad = wide(grad) / wide(total_weight) if reduction == MEAN else wide(grad)
+    classes, weights = _class_weights(ops.widen(x), target, weight, ignored)
+    grad = ops.widen(grad) / ops.widen(total_weight) if reduction == MEAN else ops.widen(grad)
     rows = ops.select(ops.ne(target, ignored), -(weights * grad), 0)
     chosen = ops.eq(ops.positions(x.shape, axis), ops.unsqueeze(classes, axis))
     return ops.select(chosen, ops.unsqueeze(ops.reshape(rows, target.shape), axis), 0)
@@ -88,7 +88,7 @@ def nll_loss_backward(
 
 @rule(aten.mse_loss)
 def mse_loss(out: TensorType, x: Value, target: Value, reduction: int) -> Value:
-    error = wide(ops.cast(x, out.dtype)) - wide(ops.cast(target, out.dtype))
+    error = ops.widen(ops.cast(x, out.dtype)) - ops.widen(ops.cast(target, out.dtype))
     return _reduced(error * error, reduction)
 
 
@@ -98,7 +98,7 @@ def binary_cross_entropy(
 ) -> Value:
     if x.dtype != target.dtype:
         raise RuntimeError(f"Found dtype {target.dtype} but expected {x.dtype}")
-    x, target = wide(x), ops.reshape(wide(target), x.shape)
+    x, target = ops.widen(x), ops.reshape(ops.widen(target), x.shape)
     for name, value in (("input", x), ("target", target)):
         message = f"all elements of {name} should be between 0 and 1"
         require_at_run_time((value >= 0) & (value <= 1), message)
@@ -108,13 +108,13 @@ def binary_cross_entropy(
 
 
 def _rows(x: Value) -> Value:
-    return ops.reshape(wide(x), x.shape if x.ndim == 2 else (1, x.size))
+    return ops.reshape(ops.widen(x), x.shape if x.ndim == 2 else (1, x.size))
 
 
 def _row_grads(grad: Value, rows: Value, reduction: int) -> Value:
     """The gradient for one term of a loss that averages over each row."""
     terms = rows.size if reduction == MEAN else rows.shape[1]
-    return ops.reshape(wide(grad), (grad.size, 1)) / terms
+    return ops.reshape(ops.widen(grad), (grad.size, 1)) / terms
 
 
 def _margins(
@@ -124,7 +124,7 @@ def _margins(
     label = checked_index(ops.reshape(target, (rows.shape[0], 1)), rows.shape[1], "a class label")
     is_true = ops.eq(ops.positions(rows.shape, 1), label)
     excess = as_value(margin, rows.dtype) - ops.take_along(rows, label, 1) + rows
-    factor = 1 if weight is None else ops.gather(wide(weight), [label], [0])
+    factor = 1 if weight is None else ops.gather(ops.widen(weight), [label], [0])
     return ops.select((excess > 0) & ~is_true, excess, 0), is_true, factor
 
 

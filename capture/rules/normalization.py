@@ -12,18 +12,18 @@ from ...ir import ops
 from ...ir.types import TensorType
 from ...ir.value import Value
 from .layouts import channels_last_like
-from .operands import at_least_1d, wide
+from .operands import at_least_1d
 from .table import WithWrites, aten, equivalent, rule
 
 
 @rule(aten._softmax)
 def softmax(out: TensorType, x: Value, dim: int, *_: Any) -> Value:
-    return ops.reshape(ops.softmax(wide(at_least_1d(x)), dim), out.shape)
+    return ops.reshape(ops.softmax(ops.widen(at_least_1d(x)), dim), out.shape)
 
 
 @rule(aten._log_softmax)
 def log_softmax(out: TensorType, x: Value, dim: int, *_: Any) -> Value:
-    return ops.reshape(ops.log_softmax(wide(at_least_1d(x)), dim), out.shape)
+    return ops.reshape(ops.log_softmax(ops.widen(at_least_1d(x)), dim), out.shape)
 
 
 @rule(aten._safe_softmax)
@@ -35,13 +35,13 @@ def safe_softmax(out: TensorType, x: Value, dim: int, *_: Any) -> Value:
 
 @rule(aten._softmax_backward_data)
 def softmax_backward(out: TensorType, grad: Value, y: Value, dim: int, *_: Any) -> Value:
-    grad, y = wide(grad), wide(y)
+    grad, y = ops.widen(grad), ops.widen(y)
     return y * (grad - ops.reduce_sum(grad * y, [dim] if y.ndim else [], keep=True))
 
 
 @rule(aten._log_softmax_backward_data)
 def log_softmax_backward(out: TensorType, grad: Value, y: Value, dim: int, *_: Any) -> Value:
-    grad, y = wide(grad), wide(y)
+    grad, y = ops.widen(grad), ops.widen(y)
     return grad - ops.exp(y) * ops.reduce_sum(grad, [dim] if y.ndim else [], keep=True)
 
 
@@ -70,9 +70,9 @@ def layer_norm(
     bias: Value | None,
     eps: float,
 ) -> tuple[Value, ...]:
-    mean, variance = ops.moments(wide(x), range(x.ndim - len(shape), x.ndim))
+    mean, variance = ops.moments(ops.widen(x), range(x.ndim - len(shape), x.ndim))
     scale = ops.rsqrt(variance + eps)
-    return _affine((wide(x) - mean) * scale, weight, bias), mean, scale
+    return _affine((ops.widen(x) - mean) * scale, weight, bias), mean, scale
 
 
 @rule(aten.native_layer_norm_backward)
@@ -87,8 +87,8 @@ def layer_norm_backward(
     *_: Any,
 ) -> tuple[Value, ...]:
     outer, inner = range(x.ndim - len(shape)), range(x.ndim - len(shape), x.ndim)
-    grad, scale = wide(grad), wide(scale)
-    normalized = (wide(x) - wide(mean)) * scale
+    grad, scale = ops.widen(grad), ops.widen(scale)
+    normalized = (ops.widen(x) - ops.widen(mean)) * scale
     x_grad = ops.normalize_grad(_affine(grad, weight, None), normalized, inner) * scale
     return x_grad, ops.reduce_sum(grad * normalized, outer), ops.reduce_sum(grad, outer)
 
@@ -109,7 +109,7 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> WithWrites:
-    x, writes = wide(x), {}
+    x, writes = ops.widen(x), {}
     weight, bias, mean, variance = _per_channel(x, weight, bias, running_mean, running_var)
     if training:
         old = mean, variance
@@ -169,7 +169,7 @@ def batch_norm_backward(
     eps: float,
     *_: Any,
 ) -> tuple[Value, ...]:
-    grad, x, axes = wide(grad), wide(x), (0, *range(2, x.ndim))
+    grad, x, axes = ops.widen(grad), ops.widen(x), (0, *range(2, x.ndim))
     if training:
         weight, mean, scale = _per_channel(x, weight, saved_mean, saved_scale)
     else:
@@ -183,7 +183,9 @@ def batch_norm_backward(
 
 def _by_group(x: Value, channels: int, groups: int) -> Value:
     """[batch, groups, channels of a group, positions]."""
-    return ops.reshape(wide(x), (x.shape[0], groups, channels // groups, math.prod(x.shape[2:])))
+    return ops.reshape(
+        ops.widen(x), (x.shape[0], groups, channels // groups, math.prod(x.shape[2:]))
+    )
 
 
 def _per_group(x: Value, *vectors: Value | None) -> list[Any]:
@@ -224,7 +226,7 @@ def group_norm_backward(
 ) -> tuple[Value, ...]:
     (_, channels, _, groups, _), shape = settings, x.shape
     grad, x = _by_group(grad, channels, groups), _by_group(x, channels, groups)
-    mean, scale = (ops.reshape(wide(v), (*x.shape[:2], 1, 1)) for v in (mean, scale))
+    mean, scale = (ops.reshape(ops.widen(v), (*x.shape[:2], 1, 1)) for v in (mean, scale))
     normalized = (x - mean) * scale
     through = ops.normalize_grad(_affine(grad, *_per_group(x, weight, None)), normalized, (2, 3))
     sums = (ops.reshape(ops.reduce_sum(v, (0, 3)), (channels,)) for v in (grad * normalized, grad))
@@ -236,7 +238,7 @@ def weight_norm_backward(
     out: list[TensorType], grad: Value, direction: Value, length: Value, norm: Value, dim: int
 ) -> tuple[Value, Value]:
     others = [axis for axis in range(direction.ndim) if axis != dim % direction.ndim]
-    length, norm = (ops.along(wide(v), dim, direction.ndim) for v in (length, norm))
-    grad, unit = wide(grad), wide(direction) / norm
+    length, norm = (ops.along(ops.widen(v), dim, direction.ndim) for v in (length, norm))
+    grad, unit = ops.widen(grad), ops.widen(direction) / norm
     length_grad = ops.reduce_sum(grad * unit, others, keep=True)
     return (grad - unit * length_grad) * (length / norm), ops.reshape(length_grad, out[1].shape)

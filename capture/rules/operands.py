@@ -36,10 +36,6 @@ def promoted(dtype: DType, *operands: Operand) -> list[Value]:
     return [as_value(x, widened(dtype)) for x in rounded]
 
 
-def wide(x: Value) -> Value:
-    return ops.cast(x, widened(x.dtype))
-
-
 def common_dtype(a: Operand, b: Operand) -> DType:
     """`torch.result_type`, for ops whose result does not show it."""
     if isinstance(a, Value) and isinstance(b, Value) and a.dtype == b.dtype:

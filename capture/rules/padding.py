@@ -12,7 +12,6 @@ from ...ir.types import TensorType
 from ...ir.value import Value
 from ..shapes.meta import Meta
 from .layouts import channels_last_like
-from .operands import wide
 from .table import aten, rule
 
 
@@ -36,7 +35,7 @@ def _pad(mirrors: bool, out: TensorType, x: Value, amounts: list[int]) -> Value:
 
 
 def _backward(mirrors: bool, out: TensorType, grad: Value, x: Value, amounts: list[int]) -> Value:
-    grad = wide(grad)
+    grad = ops.widen(grad)
     for axis, before, after in _sides(x, amounts):
         padded = ops.pad_axis(grad, axis, -min(before, 0), -min(after, 0))
         size, before, after = x.shape[axis], max(before, 0), max(after, 0)

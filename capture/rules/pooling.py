@@ -12,7 +12,7 @@ from ...ir.ops import resampling
 from ...ir.sizes import maximum
 from ...ir.types import INT64, Shape, TensorType
 from ...ir.value import Value
-from .operands import checked_index, per_axis, wide
+from .operands import checked_index, per_axis
 from .table import aten, rule, self_typed
 
 
@@ -43,7 +43,7 @@ def _max_pool(count: int, out: list[TensorType], x: Value, *settings: Any) -> tu
 
 def _max_pool_backward(count: int, out: TensorType, grad: Value, x: Value, *settings: Any) -> Value:
     window = _window(count, x.shape, grad.shape, *settings[:4])
-    return ops.max_pool_grad(wide(grad), settings[-1], x.shape, window)
+    return ops.max_pool_grad(ops.widen(grad), settings[-1], x.shape, window)
 
 
 def _averaging(
@@ -54,7 +54,7 @@ def _averaging(
     window = _window(count, x.shape, pooled, size, stride, padding, [1])
     if divisor is not None:
         return window, divisor
-    counts = ops.constant(1, wide(x).dtype)
+    counts = ops.constant(1, ops.widen(x).dtype)
     for axis, (taps, step, (low, _), _) in enumerate(zip(*window, strict=True)):
         margin = low if counts_padding else 0
         first = ops.iota(pooled[axis - count]) * step - low
@@ -67,12 +67,12 @@ def _averaging(
 
 def _avg_pool(count: int, out: TensorType, x: Value, *settings: Any) -> Value:
     window, divisor = _averaging(count, x, out.shape, *settings)
-    return ops.sum_pool(wide(x), window) / divisor
+    return ops.sum_pool(ops.widen(x), window) / divisor
 
 
 def _avg_pool_backward(count: int, out: TensorType, grad: Value, x: Value, *settings: Any) -> Value:
     window, divisor = _averaging(count, x, grad.shape, *settings)
-    return ops.sum_pool_grad(wide(grad) / divisor, x.shape, window)
+    return ops.sum_pool_grad(ops.widen(grad) / divisor, x.shape, window)
 
 
 @rule(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
@@ -113,7 +113,7 @@ def fractional_max(
 
 
 def _scatter_to_maxima(count: int, out: Any, grad: Value, x: Value, *settings: Any) -> Value:
-    return ops.put_flat(wide(grad), settings[-1], x.shape, count, "add")
+    return ops.put_flat(ops.widen(grad), settings[-1], x.shape, count, "add")
 
 
 @self_typed(aten.fractional_max_pool3d_backward.default)

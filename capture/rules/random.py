@@ -25,7 +25,7 @@ from ...ir.types import (
 )
 from ...ir.value import Value
 from ..context import current
-from .operands import Operand, as_value, promoted, require_at_run_time, wide
+from .operands import Operand, as_value, promoted, require_at_run_time
 from .searching import insertion_points
 from .table import aten, equivalent, rule, self_typed
 
@@ -56,7 +56,7 @@ def uniform(out: TensorType, _: Value, low: float, high: float) -> Value:
     if low > high:
         raise RuntimeError(f"uniform_ expects a range, but found from={low} > to={high}")
     corner = complex(low, low) if is_complex(out.dtype) else low
-    return wide(_unit(out, out.dtype)) * (high - low) + corner
+    return ops.widen(_unit(out, out.dtype)) * (high - low) + corner
 
 
 @rule(aten.randn, aten.randn_like)

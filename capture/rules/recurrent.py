@@ -13,7 +13,6 @@ from ...ir.errors import DataDependentShapeError
 from ...ir.types import TensorType
 from ...ir.value import Value
 from ..frames import user_source
-from .operands import wide
 from .table import aten, equivalent, rule
 
 T = TypeVar("T", Value, Tensor)
@@ -29,16 +28,16 @@ class _Step(NamedTuple):
 
 
 def _state(x: Value) -> Value:
-    return ops.reshape(wide(x), x.shape[-2:])
+    return ops.reshape(ops.widen(x), x.shape[-2:])
 
 
 def _unrolled(
     x: Value, weights: tuple[Value, ...], hidden: Value, cell: Value, reverse: bool, biased: bool
 ) -> list[_Step]:
     """The steps in the order in which they run."""
-    input_weight, hidden_weight, input_bias, hidden_bias = map(wide, weights)
+    input_weight, hidden_weight, input_bias, hidden_bias = map(ops.widen, weights)
     hidden, cell = _state(hidden), _state(cell)
-    projected = ops.dot(wide(x), input_weight, ([2], [1]))
+    projected = ops.dot(ops.widen(x), input_weight, ([2], [1]))
     if biased:
         projected = projected + (input_bias + hidden_bias)
     steps, width = [], hidden.shape[1]
@@ -93,11 +92,11 @@ def lstm_layer_backward(out: list[TensorType], x: Value, *arguments: Any) -> tup
     gate_grads = []
     for time, _, old_cell, (i, f, g, o), new_cell, _ in reversed(steps):
         if output_grad is not None:
-            hidden_grad = hidden_grad + wide(ops.slice_at(output_grad, 0, time))
+            hidden_grad = hidden_grad + ops.widen(ops.slice_at(output_grad, 0, time))
         squashed = ops.tanh(new_cell)
         parts, cell_grad = _lstm_grads((i, f, g, o), old_cell, squashed, hidden_grad, cell_grad)
         gate_grads.append(ops.concat(parts, 1))
-        hidden_grad, cell_grad = ops.matmul(gate_grads[-1], wide(weights[1])), cell_grad * f
+        hidden_grad, cell_grad = ops.matmul(gate_grads[-1], ops.widen(weights[1])), cell_grad * f
     gates = _in_time_order(gate_grads[::-1], reverse)
     old_hidden = _in_time_order([step.old_hidden for step in steps], reverse)
     biases = [
@@ -105,8 +104,8 @@ def lstm_layer_backward(out: list[TensorType], x: Value, *arguments: Any) -> tup
         for described in out[3:5]
     ]
     return (
-        ops.dot(gates, wide(weights[0]), ([2], [0])),
-        ops.dot(gates, wide(x), ([0, 1], [0, 1])),
+        ops.dot(gates, ops.widen(weights[0]), ([2], [0])),
+        ops.dot(gates, ops.widen(x), ([0, 1], [0, 1])),
         ops.dot(gates, old_hidden, ([0, 1], [0, 1])),
         *biases,
         hidden_grad,

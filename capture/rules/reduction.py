@@ -11,7 +11,7 @@ from ...ir import ops
 from ...ir.types import BOOL, FLOAT64, INT64, UINT64, TensorType, is_complex, is_float, widened
 from ...ir.value import Value
 from ..scalars.numbers import Number
-from .operands import at_least_1d, axes_of, wide
+from .operands import at_least_1d, axes_of
 from .table import aten, rule
 
 Dims: TypeAlias = int | list[int] | None
@@ -28,7 +28,7 @@ def _over_all(build: Callable[..., Value]) -> Callable[..., Value]:
 
 
 def _accumulated(kind: str, out: TensorType, x: Value, dims: Dims, *_: Any) -> Value:
-    return _reduced(kind, wide(ops.cast(x, out.dtype)), out, dims)
+    return _reduced(kind, ops.widen(ops.cast(x, out.dtype)), out, dims)
 
 
 @rule(aten.mean.dim)
@@ -84,9 +84,9 @@ def var_mean(
     out: list[TensorType], x: Value, dims: Dims, correction: float | None, *_: Any
 ) -> tuple[Value, Value]:
     axes = axes_of(x, dims)
-    centre = ops.mean(wide(x), axes, keep=True)
+    centre = ops.mean(ops.widen(x), axes, keep=True)
     freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
-    variance = ops.reduce_sum(_squared_magnitude(wide(x) - centre), axes) / max(freedom, 0)
+    variance = ops.reduce_sum(_squared_magnitude(ops.widen(x) - centre), axes) / max(freedom, 0)
     return ops.reshape(variance, out[0].shape), ops.reshape(centre, out[0].shape)
 
 
@@ -103,7 +103,7 @@ def std(out: TensorType, *arguments: Any) -> Value:
 @rule(aten.linalg_vector_norm)
 def vector_norm(out: TensorType, x: Value, order: Any, dims: Dims, keep: bool, dtype: Any) -> Value:
     order = order.concrete() if isinstance(order, Number) else order
-    x = wide(x if dtype is None else ops.cast(x, dtype))
+    x = ops.widen(x if dtype is None else ops.cast(x, dtype))
     if order == 2:
         return ops.sqrt(_reduced("sum", _squared_magnitude(x), out, dims))
     size = ops.absolute(x)

@@ -9,12 +9,11 @@ from typing import Any
 from ...ir import ops
 from ...ir.types import BOOL, UINT8, TensorType, is_complex
 from ...ir.value import Value
-from .operands import wide
 from .table import aten, rule
 
 
 def _cumulative(kind: str, out: TensorType, x: Value, dim: int, *_: Any) -> Value:
-    return ops.scan(kind, wide(ops.cast(x, out.dtype)), dim) if x.ndim and x.size else x
+    return ops.scan(kind, ops.widen(ops.cast(x, out.dtype)), dim) if x.ndim and x.size else x
 
 
 rule(aten.cumsum.default)(partial(_cumulative, "sum"))
@@ -24,7 +23,7 @@ rule(aten.cumprod.default)(partial(_cumulative, "prod"))
 def _running_extreme(kind: str, out: list[TensorType], x: Value, dim: int) -> tuple[Value, Value]:
     if x.size <= 1:
         return x, ops.full_like(out[1], 0)
-    x = ops.cast(x, UINT8) if x.dtype == BOOL else wide(x)
+    x = ops.cast(x, UINT8) if x.dtype == BOOL else ops.widen(x)
     values = ops.scan(kind, x, dim)
     # Among equal elements, and among NaNs, eager returns the last index.
     leads = ops.eq(x, values) | ops.is_nan(x)
@@ -46,7 +45,7 @@ def logcumsumexp(out: TensorType, x: Value, dim: int) -> Any:
     """A scan in log2(n) steps. Subtracting one overall maximum would underflow early elements."""
     if is_complex(x.dtype):
         return NotImplemented
-    x, distance = wide(x), 1
+    x, distance = ops.widen(x), 1
     while x.ndim and distance < x.shape[dim]:
         shifted = ops.pad_axis(x, dim, distance, -distance, -math.inf)
         x, distance = _log_add_exp(x, shifted), distance * 2
