@@ -23,6 +23,7 @@ STEPS, LENGTH = 4, 12
 def with_adapters(model):
     from peft import LoraConfig, get_peft_model
 
+    torch.manual_seed(0)  # The adapters start at random.
     return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
 
 
