@@ -9,7 +9,7 @@ import threading
 import types
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -35,6 +35,7 @@ from .ir.options import Options
 from .ir.passes.check_finite import check_finite
 from .ir.program.guards import MismatchError
 from .ir.program.origins import Leaf
+from .ir.temporary import temporarily
 from .runtime.cache.compiler import Compiler
 from .runtime.call.caller import Caller
 from .runtime.call.checked import CheckedExecutable
@@ -59,14 +60,9 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-@contextlib.contextmanager
-def running_originals(enabled: bool = True) -> Iterator[None]:
+def running_originals(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
     """Meanwhile, on this thread, a compiled function or module runs its original eagerly."""
-    outer, _thread.runs_originals = _thread.runs_originals, enabled
-    try:
-        yield
-    finally:
-        _thread.runs_originals = outer
+    return temporarily(_thread, "runs_originals", enabled)
 
 
 def _device_for(captured: CapturedGraph, settings: Settings) -> Device:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ..ir.errors import OutsideScopeError
 from ..ir.source import Source
+from ..ir.temporary import temporarily
 from . import internals
 from .frames import user_source
 from .recording.recorder import Recorder
-from .temporary import temporarily
 
 T = TypeVar("T")
 

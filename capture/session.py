@@ -11,6 +11,7 @@ from ..ir.errors import ScopeActiveError
 from ..ir.interrupts import Uninterrupted
 from ..ir.program.origins import Leaf
 from ..ir.source import origin
+from ..ir.temporary import temporarily
 from .binding.guards import in_present_modes
 from .context import active, suspended
 from .dispatch.mode import RecordingMode
@@ -19,7 +20,6 @@ from .patches import installer
 from .recording.recorder import Recorder
 from .scalars.numbers import NumberInputs, expire
 from .shapes.named_sizes import NamedSizes
-from .temporary import temporarily
 from .tensors.captured import CapturedTensor
 from .tensors.cells import External
 from .tensors.memory import TensorMemory, current_memory

@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Iterator
 
 from ...ir.errors import CaptureError, PythonWriteError
+from ...ir.temporary import temporarily
 from ...ir.value import Value
 from ..context import active
 from ..frames import user_source
 from ..session import Session
-from ..temporary import temporarily
 from ..tensors.cells import Cell
 from ..tracking.trackers import Trackers
 

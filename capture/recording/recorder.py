@@ -18,12 +18,12 @@ from ...ir.interrupts import Uninterrupted
 from ...ir.passes import simplify
 from ...ir.passes.rewrite import Rules, rewrite
 from ...ir.source import origin
+from ...ir.temporary import temporarily
 from ...ir.types import BOOL, INT64, Shape
 from ...ir.value import Value
 from ...ir.verifier import verified
 from .. import internals
 from ..frames import OpSources, Owner, owner_of, raised_at, user_source
-from ..temporary import temporarily
 from .host_values import HostValues, no_value
 
 

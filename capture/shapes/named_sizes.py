@@ -14,11 +14,11 @@ from ...ir.sizes import named_dim, names_in
 from ...ir.sizes.dimensions import NamedAxis
 from ...ir.sizes.expressions import assuming, substitute
 from ...ir.sizes.facts import Facts
+from ...ir.temporary import temporarily
 from ..frames import Owner, user_source
 from ..internals import Op
 from ..recording.recorder import Recorder
 from ..scalars.sizes import SizeContext
-from ..temporary import temporarily
 from . import meta, named_results
 
 

@@ -20,12 +20,12 @@ from torch.optim import Optimizer
 
 from ...ir.program.guards import length_of
 from ...ir.program.origins import MISSING, Slot, builtin_base
+from ...ir.temporary import temporarily
 from ..binding.slots import attributes, contents
 from ..context import active
 from ..frames import Owner, owner_of
 from ..internals import MODULE_TABLES
 from ..scalars.numbers import number_of
-from ..temporary import temporarily
 from ..tensors.captured import CapturedTensor
 from .generators import PYTHON_GENERATORS, python_state
 

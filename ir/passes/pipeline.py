@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from .. import ops
 from ..graph import Check, Graph
+from ..temporary import temporarily
 from ..value import Value
 from . import algebra, constants, views
 from .rewrite import Rules, rewrite
@@ -47,11 +48,6 @@ def drop_dead_code(graph: Graph) -> Graph:
     return replace(graph, updates=updates, checks=list(checks.values()))
 
 
-@contextlib.contextmanager
-def as_recorded() -> Iterator[None]:
+def as_recorded() -> contextlib.AbstractContextManager[None]:
     """Turns off the rules of `simplify` on this thread, to tell whether one causes a fault."""
-    outer, _thread.rules = _thread.rules, Rules()
-    try:
-        yield
-    finally:
-        _thread.rules = outer
+    return temporarily(_thread, "rules", Rules())

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 from ..graph import Graph
+from ..temporary import temporarily
 from ..verifier import verified
 
 logger = logging.getLogger("wholestep")
@@ -44,14 +45,8 @@ def run_passes(graph: Graph, passes: Mapping[str, Pass]) -> Graph:
     return graph
 
 
-@contextlib.contextmanager
-def watching(watcher: Watcher) -> Iterator[None]:
-    outer = _watchers.current
-    _watchers.current = (*outer, watcher)
-    try:
-        yield
-    finally:
-        _watchers.current = outer
+def watching(watcher: Watcher) -> contextlib.AbstractContextManager[None]:
+    return temporarily(_watchers, "current", (*_watchers.current, watcher))
 
 
 def stages_of(pipeline: Callable[[Graph], object], graph: Graph) -> list[tuple[str, Graph]]:

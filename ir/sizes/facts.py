@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..source import Source
+from ..temporary import temporarily
 from .arithmetic import Bounds, are_integers, bounds, compute, negation
 from .expressions import Formula, Size, Symbolic, as_size, assuming, example_of, terms_of
 
@@ -137,9 +138,6 @@ class Facts:
 @contextlib.contextmanager
 def sizes_as_in_example() -> Iterator[None]:
     """Meanwhile, named sizes compare as their examples do, and no capture gains a constraint."""
-    outer, assuming.facts = assuming.facts, Facts()
-    try:
-        with assuming.facts.deciding_equality():
-            yield
-    finally:
-        assuming.facts = outer
+    facts = Facts()
+    with temporarily(assuming, "facts", facts), facts.deciding_equality():
+        yield

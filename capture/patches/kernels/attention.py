@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ....ir.temporary import temporarily
 from ... import internals
 from ...context import current
 from ...rules.table import aten
-from ...temporary import temporarily
 
 
 def attention(

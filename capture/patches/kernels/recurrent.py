@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ....ir.temporary import temporarily
 from ...internals import Op
-from ...temporary import temporarily
 from .composites import has_named_size
 
 aten = torch.ops.aten

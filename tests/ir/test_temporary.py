@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from wholestep.capture.temporary import temporarily
+from wholestep.ir.temporary import temporarily
 
 
 def test_each_block_puts_back_the_value_that_it_found_even_after_an_error():
