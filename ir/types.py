@@ -82,7 +82,7 @@ def ceil_div(size: int, unit: int) -> int:
 
 
 def round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
+    return ceil_div(size, unit) * unit
 
 
 def strides_of(shape: Shape, order: Sequence[int] | None = None) -> Shape:

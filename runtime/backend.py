@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..ir.errors import DeviceError
 from ..ir.graph import Graph
 from ..ir.source import Source
-from ..ir.types import Array, Shape
+from ..ir.types import Array, Order
 from ..ir.value import Value
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Executable(ABC):
     device_count: int = 1
 
     @abstractmethod
-    def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
+    def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
         """The graph sees `tensor.permute(order)`. A tensor may be moved to other memory.
 
         The result is valid while each tensor keeps the address, shape and strides that it has when

@@ -22,7 +22,7 @@ from ..ir.graph import Graph, Role
 from ..ir.passes.pipeline import as_recorded
 from ..ir.patterns import under_broadcast
 from ..ir.source import Source
-from ..ir.types import Shape
+from ..ir.types import Order
 from ..ir.value import Value
 from ..runtime.arrays import number_tensor, state_tensor
 from ..runtime.backend import Backend, BoundExecutable, Executable
@@ -134,7 +134,7 @@ class _RecordingExecutable(Executable, BoundExecutable):
         self._graph, self._backend = graph, backend
         self._executable = backend.real.compile(graph)
 
-    def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
+    def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
         self._bound, self._state = self._executable.bind(state, orders), (state, orders)
         return self
 

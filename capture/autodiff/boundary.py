@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...ir.errors import CaptureError
 from ...ir.program.tensors import TensorRecipe
-from ...ir.types import Shape
+from ...ir.types import Order
 from .. import internals
 from ..binding.trees import plain_attributes
 from ..frames import user_source
@@ -64,7 +64,7 @@ class GradientBoundary:
         self._find_results(results)
         self._find_written()
 
-    def target(self, source: Tensor) -> tuple[int, Shape | None] | None:
+    def target(self, source: Tensor) -> tuple[int, Order] | None:
         """The recipe and the memory order of a tensor that wants its gradient."""
         if not source.requires_grad:  # The step has frozen it since.
             return None

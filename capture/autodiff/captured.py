@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...ir.errors import DeviceError
 from ...ir.graph import Graph
-from ...ir.types import Shape
+from ...ir.types import Order
 from ..binding.captured import CapturedGraph
 from ..frames import user_source
 
@@ -32,7 +32,7 @@ class Root(NamedTuple):
 
     recipe: int
     kind: Kind
-    order: Shape | None
+    order: Order
     """The permutation of its gradient that the graph sees."""
     feeds: int = 0
     """The roots that are computed from this one."""
@@ -42,7 +42,7 @@ class Target(NamedTuple):
     """A tensor that the backward pass gives a gradient."""
 
     recipe: int
-    order: Shape | None
+    order: Order
     """The permutation that turns the graph's output into a gradient laid out like the tensor."""
     reach: int
     """The roots from which a gradient comes. Without any of them, it is None."""

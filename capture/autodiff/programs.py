@@ -12,7 +12,7 @@ from ...ir import ops
 from ...ir.graph import Graph
 from ...ir.passes import simplify
 from ...ir.program.environment import Executable
-from ...ir.types import Shape
+from ...ir.types import Order
 from ...ir.value import ancestors
 from .captured import BackwardPass
 
@@ -25,7 +25,7 @@ class BackwardPrograms:
     def __init__(
         self,
         backward: BackwardPass,
-        saved_orders: Sequence[Shape | None],
+        saved_orders: Sequence[Order],
         compile: Callable[[Graph], Executable],
     ) -> None:
         self.backward, self._compile = backward, compile
@@ -72,8 +72,8 @@ class BackwardProgram:
     def __init__(
         self,
         executable: Executable,
-        arguments: Sequence[tuple[int, Shape | None]],
-        results: Sequence[tuple[int, Shape | None]],
+        arguments: Sequence[tuple[int, Order]],
+        results: Sequence[tuple[int, Order]],
     ) -> None:
         self.executable, self._bound = executable, executable.bind([], [])
         self._arguments, self._results = arguments, results

@@ -16,7 +16,7 @@ from ...ir.ops.strided import Geometry
 from ...ir.program.file_form.contents import SEED, TWISTER_WORDS, Hyperparameter, Weight
 from ...ir.program.file_form.text import is_plain
 from ...ir.program.origins import Entry
-from ...ir.types import Shape, TensorType
+from ...ir.types import Order, TensorType
 from ..binding.aliasing import Located, SpanIndex, overlaps, span_of
 from ..dtypes import ir_dtype
 
@@ -26,7 +26,7 @@ _TWISTER_START = 3  # In 64-bit words of `torch.get_rng_state()`: after the seed
 class SavedTensor(NamedTuple):
     name: str
     tensor: Tensor
-    order: Shape | None
+    order: Order
     """The file and the graph have `tensor.permute(order)`, which is how it lies in memory."""
 
     @property

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..types import Shape
+from ..types import Shape, ceil_div
 from ..value import Operand, Value
 from .creation import full
 from .elementwise import add
@@ -91,7 +91,7 @@ class Window(NamedTuple):
 
 def _spread(taps: Sequence[Value], starts: list[int], stride: int, axis: int, length: int) -> Value:
     """`Window.spread` on one axis. Each residue of the stride is summed apart, to add no zeros."""
-    shape, rows = taps[0].shape, -(-length // stride)
+    shape, rows = taps[0].shape, ceil_div(length, stride)
     before, after = shape[:axis], shape[axis + 1 :]
     phases: list[list[Value]] = [[] for _ in range(stride)]
     for tap, start in zip(taps, starts, strict=True):

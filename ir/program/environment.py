@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
-from ..types import Shape
+from ..types import Order
 from .effects import Call
 from .guards import Guard
 from .origins import Origin
@@ -26,7 +26,7 @@ class BoundExecutable(Protocol):
 class Executable(Protocol):
     """As much of `runtime/backend.py` as an environment needs. `capture` may not import that."""
 
-    def bind(self, state: Sequence[Any], orders: Sequence[Shape | None]) -> BoundExecutable: ...
+    def bind(self, state: Sequence[Any], orders: Sequence[Order]) -> BoundExecutable: ...
 
 
 class Transaction(Protocol):

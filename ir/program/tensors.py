@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ..ops.strided import Geometry
-from ..types import Shape
+from ..types import Order, Shape
 from .origins import Origin
 
 Overlap: TypeAlias = tuple[int, int, int]
@@ -34,7 +34,7 @@ class TensorInput:
     origin: Origin
     name: str
     metadata: Metadata
-    order: Shape | None
+    order: Order
     """The permutation of its axes that the graph sees."""
     per_call: bool
     """Whether it is looked up on every call. If not, it is state, which has a fixed address."""

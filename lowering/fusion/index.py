@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from ...ir.types import Shape, strides_of
+from ...ir.types import Shape, ceil_div, strides_of
 
 if TYPE_CHECKING:
     from .expr import Expr
@@ -105,7 +105,7 @@ class Index:
             return whole + found[1] // (unit // found[0])
         atom = rest.single
         if isinstance(atom, Digit) and (atom.size % unit == 0 or not atom.wraps):
-            return whole + of(Digit(atom.base, atom.unit * unit, -(-atom.size // unit)))
+            return whole + of(Digit(atom.base, atom.unit * unit, ceil_div(atom.size, unit)))
         return whole + of(Digit(rest, unit, rest.high // unit + 1))
 
     def __mod__(self, size: int) -> Index:

@@ -9,7 +9,7 @@ from ...ir.graph import Check, Graph, Role
 from ...ir.interpreter import Interpreter
 from ...ir.passes.checks import ALL_PASSED, gate_on_checks, split_checks
 from ...ir.program.environment import Run
-from ...ir.types import Array, Shape
+from ...ir.types import Array, Order
 from ...ir.value import Value, ancestors
 from ..arrays import to_array
 from ..backend import BoundExecutable, Executable
@@ -38,7 +38,7 @@ class CheckedExecutable:
         self.graph = _gated(rest)
         self.inner = compile(self.graph)
 
-    def bind(self, state: Sequence[Tensor], orders: Sequence[Shape | None]) -> BoundExecutable:
+    def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
         inner = self.inner.bind(state, orders)
         if self._host_checks is None and not self._gated_checks:
             return inner
@@ -47,7 +47,7 @@ class CheckedExecutable:
     def bind_arrays(self, state: Sequence[Array]) -> Run:
         return self._checked(self.inner.bind_arrays(state), state, [None] * len(state))
 
-    def _checked(self, run: Run, state: Sequence[Any], orders: Sequence[Shape | None]) -> Run:
+    def _checked(self, run: Run, state: Sequence[Any], orders: Sequence[Order]) -> Run:
         host_checks, gated_checks = self._host_checks, self._gated_checks
 
         def checked(arguments: Sequence[Any], numbers: Sequence[float]) -> list[Any]:
@@ -97,7 +97,7 @@ class _HostChecks:
         arguments: Sequence[Any],
         numbers: Sequence[float],
         state: Sequence[Any],
-        orders: Sequence[Shape | None],
+        orders: Sequence[Order],
     ) -> None:
         """Raises for the first check that fails. Takes tensors or arrays."""
         if self._bounds is not None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...graph import Graph, Input, Role
 from ...sizes.dimensions import Dimensions
-from ...types import Shape, TensorType
+from ...types import Order, TensorType
 from ..effects import WriteBack
 from ..guards import Conditions
 from ..origins import Leaf, NumberOrigin, Saved, Seed
@@ -45,7 +45,7 @@ class Weight(NamedTuple):
     """An entry of `state_dict()`. The stored tensor is that entry, permuted by `order`."""
 
     tensor: str
-    order: Shape | None
+    order: Order
 
 
 def saved_program(
