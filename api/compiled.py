@@ -82,7 +82,7 @@ def _device_for(captured: CapturedGraph, settings: Settings) -> Device:
                 f"inputs with .to('{reachable[-1]}'), or choose another device.",
                 user_source(),
             )
-    return device.tuned() if settings.options.tune else device
+    return device.using(device.backend.configured(settings.options))
 
 
 def _compile(

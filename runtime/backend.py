@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..ir.errors import DeviceError
 from ..ir.graph import Graph
+from ..ir.options import Options
 from ..ir.source import Source
 from ..ir.types import Array, Order
 from ..ir.value import Value
@@ -88,6 +89,26 @@ class Executable(ABC):
         return None
 
 
+class Store(ABC):
+    """A loaded program's tensors, by name, wherever they stay between calls."""
+
+    backend: Backend
+    """The one whose executables can be bound to these tensors."""
+    moves = 0
+    """How often tensors have moved. Code that was bound before is then stale."""
+
+    @abstractmethod
+    def read(self, name: str) -> Array:
+        """The tensor's present contents. The array must not be written."""
+
+    def peek(self, name: str) -> Array:
+        """`read`, for a small tensor that the host checks before every call."""
+        return self.read(name)
+
+    @abstractmethod
+    def bind(self, executable: Executable, names: Sequence[str]) -> ArrayCall: ...
+
+
 class Backend(ABC):
     tensor_devices: Sequence[str] = ("cpu",)
     """The types of torch device whose tensors it can reach."""
@@ -103,6 +124,14 @@ class Backend(ABC):
     def tuned(self) -> Backend:
         """The back end for `Options(tune=True)`, which may take longer to find faster code."""
         return self
+
+    def configured(self, options: Options) -> Backend:
+        """The back end that follows these options."""
+        return self.tuned() if options.tune else self
+
+    def store(self, arrays: dict[str, Array]) -> Store | None:
+        """May take a loaded program's tensors out of `arrays`, into memory of its own."""
+        return None
 
     def code_version(self) -> str | None:
         """Stored code fits wherever this is equal. None if the back end stores no code."""

@@ -48,7 +48,7 @@ _BUILT_IN = {
     "rocm": _BuiltIn(("triton", "torch"), "triton.backend", ("/dev/kfd", "/dev/dxg")),
     "triton:interpret": _BuiltIn(("triton", "torch"), "triton.backend"),
 }
-_RESERVED = ("remote", "metal", "vulkan", "wgpu", "webgpu")
+_RESERVED = ("remote", "metal", "vulkan", "wgpu", "webgpu", "candle")
 _WITH_SUFFIX = re.compile(r"(cuda|rocm):\d+|(xla):[a-z]\w*")
 
 
@@ -146,9 +146,10 @@ class Device:
     def backend(self) -> Backend:
         return self._factory(self._name)
 
-    def tuned(self) -> Device:
+    def using(self, backend: Backend) -> Device:
+        """This device, with another form of its back end."""
         device = copy.copy(self)
-        device.backend = self.backend.tuned()
+        device.backend = backend
         return device
 
     def __eq__(self, other: object) -> bool:

@@ -26,8 +26,8 @@ class FileArrays:
         self._seeds = state.seeds if any(isinstance(x, Seed) for x in program.numbers) else None
         self.is_interruptible = not (program.graph.updates or program.write_backs or self._seeds)
         names = [x.name for x in program.tensors if not x.per_call]
-        self._bind = functools.partial(state.bind, executable, names)
-        self._run, self._moves = self._bind(), state.moves
+        self._bind = functools.partial(executable.bind_stored, state.store, names)
+        self._run, self._moves = self._bind(), state.store.moves
         self._numbers: list[float] = []
         self._groups: object = None
         """The `param_groups` that `_numbers` were read from."""
@@ -59,11 +59,11 @@ class FileArrays:
 
     def read(self, call: ArrayArguments, origin: Origin) -> Any:
         assert isinstance(origin, Saved)
-        return self._state.read(origin.name)
+        return self._state.store.peek(origin.name)
 
     def inputs(self, call: ArrayArguments) -> tuple[Run, Sequence[Any]]:
-        if self._moves != self._state.moves:
-            self._run, self._moves = self._bind(), self._state.moves
+        if self._moves != self._state.store.moves:
+            self._run, self._moves = self._bind(), self._state.store.moves
         return self._run, call.tensors
 
     def draw_seed(self) -> int:

@@ -41,7 +41,7 @@ class LoadedProgram:
     """A saved program. Call it as the traced function was called, on tensors or NumPy arrays."""
 
     def __init__(self, artifact: Artifact, path: str, device: Device) -> None:
-        self.path, self.device, self.traced = path, device, artifact.traced
+        self.path, self.traced = path, artifact.traced
         self.contents = contents = artifact.contents
         self._code = [code for code in artifact.code if code.data]
         self.compiler = Compiler({code.key: code.data for code in self._code})
@@ -49,6 +49,7 @@ class LoadedProgram:
         self.variants.templates = [contents]
         self.arguments = [tensor for tensor in self.traced.tensors if tensor.per_call]
         self.state = SavedState(contents, artifact.tensors, device)
+        self.device = self.state.device
         self._flatten = SignatureMatcher(contents.signature).flatten
         self._prepare()
 

@@ -8,65 +8,31 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...ir.errors import DeviceError, GuardError
-from ...ir.program.environment import Run
 from ...ir.program.file_form.contents import Contents
 from ...ir.program.origins import Saved
 from ...ir.types import FLOAT64, Array
-from ..arrays import to_array
-from ..backend import Executable
-from ..call.checked import CheckedExecutable
 from ..devices import Device
-from .conversion import to_tensor
+from .store import LocalStore, torch_place
 
 
 class SavedState:
     def __init__(self, contents: Contents, arrays: dict[str, Array], device: Device) -> None:
-        self.contents, self._device = contents, device
-        self._held: dict[str, Any] = arrays
-        """Arrays, or torch tensors for a device that runs on nothing else."""
-        self.moves = 0
-        """How often a back end has moved the arrays. Code that was bound before is then stale."""
+        self.contents = contents
+        self.store = device.backend.store(arrays) or LocalStore(arrays, device)
+        self.device = device.using(self.store.backend)
         self.param_groups: Any = [copy.deepcopy(dict(group)) for group in contents.param_groups]
         """The user's to change."""
         self.seeds = None if contents.random_state is None else Seeds(contents.random_state)
 
     def read(self, name: str) -> Array:
-        return to_array(self._held[name])
-
-    def bind(self, executable: CheckedExecutable, names: Sequence[str]) -> Run:
-        if type(executable.inner).bind_arrays is Executable.bind_arrays:
-            return self._bind_tensors(executable, names)
-        # The list alone holds them, so that each is freed as soon as it has moved.
-        state = [self._held.pop(name) for name in names]
-        addresses = [array.ctypes.data for array in state]
-        try:
-            executable.inner.move_arrays(state)
-        finally:
-            self._held.update(zip(names, state, strict=True))
-            self.moves += addresses != [array.ctypes.data for array in state]
-        return executable.bind_arrays(state)
-
-    @property
-    def place(self) -> str:
-        """The torch device that the back end computes on."""
-        if "cpu" in self._device.backend.tensor_devices:
-            return "cpu"
-        kind, index = self._device.backend.tensor_devices[0], self._device.name.partition(":")[2]
-        return f"{kind}:{index if index.isdecimal() else 0}"
+        return self.store.read(name)
 
     def require_reachable(self, tensor: Any, name: str) -> None:
-        if str(tensor.device) != self.place:
+        if str(tensor.device) != (place := torch_place(self.device)):
             raise DeviceError(
-                f"the '{self._device}' device cannot reach tensors on {tensor.device}. Move "
-                f"argument {name} with .to('{self.place}'), or load the program on another device."
+                f"the '{self.device}' device cannot reach tensors on {tensor.device}. Move "
+                f"argument {name} with .to('{place}'), or load the program on another device."
             )
-
-    def _bind_tensors(self, executable: CheckedExecutable, names: Sequence[str]) -> Run:
-        place = self.place
-        for name in names:
-            self._held[name] = to_tensor(self._held[name]).to(place)
-        run = executable.bind([self._held[name] for name in names], [None] * len(names)).run
-        return lambda arguments, numbers: run([to_tensor(x).to(place) for x in arguments], numbers)
 
     def checked_groups(self) -> list[dict[str, Any]]:
         """A copy of `param_groups` in plain numbers. Raises if the graph cannot follow a change."""

@@ -12,7 +12,7 @@ from ...ir.program.environment import Run
 from ...ir.types import Array, Order
 from ...ir.value import Value, ancestors
 from ..arrays import to_array
-from ..backend import BoundExecutable, Executable
+from ..backend import BoundExecutable, Executable, Store
 from .index_ranges import sufficient_bounds
 
 if TYPE_CHECKING:
@@ -42,12 +42,16 @@ class CheckedExecutable:
         inner = self.inner.bind(state, orders)
         if self._host_checks is None and not self._gated_checks:
             return inner
-        return _Checked(self._checked(inner.run, state, orders), inner)
+        return _Checked(self._checked(inner.run, state.__getitem__, orders), inner)
 
     def bind_arrays(self, state: Sequence[Array]) -> Run:
-        return self._checked(self.inner.bind_arrays(state), state, [None] * len(state))
+        return self._checked(self.inner.bind_arrays(state), state.__getitem__, [None] * len(state))
 
-    def _checked(self, run: Run, state: Sequence[Any], orders: Sequence[Order]) -> Run:
+    def bind_stored(self, store: Store, names: Sequence[str]) -> Run:
+        run = store.bind(self.inner, names)
+        return self._checked(run, lambda position: store.peek(names[position]), [None] * len(names))
+
+    def _checked(self, run: Run, state: Callable[[int], Any], orders: Sequence[Order]) -> Run:
         host_checks, gated_checks = self._host_checks, self._gated_checks
 
         def checked(arguments: Sequence[Any], numbers: Sequence[float]) -> list[Any]:
@@ -96,13 +100,13 @@ class _HostChecks:
         self,
         arguments: Sequence[Any],
         numbers: Sequence[float],
-        state: Sequence[Any],
+        state: Callable[[int], Any],
         orders: Sequence[Order],
     ) -> None:
-        """Raises for the first check that fails. Takes tensors or arrays."""
+        """Raises for the first check that fails. Takes tensors or arrays, and state by position."""
         if self._bounds is not None:
             for hold, role, position in self._bounds:
-                if not hold((state if role is Role.STATE else arguments)[position]):
+                if not hold(state(position) if role is Role.STATE else arguments[position]):
                     break
             else:
                 return
@@ -113,7 +117,7 @@ class _HostChecks:
             elif role is Role.ARGUMENT:
                 arrays.append(to_array(arguments[position]))
             else:
-                array, order = to_array(state[position]), orders[position]
+                array, order = to_array(state(position)), orders[position]
                 arrays.append(array if order is None else array.transpose(order))
         for check, passed in zip(self._checks, self._evaluate(arrays), strict=True):
             if not passed:

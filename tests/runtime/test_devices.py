@@ -31,6 +31,7 @@ ENTRY_POINTS = """
 [wholestep.backends]
 Vulkan = wholestep_test_plugin:Counting
 abacus = wholestep_test_plugin:Counting
+candle = wholestep_test_plugin:Counting
 cpu = wholestep_test_plugin:wrong
 metal = wholestep_test_plugin:wrong
 remote = a_package_that_is_missing:create
@@ -125,7 +126,7 @@ def test_a_malformed_name_is_unknown(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["cuda", "cuda:1", "rocm", "remote", "metal", "vulkan", "wgpu", "webgpu"],
+    ["cuda", "cuda:1", "rocm", "remote", "metal", "vulkan", "wgpu", "webgpu", "candle"],
 )
 def test_a_known_name_that_nothing_provides_is_not_enabled(monkeypatch, name):
     monkeypatch.setattr("os.path.exists", lambda path: False)  # No GPU's driver.
@@ -178,6 +179,7 @@ def test_a_plugin_provides_a_known_name_or_a_new_one(plugin, monkeypatch):
     assert (device_used(), device_used("Abacus:2")) == ("vulkan", "abacus:2")
     assert plugin.compiled == ["vulkan", "abacus:2"]
     assert ws.Device("abacus") in ws.devices()
+    assert device_used("candle") == plugin.compiled[-1] == "candle"
 
 
 def test_a_plugin_cannot_replace_a_built_in_device(plugin):
