@@ -6,6 +6,9 @@ are all -inf gives zeros.
 
 The forms with dropout take a seed as their first operand. They drop the probabilities that
 `native_dropout` would, given that seed and stream.
+
+In a padded graph, the attribute `extents` has the real batch size and numbers of queries and keys.
+It changes no result inside those, since the operands are masked, but a kernel may stop there.
 """
 
 from __future__ import annotations
@@ -28,14 +31,14 @@ _Dropout = tuple[Value, int, float]
 """The seed, the stream and the rate."""
 
 
-def _all_names(op: str) -> list[str]:
+def all_operand_names(op: str) -> list[str]:
     names = ["seed"] if op.startswith("dropout") else []
     names += ["grad", "output", "log_total"] if op.endswith("grad") else []
     return [*names, "query", "key", "value", "bias"]
 
 
 def operand_names(node: Value) -> list[str]:
-    return _all_names(node.op)[: len(node.operands)]
+    return all_operand_names(node.op)[: len(node.operands)]
 
 
 def _infer_attention(
@@ -83,7 +86,7 @@ def _dropped(x: Value, dropout: _Dropout | None) -> Value:
 
 
 def _attention(
-    *operands: Value, causal: bool, scale: float, dropout: _Dropout | None = None
+    *operands: Value, causal: bool, scale: float, dropout: _Dropout | None = None, **_: object
 ) -> tuple[Value, Value]:
     query, key, value, *bias = operands
     probabilities, log_total = _probabilities(query, key, bias, causal, scale)
@@ -93,7 +96,7 @@ def _attention(
 
 
 def _attention_grad(
-    *operands: Value, causal: bool, scale: float, dropout: _Dropout | None = None
+    *operands: Value, causal: bool, scale: float, dropout: _Dropout | None = None, **_: object
 ) -> tuple[Value, ...]:
     grad, output, _log_total, query, key, value, *bias = operands
     # Written as in the forward pass, so that the two merge and nothing is computed twice.
@@ -111,7 +114,7 @@ def _attention_grad(
 
 def _define(op: str, infer: Callable[..., Any], expand: Callable[..., Any]) -> None:
     def flops(result: TensorType, *operands: TensorType, **_: object) -> int:
-        query, key, value = operands[_all_names(op).index("query") :][:3]
+        query, key, value = operands[all_operand_names(op).index("query") :][:3]
         forward = 2 * math.prod(query.shape[:3]) * key.shape[2] * (query.shape[3] + value.shape[3])
         return 2 * forward if op.endswith("grad") else forward
 

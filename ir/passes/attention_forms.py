@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -24,9 +24,11 @@ from ..value import Value, ancestors, apply
 from .substitute import substitute
 
 _MAX_EVALUATED = 1 << 26
+CausalTest = Callable[[Value, tuple[int, int]], bool]
 
 
-def simplify_attention(graph: Graph) -> Graph:
+def simplify_attention(graph: Graph, test: CausalTest | None = None) -> Graph:
+    """A graph with named sizes needs a `test` of its own, since `is_causal` evaluates the bias."""
     nodes = [node for node in graph.nodes if node.op in traits.ATTENTION]
     if not nodes:
         return graph
@@ -36,12 +38,12 @@ def simplify_attention(graph: Graph) -> Graph:
             users[operand].append(node)
     for root in graph.roots:
         users[root].append(None)
-    is_causal = functools.cache(_is_causal)
+    hides_future = functools.cache(test or is_causal)
     replacements: dict[Value, Value] = {}
     for node in nodes:
         operands, attrs = dict(zip(operand_names(node), node.operands, strict=True)), node.attrs
         scores = operands["query"].shape[2], operands["key"].shape[2]
-        if "bias" in operands and is_causal(operands["bias"], scores):
+        if "bias" in operands and hides_future(operands["bias"], scores):
             del operands["bias"]
             attrs = attrs | {"causal": True}
         with built_at(node.source):
@@ -56,7 +58,7 @@ def simplify_attention(graph: Graph) -> Graph:
     return substitute(graph, replacements)
 
 
-def _is_causal(bias: Value, scores: tuple[int, int]) -> bool:
+def is_causal(bias: Value, scores: tuple[int, int]) -> bool:
     bias = under_broadcast(bias)
     if bias.shape[-2:] != scores or not is_float(bias.dtype):
         return False

@@ -51,7 +51,7 @@ def with_sizes(graph: Graph, sizes: Mapping[str, int]) -> Graph:
                 attrs |= {name: bind_dims(x, sizes) for name, x in inner_graphs(node).items()}
             except (ArithmeticError, ValueError) as error:
                 raise InvalidGraphError(f"{error}, with {dict(sizes)}", node.source) from None
-            new[node] = _rebuilt(node.op, operands, attrs)
+            new[node] = rebuilt(node.op, operands, attrs)
     mapped = graph.map_roots(new.__getitem__)
     return replace(
         mapped,
@@ -60,7 +60,8 @@ def with_sizes(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     )
 
 
-def _rebuilt(op: str, operands: list[Value], attrs: dict[str, Any]) -> Value:
+def rebuilt(op: str, operands: list[Value], attrs: dict[str, Any]) -> Value:
+    """A node whose operands and attributes have no named sizes left."""
     if op == "result":
         return results(operands[0])[attrs["index"]]
     node = apply(op, *operands, **attrs)

@@ -19,6 +19,7 @@ from .expressions import (
     formula,
     identity,
     polynomial,
+    substitute,
     terms_of,
 )
 
@@ -105,7 +106,33 @@ def _without(atoms: Monomial, removed: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
-def _exact_quotient(a: Size | int, b: Size | int) -> Size | int | None:
+def content(x: Size | int) -> int:
+    """The greatest int that divides each of its terms."""
+    return math.gcd(*terms_of(x).values())
+
+
+def partly_bound(x: Any, sizes: Mapping[str, int]) -> Any:
+    """`x` with numbers for some of its dimensions, also within tuples."""
+
+    def rebuilt(number: Any) -> Any:
+        if not isinstance(number, Symbolic) or number.names.isdisjoint(sizes):
+            return number
+        if isinstance(number, Size):
+            products = number.terms.items()
+            return sum(math.prod(map(atom, atoms), start=n) for atoms, n in products)
+        assert isinstance(number, Formula)
+        if number.op == "dim":
+            return sizes[number.args[0]]
+        return compute(number.op, *map(rebuilt, number.args))
+
+    def atom(factor: Formula) -> Any:
+        return as_size(factor) if factor.names.isdisjoint(sizes) else rebuilt(factor)
+
+    return substitute(x, rebuilt)
+
+
+def exact_quotient(a: Any, b: Any) -> Any:
+    """`a / b` if that is a polynomial with whole coefficients, and else None."""
     quotient: Size | int = 0
     leading, factor = next(iter(terms_of(b).items()))
     while isinstance(a, Size) or a:
@@ -118,7 +145,7 @@ def _exact_quotient(a: Size | int, b: Size | int) -> Size | int | None:
 
 
 def _floor_divide(a: Any, b: Any) -> Any:
-    if (exact := _exact_quotient(a, b)) is not None:
+    if (exact := exact_quotient(a, b)) is not None:
         return exact
     if isinstance(b, int) and b < 0:
         return -a // -b
@@ -137,14 +164,14 @@ def _floor_divide(a: Any, b: Any) -> Any:
 
 
 def _remainder(a: Any, b: Any) -> Any:
-    if _exact_quotient(a, b) is not None:
+    if exact_quotient(a, b) is not None:
         return 0
     if isinstance(b, int) and b > 0:
         a = polynomial({atoms: n % b for atoms, n in a.terms.items()})
     if not isinstance(a, Size) and not isinstance(b, Size):
         return a % b
     top, bottom = _cancelled(a, b)
-    common = _exact_quotient(b, bottom)
+    common = exact_quotient(b, bottom)
     return common * (_opaque("mod", top, bottom) if common == 1 else top % bottom)
 
 
@@ -157,7 +184,7 @@ def _cancelled(*values: Size | int) -> list[Any]:
         if shared and _atom_bounds(atom, {})[0] >= 1:
             common += (atom,)
     factor = polynomial({common: math.gcd(*(n for _, n in terms))})
-    return [_exact_quotient(x, factor) for x in values]
+    return [exact_quotient(x, factor) for x in values]
 
 
 def _shifted_atom(x: Size) -> tuple[Formula | None, int]:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from ..errors import GuardError
 from ..source import Source
 from . import Formula
+
+Ranges: TypeAlias = Mapping[str, tuple[int, int]]
+"""The least and the greatest size of each dimension."""
 
 
 class NamedAxis(NamedTuple):
