@@ -1,10 +1,9 @@
-"""The callables that `ws.compile` returns. They join capture to the runtime."""
+"""The callables that `ws.compile` returns."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import threading
 import types
 import warnings
@@ -13,44 +12,26 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
-
-from .capture.autodiff.captured import DifferentiableGraph, no_gradient_error
+from .capture.autodiff.captured import no_gradient_error
 from .capture.binding.captured import CapturedGraph
-from .capture.binding.environment import LiveObjects
-from .capture.binding.flattener import Flattener
 from .capture.binding.results import no_backward_error
 from .capture.binding.trees import Flattened
 from .capture.context import active
-from .capture.dynamic.cases import capture_dynamic
 from .capture.dynamic.graph import DynamicGraph
 from .capture.frames import user_source
-from .capture.function import capture_call
 from .capture.internals import is_transforming
-from .differentiable import with_backward
+from .compilation import Compilation
 from .global_batch import call_on_global_batch
 from .ir.errors import CaptureError, DeviceError, GuardError, WholestepWarning
-from .ir.graph import Graph
-from .ir.options import Options
-from .ir.passes.check_finite import check_finite
 from .ir.program.guards import MismatchError
 from .ir.program.origins import Leaf
 from .ir.temporary import temporarily
-from .runtime.cache.compiler import Compiler
-from .runtime.call.caller import Caller
-from .runtime.call.checked import CheckedExecutable
 from .runtime.call.lock import call_lock
 from .runtime.call.variants import Variants
-from .runtime.devices import Device, host_device
-from .runtime.progress import progress
-from .runtime.sharding.device import ShardedDevice
+from .runtime.devices import Device
 from .settings import Settings
-
-logger = logging.getLogger("wholestep")
-MAX_CAPTURES_KEPT = 32
-MAX_SHAPES_KEPT = 256
-CAPTURES_BEFORE_WARNING = 12
-_CAUSES_KEPT = 100
+from .splits import NotWhole, Split
+from .whole import Whole
 
 
 class _Thread(threading.local):
@@ -65,42 +46,15 @@ def running_originals(enabled: bool = True) -> contextlib.AbstractContextManager
     return temporarily(_thread, "runs_originals", enabled)
 
 
-def _device_for(captured: CapturedGraph, settings: Settings) -> Device:
-    places = captured.tensor_devices
-    gpus = sorted(place.index or 0 for place in places if place.type == "cuda")
-    device = settings.device
-    if device is None and gpus:
-        device = Device(f"{'rocm' if torch.version.hip else 'cuda'}{f':{gpus[0]}' * (gpus[0] > 0)}")
-    device = device or host_device()
-    if settings.shard is not None:
-        device = ShardedDevice(device, settings.shard)
-    reachable = device.backend.tensor_devices
-    for place in places:
-        if place.type not in reachable:
-            raise DeviceError(
-                f"the '{device}' device cannot reach tensors on {place}. Move the model and its "
-                f"inputs with .to('{reachable[-1]}'), or choose another device.",
-                user_source(),
-            )
-    return device.using(device.backend.configured(settings.options))
-
-
-def _compile(
-    compiler: Compiler, device: Device, options: Options, graph: Graph
-) -> CheckedExecutable:
-    return compiler.compile(check_finite(graph) if options.check_nan else graph, device)
-
-
 class Compiled(ABC):
     """What a compiled function and a compiled graph have in common."""
 
-    def __init__(self, name: str, settings: Settings, is_dynamic: bool) -> None:
-        self.name, self.settings, self.device = name, settings, settings.device
-        self.compiler = Compiler()
-        self.variants = Variants[DynamicGraph](MAX_SHAPES_KEPT if is_dynamic else MAX_CAPTURES_KEPT)
-        self.captures = 0
-        self.causes: list[str] = []
-        self._flatten = Flattener().flatten
+    def __init__(self, whole: Compilation) -> None:
+        self.whole, self.settings = whole, whole.settings
+
+    @property
+    def variants(self) -> Variants[DynamicGraph]:
+        return self.whole.variants
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active.recorder is not None:
@@ -120,32 +74,16 @@ class Compiled(ABC):
     @abstractmethod
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
-    def _compiled(self, captured: CapturedGraph, any_strides: bool) -> Caller:
-        self.device = _device_for(captured, self.settings)
-        # It holds no reference to `self`, since a backward pass may be compiled long after.
-        compile = functools.partial(_compile, self.compiler, self.device, self.settings.options)
-        link = None
-        if isinstance(captured, DifferentiableGraph):
-            captured, link = with_backward(captured, self.settings.autodiff, compile)
-        executable = compile(captured.ir)
-        return Caller(
-            captured.program, executable, LiveObjects(captured, executable, any_strides, link)
-        )
-
-    def _specialize(self, graph: DynamicGraph, call: Flattened) -> Caller:
-        return self._compiled(graph.fit(call), any_strides=True)
-
-    def _count_capture(self, cause: str) -> None:
-        self.captures += 1
-        self.causes = [*self.causes[1 - _CAUSES_KEPT :], cause]
-
 
 class CompiledFunction(Compiled):
+    whole: Whole
+
     def __init__(self, function: Callable[..., Any], settings: Settings) -> None:
         functools.update_wrapper(self, function, updated=())
         name = getattr(function, "__qualname__", type(function).__name__)
-        super().__init__(name, settings, is_dynamic=settings.dynamic is not None)
+        super().__init__(Whole(function, name, settings))
         self._function = function
+        self._has_warned = False
 
     def captured_function(self) -> Callable[..., Any]:
         return self._function
@@ -153,8 +91,9 @@ class CompiledFunction(Compiled):
     def copy_for(self, device: Device | None) -> CompiledFunction:
         """One that starts with these variants, if they are for that device, and adds none here."""
         copy = CompiledFunction(self._function, replace(self.settings, device=device))
-        if device in (self.settings.device, self.device):
-            copy.device, copy.variants.callers = self.device, list(self.variants.callers)
+        if device in (self.settings.device, self.whole.device):
+            copy.whole.device = self.whole.device
+            copy.variants.callers = list(self.variants.callers)
             copy.variants.templates = self.variants.templates
         return copy
 
@@ -163,44 +102,21 @@ class CompiledFunction(Compiled):
         return self._function(*args, **kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = self._flatten(args, kwargs)
-        with call_lock:
-            try:
-                return self.variants.call(call, self._specialize)
-            except MismatchError as mismatch:
-                cause = str(mismatch)
-            return self._capture_and_call(args, kwargs, cause)
-
-    def _capture_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], cause: str) -> Any:
-        name, variants = self.name, self.variants
-        logger.info("capturing %s: %s", name, cause)
-        if self.captures + 1 == CAPTURES_BEFORE_WARNING:
-            warnings.warn(
-                f"{name} is being captured for the {CAPTURES_BEFORE_WARNING}th time, now because "
-                f"{cause}. Pad inputs to a few shapes, and pass changing numbers as tensors. "
-                "ws.explain lists every cause.",
-                WholestepWarning,
-                stacklevel=4 if self.settings.shard is None else 5,
-            )
-        what = self._function, args, kwargs, self.settings.options.max_nodes
-        dynamic = self.settings.dynamic
         try:
-            with progress(f"capturing {name}"):
-                if dynamic is None:
-                    captured = capture_call(*what, differentiable=True)
-                else:
-                    graph = capture_dynamic(*what, dynamic, strict=False, differentiable=True)
-                    variants.templates = [graph, *variants.templates[: MAX_CAPTURES_KEPT - 1]]
-                    captured = graph.fit(Flattened(args, kwargs))
-            caller = variants.add(self._compiled(captured, any_strides=dynamic is not None))
-            self._count_capture(cause)
-            return caller.call(Flattened(args, kwargs))
-        except MismatchError as mismatch:
-            raise CaptureError(
-                f"capturing {name} changed what its own graph depends on: {mismatch}. "
-                "Make that change before the step.",
-                user_source(),
-            ) from None
+            return self.whole.call(args, kwargs)
+        except NotWhole as refusal:
+            split = refusal.split
+        self._warn_once(split)
+        return self._function(*args, **kwargs)
+
+    def _warn_once(self, split: Split) -> None:
+        if not self._has_warned:
+            warnings.warn(
+                f"{self.whole.name} is not one graph, so its Python runs on every call: {split}",
+                WholestepWarning,
+                stacklevel=4,
+            )
+            self._has_warned = True
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -228,12 +144,12 @@ class CompiledGraph(Compiled):
     def __init__(self, captured: CapturedGraph, settings: Settings) -> None:
         if active.recorder is not None:
             raise _inside_capture()
-        super().__init__("graph", settings, is_dynamic=isinstance(captured, DynamicGraph))
+        super().__init__(Compilation("graph", settings, isinstance(captured, DynamicGraph)))
         with call_lock:
             if isinstance(captured, DynamicGraph):
                 self.variants.templates, captured = [captured], captured.at(captured.example_sizes)
-            self.variants.add(self._compiled(captured, any_strides=True))
-            self._count_capture("the given graph")
+            self.variants.add(self.whole.compiled(captured, any_strides=True))
+            self.whole.count_capture("the given graph")
         self._captured = captured
         self._keywords = [name for name, _ in captured.program.signature.structure[1]]
 
@@ -243,10 +159,10 @@ class CompiledGraph(Compiled):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs and kwargs.keys() == set(self._keywords):
             kwargs = {name: kwargs[name] for name in self._keywords}
-        call = self._flatten(args, kwargs)
+        call = self.whole.flatten(args, kwargs)
         with call_lock:
             try:
-                return self.variants.call(call, self._specialize)
+                return self.variants.call(call, self.whole.specialize)
             except MismatchError as mismatch:
                 reason = str(mismatch)
         if name := _newly_differentiable(self._captured, call):
@@ -258,7 +174,7 @@ class CompiledGraph(Compiled):
         )
 
     def __repr__(self) -> str:
-        return f"<compiled {self._captured!r} on {self.device}>"
+        return f"<compiled {self._captured!r} on {self.whole.device}>"
 
 
 def _newly_differentiable(captured: CapturedGraph, call: Flattened) -> str | None:

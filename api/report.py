@@ -14,6 +14,7 @@ from .ir.errors import WholestepError
 from .runtime.artifact.program import LoadedProgram
 
 if TYPE_CHECKING:
+    from .compilation import Compilation
     from .compiled import Compiled
 
 
@@ -49,11 +50,12 @@ def explain(compiled: object) -> Report:
             "ws.explain takes what ws.compile returned, or ws.load, and got "
             f"{type(compiled).__name__}. Compile it, call the result once, and explain that."
         )
-    return _report(found, found.name, found.captures, tuple(found.causes))
+    whole = found.whole
+    return _report(whole, whole.name, whole.captures, tuple(whole.causes))
 
 
 def _report(
-    owner: Compiled | LoadedProgram,
+    owner: Compilation | LoadedProgram,
     name: str,
     captures: int = 0,
     causes: tuple[str, ...] = (),

@@ -22,3 +22,8 @@ class Settings:
     autodiff: Autodiff | None = None
     """Set if it was asked for by name. `device` is then the one that it wraps."""
     dynamic: Mapping[Any, Any] | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether a call is one graph or an error. Eager PyTorch cannot run a sharded call."""
+        return self.options.whole or self.shard is not None

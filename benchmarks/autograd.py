@@ -89,8 +89,12 @@ def measure(name: str, device: str, with_peer: bool, rounds: int) -> None:
     wrappers: dict[str, Callable[[Loss], Loss]] = {
         "eager": lambda loss: loss,
         **({"torch.compile": torch.compile} if with_peer else {}),
-        "disabled": ws.compile(device=ws.Autodiff(device, "disabled")),
-        "balanced": ws.compile(device=ws.Autodiff(device, "balanced")),
+        "disabled": ws.compile(
+            device=ws.Autodiff(device, "disabled"), options=ws.Options(whole=True)
+        ),
+        "balanced": ws.compile(
+            device=ws.Autodiff(device, "balanced"), options=ws.Options(whole=True)
+        ),
     }
     sides = {label: Side(WORKLOADS[name](), wrap) for label, wrap in wrappers.items()}
     batch = WORKLOADS[name]().batch()

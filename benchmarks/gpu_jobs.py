@@ -15,6 +15,7 @@ import wholestep as ws
 from agreement import SLACK, Reference, results
 from gpu_workloads import build
 
+WHOLE = ws.Options(whole=True)
 CHECKED_CALLS = 4
 """The first call launches kernel by kernel, the second is recorded, and the rest are replays."""
 EAGER, COMPILE, OURS = "eager", "torch.compile", "wholestep"
@@ -35,7 +36,7 @@ def check_workload(name: str, device: str, place: str) -> str:
     twin = functools.partial(build, name, True, place)
     eager = twin()
     eager.checked_calls = CHECKED_CALLS
-    reference, step = Reference.of(twin, eager), ws.compile(twin().step, device)
+    reference, step = Reference.of(twin, eager), ws.compile(twin().step, device, options=WHOLE)
     summary = _require_close(reference, results(step, reference.batches), reference.bound)
     report = ws.explain(step)
     if (report.captures, report.fallbacks) != (1, []):
@@ -54,11 +55,13 @@ def attention(device: str, place: str) -> str:
 
     inputs = [torch.randn(1, heads, 150, 32, device=place).bfloat16() for heads in (2, 1, 1)]
     reference = Reference([], attend(*(x.double() for x in inputs)), attend(*inputs))
-    return _require_close(reference, ws.compile(attend, device)(*inputs), reference.bound)
+    return _require_close(
+        reference, ws.compile(attend, device, options=WHOLE)(*inputs), reference.bound
+    )
 
 
 def dropout(device: str, place: str) -> str:
-    step, x = ws.compile(F.dropout, device), torch.ones(4096, device=place)
+    step, x = ws.compile(F.dropout, device, options=WHOLE), torch.ones(4096, device=place)
     masks = []
     for seed in 1, 1:
         torch.manual_seed(seed)
@@ -71,7 +74,7 @@ def dropout(device: str, place: str) -> str:
 
 def bad_index(device: str, place: str) -> str:
     workload = build("train_mlp", True, place)
-    step, (x, y) = ws.compile(workload.step, device), workload.batch()
+    step, (x, y) = ws.compile(workload.step, device, options=WHOLE), workload.batch()
     for _ in range(CHECKED_CALLS):
         step(x, y)
     before = [p.detach().clone() for p in workload.model.parameters()]
@@ -91,7 +94,7 @@ def streams(device: str, place: str) -> str:
             x = (x @ x).softmax(1) + x
         return x
 
-    step, runtime = ws.compile(chain, device), torch.get_device_module(place)
+    step, runtime = ws.compile(chain, device, options=WHOLE), torch.get_device_module(place)
     for x in torch.randn(CHECKED_CALLS, 16, 16, device=place) / 4:
         runtime.synchronize()
         with runtime.stream(runtime.Stream()):
@@ -131,7 +134,7 @@ class Race:
         self._place, is_rehearsal = place, place == "cpu"
         self._twin = functools.partial(build, name, is_rehearsal, place)
         self._wrappers: dict[str, Callable[[Step], Step]] = {
-            OURS: lambda step: ws.compile(step, device),
+            OURS: lambda step: ws.compile(step, device, options=WHOLE),
             COMPILE: lambda step: _torch_compiled(step, is_rehearsal),
         }
         eager = self._twin(bfloat16=True)

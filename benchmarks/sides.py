@@ -30,7 +30,7 @@ def compiling(side: str, workload: Workload, cache: Path) -> Iterator[Step]:
         import wholestep as ws
 
         os.environ["WHOLESTEP_CACHE_DIR"] = str(cache)
-        yield ws.compile(workload.step, device="cpu")
+        yield ws.compile(workload.step, device="cpu", options=ws.Options(whole=True))
     elif side == ONNX:
         yield _onnx_session(workload)
     else:

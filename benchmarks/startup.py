@@ -75,7 +75,7 @@ print(finished)
 """
 _STEADY = f"""
 import statistics, wholestep as ws
-sides = [ws.compile(encoder), ws.load("model.wstep")]
+sides = [ws.compile(encoder, options=ws.Options(whole=True)), ws.load("model.wstep")]
 for side in sides:
     assert np.abs(side(ids, mask).numpy() - np.load("expected.npy")).max() < {TOLERANCE}
 def seconds(side):

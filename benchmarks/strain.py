@@ -31,7 +31,7 @@ def _resident_mb() -> str:
 
 def many_steps() -> None:
     workload = WORKLOADS["train_mlp"]()
-    step = ws.compile(workload.step, device="cpu")
+    step = ws.compile(workload.step, device="cpu", options=ws.Options(whole=True))
     for count in range(1, 10_001):
         step(*workload.batch())
         if count in (100, 5_000, 10_000):
@@ -42,7 +42,7 @@ def many_shapes() -> None:
     model = torch.nn.Linear(256, 256)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
 
-    @ws.compile(device="cpu")
+    @ws.compile(device="cpu", options=ws.Options(whole=True))
     def step(x: torch.Tensor) -> None:
         optimizer.zero_grad()
         model(x).square().mean().backward()

@@ -11,6 +11,8 @@ from .errors import WholestepError
 class Options:
     max_nodes: int = 200_000
     """How many PyTorch operations a capture may record before it is refused as a runaway loop."""
+    whole: bool = False
+    """Whether a call that cannot be one graph raises the cause, and does not run in pieces."""
     tune: bool = False
     """Whether a back end may time several forms of a kernel, and keep the fastest."""
     check_nan: bool = False
@@ -19,6 +21,6 @@ class Options:
     def __post_init__(self) -> None:
         if not isinstance(self.max_nodes, int) or self.max_nodes < 1:
             raise WholestepError(f"max_nodes is {self.max_nodes!r}. Give a positive integer.")
-        for name in ("tune", "check_nan"):
+        for name in ("whole", "tune", "check_nan"):
             if not isinstance(flag := getattr(self, name), bool):
                 raise WholestepError(f"{name} is {flag!r}. Give True or False.")

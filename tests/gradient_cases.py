@@ -3,8 +3,7 @@
 import torch
 from torch.utils._pytree import tree_leaves
 
-import wholestep as ws
-from support import assert_close
+from support import assert_close, compile_whole
 
 
 def _is_differentiable(x):
@@ -33,7 +32,7 @@ def assert_cases_match_eager(cases, device, strides=True, **tolerances):
         return [_with_gradients(case[0], x) for case, x in zip(cases, arguments, strict=True)]
 
     arguments = [case[1:] for case in cases]
-    expected, actual = run(arguments), ws.compile(run, device=device)(arguments)
+    expected, actual = run(arguments), compile_whole(run, device=device)(arguments)
     for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         name = f"case {index}, {cases[index][0]}"
         assert_close(ours[:2], theirs[:2], msg=f"{name}: {{}}".format, **tolerances)

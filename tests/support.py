@@ -11,6 +11,11 @@ from torch.utils._pytree import tree_map_only
 import wholestep as ws
 
 
+def compile_whole(target=None, device=None, **settings):
+    """`ws.compile`, with an error wherever a call would not be one graph."""
+    return ws.compile(target, device, options=ws.Options(whole=True), **settings)
+
+
 def assert_close(actual, expected, **tolerances):
     """Values, dtypes, shapes and nesting. NaN equals NaN."""
     torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
@@ -24,7 +29,7 @@ def assert_matches_eager(function, *args, device, **tolerances):
 
     eager_args, compiled_args = copies(), copies()
     expected = function(*eager_args)
-    compiled = ws.compile(function, device=device)
+    compiled = compile_whole(function, device)
     assert_close(compiled(*compiled_args), expected, **tolerances)
     for actual, wanted in zip(compiled_args, eager_args, strict=True):
         if isinstance(wanted, torch.Tensor):

@@ -33,7 +33,7 @@ def test_no_import_circle_has_more_than_three_files():
                 parent = importlib.util.resolve_name(name, package_of(path))
                 targets = (f"{parent}.{alias.name}" for alias in node.names)
                 imports.add_edges_from((module, x if x in files else parent) for x in targets)
-    assert imports.has_edge("wholestep.compiled", "wholestep.runtime.call.caller")
+    assert imports.has_edge("wholestep.compilation", "wholestep.runtime.call.caller")
     assert [x for x in networkx.strongly_connected_components(imports) if len(x) > 3] == []
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import wholestep as ws
-from support import assert_close
+from support import assert_close, compile_whole
 
 
 def _state(thing):
@@ -32,7 +32,7 @@ def assert_same_story(story, device, captures=None, **tolerances):
 
     def compiling(target, *examples):
         target = ws.trace(target, *examples) if examples else target
-        compiled.append(ws.compile(target, device=device))
+        compiled.append(compile_whole(target, device=device))
         return compiled[-1]
 
     def told(wrap):

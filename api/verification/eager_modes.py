@@ -27,7 +27,7 @@ _BLURRED_BITS = {2: 2, 4: 6, 8: 6}
 
 def run_alone(function: Callable[..., Any], *args: Any, device: Device | None = None) -> Any:
     """Captures and calls `function`, even from within an eager run."""
-    settings = Settings(device=device or Device("tch"), options=Options())
+    settings = Settings(device=device or Device("tch"), options=Options(whole=True))
     with torch.no_grad(), running_originals(False):
         return CompiledFunction(function, settings)(*args)
 

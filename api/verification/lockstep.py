@@ -118,7 +118,7 @@ def _in_lockstep(trial: Trial, compiled: CompiledFunction, steps: int) -> Verifi
         compiled_state.load_tensors(eager_state)
         actual = trial.call(compiled, eager_state, step)
         expected = trial.eager(eager_state, step)
-        device = compiled.device
+        device = compiled.whole.device
         assert device is not None
         report = Verification(True, device.name, step, len(expected.values))
         if found := trial.mismatches(eager_state, step, expected, actual):

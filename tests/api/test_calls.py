@@ -13,7 +13,7 @@ from torch import nn
 from twins import assert_same_story, raises_at
 
 import wholestep as ws
-from support import assert_close, assert_matches_eager, batch, small_model, trainer
+from support import assert_close, assert_matches_eager, batch, compile_whole, small_model, trainer
 from wholestep import errors
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -339,7 +339,7 @@ def test_a_mutable_result_belongs_to_the_caller():
 def test_taking_a_batch_from_an_iterator_is_refused():
     batches = iter(torch.utils.data.DataLoader(torch.ones(4, 2)))
     with raises_at(errors.PythonWriteError, "the step takes its data", "next(batches)"):
-        ws.compile(lambda: next(batches).sum(), "ndarray")()
+        compile_whole(lambda: next(batches).sum(), "ndarray")()
 
 
 def test_an_argument_whose_class_redefines_functions_is_refused():
@@ -349,7 +349,7 @@ def test_an_argument_whose_class_redefines_functions_is_refused():
             return super().__torch_function__(*args, **kwargs)
 
     with pytest.raises(errors.CaptureError, match="as_subclass"):
-        ws.compile(torch.neg, "ndarray")(torch.ones(2).as_subclass(Logged))
+        compile_whole(torch.neg, "ndarray")(torch.ones(2).as_subclass(Logged))
 
 
 class Meter:
@@ -373,7 +373,7 @@ LEAKS = {
 def test_a_captured_value_left_in_an_object_is_refused_and_taken_out(name):
     meter, leak = Meter(), LEAKS[name]
     with pytest.raises(errors.PythonWriteError, match="Return the value"):
-        ws.compile(lambda x: leak(meter, x.sum()), "ndarray")(torch.ones(2))
+        compile_whole(lambda x: leak(meter, x.sum()), "ndarray")(torch.ones(2))
     assert vars(meter) == vars(Meter()) and Meter.last is None
 
 
@@ -382,7 +382,7 @@ def test_a_list_on_a_module_that_grows_is_refused():
     module.log = []
     module.register_forward_hook(lambda m, x, y: m.log.append(y * 2))
     with pytest.raises(errors.PythonWriteError, match="log"):
-        ws.compile(module, "ndarray")(torch.ones(2))
+        compile_whole(module, "ndarray")(torch.ones(2))
     assert module.log == []
 
 
@@ -402,5 +402,5 @@ def test_a_python_counter_moves_once_and_is_reported(caplog):
 def test_a_lazy_module_asks_for_one_eager_pass():
     model = nn.LazyLinear(2)
     with pytest.raises(errors.CaptureError, match="eager forward"):
-        ws.compile(model, "ndarray")(torch.ones(3))
-    assert_close(model(torch.ones(3)), ws.compile(model, "ndarray")(torch.ones(3)))
+        compile_whole(model, "ndarray")(torch.ones(3))
+    assert_close(model(torch.ones(3)), compile_whole(model, "ndarray")(torch.ones(3)))

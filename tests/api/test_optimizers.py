@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler
 from twins import assert_same_story, raises_at
 
 import wholestep as ws
-from support import batch, trainer
+from support import batch, compile_whole, trainer
 from wholestep import errors
 
 STOCK = {
@@ -116,7 +116,7 @@ def test_lbfgs_is_refused_by_name():
         return optimizer.step(lambda: model(x).sum())
 
     with raises_at(errors.CaptureError, "LBFGS cannot be captured", "optimizer.step"):
-        ws.compile(step, "ndarray")(batch()[0])
+        compile_whole(step, "ndarray")(batch()[0])
     assert not optimizer.state
 
 
@@ -420,7 +420,7 @@ def test_a_rate_that_the_step_sets_itself_is_refused():
         return twin.step(x, y)
 
     with pytest.raises(errors.PythonWriteError, match="param_groups"):
-        ws.compile(step, "ndarray")(*batch())
+        compile_whole(step, "ndarray")(*batch())
     assert twin.optimizer.param_groups[0]["lr"] == 1e-3
 
 

@@ -11,7 +11,15 @@ from torch.utils.checkpoint import checkpoint
 from twins import assert_same_story, raises_at
 
 import wholestep as ws
-from support import assert_close, assert_matches_eager, batch, small_model, state_of, trainer
+from support import (
+    assert_close,
+    assert_matches_eager,
+    batch,
+    compile_whole,
+    small_model,
+    state_of,
+    trainer,
+)
 from wholestep import errors
 
 NAN = float("nan")
@@ -72,7 +80,7 @@ def test_recomputation_repeats_the_random_draws(device, reentrant):
 
 def test_pythons_randomness_is_refused(device):
     with raises_at(errors.UncapturedRandomnessError, "the step draws", "random.random()"):
-        ws.compile(lambda x: x if random.random() < 0.5 else x.relu(), device)(torch.ones(2))
+        compile_whole(lambda x: x if random.random() < 0.5 else x.relu(), device)(torch.ones(2))
 
 
 def test_train_mode_is_not_frozen(device):
@@ -423,14 +431,14 @@ def test_a_scheduler_inside_the_step_is_refused(device):
         scheduler.step()
 
     with raises_at(errors.PythonWriteError, "a learning-rate scheduler", "scheduler.step()"):
-        ws.compile(step, device)(*batch())
+        compile_whole(step, device)(*batch())
     assert scheduler.state_dict() == before and twin.optimizer.param_groups[0]["lr"] == 1e-3
 
 
 def test_a_loss_appended_inside_the_step_is_refused(device):
     twin, losses = trainer(), [1.0]
     with pytest.raises(errors.PythonWriteError, match=r"losses.*Return the value"):
-        ws.compile(lambda x, y: losses.append(twin.step(x, y).item()), device)(*batch())
+        compile_whole(lambda x, y: losses.append(twin.step(x, y).item()), device)(*batch())
     assert losses == [1.0] and not twin.optimizer.state
 
 

@@ -16,7 +16,7 @@ from twins import assert_same_story
 
 import wholestep as ws
 from support import assert_close, assert_same_state, batch, small_model, state_of, trainer
-from wholestep.compiled import MAX_CAPTURES_KEPT
+from wholestep.compilation import MAX_CAPTURES_KEPT
 from wholestep.errors import WholestepWarning
 
 

@@ -16,7 +16,7 @@ from torch import nn
 from twins import raises_at
 
 import wholestep as ws
-from support import assert_close, assert_same_state, batch, state_of, trainer
+from support import assert_close, assert_same_state, batch, compile_whole, state_of, trainer
 from wholestep import errors
 
 OUTSIDE = "capture tensor operations must run inside CaptureDevice::capture_scope"
@@ -73,7 +73,7 @@ USES = {
     "module": lambda y, n: nn.Tanh()(y),
     "number": lambda y, n: n * 2,
     "scalar": lambda y, n: torch.ones(2) * n,
-    "argument": lambda y, n: ws.compile(torch.neg, "ndarray")(y),
+    "argument": lambda y, n: compile_whole(torch.neg, "ndarray")(y),
     "other_capture": lambda y, n: ws.trace(lambda x: x + y, SPEC),
     "number_in_other_capture": lambda y, n: ws.trace(lambda x: x * n, SPEC),
 }
@@ -158,7 +158,7 @@ def test_a_second_scope_on_one_device_is_refused_and_spares_the_first():
             with raises_at(errors.ScopeActiveError, "this ", "__enter__"):
                 other.capture_scope().__enter__()
         graph = scope.complete(inputs=[x], outputs=[-x])
-    assert_close(ws.compile(graph, "ndarray")(torch.ones(3)), (-torch.ones(3),))
+    assert_close(compile_whole(graph, "ndarray")(torch.ones(3)), (-torch.ones(3),))
 
 
 def test_another_thread_can_use_neither_the_device_nor_the_tensors():
@@ -228,7 +228,7 @@ def test_a_wrong_boundary_is_refused_and_can_be_corrected(name):
         with raises_at(kind, "", "scope.complete"):
             scope.complete(*declare(x, y))
         graph = scope.complete(inputs=[x, y], outputs=[x + y])
-    assert_close(ws.compile(graph, "ndarray")(REAL, REAL * 2), (REAL * 3,))
+    assert_close(compile_whole(graph, "ndarray")(REAL, REAL * 2), (REAL * 3,))
 
 
 def test_a_tensor_of_an_earlier_scope_is_no_input_or_output():
@@ -246,7 +246,7 @@ def test_an_example_made_inside_the_scope_serves_as_a_description():
         with raises_at(errors.ComputedInputError, "capture tensor", "x * 2"):
             scope.input(x * 2)
         graph = scope.complete(inputs=[x], outputs=[x + 1])
-    assert_close(ws.compile(graph, "ndarray")(REAL), (REAL + 1,))
+    assert_close(compile_whole(graph, "ndarray")(REAL), (REAL + 1,))
 
 
 def test_an_optimizer_made_inside_a_scope_is_refused():
@@ -264,7 +264,7 @@ def test_a_runaway_loop_stops_at_the_node_limit():
             x = x + 1
 
     with raises_at(errors.NodeLimitError, "the capture passed 50 operations", "x + 1"):
-        ws.compile(forever, "ndarray", options=ws.Options(max_nodes=50))(REAL)
+        ws.compile(forever, "ndarray", options=ws.Options(max_nodes=50, whole=True))(REAL)
 
 
 def test_a_shape_that_depends_on_data_is_refused():
@@ -273,13 +273,13 @@ def test_a_shape_that_depends_on_data_is_refused():
 
 
 def test_a_graph_without_backward_refuses_an_input_that_requires_grad():
-    program = ws.compile(ws.trace(torch.sin, SPEC), "ndarray")
+    program = compile_whole(ws.trace(torch.sin, SPEC), "ndarray")
     with raises_at(errors.DeviceError, NO_BACKWARD, "program("):
         program(torch.ones(3, requires_grad=True))
 
 
 def test_backward_through_a_traced_forward_pass_is_refused():
-    result = ws.compile(ws.trace(nn.Linear(3, 1), REAL), "ndarray")(REAL)
+    result = compile_whole(ws.trace(nn.Linear(3, 1), REAL), "ndarray")(REAL)
     with raises_at(errors.DeviceError, NO_BACKWARD, "backward()"):
         result.sum().backward()
 
@@ -291,7 +291,7 @@ def test_backward_into_an_eager_graph_is_refused():
         (lambda: hidden.sum().backward(), []),
     ):
         with raises_at(errors.DeviceError, NO_BACKWARD, "backward()"):
-            ws.compile(step, "ndarray")(*args)
+            compile_whole(step, "ndarray")(*args)
 
 
 def test_a_refused_capture_leaves_the_model_and_optimizer_as_they_were():
@@ -306,7 +306,7 @@ def test_a_refused_capture_leaves_the_model_and_optimizer_as_they_were():
         x, y = batch()
         before = state_of(ours)
         with pytest.raises(errors.UninitializedValueError):
-            ws.compile(step, "ndarray")(x, y)
+            compile_whole(step, "ndarray")(x, y)
         assert_close(state_of(ours), before, rtol=0, atol=0)
         assert ours.model.last is None and not hasattr(ours.model, "newest")
         assert (
@@ -330,5 +330,5 @@ def test_labels_of_the_wrong_type_are_named():
 
 def test_pytorchs_own_errors_pass_through():
     with pytest.raises(RuntimeError, match=r"dim|shape|size") as caught:
-        ws.compile(torch.mm, "ndarray")(torch.ones(2, 3), torch.ones(4, 5))
+        compile_whole(torch.mm, "ndarray")(torch.ones(2, 3), torch.ones(4, 5))
     assert not isinstance(caught.value, errors.InvalidGraphError)

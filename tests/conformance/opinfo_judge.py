@@ -17,6 +17,7 @@ STATUSES = ("pass", "excluded", "refused", "crash", "WRONG")
 """From best to worst. An entry has the status of its worst sample."""
 ROUNDING_FACTOR = 4
 """Outside the tolerance, a result may be this many times as far from float64's as eager's is."""
+_WHOLE = ws.Options(whole=True)
 _CLEAR_ERRORS = (ws.errors.UnsupportedOpError, ws.errors.CaptureError)
 _FIXED_SHAPES = "a graph's shapes are fixed"
 """Marks the error of a call whose data would need another shape, which counts as a refusal."""
@@ -204,7 +205,10 @@ def _run(cases, device, verbose):
             results.append(current[0](tensors))
         return results
 
-    compiled, groups = ws.compile(run_all, device=device), [case.copies() for case in cases]
+    compiled, groups = (
+        ws.compile(run_all, device, options=_WHOLE),
+        [case.copies() for case in cases],
+    )
     try:
         results = compiled(groups)
     except Exception as error:
@@ -241,7 +245,7 @@ def _judge_errors(entry, device):
         except Exception as error:
             count += 1
             try:
-                ws.compile(case.__call__, device=device)(copy.deepcopy(case.tensors))
+                ws.compile(case.__call__, device, options=_WHOLE)(copy.deepcopy(case.tensors))
             except Exception:
                 continue
             accepted.append(f"{case} ({str(error)[:80]})")

@@ -7,7 +7,7 @@ from unittest import mock
 from fuzz.programs import repeats_elements
 
 import wholestep as ws
-from support import assert_close
+from support import assert_close, compile_whole
 from wholestep.runtime.backends.cpu import llvm
 
 
@@ -71,7 +71,7 @@ def fault_of(programs, device):
 
     try:
         with _writing_code_for(programs[0].processor):
-            results = ws.compile(together, device=device)(arguments)
+            results = compile_whole(together, device=device)(arguments)
         wanted_buffers = (x[2] for x in expected)
         for compared in zip(programs, results, wanted, buffers, wanted_buffers, strict=True):
             _compare(*compared)

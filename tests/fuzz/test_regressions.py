@@ -6,13 +6,13 @@ Write a new one out in full too. A seed gives another program as soon as the gen
 import torch
 
 import wholestep as ws
-from support import assert_close, assert_matches_eager
+from support import assert_close, assert_matches_eager, compile_whole
 
 
 def assert_matches_eager_exactly(make, device):
     """`make` gives a function and its arguments, with state of their own each time."""
     (eager, eager_arguments), (function, arguments) = make(), make()
-    compiled = ws.compile(function, device=device)
+    compiled = compile_whole(function, device=device)
     actual, expected = compiled(*arguments), eager(*eager_arguments)
     assert_close([actual, arguments], [expected, eager_arguments], rtol=0, atol=0)
     assert strides_of(actual) == strides_of(expected)

@@ -11,7 +11,7 @@ from fuzz.programs import data, generate
 from fuzz.refusals import RESHAPED_IN_PLACE
 
 import wholestep as ws
-from support import assert_close
+from support import assert_close, compile_whole
 
 COUNT = int(os.environ.get("WHOLESTEP_TEST_PROGRAMS", 60))
 PINNED_SEEDS = range(120)
@@ -75,7 +75,7 @@ def test_a_gradient_equals_eagers_or_is_refused(autodiff):
         except RuntimeError:  # Eager cannot differentiate it either.
             continue
         try:
-            actual = gradients(program, ws.compile(device=autodiff))
+            actual = gradients(program, compile_whole(device=autodiff))
             assert_close(actual, expected, rtol=2e-2, atol=2e-2)  # Some buffers have 16 bits.
             compared += expected[0] is not None
         except (ws.errors.CaptureError, ws.errors.DeviceError) as error:

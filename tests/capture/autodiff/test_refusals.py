@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from twins import raises_at
 
 import wholestep as ws
-from support import assert_close
+from support import assert_close, compile_whole
 from wholestep import errors
 
 NO_GRADIENT = "an enabled float tensor must use an autodiff primitive"
@@ -28,7 +28,7 @@ def test_autodiff_does_not_nest():
         ws.Autodiff(ws.Autodiff("ndarray"))
 
 
-@pytest.mark.parametrize("wrap", [ws.Autodiff, lambda device: ws.compile(abs, device)])
+@pytest.mark.parametrize("wrap", [ws.Autodiff, lambda device: compile_whole(abs, device)])
 @pytest.mark.parametrize("device", [ws.CaptureDevice(), 3])
 def test_what_cannot_run_a_graph_is_refused_bare_and_inside_autodiff(wrap, device):
     with pytest.raises(errors.DeviceError) as caught:
@@ -56,7 +56,7 @@ def test_autodiff_is_a_value(monkeypatch):
 
 def test_a_traced_graph_has_no_backward_pass(x):
     model = nn.Linear(3, 1)
-    program = ws.compile(ws.trace(model, x.detach()), ws.Autodiff("ndarray"))
+    program = compile_whole(ws.trace(model, x.detach()), ws.Autodiff("ndarray"))
     with raises_at(errors.DeviceError, NO_GRADIENT, "program(x)"):
         program(x)
     # The weight is also reached by another way, whose share must not pass for the whole.
@@ -66,37 +66,37 @@ def test_a_traced_graph_has_no_backward_pass(x):
 
 
 def test_a_gradient_of_the_gradient_is_refused(x):
-    result = ws.compile(torch.sin, "ndarray")(x).sum()
+    result = compile_whole(torch.sin, "ndarray")(x).sum()
     with raises_at(errors.DeviceError, NO_GRADIENT, "create_graph=True"):
         torch.autograd.grad(result, x, create_graph=True)
     assert_close(torch.autograd.grad(result, x)[0], x.cos())
 
 
 def test_batched_gradients_are_refused(x):
-    result = ws.compile(torch.sin, "ndarray")(x)
+    result = compile_whole(torch.sin, "ndarray")(x)
     with pytest.raises(errors.DeviceError, match="a batched gradient"):
         torch.autograd.grad(result, x, torch.eye(3), is_grads_batched=True)
 
 
 def test_a_transform_around_a_compiled_call_is_refused(x):
-    compiled, x = ws.compile(lambda x: x.sin().sum(), "ndarray"), x.detach()
+    compiled, x = compile_whole(lambda x: x.sin().sum(), "ndarray"), x.detach()
     compiled(x)
     with raises_at(errors.DeviceError, NO_GRADIENT, "func.grad"):
         torch.func.grad(compiled)(x)
     with forward_ad.dual_level(), raises_at(errors.DeviceError, NO_GRADIENT, "compiled("):
         compiled(x)
-    assert_close(ws.compile(torch.func.grad(compiled), "ndarray")(x), x.cos())
+    assert_close(compile_whole(torch.func.grad(compiled), "ndarray")(x), x.cos())
 
 
 def test_a_second_backward_needs_retain_graph(x):
-    result = ws.compile(torch.sin, "ndarray")(x).sum()
+    result = compile_whole(torch.sin, "ndarray")(x).sum()
     result.backward()
     with pytest.raises(RuntimeError, match="a second time"):
         result.backward()
 
 
 def test_a_weight_that_changes_before_backward_raises(x):
-    model = ws.compile(nn.Linear(3, 1), "ndarray")
+    model = compile_whole(nn.Linear(3, 1), "ndarray")
     first, second = model(x), model(x)
     weight = model.weight.data
     model.weight.data = weight.double()
@@ -109,20 +109,20 @@ def test_a_weight_that_changes_before_backward_raises(x):
 
 
 def test_results_that_share_memory_are_not_written_in_place(x):
-    whole, _ = ws.compile(lambda x: (h := x * 2, h[1:]), "ndarray")(x)
+    whole, _ = compile_whole(lambda x: (h := x * 2, h[1:]), "ndarray")(x)
     with pytest.raises(RuntimeError, match="is a view and is being modified inplace"):
         whole.mul_(3)
 
 
 def test_a_result_and_its_detached_twin_may_be_written_in_place(x):
-    loss, shown = ws.compile(lambda x: (total := x.sum(), total.detach()), "ndarray")(x)
+    loss, shown = compile_whole(lambda x: (total := x.sum(), total.detach()), "ndarray")(x)
     loss /= 4
     loss.backward()
     assert_close((x.grad, shown), (torch.full((3,), 0.25), x.sum() / 4))
 
 
 def test_a_result_is_not_observed_with_part_of_its_gradient_missing(x):
-    hidden, loss = ws.compile(lambda x: (h := x.exp(), h.sum()), "ndarray")(x)
+    hidden, loss = compile_whole(lambda x: (h := x.exp(), h.sum()), "ndarray")(x)
     hidden.retain_grad()
     with raises_at(errors.DeviceError, NO_GRADIENT, "loss.backward"):
         loss.backward()
@@ -136,7 +136,7 @@ def test_a_buffer_written_with_a_differentiable_value_refuses_only_its_own_gradi
         total.add_(loss)
         return loss
 
-    compiled = ws.compile(function, "ndarray")
+    compiled = compile_whole(function, "ndarray")
     for _ in range(3):
         compiled(x).backward()
     assert_close((x.grad, total), (6 * x, 3 * x.square().sum()))
@@ -188,17 +188,17 @@ UNRECORDABLE = {
 @pytest.mark.parametrize("name", UNRECORDABLE)
 def test_a_backward_pass_that_cannot_be_recorded_raises_when_it_is_needed(name, x):
     function, kind, text = UNRECORDABLE[name]
-    result = ws.compile(function, "ndarray")(x)
+    result = compile_whole(function, "ndarray")(x)
     assert_close(result, function(x))
     with pytest.raises(kind, match=text):
         torch.autograd.grad(result.sum() + x.sum(), x)
     with pytest.raises(kind, match=text):
-        ws.compile(function, ws.Autodiff("ndarray"))(x)
+        compile_whole(function, ws.Autodiff("ndarray"))(x)
     assert not seen and counter == 0 and layer.weight.grad is None
 
 
 def test_a_result_with_no_derivative_does_not_hold_up_the_others(x):
-    compiled = ws.compile(lambda x: (h := x.exp(), h // 2, h.sum()), ws.Autodiff("ndarray"))
+    compiled = compile_whole(lambda x: (h := x.exp(), h // 2, h.sum()), ws.Autodiff("ndarray"))
     _, rounded, loss = compiled(x)
     assert_close(torch.autograd.grad(loss, x, retain_graph=True)[0], x.exp())
     with pytest.raises(RuntimeError, match="derivative for aten::floor_divide is not implemented"):
@@ -207,7 +207,7 @@ def test_a_result_with_no_derivative_does_not_hold_up_the_others(x):
 
 def test_a_write_through_one_of_two_overlapping_arguments_is_refused(x):
     hidden = x * 2
-    compiled = ws.compile(lambda a, b: a.mul_(3).sum() + b.sum(), ws.Autodiff("ndarray"))
+    compiled = compile_whole(lambda a, b: a.mul_(3).sum() + b.sum(), ws.Autodiff("ndarray"))
     with pytest.raises(errors.CaptureError, match="two of its inputs share"):
         compiled(hidden[:2], hidden[1:])
     assert_close(hidden, x * 2)

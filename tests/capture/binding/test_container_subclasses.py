@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import wholestep as ws
-from support import assert_close
+from support import assert_close, compile_whole
 from wholestep.errors import PythonWriteError
 
 
@@ -196,5 +196,5 @@ def test_state_advances_in_an_object_that_each_call_makes(wrap, unwrap):
 def test_state_in_an_object_that_no_call_could_make_is_refused(wrap, unwrap):
     model = Summing(wrap, unwrap)
     with pytest.raises(PythonWriteError, match=r"for its next call inside .*held"):
-        ws.compile(model, "ndarray")(torch.ones(2))
+        compile_whole(model, "ndarray")(torch.ones(2))
     assert unwrap(model.held).tolist() == [0, 0]

@@ -8,6 +8,7 @@ from torch import nn
 from twins import assert_same_story
 
 import wholestep as ws
+from support import compile_whole
 from wholestep.capture.binding.slots import Unchanged, keeps_length, keeps_value
 from wholestep.errors import CaptureError, GuardError
 from wholestep.ir.program.origins import Slot
@@ -83,7 +84,7 @@ def test_two_graphs_take_turns_with_the_same_gradients(lowered_device):
 
 
 def test_a_negated_view_is_refused_after_plain_arguments():
-    double = ws.compile(lambda x: x * 2, "ndarray")
+    double = compile_whole(lambda x: x * 2, "ndarray")
     numbers = torch.randn(3, dtype=torch.complex64)
     double(numbers.imag)
     with pytest.raises(CaptureError, match="resolve_neg"):

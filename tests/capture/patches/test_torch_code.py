@@ -12,7 +12,7 @@ from torch.nn.functional import gaussian_nll_loss, one_hot
 from twins import assert_same_story, raises_at
 
 import wholestep as ws
-from support import assert_close, assert_matches_eager, batch, trainer
+from support import assert_close, assert_matches_eager, batch, compile_whole, trainer
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_a_write_to_a_numpy_argument_is_refused():
         torch.from_numpy(array).add_(1)
 
     with raises_at(ws.errors.PythonWriteError, "the step writes to a tensor that shares", "add_"):
-        ws.compile(step, device="ndarray")(np.zeros(3))
+        compile_whole(step, device="ndarray")(np.zeros(3))
 
 
 @pytest.mark.parametrize("size", [3, 5000])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import wholestep as ws
-from support import assert_matches_eager
+from support import assert_matches_eager, compile_whole
 
 ONE = torch.ones(1)
 INDEXED = {
@@ -88,4 +88,4 @@ def test_reshaping_in_place_under_a_differentiable_view_is_refused():
         (row**2).sum().backward()
 
     with pytest.raises(ws.errors.CaptureError, match="has a view"):
-        ws.compile(step, device="ndarray")(torch.randn(3, 3, requires_grad=True))
+        compile_whole(step, device="ndarray")(torch.randn(3, 3, requires_grad=True))

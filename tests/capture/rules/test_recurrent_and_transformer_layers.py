@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import wholestep as ws
-from support import assert_close, assert_matches_eager
+from support import assert_close, assert_matches_eager, compile_whole
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 LOOSE = {"rtol": 1e-4, "atol": 2e-5}
@@ -59,7 +59,7 @@ def test_lstm_runs_without_gradients():
 
 
 def test_a_packed_sequence_is_refused_with_a_remedy():
-    pack = ws.compile(nn.utils.rnn.pack_padded_sequence, device="ndarray")
+    pack = compile_whole(nn.utils.rnn.pack_padded_sequence, device="ndarray")
     with pytest.raises(ws.errors.DataDependentShapeError, match="padded batch"):
         pack(torch.ones(3, 2, 4), torch.tensor([3, 2]))
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import wholestep as ws
+from support import compile_whole
 
 
 def test_transposing_a_differentiable_view_in_place_is_refused():
@@ -14,5 +15,5 @@ def test_transposing_a_differentiable_view_in_place_is_refused():
         base.sum().backward()
 
     with pytest.raises(ws.errors.CaptureError, match="without the trailing underscore"):
-        ws.compile(step, device="ndarray")(torch.randn(3, 3))
+        compile_whole(step, device="ndarray")(torch.randn(3, 3))
     assert weight.grad is None

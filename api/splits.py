@@ -1,0 +1,32 @@
+"""Why a call is not one graph."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .ir.errors import WholestepError
+from .ir.source import Source
+
+
+class Split(NamedTuple):
+    """A graph break: something that capture cannot account for, so that Python has to run."""
+
+    cause: str
+    """What happened, and then the remedy."""
+    source: Source | None
+    """The user's line."""
+
+    @classmethod
+    def of(cls, refusal: WholestepError) -> Split:
+        message, source = str(refusal), refusal.source
+        return cls(message.removesuffix(f"\n{source.quote()}") if source else message, source)
+
+    def __str__(self) -> str:
+        return self.cause if self.source is None else f"{self.cause}\n{self.source.quote()}"
+
+
+class NotWhole(Exception):
+    """This call cannot be one graph, and has changed nothing. It never reaches the user."""
+
+    def __init__(self, split: Split) -> None:
+        self.split = split
