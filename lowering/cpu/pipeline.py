@@ -24,7 +24,7 @@ from .passes import attention, convolution, pooling
 from .passes.short_axes import widen_short_axes
 
 _LONG_ROW, _ROW_CHUNK = 32768, 8192
-_LONG_COLUMN, _COLUMN_CHUNK = 256, 128
+_LONG_COLUMN, _COLUMN_CHUNK, _MAX_COLUMN_CHUNK = 256, 128, 1024
 # Each row of a wide array is a stream of its own, and a processor fetches only so many ahead.
 _WIDE, _STREAMS = 512, 16
 rules = Rules(pooling.rules, attention.rules, scans.rules, sorting.rules)
@@ -94,7 +94,9 @@ def _chunk(rows: int, length: int, is_contiguous: bool) -> int:
         return length if length <= _LONG_ROW else _ROW_CHUNK
     if rows >= _WIDE and length >= _LONG_COLUMN // 2:
         return _STREAMS
-    return length if length <= _LONG_COLUMN else max(_COLUMN_CHUNK, int(length**0.5))
+    if length <= _LONG_COLUMN:
+        return length
+    return min(max(_COLUMN_CHUNK, int(length**0.5)), _MAX_COLUMN_CHUNK)
 
 
 def plan_for_cpu(graph: Graph) -> Plan:

@@ -28,6 +28,8 @@ _VECTOR = 8
 """A size that is no multiple of this has a mask that stops Triton from loading 16 bytes at once."""
 _LARGE = 1 << 18
 _COLUMNS = 64
+# Each lane adds its terms one by one, so a longer row or column than this would round too much.
+_MAX_ROW, _MAX_COLUMN = 1 << 19, 8192
 
 
 class Nest(NamedTuple):
@@ -93,15 +95,15 @@ def _transposed_at(axes: Sequence[Axis], offsets: Sequence[Index]) -> int:
 
 
 def partial_sum_length(rows: int, length: int, is_contiguous: bool) -> int:
-    """Splits a reduction that would leave most of the GPU idle."""
+    """Splits a reduction that would leave most of the GPU idle, or that would round too much."""
     if is_contiguous:
-        if rows >= 256 or length <= 1 << (16 if rows == 1 else 17):
+        if length <= (_MAX_ROW if rows >= 256 else 1 << (16 if rows == 1 else 17)):
             return length
-        chunk = max(8192, rows * length // 2048)
+        chunk = min(max(8192, rows * length // 2048), _MAX_ROW // 4)
     else:
-        if rows >= 128 * _COLUMNS or length <= 512:
+        if length <= (_MAX_COLUMN if rows >= 128 * _COLUMNS else 512):
             return length
-        chunk = max(128, ceil_div(rows, _COLUMNS) * length // 512)
+        chunk = min(max(128, ceil_div(rows, _COLUMNS) * length // 512), _MAX_COLUMN // 4)
     # Equal parts need no guard, and can share a kernel with elementwise work.
     whole = next_power_of_two(chunk)
     least = ceil_div(length, 2 * whole)

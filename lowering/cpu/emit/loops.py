@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from ....ir.types import is_float
 from ...fusion.expr import Expr, Store, expressions, neutral, roots_of, walk
 from ...fusion.index import Axis, Index, of, unflatten
 from ...fusion.kernels import Loops
@@ -19,6 +20,8 @@ from .scope import Scope
 _MAX_KEPT_ROW = 16384
 _MIN_KEPT_COST = 4
 _CYCLES_PER_ACCESS = 2
+# A float sum of over twice this many steps starts afresh after each run of them, to round less.
+_RUN = 32
 _Body = Callable[[Scope, list[Register]], list[Register]]
 """Emits a loop's body: takes the loop-carried values, and returns the next ones."""
 
@@ -87,7 +90,9 @@ class LoopWriter(KernelWriter[Loops]):
         roots: Sequence[Expr],
         body: _Body,
         carried: Sequence[Register] = (),
+        reductions: Sequence[Expr] = (),
     ) -> list[Register]:
+        """Emits a loop for each axis. `carried` are the totals of `reductions`."""
         if not axes:
             return body(scope, list(carried))
         axis, step = axes[0], self._step(axes[0])
@@ -97,13 +102,29 @@ class LoopWriter(KernelWriter[Loops]):
             inner = scope.inside({axis: counter}, lanes)
             if len(axes) > 1:
                 inner.evaluate(roots)
-            return self._nest(inner, axes[1:], roots, body, carried)
+            return self._nest(inner, axes[1:], roots, body, carried, reductions)
 
-        with self.f.loop(0, whole, step, carried) as loop:
-            loop.carried = run(loop.counter, step, loop.carried)
+        if (span := self._run_span(axes, reductions)) is None:
+            with self.f.loop(0, whole, step, carried) as loop:
+                loop.carried = run(loop.counter, step, loop.carried)
+        else:
+            starts = _neutrals(scope, reductions, carried[0].lanes)
+            with self.f.loop(0, whole, span, carried) as loop:
+                stop = (loop.counter + span).intrinsic("smin", whole)
+                with self.f.loop(loop.counter, stop, step, starts) as part:
+                    part.carried = run(part.counter, step, part.carried)
+                loop.carried = _combined(reductions, loop.carried, part.carried)
         if whole < axis.size:
             return run(self.f.constant(whole), axis.size - whole, loop.carried)
         return loop.carried
+
+    def _run_span(self, axes: Sequence[Axis], reductions: Sequence[Expr]) -> int | None:
+        """How much of `axes[0]` one run of a sum covers. None if the sum needs no runs."""
+        own, *deeper = (axis.size // self._step(axis) for axis in axes)
+        rounds = any(x.attr == "sum" and is_float(x.dtype) for x in reductions)
+        if not rounds or own * math.prod(deeper) <= 2 * _RUN:
+            return None
+        return max(_RUN // math.prod(deeper), 1) * self._step(axes[0])
 
     def _step(self, axis: Axis) -> int:
         return min(self.width, axis.size) if axis == self.vector else 1
@@ -143,9 +164,7 @@ class LoopWriter(KernelWriter[Loops]):
             saved = {x: self.reserve(axis.size * x.dtype.itemsize) for x in shared}
             kept |= saved
         lanes = self._step(axis) if axis == self.vector else scope.lanes
-        neutrals = [neutral(x.attr, x.dtype) for x in reductions]
-        scope.evaluate(neutrals)
-        starts = [scope.values[x].spread(lanes) for x in neutrals]
+        starts = _neutrals(scope, reductions, lanes)
 
         def body(inner: Scope, totals: list[Register]) -> list[Register]:
             def place(x: Expr, row: Register) -> Register:
@@ -162,14 +181,21 @@ class LoopWriter(KernelWriter[Loops]):
                 _padded(inner.values[x.args[0]].spread(inner.lanes), start)
                 for x, start in zip(reductions, starts, strict=True)
             ]
-            return [
-                combine(x.attr, x.dtype, *pair)
-                for x, *pair in zip(reductions, totals, terms, strict=True)
-            ]
+            return _combined(reductions, totals, terms)
 
-        totals = self._nest(scope, self.kernel.inner, roots, body, starts)
+        totals = self._nest(scope, self.kernel.inner, roots, body, starts, reductions)
         for x, total, start in zip(reductions, totals, starts, strict=True):
             scope.values[x] = _reduce_lanes(x, total, start) if axis == self.vector else total
+
+
+def _neutrals(scope: Scope, reductions: Sequence[Expr], lanes: int) -> list[Register]:
+    neutrals = [neutral(x.attr, x.dtype) for x in reductions]
+    scope.evaluate(neutrals)
+    return [scope.values[x].spread(lanes) for x in neutrals]
+
+
+def _combined(reductions: Sequence[Expr], *sides: Sequence[Register]) -> list[Register]:
+    return [combine(x.attr, x.dtype, *pair) for x, *pair in zip(reductions, *sides, strict=True)]
 
 
 def _needs_a_reduction(roots: Sequence[Expr], scope: Scope) -> bool:

@@ -19,6 +19,8 @@ _MAX_MOVED = 48
 _MAX_SHARED = 8
 # Sharing a load with a piece from further back would keep a whole result in memory for too long.
 _MAX_DISTANCE = 16
+# With more edges than this between a buffer's writers and its readers, one writer stands for all.
+_MAX_EDGES = 256
 Offsets = dict[Buffer, set[Index]]
 
 
@@ -64,6 +66,9 @@ def group_pieces(pieces: list[Piece]) -> list[Group]:
     last_host_call: Group | None = None
     for group in groups:
         reads, written = group.reads(), group.written()
+        for buffer in reads:
+            if (len(writers[buffer]) - 1) * len(readers[buffer]) > _MAX_EDGES:
+                writers[buffer] = [_last_of(writers[buffer])]
         earlier = [x for buffer in reads for x in writers[buffer]]
         earlier += [x for buffer in written if buffer.replaces for x in readers[buffer.replaces]]
         # Host calls keep their order, and each write of state follows all of them.
@@ -98,6 +103,16 @@ def group_pieces(pieces: list[Piece]) -> list[Group]:
         for partner in dict.fromkeys(partners):
             _try_join(partner.current(), group.current(), next(ticks))
     return sorted((group for group in groups if group.joined_to is None), key=lambda x: x.rank)
+
+
+def _last_of(writers: Iterable[Group]) -> Group:
+    """Makes the latest of these follow the others, so that to follow it is to follow them all."""
+    groups = {x.current() for x in writers}
+    last = max(groups, key=lambda group: group.rank)
+    for other in groups - {last}:
+        other.after.add(last)
+        last.before.add(other)
+    return last
 
 
 def _try_join(first: Group, second: Group, tick: int) -> None:
@@ -144,15 +159,8 @@ def _guest_row(host: Group, guest: Group) -> Index | None:
         return None
     if guest.domain in (host.domain, Domain(rows)):
         return row_of(host.domain)
-    # A reduction whose last part is short has positions outside the array.
-    is_exact = element.high == rows * length - 1 and not _is_ragged(host)
+    is_exact = element.high == rows * length - 1 and not host.main.is_ragged
     return element if guest.domain == Domain(rows * length) and is_exact else None
-
-
-def _is_ragged(group: Group) -> bool:
-    rows, length, _ = group.domain
-    node = group.main.nodes[0]
-    return length > 1 and node.operands[0].size < rows * length
 
 
 def _are_aligned(host: Group, loads: Offsets, stores: Offsets) -> bool:

@@ -40,6 +40,8 @@ class Piece:
     """Whether it changes some elements of a buffer that is already full."""
     early: bool = False
     """Whether it should run as soon as it can."""
+    is_ragged: bool = False
+    """Whether it is a reduction whose last part is short, and so has positions past its terms."""
 
     @property
     def is_host_call(self) -> bool:

@@ -1,16 +1,22 @@
-"""The pieces of a reduction: one, or partial sums and then their total."""
+"""The pieces of a reduction: one, or a tree of partial sums with a piece for each level."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 from ....ir.types import ceil_div, strides_of
 from ....ir.value import Value
 from ..expr import INNER, Bound, Expr, Store, make, neutral, within
-from ..index import Axis, of, unflatten, weighted_sum
+from ..index import Axis, Index, of, unflatten, weighted_sum
 from ..kernels import Buffer, Target
 from .pieces import Domain, Draft, Piece, row_of
 from .reading import Guards, Held, load
+
+# So few partial sums are not worth another level, which is another kernel.
+_MAX_PARTS = 1024
+_Terms = Callable[[Index, Index, Guards], tuple[Expr, Index]]
+"""Given a row and a term's number in it: the term, and its number in the order of memory."""
 
 
 def add_reduction(draft: Draft, node: Value, held: Held, target: Target) -> None:
@@ -21,44 +27,65 @@ def add_reduction(draft: Draft, node: Value, held: Held, target: Target) -> None
         return draft.add(Piece(domain, [write], []), node)
     order = draft.orders[x] or tuple(range(x.ndim))
     long = [axis for axis in order if x.shape[axis] > 1]
-    length = x.size // node.size
     is_contiguous = not long or long[-1] in axes
-    wanted = min(target.chunk(node.size, length, is_contiguous), length)
-    chunk = _even_chunk([x.shape[axis] for axis in order if axis in axes], wanted)
-    parts = ceil_div(length, chunk)
-    domain = Domain(node.size * parts, chunk)
+
+    def elements(row: Index, number: Index, guards: Guards) -> tuple[Expr, Index]:
+        sizes = tuple(x.shape[axis] for axis in axes)
+        reduced = iter(unflatten(number, sizes, [axes.index(a) for a in order if a in axes]))
+        kept = iter(unflatten(row, node.shape, draft.orders[node]))
+        at = tuple(next(reduced if axis in axes else kept) for axis in range(x.ndim))
+        return draft.reader.read(x, at, guards), weighted_sum(at, strides_of(x.shape, order))
+
+    def even_chunk(sizes: Sequence[int]) -> int:
+        length = math.prod(sizes)
+        return _even_chunk(sizes, min(target.chunk(node.size, length, is_contiguous), length))
+
+    terms: _Terms = elements
+    length = x.size // node.size
+    chunk = even_chunk([x.shape[axis] for axis in order if axis in axes])
+    while chunk < length:
+        parts = ceil_div(length, chunk)
+        partial = Buffer(x.dtype, node.size * parts)
+        _add_level(draft, node, partial, terms, length, chunk, is_contiguous)
+        draft.reader.restart()
+        terms = _partial_sums(Held(partial, (1, parts) if is_contiguous else (node.size, 1)))
+        length, chunk = parts, parts if parts <= _MAX_PARTS else even_chunk([parts])
+    return _add_level(draft, node, held.buffer, terms, length, length, is_contiguous)
+
+
+def _partial_sums(held: Held) -> _Terms:
+    """`held` is indexed by a sum's number and then its row."""
+    return lambda row, number, guards: (
+        load(held, (number, row), guards),
+        held.offset((number, row)),
+    )
+
+
+def _add_level(
+    draft: Draft,
+    node: Value,
+    result: Buffer,
+    terms: _Terms,
+    length: int,
+    chunk: int,
+    is_contiguous: bool,
+) -> None:
+    """Reduces every `chunk` of each row's `length` terms to one element of `result`."""
+    kind, parts, is_ragged = node.attrs["kind"], ceil_div(length, chunk), length % chunk > 0
+    domain = Domain(node.size * parts)
     # Partial sums lie in the order of the memory that they are taken from.
     part, row = unflatten(row_of(domain), (parts, node.size), (1, 0) if is_contiguous else (0, 1))
-    term_number = part * chunk + of(Axis(INNER, chunk))
-    guards: Guards = (Bound(term_number, length),) if length % chunk else ()
-    summed = unflatten(
-        term_number,
-        tuple(x.shape[a] for a in axes),
-        [axes.index(a) for a in order if a in axes],
-    )
-    kept, reduced = iter(unflatten(row, node.shape, draft.orders[node])), iter(summed)
-    at = tuple(next(reduced if axis in axes else kept) for axis in range(x.ndim))
-    term = draft.reader.read(x, at, guards)
+    number = part * chunk + of(Axis(INNER, chunk))
+    guards: Guards = (Bound(number, length),) if is_ragged else ()
+    term, element = terms(row, number, guards)
     for guard in guards:
-        term = make("select", x.dtype, (within(guard), term, neutral(kind, x.dtype)))
-    domain = domain._replace(element=weighted_sum(at, strides_of(x.shape, order)))
-    if parts > 1:
-        partial = Held(Buffer(x.dtype, domain.rows), (1,))
-        _add(draft, node, domain, partial, term)
-        domain = Domain(node.size, parts)
-        spacing = (1, parts) if is_contiguous else (node.size, 1)
-        element = weighted_sum((of(Axis(INNER, parts)), row_of(domain)), spacing)
-        domain, term = domain._replace(element=element), load(partial, (element,))
-        draft.reader.restart()
-    return _add(draft, node, domain, held, term)
-
-
-def _add(draft: Draft, node: Value, domain: Domain, held: Held, term: Expr) -> None:
-    if domain.length > 1:
-        term = make("reduce", node.dtype, (term,), node.attrs["kind"])
-    else:
-        domain = Domain(domain.rows)
-    draft.add(Piece(domain, [Store(held.buffer, row_of(domain), term)], []), node)
+        term = make("select", node.dtype, (within(guard), term, neutral(kind, node.dtype)))
+    if chunk > 1:
+        term, domain = (
+            make("reduce", node.dtype, (term,), kind),
+            Domain(domain.rows, chunk, element),
+        )
+    draft.add(Piece(domain, [Store(result, row_of(domain), term)], [], is_ragged=is_ragged), node)
 
 
 def _even_chunk(sizes: Sequence[int], wanted: int) -> int:
@@ -69,4 +96,4 @@ def _even_chunk(sizes: Sequence[int], wanted: int) -> int:
         chunk *= part
         if part < size:
             break
-    return chunk if 3 * chunk > wanted else wanted
+    return chunk if chunk > 1 and 3 * chunk > wanted else wanted

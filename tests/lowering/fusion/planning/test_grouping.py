@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 
-from kernel_support import Sketch
-from plan_support import checked_plan
+from kernel_support import Sketch, assert_agree
+from plan_support import checked_plan, run_plan
 from wholestep.ir import ops
 from wholestep.ir.graph import Role
+from wholestep.ir.interpreter import run_graph
 from wholestep.ir.types import FLOAT32, INT64
+from wholestep.lowering.fusion import planner
+from wholestep.lowering.fusion.kernels import Target
 
 
 def kernels(sketch, outputs, updates=None):
@@ -94,3 +97,21 @@ def test_a_very_long_chain_needs_no_deep_recursion():
     for _ in range(1000):
         x = y - ops.reverse(x, [0])
     assert 1 < len(kernels(sketch, [x])) < 100
+
+
+def test_many_writers_and_readers_of_one_buffer_need_no_edge_for_each_pair():
+    sketch, count = Sketch(), 120
+    whole = ops.concat([ops.neg(sketch.argument([3])) for _ in range(count)], 0)
+    parts = [ops.reverse(ops.narrow(whole, 0, start, 5), [0]) for start in range(count)]
+    plan = checked_plan(sketch, parts)
+    assert len(plan.steps) > count
+    assert sum(len(step.after) for step in plan.steps) < 8 * count
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2, 4099), 1), ((4099, 3), 0), ((4, 2048, 2), 1)])
+def test_too_many_partial_sums_are_summed_in_parts_too(shape, axis):
+    sketch, target = Sketch(), Target(lambda node: False, lambda rows, length, _: 2)
+    graph = sketch.graph([ops.reduce_sum(sketch.argument(shape), [axis])])
+    planned = planner.plan(graph, target)
+    assert len(planned.steps) == (2 if shape[axis] == 2048 else 4)
+    assert_agree(run_plan(planned, graph, *sketch.data), run_graph(graph, *sketch.data))
