@@ -57,6 +57,19 @@ def convolution(out: TensorType, x: Value, weight: Value, bias: Value | None, *r
     return y if bias is None else y + ops.along(ops.cast(bias, y.dtype), 1, y.ndim)
 
 
+def _without_spare_windows(
+    grad: Value, window: ops.Window, output_padding: list[int]
+) -> tuple[Value, ops.Window]:
+    """With dilation, `output_padding` can make room for windows that no input has."""
+    padding = list(window.padding)
+    for axis, extra in enumerate(per_axis(output_padding, len(padding))):
+        if extra >= window.stride[axis]:
+            before, after = padding[axis]
+            padding[axis] = before, max(after - extra, 0)
+            grad = ops.narrow(grad, axis + 2, 0, grad.shape[axis + 2] - max(extra - after, 0))
+    return grad, window._replace(padding=tuple(padding))
+
+
 @rule(aten.convolution_backward, layout=_backward_layout)
 def convolution_backward(
     out: list[TensorType], grad: Value, x: Value, weight: Value, bias_sizes: Any, *rest: Any
@@ -64,11 +77,9 @@ def convolution_backward(
     settings, wanted = _Settings(*rest[:-1]), rest[-1]
     window, groups = settings.window(weight), settings.groups
     if settings.transposed:
-        x_grad = ops.conv(grad, weight, window, groups)
-        # With dilation, `output_padding` can make room for windows that `x` has no element for.
-        spare = [(0, more - size, 0) for more, size in zip(x_grad.shape, x.shape, strict=True)]
-        x_grad = ops.slice_region(x_grad, ops.whole_region(x.shape))
-        weight_grad = ops.conv_weight_grad(ops.pad(x, spare), grad, weight.shape, window, groups)
+        reached, window = _without_spare_windows(grad, window, settings.output_padding)
+        x_grad = ops.conv(reached, weight, window, groups)
+        weight_grad = ops.conv_weight_grad(x, reached, weight.shape, window, groups)
     else:
         x_grad = ops.conv_input_grad(grad, weight, x.shape, window, groups)
         weight_grad = ops.conv_weight_grad(grad, x, weight.shape, window, groups)

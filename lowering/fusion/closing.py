@@ -66,7 +66,8 @@ def close(body: Body, shared: dict[Hashable, Kernel]) -> Closed:
             return Closed(call, arguments)
         return Closed(Library(parameters, node, *sides), arguments)
     rows, length, _ = body.group.domain
-    key = parameters, rows, length, stores, main.product, tuple(factors)
+    skips = main.nodes[0].op == "padded_dot"
+    key = parameters, rows, length, stores, main.product, tuple(factors), skips
     if key not in shared:
         kernel: Loops | Product
         if main.product is None:
@@ -77,7 +78,7 @@ def close(body: Body, shared: dict[Hashable, Kernel]) -> Closed:
             element = weighted_sum(map(of, (batch, height, width)), strides_of(tuple(sizes)))
             epilogue = with_axes(stores, {Axis(ROWS, rows): element})
             left, right = factors
-            kernel = Product(parameters, batch, height, width, depth, left, right, epilogue)
+            kernel = Product(parameters, batch, height, width, depth, left, right, epilogue, skips)
         has_complex = any(is_complex(x.dtype) for x in body.exprs)
         shared[key] = on_real_numbers(kernel) if has_complex else kernel
     return Closed(shared[key], arguments)

@@ -66,6 +66,8 @@ class Product(NamedTuple):
     left: Strided
     right: Strided
     stores: tuple[Store, ...]
+    skips_padding: bool = False
+    """Whether it is a `padded_dot`, which only a back end that builds that op will meet."""
 
 
 class View(NamedTuple):
@@ -213,7 +215,7 @@ class Target:
     """Whether the back end runs a node whole, as it must if the planner has no kernel for it."""
     chunk: Callable[[int, int, bool], int]
     """How many terms one partial sum takes, given the rows, the terms of each, and whether those
-    are neighbours in memory. Less than all terms splits the reduction into two kernels."""
+    are neighbours in memory. Less than all terms splits the reduction into several kernels."""
     inline_scalars: bool = False
     """Whether each kernel computes the 0-d values that it needs, which saves launches."""
     result_order: Callable[[Value, int], Order] = layout.result_order

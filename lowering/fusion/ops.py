@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from ...ir.registry import define
+from ...ir import ops
+from ...ir.registry import OPS, define
 from ...ir.traits import KEEPS_AXES, VIEW
 from ...ir.types import Array, Shape, TensorType
 from ...ir.value import Value, apply
@@ -54,6 +56,18 @@ def _mix(x: Array, *, axes: Shape, matrix: Matrix) -> Array:
     return x
 
 
+def _padded_dot(a: Array, b: Array, **axes: Any) -> Array:
+    dot = OPS["dot"].evaluate
+    assert dot is not None
+    is_odd, is_real = ~np.isfinite(b), (a != 0) | ~np.signbit(a)
+    # The terms with an infinite or NaN weight give an infinity if they all agree, and else NaN.
+    count = dot(is_real.astype(a.dtype), is_odd.astype(b.dtype), **axes)
+    signs = dot(np.sign(a), np.where(np.isinf(b), np.sign(b), 0), **axes)
+    odd_sum = np.select([count == 0, abs(signs) == count], [0, signs * np.inf], np.nan)
+    return dot(a, np.nan_to_num(b, posinf=1, neginf=-1), **axes) + odd_sum.astype(a.dtype)
+
+
+define("padded_dot", OPS["dot"].infer, _padded_dot, flops=OPS["dot"].flops)
 define(
     "mosaic",
     lambda *parts, shape, regions: TensorType(parts[0].dtype, shape),
@@ -68,6 +82,25 @@ define("stored", lambda x: x, lambda x: x)
 def windows(x: Value, first: int, sliding: Sliding, starts: Shape | None = None) -> Value:
     """A view in which the sliding axes, from `first` on, become the windows and then the taps."""
     return apply("windows", x, first=first, sliding=sliding, starts=starts or (0,) * len(sliding))
+
+
+def marked_pad(x: Value, amounts: Sequence[tuple[int, int, int]]) -> Value:
+    """Pads floats with -0.0, and makes their own zeros positive, so that the padding stands out."""
+    return ops.pad(ops.select(ops.eq(x, 0), 0, x), amounts, -0.0)
+
+
+def padded_dot(a: Value, b: Value, contract: ops.AxisPairs, batch: ops.AxisPairs) -> Value:
+    """A `dot` with no terms for the padding in `a`, a view of a `marked_pad`.
+
+    Those terms matter only if `b` has an infinity or a NaN, which a zero would turn into NaN.
+    """
+    return apply("padded_dot", a, b, contract=contract, batch=batch)
+
+
+def times_unless_padding(a: Value, b: Value) -> Value:
+    """One term of a `padded_dot`."""
+    bits = np.iinfo(f"int{8 * a.dtype.itemsize}")
+    return ops.select(ops.eq(ops.bitcast(a, bits.dtype), bits.min), 0, a * b)
 
 
 def stored(x: Value) -> Value:

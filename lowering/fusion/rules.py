@@ -7,6 +7,7 @@ from ...ir.ops.contraction import free_axes
 from ...ir.passes.rewrite import Rules
 from ...ir.types import is_float, widened
 from ...ir.value import Value
+from .ops import times_unless_padding
 
 rules = Rules()
 
@@ -36,7 +37,7 @@ def _accumulate_widely(node: Value) -> Value | None:
     return ops.cast(ops.reduce(node.attrs["kind"], ops.cast(x, wide), node.attrs["axes"]), x.dtype)
 
 
-@rules("dot")
+@rules("dot", "padded_dot")
 def _thin_product(node: Value) -> Value | None:
     """Turns a product of vectors, or of integers, into a reduction: tiles would gain nothing."""
     (a, b), contract, batch = node.operands, node.attrs["contract"], node.attrs["batch"]
@@ -52,4 +53,5 @@ def _thin_product(node: Value) -> Value | None:
         x = ops.transpose(ops.cast(x, node.dtype), (*batch[side], *free[side], *contract[side]))
         gap = count if side else count + len(free[0])
         spread.append(ops.reshape(x, (*x.shape[:gap], *[1] * len(free[1 - side]), *x.shape[gap:])))
-    return ops.reduce_sum(spread[0] * spread[1], range(node.ndim, node.ndim + terms))
+    multiply = times_unless_padding if node.op == "padded_dot" else ops.mul
+    return ops.reduce_sum(multiply(*spread), range(node.ndim, node.ndim + terms))

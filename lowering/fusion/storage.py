@@ -51,7 +51,7 @@ def choose_stored(graph: Graph, target: Target, always: Container[str]) -> set[V
     reads: defaultdict[Value, float] = defaultdict(float)
     stored = {under_reshapes(root) for root in graph.roots}
     for node in reversed(graph.nodes):
-        if node.op in ("dot", "host_call") or target.is_library(node):
+        if node.op in ("dot", "padded_dot", "host_call") or target.is_library(node):
             stored.add(node)
             stored.update(map(under_views, node.operands))
         elif node.op in always or len(node.operands) > MAX_INLINED_PARTS:

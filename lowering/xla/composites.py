@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -95,11 +96,25 @@ def _wide(x: Array) -> Array:
 
 @lowers("conv_input_grad")
 def _conv_input_grad(grad: Array, weight: Array, *, shape: Shape, **settings: Any) -> Array:
-    def forward(x: Array) -> Array:
-        # A transposed convolution's output padding can leave room for windows that it lacks.
-        return lax.slice(_conv(x, _wide(weight), **settings), (0,) * grad.ndim, grad.shape)
+    """XLA puts zeros around and between the elements of `grad`: only finite weights allow that."""
 
-    return _transposed(forward, shape, _wide(grad))
+    def spread(grad: Array, weight: Array) -> Array:
+        def forward(x: Array) -> Array:
+            # A transposed convolution's output padding can leave room for windows that it lacks.
+            return lax.slice(_conv(x, weight, **settings), (0,) * grad.ndim, grad.shape)
+
+        return _transposed(forward, shape, grad)
+
+    def spread_any_weights(grad: Array, weight: Array) -> Array:
+        # The terms with an infinite or NaN weight give an infinity if they all agree, and else NaN.
+        count = spread(jnp.ones_like(grad), (~jnp.isfinite(weight)).astype(weight.dtype))
+        signs = spread(jnp.sign(grad), jnp.where(jnp.isinf(weight), jnp.sign(weight), 0))
+        odd_sum = jnp.where(abs(abs(signs) - count) < 0.5, signs * np.inf, np.nan)
+        rest = spread(grad, jnp.nan_to_num(weight, posinf=1, neginf=-1))
+        return jnp.where(count < 0.5, rest, rest + odd_sum)
+
+    is_finite = jnp.isfinite(weight).all()
+    return lax.cond(is_finite, spread, spread_any_weights, _wide(grad), _wide(weight))
 
 
 @lowers("conv_weight_grad")

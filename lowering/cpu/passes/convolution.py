@@ -10,9 +10,9 @@ import math
 from ....ir import ops, traits
 from ....ir.ops.window import Window
 from ....ir.passes.rewrite import Rules
-from ....ir.types import Shape
+from ....ir.types import Shape, is_float
 from ....ir.value import Value
-from ...fusion.ops import mosaic, stored, windows
+from ...fusion.ops import mosaic, padded_dot, stored, times_unless_padding, windows
 from . import small_images, winograd
 from .images import channels_last, padded
 
@@ -30,16 +30,18 @@ def _in_groups(x: Value, axis: int, groups: int) -> Value:
     return ops.reshape(x, (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]))
 
 
-def _filtered(patches: Value, filters: Value) -> Value:
+def _filtered(patches: Value, filters: Value, skips_padding: bool = False) -> Value:
     """`filters` are [groups, out channels, in channels, *taps]. The result is channels-last."""
     (groups, outputs, inputs), rank = filters.shape[:3], filters.ndim - 3
     taps = range(rank + 1, 2 * rank + 1)
     if outputs == inputs == 1:
         weights = stored(ops.move_axis(ops.reshape(filters, (groups, *filters.shape[3:])), 0, -1))
-        return ops.reduce_sum(patches * weights, taps)
-    contract = (2 * rank + 2, *taps), range(2, rank + 3)
+        multiply = times_unless_padding if skips_padding else ops.mul
+        return ops.reduce_sum(multiply(patches, weights), taps)
+    contract = (2 * rank + 2, *taps), tuple(range(2, rank + 3))
     grouped = _in_groups(patches, 2 * rank + 1, groups)
-    product = ops.move_axis(ops.dot(grouped, filters, contract, ([2 * rank + 1], [0])), 0, -2)
+    dot = padded_dot if skips_padding else ops.dot
+    product = ops.move_axis(dot(grouped, filters, contract, ((2 * rank + 1,), (0,))), 0, -2)
     return ops.reshape(product, (*patches.shape[: rank + 1], groups * outputs))
 
 
@@ -90,14 +92,16 @@ def _input_gradient(node: Value) -> Value:
         lowest = min((x.window_of(x.taps[-1]) for x in reaching), default=0)
         highest = max((x.start + x.positions for x in reaching), default=0)
         padding.append((max(-lowest, 0), max(highest - length, 0)))
-    source, parts = padded(grad, padding), {}
+    # Unlike the padding of a convolution, this is no part of the op's meaning.
+    skips_padding = is_float(node.dtype) and any(map(any, padding))
+    source, parts = padded(grad, padding, skips_padding), {}
     for piece in pieces:
         if all(x.taps for x in piece):
             sliding = tuple((x.positions, 1, len(x.taps), x.gap) for x in piece)
             starts = tuple(x.start + before for x, (before, _) in zip(piece, padding, strict=True))
             taps = ((x.taps.start, len(x.taps), x.taps.step) for x in piece)
             chosen = ops.slice_region(filters, (*ops.whole_region(filters.shape[:3]), *taps))
-            part = _filtered(windows(source, 1, sliding, starts), chosen)
+            part = _filtered(windows(source, 1, sliding, starts), chosen, skips_padding)
         else:
             shape = (node.shape[0], *(x.positions for x in piece), node.shape[1])
             part = ops.full(shape, 0, node.dtype)

@@ -15,6 +15,7 @@ from ..emit.entry import KernelWriter
 from ..emit.scope import Scope
 from ..machine import Machine
 from .blocking import SKEW, STRIP_ROWS, TILE_ROWS, Side, choose_blocking
+from .padding import leave_out_padding
 from .tiles import Depth, Pack, Tile, merged
 
 
@@ -161,6 +162,8 @@ class ProductWriter(KernelWriter[Product]):
             transpose = Pack(base, self.lanes, axis, of(axis) * stride, depth, STRIP_ROWS, 0)
             transpose.call(sums, f.constant(0), count, self.transposed)
             spans, sums, stride = spans[::-1], self.transposed, STRIP_ROWS
+        if kernel.skips_padding:
+            leave_out_padding(kernel, scope, self.pointers, spans, sums, stride)
         (top, height), (left, width) = spans
         step = min(2 * self.lanes, 16)
         rest = kernel.columns.size % step

@@ -230,6 +230,7 @@ class Builder:
 
 _ALWAYS_STORED: dict[str, Callable[[Builder, Value], None]] = {
     "dot": Builder._product,
+    "padded_dot": Builder._product,
     "reduce": Builder._reduction,
     "scatter": Builder._overwrite,
     "update_slice": Builder._overwrite,

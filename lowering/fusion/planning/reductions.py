@@ -81,10 +81,8 @@ def _add_level(
     for guard in guards:
         term = make("select", node.dtype, (within(guard), term, neutral(kind, node.dtype)))
     if chunk > 1:
-        term, domain = (
-            make("reduce", node.dtype, (term,), kind),
-            Domain(domain.rows, chunk, element),
-        )
+        term = make("reduce", node.dtype, (term,), kind)
+        domain = Domain(domain.rows, chunk, element)
     draft.add(Piece(domain, [Store(result, row_of(domain), term)], [], is_ragged=is_ragged), node)
 
 

@@ -8,6 +8,7 @@ from wholestep.ir import ops
 from wholestep.ir.interpreter import run_graph
 from wholestep.ir.ops.window import Window
 from wholestep.ir.types import BFLOAT16, FLOAT32, FLOAT64
+from wholestep.lowering.cpu.pipeline import prepare
 from wholestep.lowering.fusion.kernels import Product
 
 # Of the largest element.
@@ -122,3 +123,16 @@ def test_winograd_multiplies_less_and_rounds_little_more(image, outputs, padding
     expected = [x.astype(FLOAT32) for x in run_graph(wide.graph(exact), *wide.data)]
     for at_end in (True, False):
         assert_agree(program.run(*sketch.data, at_end=at_end), expected, WINOGRAD_ERROR)
+
+
+@pytest.mark.parametrize("name", [name for name in LAYERS if name != "no images"])
+def test_a_weight_that_is_not_finite_spoils_only_the_gradients_that_it_reaches(name):
+    sketch, (image, outputs, window, groups) = Sketch(), LAYERS[name]
+    grad = sketch.argument((image[0], outputs, *window.output_shape(image[2:])))
+    weight = sketch.argument((outputs, image[1] // groups, *window.size))
+    sketch.data[1].flat[[0, weight.size // 3, -1]] = np.inf, np.nan, -np.inf
+    sketch.data[0][sketch.data[0] == 0] = -0.0  # Not to be taken for padding.
+    graph = sketch.graph([ops.conv_input_grad(grad, weight, image, window, groups)])
+    machine = MACHINES[list(LAYERS).index(name) % len(MACHINES)]
+    sketch.check(graph.outputs, machine=machine)
+    assert_agree(run_graph(prepare(graph), *sketch.data), run_graph(graph, *sketch.data))
