@@ -1,7 +1,8 @@
 """Convolution and its two gradients, as composites that expand to matrix products.
 
 Inputs are [batch, channels, *spatial] and weights [out channels, channels / groups, *window].
-As with `dot`, 16-bit floats give a float32 result.
+As with `dot`, 16-bit floats give a float32 result. With the attribute `direct=True`, each product
+has to be taken by itself, as the expansions do, and not by a method such as Winograd's.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from .window import Window as Window
 
 _MAX_DEPTHWISE_TAPS = 49
 T = TypeVar("T", Value, TensorType)
+R = TypeVar("R")
 
 
 def _infer_conv(x: TensorType, weight: TensorType, *, window: Window, groups: int) -> TensorType:
@@ -116,12 +118,19 @@ def forward_roles(op: str, result: T, a: T, b: T) -> tuple[T, T, T]:
     return (result, b, a) if op == "conv_input_grad" else (b, result, a)
 
 
+def for_any_method(function: Callable[..., R]) -> Callable[..., R]:
+    """Lets a function of a convolution's operands and attributes take `direct`, and ignore it."""
+    return lambda *operands, direct=False, **attrs: function(*operands, **attrs)
+
+
 def _define(op: str, infer: Callable[..., TensorType], expand: Callable[..., Value]) -> None:
     def flops(*types: TensorType, **_: object) -> int:
         _image, weight, output = forward_roles(op, *types)
         return 2 * output.size * math.prod(weight.shape[1:])
 
-    define(op, infer, expand=expand, traits=[CONVOLUTION], flops=flops)
+    define(
+        op, for_any_method(infer), expand=for_any_method(expand), traits=[CONVOLUTION], flops=flops
+    )
 
 
 _define("conv", _infer_conv, _conv)

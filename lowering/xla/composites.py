@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from ...ir import ops, traits, types
 from ...ir.ops import Window
-from ...ir.ops.convolution import forward_roles
+from ...ir.ops.convolution import for_any_method, forward_roles
 from ...ir.passes.rewrite import Rules
 from ...ir.registry import OPS
 from ...ir.types import Shape
@@ -70,6 +70,7 @@ def _make_patches_again(node: Value) -> Value | None:
     return OPS[node.op].expand(grad, x, **node.attrs)  # type: ignore[misc]
 
 
+@for_any_method
 def _conv(x: Array, weight: Array, *, window: Window, groups: int) -> Array:
     return lax.conv_general_dilated(
         x,

@@ -12,7 +12,7 @@ from ....ir import ops
 from ....ir.ops.window import Window
 from ....ir.passes.rewrite import Rules
 from ....ir.types import Shape
-from ....ir.value import Value
+from ....ir.value import Value, apply
 from ...fusion.ops import stored, windows
 from .images import channels_last
 
@@ -64,6 +64,7 @@ def _only_used_taps(node: Value) -> Value | None:
         return None
     padding = tuple((len(taps) - n,) * 2 for taps, n in zip(used, x.shape[2:], strict=True))
     window = window._replace(size=size, padding=padding)
-    part = ops.conv_weight_grad(grad, x, (*node.shape[:2], *size), window, 1)
+    attrs = {**node.attrs, "shape": (*node.shape[:2], *size), "window": window}
+    part = apply(node.op, grad, x, **attrs)
     region = (*ops.whole_region(node.shape[:2]), *((taps.start, len(taps), 1) for taps in used))
     return ops.update_slice(ops.full_like(node, 0), part, region)

@@ -53,6 +53,8 @@ def _transforms(side: int) -> _Transforms:
 def _tile_side(node: Value, weight: Shape, result: Shape) -> int | None:
     """The side of the cheapest output tile, or None if the direct convolution is to be used."""
     window, (outputs, inputs, *taps) = node.attrs["window"], weight
+    if node.attrs.get("direct"):
+        return None
     if taps != [3, 3] or max(*window.stride, *window.dilation, node.attrs["groups"]) > 1:
         return None
     has_usual_padding = all(0 <= n <= 2 for pair in window.padding for n in pair)

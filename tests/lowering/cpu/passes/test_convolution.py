@@ -7,6 +7,7 @@ from kernel_support import MACHINES, Program, Sketch, assert_agree, seeds
 from wholestep.ir import ops
 from wholestep.ir.interpreter import run_graph
 from wholestep.ir.ops.window import Window
+from wholestep.ir.passes.direct_convolutions import direct_convolutions
 from wholestep.ir.types import BFLOAT16, FLOAT32, FLOAT64
 from wholestep.lowering.cpu.pipeline import prepare
 from wholestep.lowering.fusion.kernels import Product
@@ -136,3 +137,16 @@ def test_a_weight_that_is_not_finite_spoils_only_the_gradients_that_it_reaches(n
     machine = MACHINES[list(LAYERS).index(name) % len(MACHINES)]
     sketch.check(graph.outputs, machine=machine)
     assert_agree(run_graph(prepare(graph), *sketch.data), run_graph(graph, *sketch.data))
+
+
+@pytest.mark.parametrize(
+    ("image", "window"),
+    [((4, 64, 16, 16), window_of(3, 1, 1)), ((64, 64, 2, 2), window_of(5, 1, 2))],
+)
+def test_a_convolution_that_is_marked_direct_is_exact(image, window):
+    sketch = Sketch()
+    graph = sketch.graph(all_three(sketch.argument, image, 64, window))
+    assert any(node.op == "mix" for node in prepare(graph).nodes)
+    graph = direct_convolutions(graph)
+    assert not any(node.op == "mix" for node in prepare(graph).nodes)
+    sketch.check(graph.outputs)
