@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -10,13 +11,16 @@ from typing import TYPE_CHECKING, Any
 from .ir.errors import ArtifactError, CaptureError
 from .ir.program.file_form.contents import Contents
 from .ir.program.file_form.manifest import traced_program
+from .ir.program.program import Program
+from .ir.program.turns import holding
 from .ir.types import Array
 from .runtime.arrays import to_array
 from .runtime.artifact import file
 from .runtime.artifact.container import MAX_SECTIONS, replacing
 from .runtime.artifact.program import LoadedProgram
 from .runtime.artifact.targets import STABLEHLO, compile_targets, program_device
-from .runtime.call.lock import call_lock
+from .runtime.call.footprints import ProgramUse
+from .runtime.call.lock import compiling
 from .runtime.devices import Device, requested_device
 from .version import __version__
 
@@ -36,7 +40,7 @@ def save(
     an earlier one only once it is whole.
     """
     path, names = _path(path), None if targets is None else _target_names(targets)
-    with call_lock:
+    with compiling(), _reading(program):
         contents, tensor, known, default = _parts(program)
         with replacing(path) as output:
             with file.faults_reported(f"cannot save {path}"):
@@ -57,6 +61,15 @@ def load(
     """
     path, chosen = _path(path), program_device(device)
     return LoadedProgram(file.read(path, with_code=bool(native)), path, chosen)
+
+
+def _reading(program: Any) -> contextlib.AbstractContextManager[None]:
+    """Meanwhile, no call on another thread changes its state."""
+    if isinstance(program, LoadedProgram):
+        return program.reading()
+    if isinstance(captured := getattr(program, "program", None), Program):
+        return holding(ProgramUse(captured, is_thread_safe=True, saved_state=None).reader())
+    return contextlib.nullcontext()
 
 
 def _still_wanted(

@@ -26,7 +26,7 @@ from .ir.errors import CaptureError, DeviceError, GuardError, WholestepWarning
 from .ir.program.guards import MismatchError
 from .ir.program.origins import Leaf
 from .ir.temporary import temporarily
-from .runtime.call.lock import call_lock
+from .runtime.call.lock import compiling
 from .runtime.call.variants import Variants
 from .runtime.devices import Device
 from .settings import Settings
@@ -65,7 +65,7 @@ class Compiled(ABC):
             raise _under_a_transform()
         if self.settings.shard is None:
             return self._call(args, kwargs)
-        with call_lock:
+        with compiling():  # The processes must capture and call in the same order.
             return call_on_global_batch(self._call, self.settings, args, kwargs)
 
     @abstractmethod
@@ -145,7 +145,7 @@ class CompiledGraph(Compiled):
         if active.recorder is not None:
             raise _inside_capture()
         super().__init__(Compilation("graph", settings, isinstance(captured, DynamicGraph)))
-        with call_lock:
+        with compiling():
             if isinstance(captured, DynamicGraph):
                 self.variants.templates, captured = [captured], captured.at(captured.example_sizes)
             self.variants.add(self.whole.compiled(captured, any_strides=True))
@@ -160,7 +160,11 @@ class CompiledGraph(Compiled):
         if kwargs and kwargs.keys() == set(self._keywords):
             kwargs = {name: kwargs[name] for name in self._keywords}
         call = self.whole.flatten(args, kwargs)
-        with call_lock:
+        try:
+            return self.variants.call_compiled(call)
+        except MismatchError:
+            pass
+        with compiling():
             try:
                 return self.variants.call(call, self.whole.specialize)
             except MismatchError as mismatch:

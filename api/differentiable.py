@@ -12,13 +12,16 @@ from .capture.autodiff.node import Link
 from .capture.autodiff.programs import BackwardPrograms
 from .capture.binding.captured import CapturedGraph
 from .ir.graph import Graph
-from .ir.program.environment import Executable
 from .ir.program.tensors import TensorRecipe
-from .runtime.call.lock import call_lock
+from .runtime.call.checked import CheckedExecutable
+from .runtime.call.lock import compiling
+from .runtime.call.stateless import Stateless
 
 
 def with_backward(
-    captured: DifferentiableGraph, autodiff: Autodiff | None, compile: Callable[[Graph], Executable]
+    captured: DifferentiableGraph,
+    autodiff: Autodiff | None,
+    compile: Callable[[Graph], CheckedExecutable],
 ) -> tuple[CapturedGraph, Link]:
     """The forward program, and what gives its results a `grad_fn`.
 
@@ -40,8 +43,8 @@ def with_backward(
     programs = BackwardPrograms(
         replace(backward, ir=passes.backward),
         [*(tensor.order for tensor in reread), *(None for _ in passes.kept)],
-        compile,
+        lambda graph: Stateless(compile(graph)),
     )
-    link = Link(programs, range(len(program.recipes), len(recipes)), len(passes.kept), call_lock)
+    link = Link(programs, range(len(program.recipes), len(recipes)), len(passes.kept), compiling)
     forward = replace(program, graph=passes.forward, recipes=recipes)
     return CapturedGraph(forward, captured.batched_guards, captured.modules), link

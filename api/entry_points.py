@@ -19,7 +19,7 @@ from .compiled import CompiledFunction, CompiledGraph
 from .compiled_module import compiled_module
 from .ir.errors import CaptureError, WholestepError
 from .ir.options import Options
-from .runtime.call.lock import call_lock
+from .runtime.call.lock import compiling
 from .runtime.devices import Device, requested_device
 from .runtime.sharding.device import checked_strategy
 from .settings import Settings
@@ -97,7 +97,7 @@ def trace(
         (args, kwargs or {}), lambda x: x.example() if isinstance(x, Spec) else x
     )
     dynamic, max_nodes = declaration.checked(dynamic), _checked(options).max_nodes
-    with call_lock:
+    with compiling():
         if dynamic is not None:
             return capture_dynamic(function, args, keywords, max_nodes, dynamic)
         return capture_call(function, args, keywords, max_nodes)

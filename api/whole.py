@@ -22,7 +22,7 @@ from .ir.errors import (
 )
 from .ir.program.guards import MismatchError
 from .runtime.cache.compiler import Compiler
-from .runtime.call.lock import call_lock
+from .runtime.call.lock import compiling
 from .runtime.progress import progress
 from .settings import Settings
 from .splits import NotWhole, Split
@@ -59,7 +59,12 @@ class Whole(Compilation):
             call = self.flatten(args, kwargs)
         except CaptureError as refusal:
             raise self._not_whole(refusal) from None
-        with call_lock:
+        try:
+            return self.variants.call_compiled(call)
+        except MismatchError:
+            if self._refusal is not None and not self.variants.templates:
+                raise NotWhole(self._refusal) from None
+        with compiling():  # Another thread may have compiled the variant meanwhile.
             try:
                 return self.variants.call(call, self.specialize)
             except MismatchError as mismatch:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..ir.errors import ScopeActiveError
 from ..ir.interrupts import Uninterrupted
+from ..ir.program import turns
 from ..ir.program.origins import Leaf
 from ..ir.source import origin
 from ..ir.temporary import temporarily
@@ -51,6 +52,7 @@ class Session:
         undo = self._undo
         undo.enter_context(self.recorder.interrupts)
         with Uninterrupted():
+            undo.enter_context(turns.capturing())
             # Autocast's cached copies of weights must cross neither into the graph nor out of it.
             torch.clear_autocast_cache()
             undo.callback(torch.clear_autocast_cache)

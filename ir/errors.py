@@ -85,6 +85,10 @@ class StateLostError(DeviceError):
     """The device failed while it was updating state in place."""
 
 
+class OutOfMemoryError(DeviceError, MemoryError):
+    """The memory for a program's temporaries cannot be had."""
+
+
 class UnsupportedOpError(WholestepError):
     """The back end has no lowering for an op."""
 

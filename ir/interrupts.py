@@ -1,30 +1,96 @@
-"""Holds Ctrl-C back while a step's effects are half made."""
+"""Holds signal handlers back while a step's effects are half made.
+
+Any handler may raise, as Ctrl-C's does and as one for SIGTERM does with `sys.exit`, or may save a
+checkpoint. Python runs them on the main thread only, between any two of its instructions.
+"""
 
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` adds microseconds of enum lookups.
+from threading import get_ident
 from typing import Any
+
+_SIGNALS = sorted(_signal.valid_signals())
+_getsignal, _set_handler = _signal.getsignal, _signal.signal
+_last_found: tuple[list[Any], dict[int, Any]] = [], {}
+"""The handler of each signal, and by number those that are written in Python."""
+_innermost: Uninterrupted | None = None
+"""The block that the main thread is in."""
 
 
 class Uninterrupted:
-    """A context manager. Python runs signal handlers on the main thread only."""
+    """A context manager. The handlers of the signals that arrive in the block run at its end."""
 
-    __slots__ = ("_handler", "_pending")
+    __slots__ = ("_error", "_handlers", "_is_open", "_outer", "_pending", "_thread")
 
     def __enter__(self) -> None:
-        self._pending: tuple[Any, ...] = ()
-        self._handler: Any = _signal.getsignal(_signal.SIGINT)
-        if callable(self._handler):
-            try:
-                _signal.signal(_signal.SIGINT, self._hold)
-            except ValueError:  # Not the main thread.
-                self._handler = None
+        global _innermost, _last_found
+        found, (last, handlers) = [*map(_getsignal, _SIGNALS)], _last_found
+        if found != last:
+            handlers = {n: x for n, x in zip(_SIGNALS, found, strict=True) if callable(x)}
+            _last_found = found, handlers
+        self._pending: dict[int, Any] = {}
+        self._error: BaseException | None = None
+        self._handlers, self._is_open, self._outer = handlers, True, _innermost
+        try:
+            for number in handlers:
+                _set_handler(number, self._hold)
+            if handlers:
+                self._thread, _innermost = get_ident(), self
+        except BaseException as error:
+            if type(error) is ValueError and "main thread" in str(error):
+                self._handlers = {}
+            else:
+                self.__exit__()
+                raise
 
-    def _hold(self, *arguments: Any) -> None:
-        self._pending = arguments
+    def _hold(self, number: int, frame: Any) -> None:
+        if self._is_open:
+            self._pending[number] = frame
+        else:  # Another handler has raised before this one was put back.
+            _set_handler(number, self._handlers[number])
+            self._handlers[number](number, frame)
+
+    def deliver(self) -> None:
+        """Runs the handlers that have been held so far, each even if an earlier one raises."""
+        if self._pending:
+            number = next(iter(self._pending))
+            try:
+                self._handlers[number](number, self._pending.pop(number))
+            finally:
+                self.deliver()
 
     def __exit__(self, *_: object) -> None:
-        if callable(self._handler):
-            _signal.signal(_signal.SIGINT, self._handler)
-            if self._pending:
-                self._handler(*self._pending)
+        global _innermost
+        if self._handlers:
+            try:
+                _innermost = self._outer
+                for number, handler in self._handlers.items():
+                    if _getsignal(number) == self._hold:  # Or else the block has set its own.
+                        _set_handler(number, handler)
+            finally:
+                self._is_open = False
+                if self._pending:
+                    self.deliver()
+            if self._error is not None:
+                raise self._error
+
+
+def _own_block() -> Uninterrupted | None:
+    block = _innermost
+    return block if block is not None and block._thread == get_ident() else None
+
+
+def deliver_held() -> None:
+    """Runs the held handlers now. It is for a loop that may never end, and has written nothing."""
+    block = _own_block()
+    while block is not None:
+        block.deliver()
+        block = block._outer
+
+
+def raise_when_whole(error: BaseException) -> None:
+    """Raises a handler's error at the end of the block, or now if this thread is in none."""
+    if (block := _own_block()) is None:
+        raise error
+    block._error = error

@@ -112,6 +112,8 @@ class Store(ABC):
 class Backend(ABC):
     tensor_devices: Sequence[str] = ("cpu",)
     """The types of torch device whose tensors it can reach."""
+    is_thread_safe = False
+    """Whether different bindings, even of one executable, may run at once and while it compiles."""
 
     @abstractmethod
     def compile(self, graph: Graph) -> Executable:

@@ -21,7 +21,6 @@ from wholestep.lowering.fusion.kernels import Space
 from wholestep.runtime.backends.cpu.code import generate
 from wholestep.runtime.backends.cpu.llvm import host_machine
 from wholestep.runtime.backends.cpu.loaded import Frame, Loaded
-from wholestep.runtime.backends.cpu.team import team
 
 ROUNDS = int(os.environ.get("WHOLESTEP_KERNEL_ROUNDS", "1"))
 """Multiplies the number of random cases."""
@@ -189,8 +188,7 @@ class Program:
         ):
             for word, buffer in enumerate(buffers, self._loaded.first[space]):
                 frame.words[word] = buffer.address
-        with team.lock:
-            frame.call([arrays[x].item() for x in graph.inputs_of(Role.NUMBER)], threads)
+        frame.call([arrays[x].item() for x in graph.inputs_of(Role.NUMBER)], threads)
         assert all(buffer.is_intact() for buffer in (*held.values(), *outputs, scratch, own))
         results = [
             *zip(outputs, graph.outputs, strict=True),

@@ -9,7 +9,7 @@ from ..ir import cost
 from ..ir.graph import Graph
 from ..ir.passes.watch import stages_of
 from ..runtime.backend import Executable
-from ..runtime.call.lock import call_lock
+from ..runtime.call.lock import alone, compiling, using
 from ..runtime.devices import Device
 from .timing import Timing, measure
 
@@ -48,11 +48,11 @@ class Profile:
 
     @cached_property
     def timing(self) -> Timing:
-        with call_lock:
+        with alone():
             return measure(self.graph, self.executable)
 
     @cached_property
     def stages(self) -> list[tuple[str, Graph]]:
         """The graph after each pass. It compiles again, so that other compilations keep none."""
-        with call_lock:
+        with compiling(), using(self.device.backend):
             return [("capture", self.graph), *stages_of(self.device.backend.compile, self.graph)]

@@ -17,7 +17,7 @@ from ..ir.errors import WholestepError
 from ..ir.source import Source
 from ..report import compiled_behind
 from ..runtime.artifact.program import LoadedProgram
-from ..runtime.call.lock import call_lock
+from ..runtime.call.lock import alone
 from ..runtime.devices import Device, requested_device
 from .diagnose import Failure, diagnose
 from .trial import Trial
@@ -85,7 +85,7 @@ def verify(
         )
     if isinstance(function, types.MethodType) and compiled_behind(function) is not None:
         args = (function.__self__, *args)
-    with call_lock:
+    with alone():
         compiled = _own_compiled(function, device)
         trial = Trial(compiled, args, kwargs or {})
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ...ir.errors import GuardError
-from ...ir.interrupts import Uninterrupted
 from .. import internals
 from ..binding.results import NoCompiledBackward
 from ..frames import user_source
@@ -56,11 +55,11 @@ class Link:
         programs: BackwardPrograms,
         reread: Sequence[int],
         kept: int,
-        lock: AbstractContextManager[Any],
+        compiling: Callable[[], AbstractContextManager[Any]],
     ) -> None:
         """`reread` has the recipes of the saved inputs, and `kept` counts the saved outputs."""
         backward = programs.backward
-        self.programs, self._reread, self._kept, self._lock = programs, reread, kept, lock
+        self.programs, self._reread, self._kept, self._compiling = programs, reread, kept, compiling
         self._roots, self._backward = backward.roots, backward
         self._targets = [target.recipe for target in backward.targets]
         if backward.refusals:
@@ -111,7 +110,7 @@ class Link:
         if not present:
             return gradients
         self._require_possible(present, ctx.watched)
-        saved = ctx.saved_tensors  # Not under the lock: a hook may recompute or load them.
+        saved = ctx.saved_tensors
         if _types(saved) != self._saved_types:
             raise GuardError(
                 "the shape, dtype or device of a tensor that a compiled call has saved for its "
@@ -119,10 +118,10 @@ class Link:
                 user_source(),
             )
         given = [x if x is None else _plain(x) for x in tangents]
-        with self._lock:
-            program = self.programs.for_roots(present)
-            with Uninterrupted():
-                program.run(given, saved, gradients)
+        if (program := self.programs.compiled.get(present)) is None:
+            with self._compiling():
+                program = self.programs.for_roots(present)
+        program.run(given, saved, gradients)
         return gradients
 
     def _require_possible(self, present: int, watched: Sequence[Any]) -> None:

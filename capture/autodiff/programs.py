@@ -20,7 +20,7 @@ _PROGRAMS_KEPT = 32
 
 
 class BackwardPrograms:
-    """Not thread-safe: the caller holds a lock."""
+    """Any thread may run what is `compiled`. Only one at a time may call `for_roots`."""
 
     def __init__(
         self,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn, Protocol
 
@@ -41,6 +42,7 @@ class LiveObjects:
         program = captured.program
         self.guards, self._signature = captured.batched_guards, program.signature
         self._captured, self.structure = captured, program.signature.structure
+        self.another = functools.partial(LiveObjects, captured, executable, any_strides, link)
         self._checks_strides = program.signature.needs_strides or not any_strides
         self.state, self.arguments = StateCache(program, executable), Arguments(program)
         self.builders, self.link = [*map(tensor_builder, program.recipes)], link
@@ -95,7 +97,7 @@ class _Transaction:
     def inputs(self, call: Flattened) -> tuple[Run, Sequence[Tensor]]:
         objects = self._objects
         bound, self._new_gradients = objects.state.bound(self._resolved)
-        self._written = bound.written
+        self._bound = bound  # Keeps its memory alive, though another thread may clear the cache.
         arguments = objects.arguments.plain(call, bound)
         if arguments is None:
             self._gathered = objects.arguments.gather(call.tensors, bound)
@@ -110,8 +112,8 @@ class _Transaction:
         objects, leaves = self._objects, call.tensors
         for guard in self._begun:
             guard.end_first_step(completed=True)
-        if self._written:
-            internals.bump_versions(self._written)
+        if written := self._bound.written:
+            internals.bump_versions(written)
         for buffer in self._new_gradients:
             buffer.attach()
         if self._gathered is not None:
@@ -123,4 +125,8 @@ class _Transaction:
         for guard in self._begun:
             guard.end_first_step(completed=False)
         if self._random_state is not None:
-            torch.default_generator.set_state(self._random_state)
+            # If another thread has drawn since, going back would repeat its numbers.
+            replay = torch.Generator().set_state(self._random_state)
+            self._objects.seed.random_(generator=replay)
+            if torch.equal(replay.get_state(), torch.default_generator.get_state()):
+                torch.default_generator.set_state(self._random_state)

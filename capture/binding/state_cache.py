@@ -15,7 +15,7 @@ from .optimizers import optimizer_guards
 from .state import BoundState, ResolvedState, StateLayout
 
 _NO_GRADIENTS: tuple[list[Tensor], tuple[()]] = ([], ())
-_holding: weakref.WeakSet[StateCache] = weakref.WeakSet()
+_holding: weakref.WeakValueDictionary[int, StateCache] = weakref.WeakValueDictionary()
 """The caches that refer to tensors which the user can replace: gradients and optimizer state."""
 
 
@@ -35,16 +35,16 @@ class StateCache:
             owners = [x.origin.owner.fetch(()) for x in inputs if isinstance(x.origin, GradOf)]
             self._gradients = GradientMemory(owners, [x.fresh for x in inputs])
         if self._gradients or self.optimizers:
-            _holding.add(self)
+            _holding[id(self)] = self
             _release_replaced()
         return resolved
 
     def bound(self, resolved: ResolvedState) -> tuple[BoundState, Sequence[GradientBuffer]]:
         """The bound state, and the gradients to attach if the call succeeds."""
         gradients, to_attach = self._gradients.gather() if self._gradients else _NO_GRADIENTS
-        if self._bound is not None and self._bound.holds(gradients):
-            return self._bound, to_attach
-        self._bound = None
+        if (bound := self._bound) is not None and bound.holds(gradients):
+            return bound, to_attach
+        self._bound = bound = None
         state = resolved.tensors | dict(zip(self._layout.gradients, gradients, strict=True))
         bound = BoundState(self._layout, self._executable, state)
         # Keeping eager's own gradients bound would keep them alive after zero_grad.
@@ -56,7 +56,8 @@ class StateCache:
         return bound, to_attach
 
     def release_if_replaced(self) -> None:
-        if self.resolved is not None and not self.resolved.unchanged.holds():
+        """Any thread may do this, even during a call, which has its own references."""
+        if (resolved := self.resolved) is not None and not resolved.unchanged.holds():
             self.resolved = self._bound = None
         bound, gradients = self._bound, self._gradients
         if gradients and not (bound and gradients.are_in_use(bound.gradients)):
@@ -66,5 +67,6 @@ class StateCache:
 
 def _release_replaced() -> None:
     """Another program may still hold the replaced tensors, and may never run again to notice."""
-    for cache in list(_holding):
-        cache.release_if_replaced()
+    for reference in _holding.valuerefs():  # A copy, as other threads may add to it.
+        if (cache := reference()) is not None:
+            cache.release_if_replaced()

@@ -46,23 +46,18 @@ class RandomStreams:
 
 
 class InterruptedBetweenOps(Uninterrupted):
-    """Holds Ctrl-C until the next op, unless it lands in the user's code or is pressed twice.
+    """Holds a signal until the next op, unless it lands in the user's code or comes twice.
 
     Elsewhere it could strike while torch's dispatch modes are half switched.
     """
 
     __slots__ = ()
 
-    def _hold(self, *arguments: Any) -> None:
-        is_repeated, self._pending = bool(self._pending), arguments
-        frame = arguments[1]
+    def _hold(self, number: int, frame: Any) -> None:
+        is_repeated = number in self._pending
+        super()._hold(number, frame)
         if is_repeated or frame is None or owner_of(frame.f_code.co_filename) is Owner.USER:
             self.deliver()
-
-    def deliver(self) -> None:
-        pending, self._pending = self._pending, ()
-        if pending:
-            self._handler(*pending)
 
 
 class Recorder:

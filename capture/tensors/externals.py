@@ -8,6 +8,7 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.errors import CaptureError
 from ...ir.ops import strided
+from ...ir.program import turns
 from ...ir.program.origins import Origin
 from .. import internals
 from ..binding.aliasing import Span, SpanIndex
@@ -43,6 +44,7 @@ class Externals:
         return external
 
     def add_real(self, tensor: Tensor, origin: Origin) -> External:
+        turns.watch(tensor)
         external = self._by_id[id(tensor)] = self.add(External.of(tensor, origin))
         self._autograd_state.append((tensor, internals.version(tensor), tensor.grad_fn is None))
         return external

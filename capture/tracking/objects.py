@@ -18,6 +18,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ...ir.program import turns
 from ...ir.program.guards import length_of
 from ...ir.program.origins import MISSING, Slot, builtin_base
 from ...ir.temporary import temporarily
@@ -159,6 +160,7 @@ class ObjectWatcher:
 
     def _reach(self, value: Any, context: _Context) -> None:
         if id(value) not in self.seen:
+            turns.watch(value)
             self.seen[id(value)], self.labels[id(value)] = value, context.label
             in_module = context.module is not None or isinstance(value, nn.Module)
             if in_module or len(self.seen) < _MAX_OBJECTS:
@@ -173,6 +175,7 @@ class ObjectWatcher:
     def _add_table(
         self, container: Any, context: _Context, holder: Any = None, names: Any = None
     ) -> None:
+        turns.watch(container, names)
         before = contents(container)
         if names is not None:
             before = {name: before.get(name, MISSING) for name in names}

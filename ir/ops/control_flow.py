@@ -8,6 +8,7 @@ from typing import Any
 
 from ..graph import Graph
 from ..interpreter import Interpreter
+from ..interrupts import deliver_held
 from ..registry import define, require
 from ..types import BOOL, TensorType
 from ..value import Value, apply, results
@@ -55,6 +56,7 @@ def iterate(body: Callable[[list[Any]], list[Any]], carried: int, *operands: Any
     """Runs a `while` op on arrays of any library, of which the first `carried` are replaced."""
     values = list(operands)
     while values[0]:
+        deliver_held()
         values[:carried] = body(values)
     return values[:carried]
 

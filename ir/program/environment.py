@@ -61,9 +61,12 @@ class Environment(Protocol):
     guards: Sequence[Guard]
     """Equivalent to the program's, and perhaps faster to check."""
     is_interruptible: bool
-    """Whether a call changes nothing, so that Ctrl-C may end it anywhere."""
+    """Whether a call changes nothing, so that a signal's handler may end it anywhere."""
 
     def admit(self, call: Any) -> Call:
         """The call with all its tensors, or MismatchError if it does not fit the signature."""
 
     def begin(self) -> Transaction: ...
+
+    def another(self) -> Environment:
+        """One on the same state with its own binding of the code, for a call beside this one's."""

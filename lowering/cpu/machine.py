@@ -20,6 +20,8 @@ class Machine(NamedTuple):
     is_x86: bool = True
     has_half: bool = True
     """Whether it converts float16 by itself."""
+    instruction_set: str | None = None
+    """A name such as "x86-64-v3", or None for all that this processor has."""
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)

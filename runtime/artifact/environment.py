@@ -22,6 +22,7 @@ class FileArrays:
 
     def __init__(self, program: Program, executable: CheckedExecutable, state: SavedState) -> None:
         self._program, self._state, self.guards = program, state, program.guards
+        self.another = functools.partial(FileArrays, program, executable, state)
         self.structure = [x.metadata.shape for x in program.tensors if x.per_call]
         self._seeds = state.seeds if any(isinstance(x, Seed) for x in program.numbers) else None
         self.is_interruptible = not (program.graph.updates or program.write_backs or self._seeds)

@@ -6,6 +6,7 @@ import dataclasses
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from ..arrays import new_tensor, to_array
 from ..cache.compiler import Compiler
 from ..cache.versions import code_key, code_version
 from ..call.caller import Caller
-from ..call.lock import call_lock
+from ..call.lock import compiling, using
 from ..call.variants import Variants
 from ..devices import Device
 from .arguments import ArrayArguments, not_one_tensor
@@ -58,7 +59,7 @@ class LoadedProgram:
         version = code_version(self.device.backend) if native else None
         # With named dimensions, the traced sizes may never be called.
         if not self.contents.traced_sizes or any(x.version == version for x in native):
-            with call_lock:
+            with compiling():
                 self.variants.add(self._compiled(self.traced))
         if version is not None and not self.compiler.taken_from_stored:
             cause = misfit(native, self.device, version)
@@ -82,7 +83,11 @@ class LoadedProgram:
 
     def _call(self, call: ArrayArguments) -> Any:
         try:
-            with call_lock:
+            return self.variants.call_compiled(call)
+        except MismatchError:
+            pass
+        try:
+            with compiling():
                 return self.variants.call(call, self._specialize)
         except MismatchError as mismatch:
             raise GuardError(
@@ -93,9 +98,9 @@ class LoadedProgram:
     def named_results(self, arrays: Sequence[Array]) -> dict[str, Array]:
         """A call for the command line, which has one array for each of `arguments`."""
         call = ArrayArguments(arrays, (), self.arguments, self.state)
-        with call_lock:
-            self._call(call)
-            names = result_names(self.variants.callers[0].program)
+        self._call(call)
+        fitting = (x for x in self.variants.callers if x.environment.structure == call.structure)
+        names = result_names(next(fitting).program)
         return {name: to_array(call.outputs[position]) for name, position in names.items()}
 
     def _specialize(self, _: Contents, call: ArrayArguments) -> Caller:
@@ -104,7 +109,14 @@ class LoadedProgram:
     def _compiled(self, program: Program) -> Caller:
         with faults_reported(f"cannot compile {self.path} for '{self.device}'"):
             executable = self.compiler.compile(program.graph, self.device)
-            return Caller(program, executable, FileArrays(program, executable, self.state))
+            # Binding may move the tensors that the program writes.
+            with using(self.device.backend, self.state, writes=bool(program.graph.updates)):
+                arrays = FileArrays(program, executable, self.state)
+            return Caller(program, executable, arrays, self.state)
+
+    def reading(self) -> AbstractContextManager[None]:
+        """Meanwhile, no call changes the state."""
+        return using(self.device.backend, self.state)
 
     def _for_shapes(self, shapes: Sequence[Shape]) -> Program:
         cases, index, sizes = self.contents.cases, 0, dict[str, int]()
@@ -139,14 +151,14 @@ class LoadedProgram:
         for other in repeated:
             raise not_one_tensor(self.arguments[other.position], other)
         program = self._for_shapes([np.shape(value) for value in given])
-        with call_lock:
+        with compiling(), self.reading():
             return call_under_jax(program, given, self.state.read)
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of the model's tensors: torch's if torch has been imported, and else NumPy's."""
         copy = np.array if sys.modules.get("torch") is None else new_tensor
         copies: dict[Any, Any] = {}
-        with call_lock:
+        with self.reading():
             for weight in self.contents.state_dict.values():
                 if weight not in copies:
                     array, order = self.state.read(weight.tensor), weight.order
@@ -165,7 +177,7 @@ class LoadedProgram:
                     f"{name}={size!r} is not a size for one of the dimensions {list(example)}."
                 )
         shapes = [bind(x.metadata.shape, {**example, **sizes}) for x in first.tensors if x.per_call]
-        with call_lock:
+        with compiling(), self.reading():
             return stablehlo_text(self._for_shapes(shapes).graph, self.state.read)
 
     def current_contents(self) -> tuple[Contents, Sequence[Code]]:

@@ -32,15 +32,9 @@ class LocalStore(Store):
     def bind(self, executable: Executable, names: Sequence[str]) -> ArrayCall:
         if type(executable).bind_arrays is Executable.bind_arrays:
             return self._bind_tensors(executable, names)
-        # The list alone holds them, so that each is freed as soon as it has moved.
-        state = [self.held.pop(name) for name in names]
-        addresses = [array.ctypes.data for array in state]
-        try:
-            executable.move_arrays(state)
-        finally:
-            self.held.update(zip(names, state, strict=True))
-            self.moves += addresses != [array.ctypes.data for array in state]
-        return executable.bind_arrays(state)
+        state = _Movable(self, names)
+        executable.move_arrays(state)
+        return executable.bind_arrays([*state])
 
     def _bind_tensors(self, executable: Executable, names: Sequence[str]) -> ArrayCall:
         place = self._place
@@ -48,3 +42,18 @@ class LocalStore(Store):
             self.held[name] = to_tensor(self.held[name]).to(place)
         run: Any = executable.bind([self.held[name] for name in names], [None] * len(names)).run
         return lambda arguments, numbers: run([to_tensor(x).to(place) for x in arguments], numbers)
+
+
+class _Movable(list[Array]):
+    """Replacing an array replaces it in the store too, so each is freed as soon as it has moved."""
+
+    def __init__(self, store: LocalStore, names: Sequence[str]) -> None:
+        super().__init__(store.held[name] for name in names)
+        self._store, self._names = store, names
+
+    def __setitem__(self, where: Any, new: Any) -> None:
+        super().__setitem__(where, new)
+        for position in range(len(self))[where] if isinstance(where, slice) else [where]:
+            name, held = self._names[position], self._store.held
+            self._store.moves += held[name].ctypes.data != self[position].ctypes.data
+            held[name] = self[position]

@@ -14,6 +14,7 @@ from ..backend import Backend
 from ..cache.disk import DiskCache
 from ..cache.versions import code_key, code_version
 from ..call.checked import without_checks
+from ..call.lock import using
 from ..devices import Device, is_installed, requested_device
 from .file import Code
 
@@ -74,7 +75,8 @@ def compile_targets(graph: Graph, targets: Sequence[str], known: Sequence[Code])
             continue
         key = code_key(digest, version)
         data = stored.get(key) or (disk.get(key) if disk.limit else None)
-        data = stored[key] = data or backend.compile(unchecked).serialize() or b""
+        with using(backend):
+            data = stored[key] = data or backend.compile(unchecked).serialize() or b""
         if data:
             found.setdefault(key, Code(target, version, key, data))
     if STABLEHLO in targets:

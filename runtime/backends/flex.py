@@ -20,6 +20,7 @@ from ...ir.source import Source
 from ...ir.types import Order
 from ...ir.value import Value
 from ..backend import Backend, BoundExecutable, Executable
+from ..call.bindings import Bindings
 from .cpu.backend import CpuBackend
 from .torch.kernels import host_function, kernel_for
 from .torch.tch import Replayed
@@ -84,9 +85,9 @@ class _HostCallsThenXla(Executable):
                 self._listings.append(lambda: f"# PyTorch runs {node.attrs['target']}")
                 return lambda *operands: function(operands)
             compiled = xla(node.attrs["graph"])
-            bound = compiled.bind([], [])
+            bindings = Bindings(lambda: compiled.bind([], []).run)
             self._listings.append(compiled.listing)
-            return lambda *operands: bound.run(operands, ())
+            return lambda *operands: bindings.run(operands, ())
 
         evaluate: Any = Interpreter(graph.call_inputs(), cut.arguments, kernel)
         self._calls = Replayed(Graph(graph.inputs, cut.arguments), evaluate)

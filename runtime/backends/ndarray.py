@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class NdarrayBackend(Backend):
+    is_thread_safe = True
+
     def compile(self, graph: Graph) -> Executable:
         return _Interpreted(graph)
 

@@ -11,6 +11,7 @@ from ...ir.fingerprint import fingerprint
 from ...ir.graph import Graph
 from ..backend import Backend, Executable
 from ..call.checked import CheckedExecutable
+from ..call.lock import using
 from ..devices import Device
 from ..progress import progress
 from .disk import DiskCache
@@ -40,13 +41,14 @@ class Compiler:
             digest = fingerprint(unchecked)
             executable = self._executables.get((device, digest))
             if executable is None:
-                with progress(f"compiling {len(unchecked.nodes):,} nodes for '{device}'"):
+                doing = f"compiling {len(unchecked.nodes):,} nodes for '{device}'"
+                with using(device.backend), progress(doing):
                     executable = self._build(unchecked, digest, device.backend)
                 self._executables[device, digest] = executable
                 self.fallbacks.update(dict.fromkeys(executable.fallbacks))
             return executable
 
-        return CheckedExecutable(graph, reuse_or_build)
+        return CheckedExecutable(graph, reuse_or_build, device.backend.is_thread_safe)
 
     def _build(self, graph: Graph, digest: str, backend: Backend) -> Executable:
         disk = DiskCache()

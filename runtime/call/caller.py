@@ -5,8 +5,8 @@ Every call pays for this code, so whatever can be decided once is decided in `__
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -20,18 +20,28 @@ from ...ir.program.guards import MismatchError
 from ...ir.program.origins import Seed
 from ...ir.program.program import Program
 from ...ir.program.trees import builder
+from ...ir.program.turns import notify, turns, wait_for, waiting
 from .checked import CheckedExecutable
-
-_INTERRUPTIBLE = contextlib.nullcontext()
+from .footprints import ProgramUse
 
 
 class Caller:
-    """A program with its code and its state. Not thread-safe: `call_lock` must be held."""
+    """A program with its code and its state. Any number of threads may call it."""
 
     def __init__(
-        self, program: Program, executable: CheckedExecutable, environment: Environment
+        self,
+        program: Program,
+        executable: CheckedExecutable,
+        environment: Environment,
+        saved_state: object = None,
     ) -> None:
+        """`saved_state` is what the variants of a loaded program share."""
         self.program, self.executable, self.environment = program, executable, environment
+        self._use = ProgramUse(program, executable.is_thread_safe, saved_state)
+        self._idle = [environment]
+        """Each call that is running has an environment to itself, with its own bound code."""
+        self._changes_nothing = self._use.changes_nothing and executable.is_thread_safe
+        self._is_interruptible = self._changes_nothing or environment.is_interruptible
         self._guards = [guard.violation for guard in environment.guards]
         self._conditions = _ConditionChecker(program) if program.conditions.graph.checks else None
         self._number_count = len(program.graph.inputs_of(Role.NUMBER))
@@ -41,31 +51,62 @@ class Caller:
 
     def call(self, call: Call) -> Any:
         """Raises MismatchError, having changed nothing, if the program does not fit."""
-        call = self.environment.admit(call)
+        # This is `turns.holding`, without the microsecond that a context manager would cost.
+        try:
+            turns[call] = [self._use, get_ident()]
+            if len(turns) > 1:
+                wait_for(call)
+            try:
+                environment = self._idle.pop()
+            except IndexError:
+                environment = self.environment.another()
+            try:
+                result = self._call_in(environment, call)
+            except BaseException as error:
+                # A signal may have struck anywhere in such a call, and left its buffers unusable.
+                if isinstance(error, MismatchError) or not self._changes_nothing:
+                    self._idle.append(environment)
+                raise
+            self._idle.append(environment)
+            del turns[call]
+        except BaseException:
+            turns.pop(call, None)
+            raise
+        finally:
+            if waiting:
+                notify()
+        return result
+
+    def _call_in(self, environment: Environment, call: Call) -> Any:
+        call = environment.admit(call)
         leaves = call.tensors
         for violation in self._guards:
             if (problem := violation(leaves)) is not None:
                 raise MismatchError(problem)
-        with _INTERRUPTIBLE if self.environment.is_interruptible else Uninterrupted():
-            transaction = self.environment.begin()
-            try:
-                numbers = transaction.numbers()
-                if self._conditions is not None:
-                    self._conditions.require(call, numbers, transaction)
-                run, arguments = transaction.inputs(call)
-                if self._seed is not None:
-                    numbers[self._seed] = transaction.draw_seed()
-                outputs = run(arguments, numbers[: self._number_count])
-            except BaseException:
-                transaction.roll_back()
-                raise
-            tensors = transaction.commit(call, outputs)
-            result = self._result(tensors, outputs)
-            if self._effects:
-                # All values are built first, so that one that fails leaves no effect half made.
-                built = [(effect, build(tensors, outputs)) for effect, build in self._effects]
-                for effect, value in built:
-                    effect.apply(call, value)
+        if self._is_interruptible:
+            return self._transact(environment.begin(), call)
+        with Uninterrupted():
+            return self._transact(environment.begin(), call)
+
+    def _transact(self, transaction: Transaction, call: Call) -> Any:
+        try:
+            numbers = transaction.numbers()
+            if self._conditions is not None:
+                self._conditions.require(call, numbers, transaction)
+            run, arguments = transaction.inputs(call)
+            if self._seed is not None:
+                numbers[self._seed] = transaction.draw_seed()
+            outputs = run(arguments, numbers[: self._number_count])
+        except BaseException:
+            transaction.roll_back()
+            raise
+        tensors = transaction.commit(call, outputs)
+        result = self._result(tensors, outputs)
+        if self._effects:
+            # All values are built first, so that one that fails leaves no effect half made.
+            built = [(effect, build(tensors, outputs)) for effect, build in self._effects]
+            for effect, value in built:
+                effect.apply(call, value)
         return result
 
 

@@ -31,7 +31,10 @@ def _gated(graph: Graph) -> Graph:
 class CheckedExecutable:
     """`inner` is the back end's code for `graph`, in which the checks are ordinary values."""
 
-    def __init__(self, graph: Graph, compile: Callable[[Graph], Executable]) -> None:
+    def __init__(
+        self, graph: Graph, compile: Callable[[Graph], Executable], is_thread_safe: bool = False
+    ) -> None:
+        self.is_thread_safe = is_thread_safe
         on_host, rest = split_checks(graph)
         self._host_checks = _HostChecks(on_host, graph) if on_host else None
         self._gated_checks = rest.checks

@@ -1,12 +1,33 @@
-"""Keeps other threads out of a call."""
+"""The turns that are not calls. `ir/program/turns.py` decides who waits for whom."""
 
 from __future__ import annotations
 
-import os
-import threading
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
 
-call_lock = threading.RLock()
-"""One for the process: programs share state, scratch memory and threads."""
+from ...ir.program.turns import Footprint, holding
+from ..backend import Backend
 
-# The child has none of the threads that may have held it. `logging` does the same for its lock.
-os.register_at_fork(after_in_child=call_lock._at_fork_reinit)  # type: ignore[attr-defined]
+ONE_AT_A_TIME = "the back ends that are not thread-safe"
+"""A place that all their work writes. Their programs may share scratch memory or a connection."""
+_COMPILER, _EVERYTHING = Footprint(writes={"the compiler"}), Footprint(is_exclusive=True)
+
+
+def compiling() -> AbstractContextManager[None]:
+    """One thread at a time captures or compiles. Calls of compiled code go on meanwhile."""
+    return holding(_COMPILER)
+
+
+def using(
+    backend: Backend, state: object = None, writes: bool = False
+) -> AbstractContextManager[None]:
+    """For work other than a call on this back end, and on this state of a loaded program."""
+    written: set[Hashable] = {id(state)} if writes else set()
+    if not backend.is_thread_safe:
+        written.add(ONE_AT_A_TIME)
+    return holding(Footprint(reads={id(state)}, writes=written))
+
+
+def alone() -> AbstractContextManager[None]:
+    """No other thread calls, captures or compiles."""
+    return holding(_EVERYTHING)

@@ -13,12 +13,12 @@ Template = TypeVar("Template")
 
 
 class Variants(Generic[Template]):
-    """Not thread-safe: `call_lock` must be held."""
+    """Any thread may use `call_compiled`. All else needs the turn that `compiling` gives."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self.callers: list[Caller] = []
-        """The most recently used first."""
+        """The most recently used first. Other threads read it, so it is replaced, not changed."""
         self.templates: list[Template] = []
         """What a variant for other sizes can be made from, with no new capture."""
 
@@ -26,10 +26,9 @@ class Variants(Generic[Template]):
         self.callers = [caller, *self.callers[: self._limit - 1]]
         return caller
 
-    def call(self, call: Call, specialize: Callable[[Template, Any], Caller]) -> Any:
+    def call_compiled(self, call: Call) -> Any:
         """Calls the variant that fits. If none does, raises MismatchError with the first cause."""
-        cause: MismatchError | str | None = None
-        callers = self.callers
+        cause, callers = "", self.callers
         for position, caller in enumerate(callers):
             # The latest is always asked, since its reason is the one to report.
             if position and caller.environment.structure != call.structure:
@@ -37,16 +36,27 @@ class Variants(Generic[Template]):
             try:
                 result = caller.call(call)
             except MismatchError as mismatch:
-                cause = cause or mismatch.with_traceback(None)
+                # Not the error: its context leads back to this frame, and so holds the arguments.
+                cause = cause or str(mismatch)
                 continue
             if position:
-                callers.insert(0, callers.pop(position))
+                reordered = [caller, *callers[:position], *callers[position + 1 :]]
+                if self.callers is callers:
+                    self.callers = reordered
             return result
+        raise MismatchError(cause or "the first call")
+
+    def call(self, call: Call, specialize: Callable[[Template, Any], Caller]) -> Any:
+        """`call_compiled`, which compiles a variant for these sizes if a template has them."""
+        try:
+            return self.call_compiled(call)
+        except MismatchError as mismatch:
+            cause = str(mismatch)
+        callers = self.callers
         for position, template in enumerate(self.templates):
             try:
                 return self.add(specialize(template, call)).call(call)
             except MismatchError as mismatch:
                 self.callers = callers
-                # Not the error: its context leads back to this frame, and so holds the arguments.
                 cause = cause if position else str(mismatch)
-        raise MismatchError(str(cause or "the first call"))
+        raise MismatchError(cause)

@@ -6,7 +6,6 @@ thread that has claimed nothing, so one that wakes late, or never, costs only it
 
 from __future__ import annotations
 
-import time
 from enum import IntEnum
 
 from ..machine import MAX_TASKS
@@ -14,6 +13,7 @@ from .builder import Function, Module, Register
 
 _LINE_WORDS = 16
 _SPINS_BEFORE_YIELDING = 4096
+_TIME_UTC = 1
 
 
 class Call(IntEnum):
@@ -160,7 +160,7 @@ def _note_time(times: Register, number: Register) -> None:
     f = times.function
     with f.when(times.compare("ne", 0)):
         place = times.convert("inttoptr", "ptr").at(number * 2, "i64")
-        f.call("clock_gettime", [f.constant(time.CLOCK_MONOTONIC, "i32"), place], "i32")
+        f.call("timespec_get", [place, f.constant(_TIME_UTC, "i32")], "i32")
 
 
 def _member(f: Function) -> None:
@@ -178,12 +178,10 @@ def _run(f: Function) -> None:
     uses_openmp = (threads > 1) & start_team.compare("ne", 0)
     with f.when(uses_openmp):
         _publish(_word(call, Call.BOARD, "ptr"), Board.OPEN, threads)
-        arguments = [
-            Register(f, "@member", "ptr"),
-            call,
-            threads.convert("trunc", "i32"),
-            f.constant(0, "i32"),
-        ]
+        # A size of 0 starts the whole team, as PyTorch's ops do. OpenMP would end the threads that
+        # a smaller one leaves out, and create them again for the next op.
+        whole_team = no_flags = f.constant(0, "i32")
+        arguments = [Register(f, "@member", "ptr"), call, whole_team, no_flags]
         f.call(start_team.convert("inttoptr", "ptr").name, arguments)
     with f.when(uses_openmp ^ 1):
         f.call("lead", [call])

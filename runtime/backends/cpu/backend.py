@@ -16,14 +16,17 @@ from ....ir.value import Value
 from ...backend import Backend, Executable
 from ...cache.versions import host_processor
 from . import llvm
-from .code import Code, generate, plan_of, prepared
+from .code import from_bytes, generate, plan_of, prepared
 from .executable import GENERATED, CpuExecutable
 from .host_calls import host_steps
+from .portable import nearest
 
 logger = logging.getLogger("wholestep")
 
 
 class CpuBackend(Backend):
+    is_thread_safe = True
+
     def __init__(self, name: str) -> None:
         self._name = name
 
@@ -84,7 +87,7 @@ class CpuBackend(Backend):
     def deserialize(self, graph: Graph, code: bytes) -> Executable:
         if code[: len(GENERATED)] != GENERATED:
             return self._xla.deserialize(graph, code)
-        found = Code.from_bytes(code[len(GENERATED) :])
+        found = nearest(from_bytes(code[len(GENERATED) :]))
         if not found.host_calls:
             return CpuExecutable(graph, found)
         stored = iter(found.host_calls)

@@ -6,7 +6,7 @@ import itertools
 import json
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ....ir.graph import Graph
@@ -19,6 +19,8 @@ _HEADER = struct.Struct("<Q")
 
 
 class Code(NamedTuple):
+    threads: int
+    """How many its tasks and blocks were sized for. It runs on any number."""
     steps: Sequence[tuple[str, int, Sequence[tuple[str, int, int]]]]
     """A function, its tasks and its parameters' places. All constants are one buffer."""
     scratch_bytes: int
@@ -28,24 +30,36 @@ class Code(NamedTuple):
     host_calls: Sequence[bytes] = ()
     """XLA's code for each host call."""
 
-    def to_bytes(self) -> bytes:
-        parts = [self.object_code, self.constants, *self.host_calls]
-        table = zlib.compress(json.dumps([*self[:3], [*map(len, parts)]]).encode(), 1)
-        return b"".join([_HEADER.pack(len(table)), table, *parts])
 
-    @staticmethod
-    def from_bytes(data: bytes) -> Code:
-        start = _HEADER.size + _HEADER.unpack_from(data)[0]
-        steps, scratch, per_thread, sizes = json.loads(zlib.decompress(data[_HEADER.size : start]))
-        spans = itertools.pairwise(itertools.accumulate(sizes, initial=start))
-        object_code, constants, *host_calls = (bytes(data[a:b]) for a, b in spans)
-        return Code(steps, scratch, per_thread, object_code, constants, host_calls)
+_TABLE_FIELDS = Code._fields.index("object_code")
 
 
-def prepared(graph: Graph) -> Graph:
+def to_bytes(codes: Sequence[Code]) -> bytes:
+    """The codes are of one plan, for different numbers of threads. Equal parts are stored once."""
+    parts: dict[bytes, int] = {}
+    rows = []
+    for code in codes:
+        own = code.object_code, code.constants, *code.host_calls
+        rows.append([code[:_TABLE_FIELDS], [parts.setdefault(x, len(parts)) for x in own]])
+    table = zlib.compress(json.dumps([rows, [*map(len, parts)]]).encode(), 1)
+    return b"".join([_HEADER.pack(len(table)), table, *parts])
+
+
+def from_bytes(data: bytes) -> list[Code]:
+    start = _HEADER.size + _HEADER.unpack_from(data)[0]
+    rows, sizes = json.loads(zlib.decompress(data[_HEADER.size : start]))
+    spans = itertools.pairwise(itertools.accumulate(sizes, initial=start))
+    parts, codes = [bytes(data[a:b]) for a, b in spans], []
+    for fields, numbers in rows:
+        object_code, constants, *host_calls = (parts[number] for number in numbers)
+        codes.append(Code._make([*fields, object_code, constants, host_calls]))
+    return codes
+
+
+def prepared(graph: Graph, machine: Machine | None = None) -> Graph:
     from ....lowering.cpu.pipeline import prepare  # Stored code loads without the generator.
 
-    return prepare(graph, host_machine().has_half)
+    return prepare(graph, (machine or host_machine()).has_half)
 
 
 def plan_of(graph: Graph) -> Plan:
@@ -54,7 +68,11 @@ def plan_of(graph: Graph) -> Plan:
     return plan_for_cpu(prepared(graph))
 
 
-def generate(plan: Plan, machine: Machine) -> Code:
+def generate(
+    plan: Plan,
+    machine: Machine,
+    compile: Callable[[str, str | None], bytes] = compile_object,
+) -> Code:
     from ....lowering.cpu.program import write_program
 
     program, constants, starts = write_program(plan, machine), bytearray(), []
@@ -70,7 +88,6 @@ def generate(plan: Plan, machine: Machine) -> Code:
             for space, number, offset in step.places
         ]
         steps.append((name, tasks, places))
-    object_code = compile_object(program.text)
-    return Code(
-        steps, plan.scratch_bytes, program.thread_scratch_bytes, object_code, bytes(constants)
-    )
+    object_code = compile(program.text, machine.instruction_set)
+    scratch_bytes = plan.scratch_bytes, program.thread_scratch_bytes
+    return Code(machine.threads, steps, *scratch_bytes, object_code, bytes(constants))

@@ -17,11 +17,10 @@ from ....lowering.cpu.emit.scheduler import Call
 from ....lowering.fusion.kernels import Plan
 from ...arrays import as_array, overlapping, state_array, state_tensor, torch_dtype
 from ...backend import ArrayCall, BoundExecutable, Executable, Launch
-from .code import Code, plan_of
+from ...cores import default_threads
+from .code import Code, plan_of, to_bytes
 from .host_calls import FrameWithHostCalls, HostStep
-from .llvm import host_machine
 from .loaded import Frame, Loaded
-from .team import team
 
 if TYPE_CHECKING:
     import torch
@@ -34,14 +33,14 @@ _TIMED_CALLS = 5
 
 def _threads() -> int:
     torch = sys.modules.get("torch")
-    return host_machine().threads if torch is None else torch.get_num_threads()
+    return default_threads() if torch is None else torch.get_num_threads()
 
 
 class CpuExecutable(Executable):
     def __init__(
         self, graph: Graph, code: Code, host_steps: Mapping[int, HostStep] | None = None
     ) -> None:
-        self.graph, self.loaded = graph, Loaded(graph, code, bool(host_steps))
+        self.graph, self.loaded = graph, Loaded(graph, code)
         self.scratch_bytes, self._host_steps = code.scratch_bytes, host_steps or {}
         self._xla = [x.compiled for x in self._host_steps.values() if x.compiled is not None]
         self._output_forms = [(x.shape, x.dtype) for x in graph.outputs]
@@ -66,18 +65,17 @@ class CpuExecutable(Executable):
     ) -> list[Array]:
         dense = [*map(np.ascontiguousarray, arguments)]
         outputs = [*starmap(np.empty, self._output_forms)]
-        with team.lock:
-            for start, arrays in ((frame.arguments, dense), (frame.outputs, outputs)):
-                for word, array in enumerate(arrays, start):
-                    frame.words[word] = array.ctypes.data
-            frame.call(numbers, _threads())
+        for start, arrays in ((frame.arguments, dense), (frame.outputs, outputs)):
+            for word, array in enumerate(arrays, start):
+                frame.words[word] = array.ctypes.data
+        frame.call(numbers, _threads())
         return outputs
 
     def serialize(self) -> bytes | None:
         if self._calls_pytorch:
             return None
         host_calls = [x.serialize() or b"" for x in self._xla]
-        return GENERATED + self.loaded.code._replace(host_calls=host_calls).to_bytes()
+        return GENERATED + to_bytes([self.loaded.code._replace(host_calls=host_calls)])
 
     @functools.cached_property
     def _plan(self) -> Plan:
@@ -139,16 +137,15 @@ class _Bound(BoundExecutable):
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
         frame, outputs = self._frame, [*map(call, self._outputs)]
         copies = []  # Keeps them alive during the call.
-        with team.lock:
-            words, word = frame.words, frame.arguments
-            for tensor in arguments:
-                if not tensor.is_contiguous():
-                    copies.append(tensor := tensor.detach().contiguous())
-                words[word] = tensor.data_ptr()
-                word += 1
-            for word, tensor in enumerate(outputs, frame.outputs):
-                words[word] = tensor.data_ptr()
-            (self._call_staged if self._staged else frame.call)(numbers, self._threads(), arguments)
+        words, word = frame.words, frame.arguments
+        for tensor in arguments:
+            if not tensor.is_contiguous():
+                copies.append(tensor := tensor.detach().contiguous())
+            words[word] = tensor.data_ptr()
+            word += 1
+        for word, tensor in enumerate(outputs, frame.outputs):
+            words[word] = tensor.data_ptr()
+        (self._call_staged if self._staged else frame.call)(numbers, self._threads(), arguments)
         return outputs
 
     def _call_staged(

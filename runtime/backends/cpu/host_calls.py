@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ....ir.errors import StateLostError
 from ....ir.passes.partition import Executor
 from ....ir.types import Array, TensorType
 from ....ir.value import Value
@@ -16,9 +15,9 @@ from ....lowering.cpu.emit.scheduler import Call
 from ....lowering.fusion.kernels import HostCall, Place, PlacedView, Plan, Space, Step
 from ...arrays import array_at, as_array, new_tensor
 from ...backend import Executable
+from ...call.bindings import Bindings
 from .code import Code
 from .loaded import Frame, Loaded
-from .team import team
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,25 +31,20 @@ class HostStep:
     def __init__(self, step: Step, call: HostCall, compiled: Executable | None) -> None:
         self.operands, self.results = step.placed(call.operands), step.placed(call.results)
         self.compiled = compiled
-        self._function: Any
         if compiled is None:
             from ..torch.kernels import host_function  # A saved program is loaded without torch.
 
-            self._function = host_function(call.graph)
+            self._on_pytorch = host_function(call.graph)
         else:
-            self._function = compiled.bind_arrays([])
+            self._on_xla = Bindings(lambda: compiled.bind_arrays([]))
 
     def run(
         self, operands: Sequence[Array], inputs: Mapping[Space, Sequence[Tensor]]
     ) -> list[Array]:
         if self.compiled is None:
             tensors = [_tensor(*pair, inputs) for pair in zip(self.operands, operands, strict=True)]
-            return [*map(as_array, self._function(tensors))]
-        try:
-            return self._function(operands, ())
-        except StateLostError as error:  # XLA has lost only buffers of its own.
-            self._function = self.compiled.bind_arrays([])
-            raise (error.__cause__ or error) from None
+            return [*map(as_array, self._on_pytorch(tensors))]
+        return self._on_xla.run(operands, ())
 
 
 def host_steps(plan: Plan, code: Code, xla: Callable[[Value], Executable]) -> dict[int, HostStep]:
@@ -89,26 +83,19 @@ class FrameWithHostCalls(Frame):
         self._state, self._steps = tensors, steps
         self._bounds = sorted({0, *(number + 1 for number in steps), len(loaded.code.steps)})
 
-    def call(
-        self, numbers: Sequence[float], threads: int, arguments: Sequence[Tensor] = ()
-    ) -> None:
+    def _run(self, arguments: Sequence[Tensor]) -> None:
         words, loaded = self.words, self._loaded
-        times, buffers = words[Call.TIMES], words[Call.BUFFERS :]
-        # A custom op may call compiled code, even this program. So the scratch block is reserved,
-        # and the addresses are written again after each host call.
-        with team.reserved(loaded.scratch) as scratch:
-            for start, end in itertools.pairwise(self._bounds):
-                words[Call.BUFFERS :] = [*buffers]
-                self.use_scratch(scratch)
-                words[Call.STEPS] = loaded.step_addresses[start]
-                words[Call.STEP_COUNT] = end - start
-                words[Call.TIMES] = times and times + start * _TIMESPEC_BYTES
-                super().call(numbers, threads)
-                words[Call.TIMES] = times
-                if end - 1 in self._steps:
-                    self._run(self._steps[end - 1], arguments)
+        times = words[Call.TIMES]
+        for start, end in itertools.pairwise(self._bounds):
+            words[Call.STEPS] = loaded.step_addresses[start]
+            words[Call.STEP_COUNT] = end - start
+            words[Call.TIMES] = times and times + start * _TIMESPEC_BYTES
+            super()._run(arguments)
+            words[Call.TIMES] = times
+            if end - 1 in self._steps:
+                self._run_host_step(self._steps[end - 1], arguments)
 
-    def _run(self, step: HostStep, arguments: Sequence[Tensor]) -> None:
+    def _run_host_step(self, step: HostStep, arguments: Sequence[Tensor]) -> None:
         operands, results = ([*map(self._array, x)] for x in (step.operands, step.results))
         found = step.run(operands, {Space.ARGUMENT: arguments, Space.STATE: self._state})
         for result, array in zip(results, found, strict=True):

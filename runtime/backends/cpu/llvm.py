@@ -1,21 +1,42 @@
-"""Compiles LLVM IR for this processor, and loads object code. All use of llvmlite is here."""
+"""Compiles LLVM IR for a processor, and loads object code. All use of llvmlite is here."""
 
 from __future__ import annotations
 
+import ctypes
 import functools
-import os
+import sys
 import threading
+from typing import NamedTuple
 
 import llvmlite.binding as llvm  # type: ignore[import-untyped]
 
+from ....ir.forks import on_fork
 from ....lowering.cpu.machine import Machine
+from ...cores import core_count
 
 # llvmlite has one context for the process.
 _lock = threading.Lock()
 # A fork waits for a compilation, whose locks would stay held in the child.
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+on_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class _InstructionSet(NamedTuple):
+    architecture: str
+    processor: str
+    """LLVM's name for a processor that has just these instructions."""
+    features: str
+
+
+_V2 = "cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3"
+_V3 = f"{_V2} avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave"
+_V4 = f"{_V3} avx512bw avx512cd avx512dq avx512f avx512vl"
+INSTRUCTION_SETS = {
+    "x86-64-v4": _InstructionSet("x86_64", "x86-64-v4", _V4),
+    "x86-64-v3": _InstructionSet("x86_64", "x86-64-v3", _V3),
+    "x86-64-v2": _InstructionSet("x86_64", "x86-64-v2", _V2),
+    "aarch64": _InstructionSet("aarch64", "generic", ""),
+}
+"""Those that code can be saved for, the fastest first."""
 
 
 @functools.cache
@@ -25,35 +46,72 @@ def _features() -> llvm.targets.FeatureMap:
     return llvm.get_host_cpu_features()
 
 
+def _host_architecture() -> str:
+    return llvm.get_process_triple().partition("-")[0].replace("arm64", "aarch64")
+
+
+def _machine(architecture: str, features: set[str]) -> Machine:
+    if not architecture.startswith("x86"):
+        return Machine(16, 32, core_count(), is_x86=False)
+    width = 64 if "avx512vl" in features else 32 if "avx" in features else 16
+    return Machine(width, 32 if width == 64 else 16, core_count(), has_half="f16c" in features)
+
+
 @functools.cache
 def host_machine() -> Machine:
-    has, is_x86 = _features().get, llvm.get_process_triple().startswith("x86")
-    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    if not is_x86:
-        return Machine(16, 32, threads or 1, is_x86=False)
-    width = 64 if has("avx512vl") else 32 if has("avx") else 16
-    return Machine(width, 32 if width == 64 else 16, threads or 1, has_half=bool(has("f16c")))
+    return _machine(_host_architecture(), {name for name, has in _features().items() if has})
+
+
+def named_machine(instruction_set: str) -> Machine:
+    architecture, _, features = INSTRUCTION_SETS[instruction_set]
+    return _machine(architecture, set(features.split()))._replace(instruction_set=instruction_set)
+
+
+def host_instruction_sets() -> list[str]:
+    """The named ones that this processor runs."""
+    return [
+        name
+        for name, (architecture, _, features) in INSTRUCTION_SETS.items()
+        if architecture == _host_architecture() and all(map(_features().get, features.split()))
+    ]
 
 
 def version() -> str:
     return "LLVM " + ".".join(map(str, llvm.llvm_version_info))
 
 
-def _target_machine() -> llvm.TargetMachine:
-    features, target = _features().flatten(), llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(
-        llvm.get_host_cpu_name(), features, opt=2, reloc="pic", codemodel="small", jit=True
+def _target_machine(instruction_set: str | None = None) -> llvm.TargetMachine:
+    features, processor = _features().flatten(), llvm.get_host_cpu_name()
+    triple = llvm.get_process_triple()
+    if instruction_set is not None:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        architecture, processor, _ = INSTRUCTION_SETS[instruction_set]
+        triple, features = f"{architecture}-{triple.partition('-')[2]}", ""
+    return llvm.Target.from_triple(triple).create_target_machine(
+        processor, features, opt=2, reloc="pic", codemodel="small", jit=True
     )
 
 
-def compile_object(text: str) -> bytes:
+def compile_object(text: str, instruction_set: str | None = None) -> bytes:
     """The generator has done the vectorizing and hoisting, so only LLVM's code generator runs."""
     with _lock:
-        machine, context = _target_machine(), llvm.create_context()
+        machine, context = _target_machine(instruction_set), llvm.create_context()
         with llvm.parse_assembly(text, context) as module:
             module.triple, module.data_layout = machine.triple, str(machine.target_data)
             module.verify()
             return machine.emit_object(module)
+
+
+@functools.cache
+def _link_system_functions() -> None:
+    """The scheduler calls two functions that have other names on Windows."""
+    if sys.platform == "win32":
+        for name, function in (
+            ("sched_yield", ctypes.CDLL("kernel32")["SwitchToThread"]),
+            ("timespec_get", ctypes.CDLL("ucrtbase")["_timespec64_get"]),
+        ):
+            llvm.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
 
 
 class Library:
@@ -61,6 +119,7 @@ class Library:
 
     def __init__(self, object_code: bytes) -> None:
         with _lock:
+            _link_system_functions()
             # llvmlite's own memory manager keeps code and its constants within reach of each other.
             empty = llvm.parse_assembly("")
             self._engine = llvm.create_mcjit_compiler(empty, _target_machine(), use_lmm=True)

@@ -13,18 +13,17 @@ from ....ir.graph import Graph, Role
 from ....ir.types import is_float, round_up
 from ....lowering.cpu.emit.scheduler import Call
 from ....lowering.fusion.kernels import Space
+from ...cores import core_count, shared_cores
 from .code import Code
-from .llvm import Library, host_machine
-from .team import Block, team
+from .llvm import Library
+from .team import PAGE, Block, team
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_PAGE = 4096
-
 
 class Loaded:
-    def __init__(self, graph: Graph, code: Code, has_host_calls: bool = False) -> None:
+    def __init__(self, graph: Graph, code: Code) -> None:
         self.code, self._library = code, Library(code.object_code)
         counts = {Space(role.value): len(graph.inputs_of(role)) for role in Role}
         counts |= {Space.OUTPUT: len(graph.outputs), Space.CONSTANT: 1, Space.SCRATCH: 1}
@@ -45,10 +44,10 @@ class Loaded:
         self.step_addresses = (self.steps.ctypes.data + 8 * np.array(starts, np.int64)).tolist()
         self.constants = np.frombuffer(code.constants, np.uint8)
         most_tasks = max([1, *(tasks for _, tasks, _ in code.steps)])
-        self.max_threads = min(most_tasks, host_machine().threads)
-        self.per_thread = round_up(code.thread_scratch_bytes, _PAGE)
+        self.max_threads = min(most_tasks, core_count())
+        self.per_thread = round_up(code.thread_scratch_bytes, PAGE)
         nbytes = self.max_threads * self.per_thread + code.scratch_bytes
-        self.scratch = team.scratch(nbytes, has_host_calls)
+        self.scratch = team.scratch(nbytes)
         self.numbers = struct.Struct(
             "".join("d" if is_float(x.dtype) else "q" for x in graph.inputs_of(Role.NUMBER))
         )
@@ -58,7 +57,7 @@ class Loaded:
 
 
 class Frame:
-    """One call's table. Hold `team.lock` to set its arguments and outputs, and to call it."""
+    """The table of one call at a time. Other frames, also of this code, may run beside it."""
 
     def __init__(self, loaded: Loaded, state: Sequence[int]) -> None:
         team.find_openmp()
@@ -67,44 +66,61 @@ class Frame:
         self.arguments, self.outputs = first[Space.ARGUMENT], first[Space.OUTPUT]
         self._numbers = ctypes.create_string_buffer(loaded.numbers.size)
         words[Call.STEPS], words[Call.STEP_COUNT] = loaded.steps.ctypes.data, len(loaded.code.steps)
-        self.use_scratch(loaded.scratch)
+        self._use_scratch(loaded.scratch)
         words[first[Space.CONSTANT]] = loaded.constants.ctypes.data
         words[first[Space.STATE] : first[Space.STATE] + len(state)] = list(state)
         for number in range(loaded.numbers.size // 8):
             words[first[Space.NUMBER] + number] = ctypes.addressof(self._numbers) + 8 * number
         self._address = ctypes.addressof(words)
-        self._setting: tuple[int, tuple[int, int]] | None = None
         self._own_threads = 0
 
-    def use_scratch(self, block: Block) -> None:
+    def _use_scratch(self, block: Block) -> None:
         """The threads' own scratch memory comes first in the block, and then the plan's."""
         words, loaded = self.words, self._loaded
         words[Call.THREAD_SCRATCH] = block.address
         words[Call.THREAD_SCRATCH_BYTES] = loaded.per_thread
         words[loaded.first[Space.SCRATCH]] = block.address + loaded.max_threads * loaded.per_thread
+        self._block = block
+        self._setting: tuple[int, tuple[int, int]] | None = None
 
     def call(
         self, numbers: Sequence[float], threads: int, arguments: Sequence[Tensor] = ()
     ) -> None:
         """Only host calls look at `arguments`. Kernels use the addresses in `words`."""
-        loaded = self._loaded
-        if not loaded.code.steps:
-            return None
-        loaded.numbers.pack_into(self._numbers, 0, *numbers)
-        if (threads, team.openmp) != self._setting:
-            self._use(threads)
-        if not self._own_threads:
-            return loaded.run(self._address)
-        count = self._own_threads
+        if not self._loaded.code.steps:  # The scheduler runs at least one.
+            return
+        self._loaded.numbers.pack_into(self._numbers, 0, *numbers)
+        busy, block = team.busy, self._block
         try:
-            team.wake(count, lambda number: loaded.help(team.board, number, count))
+            while busy.setdefault(block, self) is not self:
+                self._use_scratch(block := team.scratch(self._loaded.scratch.nbytes))
+            if len(busy) > 1:  # Teams that outnumber the cores would spin against each other.
+                threads = min(threads, max(shared_cores() // len(busy), 1))
+            if (threads, team.openmp) != self._setting:
+                self._use(threads)
+            self._run(arguments)
+            del busy[block]
+        except BaseException:
+            if busy.get(block) is self:
+                del busy[block]
+            raise
+
+    def _run(self, arguments: Sequence[Tensor]) -> None:
+        loaded, count = self._loaded, self._own_threads
+        if not count:
+            return loaded.run(self._address)
+        helpers = team.helpers()
+        self.words[Call.BOARD] = board = helpers.board
+        try:
+            helpers.wake(count, lambda number: loaded.help(board, number, count))
             loaded.run(self._address)
         finally:
-            team.close()
+            helpers.close()
+            team.idle_helpers.append(helpers)
 
     def _use(self, threads: int) -> None:
         self.words[Call.THREADS] = count = min(threads, self._loaded.max_threads)
         self.words[Call.START_TEAM], self.words[Call.THREAD_NUMBER] = openmp = team.openmp
-        self.words[Call.BOARD] = team.openmp_board if openmp[0] else team.board
+        self.words[Call.BOARD] = self._block.board
         self._own_threads = count if count > 1 and not openmp[0] else 0
         self._setting = threads, openmp

@@ -17,6 +17,8 @@ from .kernels import Function, torch_interpreter
 
 
 class TchBackend(Backend):
+    is_thread_safe = True
+
     def compile(self, graph: Graph) -> Executable:
         return Replayed(graph, torch_interpreter(graph, graph.call_inputs()))
 

@@ -17,6 +17,7 @@ from .host import HostExecutable, host_code_version
 class XlaBackend(Backend):
     def __init__(self, name: str, accelerator: Any = None) -> None:
         self._name, self._accelerator = name, accelerator
+        self.is_thread_safe = accelerator is None
         if accelerator is not None and accelerator.platform == "gpu":
             self.tensor_devices = ("cpu", "cuda")
 

@@ -61,15 +61,18 @@ class Scratch:
         self._block = malloc(self.nbytes + _ALIGNMENT_ROOM) or 0
 
     def __enter__(self) -> None:
-        block, self._block = self._block, 0
-        self._libc.free(block)
+        if _is_main_thread():
+            block, self._block = self._block, 0
+            self._libc.free(block)
 
     def __exit__(self, *_: object) -> None:
+        if self._block or not _is_main_thread():
+            return
         self._block = self._libc.malloc(self.nbytes + _ALIGNMENT_ROOM) or 0
         # Mapped memory lies far above the heap. Something lasting may have settled in the hole.
         if self._block - self._fence > _HEAP_REACH:
             self._misses += 1
-            if self._misses in _MISSES_THAT_REBUILD and _is_main_thread():
+            if self._misses in _MISSES_THAT_REBUILD:
                 self._release()
                 self._make_hole()
 
@@ -90,7 +93,7 @@ _held: weakref.WeakSet[Scratch] = weakref.WeakSet()
 
 
 def scratch_for(nbytes: int) -> Scratch | None:
-    """Calls never overlap, so programs share a block. It lives as long as one of them."""
+    """Programs share a block, as only the main thread uses it. It lives as long as one of them."""
     if nbytes < _LARGEST_HEAP_BLOCK or not _is_main_thread() or platform.libc_ver()[0] != "glibc":
         return None
     scratch = next((held for held in _held if held.nbytes >= nbytes), None)

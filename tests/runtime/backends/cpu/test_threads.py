@@ -48,7 +48,7 @@ class Counter:
 @pytest.fixture(scope="module")
 def counters():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loaded, "host_machine", lambda: HOST._replace(threads=8))
+        patch.setattr(loaded, "core_count", lambda: 8)
         return Counter(8), Counter(3)
 
 
@@ -102,7 +102,7 @@ def test_a_child_can_call_and_compile_although_its_parent_was_busy(counters, any
     is_held, is_forked = threading.Event(), threading.Event()
 
     def hold():
-        with team.lock:
+        with team._lock:
             is_held.set()
             is_forked.wait()
 
