@@ -89,20 +89,25 @@ def _path_of(source: Source | None) -> _Path:
 def _placed(profile: Profile) -> Iterator[_Placed]:
     """The ops of the kernels if the back end lists them, and otherwise the graph's own."""
     launches = profile.executable.launches
-    if profile.timing.is_by_launch or any(launch.nodes for launch in launches):
+    if any(launch.nodes for launch in launches):
         return _in_kernels(launches, profile.timing)
     return _unfused(profile.graph, profile.timing)
 
 
 def _unfused(graph: Graph, timing: Timing) -> Iterator[_Placed]:
-    for node, seconds in zip(graph.nodes, timing.seconds, strict=True):
+    times = (
+        _estimated([[x] for x in graph.nodes], timing) if timing.is_by_launch else timing.seconds
+    )
+    for node, seconds in zip(graph.nodes, times, strict=True):
         if _is_drawn(node):
             yield _Placed(node, _path_of(node.source), seconds)
 
 
 def _in_kernels(launches: Sequence[Launch], timing: Timing) -> Iterator[_Placed]:
     """A kernel lies in the module, or at the line, that most of its arithmetic comes from."""
-    times = timing.seconds if timing.is_by_launch else _estimated(launches, timing)
+    times = (
+        timing.seconds if timing.is_by_launch else _estimated([x.nodes for x in launches], timing)
+    )
     for index, (launch, seconds) in enumerate(zip(launches, times, strict=True)):
         nodes = list(filter(_is_drawn, launch.nodes)) or launch.nodes[-1:]  # A copy has only views.
         weights = [cost.flops(node) + 1 for node in nodes]
@@ -115,15 +120,15 @@ def _in_kernels(launches: Sequence[Launch], timing: Timing) -> Iterator[_Placed]
             yield _Placed(node, path, seconds * weight / sum(weights))
 
 
-def _estimated(launches: Sequence[Launch], timing: Timing) -> list[float]:
-    """Kernels that were not timed share each source's time by their arithmetic."""
+def _estimated(groups: Sequence[Sequence[Value]], timing: Timing) -> list[float]:
+    """Groups of ops that were not timed as such share each source's time by their arithmetic."""
     seconds = totals([timing], lambda source: source)
     work: collections.Counter[Source | None] = collections.Counter()
-    for node in (node for launch in launches for node in launch.nodes):
+    for node in (node for group in groups for node in group):
         work[node.source] += cost.flops(node) + 1
     return [
-        sum(seconds.get(x.source, 0) * (cost.flops(x) + 1) / work[x.source] for x in launch.nodes)
-        for launch in launches
+        sum(seconds.get(x.source, 0) * (cost.flops(x) + 1) / work[x.source] for x in group)
+        for group in groups
     ]
 
 
