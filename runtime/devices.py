@@ -17,6 +17,7 @@ from ..ir.errors import DeviceError
 from .backend import Backend
 
 ENVIRONMENT_VARIABLE = "BURN_DEVICE"
+REMOTE_VARIABLE = "WHOLESTEP_REMOTE"
 PLUGIN_GROUP = "wholestep.backends"
 _HOST_ORDER = ("flex", "cpu", "ndarray")
 
@@ -48,6 +49,8 @@ _BUILT_IN = {
     "rocm": _BuiltIn(("triton", "torch"), "triton.backend", ("/dev/kfd", "/dev/dxg")),
     "triton:interpret": _BuiltIn(("triton", "torch"), "triton.backend"),
 }
+_REMOTE = _BuiltIn(("websockets",), "remote.backend")
+"""Its name is reserved too, so a plugin that provides it comes first."""
 _RESERVED = ("remote", "metal", "vulkan", "wgpu", "webgpu", "candle")
 _WITH_SUFFIX = re.compile(r"(cuda|rocm):\d+|(xla):[a-z]\w*")
 
@@ -93,6 +96,8 @@ def _find_factory(name: str, given: str) -> Callable[[str], Backend]:
     plugins = _plugins()
     if (plugin := plugins.get(name) or plugins.get(name.partition(":")[0])) is not None:
         return functools.partial(_load_plugin, plugin)
+    if name.partition(":")[0] == "remote":
+        return _remote_factory(name)
     enabled = ", ".join(_enabled_names())
     if feature in _RESERVED:
         raise not_enabled(
@@ -107,6 +112,20 @@ def _find_factory(name: str, given: str) -> Callable[[str], Backend]:
         f"Unknown {ENVIRONMENT_VARIABLE} override: '{given}'. Did you mean '{nearest}'? "
         f"The known names are {', '.join(known)}. These are enabled: {enabled}."
     )
+
+
+def _remote_factory(name: str) -> Callable[[str], Backend]:
+    if not _REMOTE.is_enabled:
+        raise not_enabled(name, f"Install it with: pip install {' '.join(_REMOTE.packages)}")
+    if name == "remote" and not _remote_address():
+        raise not_enabled(name, f"Set {REMOTE_VARIABLE}=HOST:PORT, or give 'remote:HOST:PORT'.")
+    # Made now, so that a malformed address is reported now. It connects only when it is used.
+    backend = _REMOTE.create(f"remote:{_remote_address()}" if name == "remote" else name)
+    return lambda _: backend
+
+
+def _remote_address() -> str:
+    return os.environ.get(REMOTE_VARIABLE, "").strip()
 
 
 def _load_plugin(plugin: importlib.metadata.EntryPoint, name: str) -> Backend:
@@ -126,7 +145,8 @@ def _load_plugin(plugin: importlib.metadata.EntryPoint, name: str) -> Backend:
 
 def _enabled_names() -> list[str]:
     built_in = [name for name, entry in _BUILT_IN.items() if entry.is_enabled]
-    return list(dict.fromkeys([*built_in, *_plugins()]))
+    remote = ["remote"] if _remote_address() and _REMOTE.is_enabled else []
+    return list(dict.fromkeys([*built_in, *remote, *_plugins()]))
 
 
 class Device:

@@ -130,6 +130,22 @@ _CODE = Argument("--code", action="store_true", help="also print the generated c
 _VERIFY_STEPS = Argument("--steps", type=_whole_number(1), default=3, help="default: %(default)s")
 _DEMO_STEPS = Argument("--steps", type=_whole_number(2), default=300, help="default: %(default)s")
 _CACHE_ACTION = Argument("action", nargs="?", choices=("show", "clear"), default="show")
+_SERVE = [
+    Argument("--host", default="127.0.0.1", help="default: %(default)s. Beyond loopback needs TLS"),
+    Argument("--port", type=_whole_number(0), default=7311, help="default: %(default)s. 0 is any"),
+    Argument("--device", help="default: BURN_DEVICE, or else cpu"),
+    Argument("--certificate", metavar="FILE", help="use TLS, with this PEM certificate chain"),
+    Argument("--key", metavar="FILE", help="its private key, unless the same file holds it"),
+    *(
+        Argument(flag, type=_whole_number(1), default=default, metavar="N", help=about)
+        for flag, default, about in (
+            ("--max-clients", 32, "sessions at one time. Default: %(default)s"),
+            ("--max-graph-mb", 256, "for a graph with its constants. Default: %(default)s"),
+            ("--max-memory-mb", None, "for each session. Default: half of this machine's"),
+            ("--max-seconds", 600, "for one compilation or call. Default: %(default)s"),
+        )
+    ),
+]
 
 COMMANDS = {
     "compile": Command(
@@ -166,6 +182,12 @@ COMMANDS = {
         "Run a model or a step eagerly and compiled, and compare. The exit status is 1 if they "
         "differ.",
         [_SOURCE, _INPUT, _DEVICE, _VERIFY_STEPS, _JSON],
+    ),
+    "serve": Command(
+        "serving",
+        "Compile and run graphs for clients that use the device remote:HOST:PORT.\n"
+        "WHOLESTEP_TOKEN holds the secret that each client has to have too.",
+        _SERVE,
     ),
     "devices": Command("machine", "List the devices that are enabled here.", [_JSON]),
     "cache": Command(
