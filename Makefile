@@ -3,6 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding bench-startup
 .PHONY: bench-revision strain conformance fuzz fuzz-files fuzz-sizes test-long test-browser
+.PHONY: test-remote fuzz-remote bench-remote
 .PHONY: gpu-check gpu-plan gpu-compile test-triton
 
 # pip compiles nothing below, so Python has to keep the bytecode of what it imports.
@@ -10,6 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # No measurement or sweep is served by the user's cache, or fills it.
 bench-autograd bench-sharding strain conformance: export WHOLESTEP_CACHE_MB = 0
+test-remote fuzz-remote bench-remote: export WHOLESTEP_CACHE_MB = 0
 fuzz fuzz-files fuzz-sizes gpu-check: export WHOLESTEP_CACHE_MB = 0
 
 # Each stamp is remade when the dependencies change.
@@ -66,6 +68,9 @@ bench-sharding: .venv/.dev
 bench-startup: .venv/.bench
 	$(BIN)/python benchmarks/startup.py $(ARGS)
 
+bench-remote: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/remote.py $(ARGS)
+
 strain: .venv/.dev
 	$(BIN)/python benchmarks/strain.py
 
@@ -78,6 +83,9 @@ fuzz: .venv/.dev
 fuzz-files: .venv/.dev
 	$(BIN)/python tests/runtime/artifact/fuzz_reader.py $(ARGS)
 
+fuzz-remote: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python tests/runtime/backends/remote/fuzz_messages.py $(ARGS)
+
 fuzz-sizes: .venv/.dev
 	$(BIN)/python tests/capture/dynamic/opinfo_sizes.py $(ARGS)
 
@@ -89,6 +97,11 @@ test-long: .venv/.dev
 	WHOLESTEP_TEST_DEVICES="cpu xla:cpu tch triton:interpret" $(BIN)/python -m pytest -q tests/capture/autodiff
 	WHOLESTEP_TEST_ARCHITECTURES=1 $(BIN)/python -m pytest -q tests/capture/autodiff/test_real_models.py
 	WHOLESTEP_TEST_SHARDING=1 $(BIN)/python -m pytest -q -s tests/runtime/sharding
+
+# Every test that takes a device, and the random programs, through a server on loopback.
+test-remote: .venv/.dev
+	WHOLESTEP_TEST_DEVICES=remote $(BIN)/python tests/remote_support.py $(BIN)/python -m pytest -q -k remote
+	$(BIN)/python tests/remote_support.py $(BIN)/python tests/fuzz/run.py --devices remote --count 300
 
 # The page that ws.explain saves, in a real browser. Needs chromium on PATH.
 test-browser: .venv/.dev
