@@ -129,7 +129,8 @@ class RecordingMode(internals.DispatchMode):
             for parameter, x in pairs
             if parameter.name not in _PLACEMENT
         ]
-        result = rule.build(meta.result_types(described), *map(call.for_rule, passed))
+        build = rule.build_for(call.device)
+        result = build(meta.result_types(described), *map(call.for_rule, passed))
         if result is NotImplemented:
             return result
         if isinstance(result, table.WithWrites):

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from ...ir import ops
-from ...ir.types import TensorType
+from ...ir.types import DType, TensorType
 from ...ir.value import Value
 from ..context import current
-from .operands import Operand, promoted
+from .operands import Operand, as_value, promoted
 from .table import WithWrites, aten, promoting, rule
 
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -68,9 +68,34 @@ def gelu_backward(out: TensorType, grad: Value, x: Value, approximate: str) -> V
     return grad * (0.5 * (1 + gate) + x * density)
 
 
-@promoting(aten.hardshrink_backward, aten.softshrink_backward)
-def shrink_backward(grad: Value, x: Value, limit: Value) -> Value:
-    return ops.select(ops.absolute(x) <= limit, 0, grad)
+@rule(aten.hardshrink_backward, aten.softshrink_backward)
+def shrink_backward(out: TensorType, grad: Value, x: Value, limit: Operand) -> Value:
+    return ops.select(ops.absolute(x) <= as_value(limit, x.dtype), 0, grad)
+
+
+def _logit_bounds(eps: Operand, dtype: DType) -> tuple[Value, Value]:
+    """`eps` and 1 - `eps`. The second is rounded to `dtype` only if the first has been."""
+    (low,) = promoted(dtype, eps)
+    is_rounded = isinstance(eps, Value) and eps.dtype == dtype
+    return low, ops.widen(ops.cast(1 - low, dtype)) if is_rounded else 1 - low
+
+
+@rule(aten.logit, rounded_on_host=(1,))
+def logit(out: TensorType, x: Value, eps: Operand | None) -> Value:
+    (x,) = promoted(out.dtype, x)
+    if eps is not None:
+        low, high = _logit_bounds(eps, out.dtype)
+        x = ops.select(low < 0, x, ops.select(x < low, low, ops.select(x > high, high, x)))
+    return ops.log(x / (1 - x))
+
+
+@rule(aten.logit_backward, rounded_on_host=(2,))
+def logit_backward(out: TensorType, grad: Value, x: Value, eps: Operand | None) -> Value:
+    grad, x = promoted(out.dtype, grad, x)
+    low, high = _logit_bounds(-1 if eps is None else eps, out.dtype)
+    slope = grad / (x * (1 - x))
+    unclamped = ops.select((x >= 0) & (x <= 1), slope, math.nan)
+    return ops.select(low < 0, unclamped, ops.select((x >= low) & (x <= high), slope, 0))
 
 
 @rule(aten.rrelu_with_noise, aten.rrelu_with_noise_)

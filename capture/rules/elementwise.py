@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from ...ir import ops
 from ...ir.types import BOOL, INT32, TensorType, is_complex, is_float, is_integer
@@ -55,19 +56,19 @@ def _scaled(x: Value, factor: Operand) -> Value:
     return x if is_one else times(x, as_value(factor, x.dtype))
 
 
-@rule(aten.add)
+@rule(aten.add, rounded_on_host=(0, 1, 2))
 def add(out: TensorType, a: Operand, b: Operand, alpha: Operand) -> Value:
     a, b = promoted(out.dtype, a, b)
     return a | _scaled(b, alpha) if out.dtype == BOOL else a + _scaled(b, alpha)
 
 
-@rule(aten.sub)
+@rule(aten.sub, rounded_on_host=(0, 1, 2))
 def sub(out: TensorType, a: Operand, b: Operand, alpha: Operand) -> Value:
     a, b = promoted(out.dtype, a, b)
     return a - _scaled(b, alpha)
 
 
-@rule(aten.rsub)
+@rule(aten.rsub, rounded_on_host=(0, 1, 2))
 def rsub(out: TensorType, a: Operand, b: Operand, alpha: Operand) -> Value:
     return sub(out, b, a, alpha)
 
@@ -78,7 +79,7 @@ def _divisor(b: Value) -> Value:
     return b
 
 
-@rule(aten.div)
+@rule(aten.div, rounded_on_host=(0,))
 def div(out: TensorType, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
     a, b = promoted(out.dtype, a, b)
     if rounding_mode == "floor":
@@ -87,9 +88,14 @@ def div(out: TensorType, a: Operand, b: Operand, rounding_mode: str | None = Non
     return ops.trunc(quotient) if rounding_mode == "trunc" and is_float(a.dtype) else quotient
 
 
-promoting(aten.floor_divide)(lambda a, b: ops.floor_divide(a, _divisor(b)))
-promoting(aten.remainder)(lambda a, b: ops.floor_remainder(a, _divisor(b)))
-promoting(aten.fmod)(lambda a, b: ops.rem(a, _divisor(b)))
+def _remainder(take: Callable[..., Value], out: TensorType, *operands: Operand) -> Value:
+    a, b = (ops.widen(as_value(x, out.dtype)) for x in operands)
+    return take(a, _divisor(b))
+
+
+rule(aten.floor_divide, rounded_on_host=(0,))(partial(div, rounding_mode="floor"))
+rule(aten.remainder)(partial(_remainder, ops.floor_remainder))
+rule(aten.fmod)(partial(_remainder, ops.rem))
 
 _SIMPLE_POWERS: dict[complex, Callable[[Value], Value]] = {
     0: lambda x: ops.full_like(x, 1),

@@ -29,11 +29,17 @@ def as_value(operand: Operand, dtype: DType) -> Value:
     return ops.constant(operand, dtype)
 
 
+def rounded(operand: Operand | None, dtype: DType) -> Operand | None:
+    """The operand as `dtype` holds it. None and 1, for which rules have shortcuts, stay plain."""
+    is_one = isinstance(operand, int | float) and operand == 1
+    return operand if operand is None or is_one else as_value(operand, dtype)
+
+
 def promoted(dtype: DType, *operands: Operand) -> list[Value]:
     """The operands of an op whose result is `dtype`, in the type that eager computes it in."""
     # A scalar goes straight to the wide type, without being rounded to 16 bits on the way.
-    rounded = (ops.cast(x, dtype) if isinstance(x, Value) and x.ndim else x for x in operands)
-    return [as_value(x, widened(dtype)) for x in rounded]
+    narrowed = (ops.cast(x, dtype) if isinstance(x, Value) and x.ndim else x for x in operands)
+    return [as_value(x, widened(dtype)) for x in narrowed]
 
 
 def common_dtype(a: Operand, b: Operand) -> DType:

@@ -8,13 +8,26 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from ...ir import ops
-from ...ir.types import BOOL, FLOAT64, INT64, UINT64, TensorType, is_complex, is_float, widened
+from ...ir.types import (
+    BOOL,
+    COMPLEX64,
+    COMPLEX128,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    UINT64,
+    TensorType,
+    is_complex,
+    is_float,
+    widened,
+)
 from ...ir.value import Value
 from ..scalars.numbers import Number
 from .operands import at_least_1d, axes_of
 from .table import aten, rule
 
 Dims: TypeAlias = int | list[int] | None
+_DOUBLED = {FLOAT32: FLOAT64, COMPLEX64: COMPLEX128}
 
 
 def _reduced(kind: str, x: Value, out: TensorType, dims: Dims) -> Value:
@@ -83,10 +96,11 @@ def _squared_magnitude(x: Value) -> Value:
 def var_mean(
     out: list[TensorType], x: Value, dims: Dims, correction: float | None, *_: Any
 ) -> tuple[Value, Value]:
-    axes = axes_of(x, dims)
-    centre = ops.mean(ops.widen(x), axes, keep=True)
+    """Takes twice the bits, as eager does, so that no square overflows, underflows or cancels."""
+    x, axes = ops.cast(x, _DOUBLED.get(x.dtype, widened(x.dtype))), axes_of(x, dims)
+    centre = ops.mean(x, axes, keep=True)
     freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
-    variance = ops.reduce_sum(_squared_magnitude(ops.widen(x) - centre), axes) / max(freedom, 0)
+    variance = ops.reduce_sum(_squared_magnitude(x - centre), axes) / max(freedom, 0)
     return ops.reshape(variance, out[0].shape), ops.reshape(centre, out[0].shape)
 
 
@@ -100,10 +114,20 @@ def std(out: TensorType, *arguments: Any) -> Value:
     return ops.sqrt(var(out, *arguments))
 
 
+@rule(aten.std_mean.correction)
+def std_mean(out: list[TensorType], *arguments: Any) -> tuple[Value, Value]:
+    variance, centre = var_mean(out, *arguments)
+    return ops.sqrt(variance), centre
+
+
 @rule(aten.linalg_vector_norm)
 def vector_norm(out: TensorType, x: Value, order: Any, dims: Dims, keep: bool, dtype: Any) -> Value:
     order = order.concrete() if isinstance(order, Number) else order
     x = ops.widen(x if dtype is None else ops.cast(x, dtype))
+    # The norm of one element is its size, however large or small its powers are.
+    lengths = [x.shape[axis] for axis in axes_of(x, dims)]
+    if order != 0 and all(isinstance(length, int) and length == 1 for length in lengths):
+        return ops.reshape(ops.absolute(x), out.shape)
     if order == 2:
         return ops.sqrt(_reduced("sum", _squared_magnitude(x), out, dims))
     size = ops.absolute(x)

@@ -12,13 +12,14 @@ rule may return NotImplemented to pass a call on.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ...ir.ops.strided import Geometry
+from ...ir.types import TensorType, widened
 from ...ir.value import Value
 from ..context import current
 from ..internals import Op, OpPacket
@@ -26,7 +27,7 @@ from ..scalars.numbers import SYMBOLIC, own_number
 from ..schemas import signature
 from ..tensors.memory import current_memory
 from .layouts import pointwise_layout
-from .operands import promoted
+from .operands import promoted, rounded
 
 aten = torch.ops.aten
 _SELECTING = (aten.where, aten.masked_fill)
@@ -37,6 +38,19 @@ class Rule(NamedTuple):
     build: Callable[..., Any]
     fills: bool
     layout: Callable[..., Any] | None
+    rounded_on_host: Sequence[int] = ()
+
+    def build_for(self, device: Callable[[], torch.device]) -> Callable[..., Any]:
+        """`device` gives the op's device, and is asked only if that matters."""
+
+        def rounding(out: TensorType, *arguments: Any) -> Any:
+            given = list(arguments)
+            if out.dtype != widened(out.dtype) and device().type == "cpu":
+                for position in (n for n in self.rounded_on_host if n < len(given)):
+                    given[position] = rounded(given[position], out.dtype)
+            return self.build(out, *given)
+
+        return rounding if self.rounded_on_host else self.build
 
 
 class WithWrites(NamedTuple):
@@ -63,7 +77,10 @@ def _overloads(targets: tuple[Op | OpPacket, ...]) -> Iterator[Op]:
 
 
 def rule(
-    *targets: Op | OpPacket, fills: bool = False, layout: Callable[..., Any] | None = None
+    *targets: Op | OpPacket,
+    fills: bool = False,
+    layout: Callable[..., Any] | None = None,
+    rounded_on_host: Sequence[int] = (),
 ) -> Callable[[F], F]:
     """Registers `build(out, *arguments)`.
 
@@ -74,6 +91,8 @@ def rule(
 
     `fills` lets an in-place op write to an expanded tensor. `layout(meta, *torch arguments)`
     corrects the result's strides where the meta kernel's are not the real kernel's.
+    `rounded_on_host` are the positions of the scalars that a CPU's kernel rounds to a 16-bit result
+    type before it computes, and a GPU's does not.
     """
 
     def register(build: F) -> F:
@@ -81,7 +100,7 @@ def rule(
             # `pointwise_layout` promotes both operands, which would be wrong for a mask.
             is_plain = torch.Tag.pointwise in op.tags and op.overloadpacket not in _SELECTING
             usual = pointwise_layout if is_plain else None
-            RULES[op] = Rule(build, fills, layout or usual)
+            RULES[op] = Rule(build, fills, layout or usual, rounded_on_host)
         return build
 
     return register

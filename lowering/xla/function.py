@@ -10,7 +10,7 @@ from jax import Array, lax, named_scope
 from ...ir.graph import Graph
 from .pipeline import prepare
 from .primitives import LOWERINGS, lowers
-from .quotients import exact_divide, sensitive_quotients
+from .quotients import divider, sensitive_quotients
 
 NODE_SCOPE = "node"
 """With a node's position, it marks the HLO that came from that node."""
@@ -23,7 +23,7 @@ def jax_function(graph: Graph) -> Callable[..., list[Any]]:
         arrays = {entry.value: x for entry, x in zip(graph.inputs, inputs, strict=True)}
         exact = sensitive_quotients(graph.nodes)
         for position, node in enumerate(graph.nodes):
-            lower = exact_divide if node in exact else LOWERINGS[node.op]
+            lower = divider(node, node in exact) if node.op == "div" else LOWERINGS[node.op]
             with named_scope(f"{NODE_SCOPE}{position}"):
                 arrays[node] = lower(*[arrays[x] for x in node.operands], **node.attrs)
         return [arrays[root] for root in graph.roots]

@@ -72,3 +72,75 @@ def test_output_padding_gives_no_term_of_the_weights_gradient(padding, device):
     if not padding:
         grad[..., -1] = torch.inf
     assert_matches_eager(gradients, x, weight, grad, device=device)
+
+
+SPREADS = {
+    "std": lambda x: x.std(),
+    "std of columns": lambda x: x.std(0, correction=0),
+    "std_mean": lambda x: torch.stack(torch.std_mean(x, 1)),
+    "norm of one element": lambda x: x[:, :1].norm(dim=1),
+}
+
+
+@pytest.mark.parametrize("name", SPREADS)
+def test_a_spread_is_right_at_every_scale(name, device):
+    def spread(x):
+        result = SPREADS[name](x)
+        return result.detach(), *torch.autograd.grad(result.sum(), x)
+
+    compiled, unit = ws.compile(spread, device=device), torch.randn(6, 50)
+    for scale in (1e-30, 1e-21, 1e19, 1e30):
+        x = (unit * scale).requires_grad_()
+        (value, grad), (wanted, wanted_grad) = compiled(x), spread(x)
+        assert wanted.isfinite().all() and wanted.all()
+        assert_close((value / scale, grad), (wanted / scale, wanted_grad))
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(5e18, 0), (1, 1e6), (1e17, 1e23)])
+def test_a_variance_neither_overflows_nor_cancels(scale, offset, device):
+    x = torch.randn(6, 50) * scale + offset
+
+    def variances(x):
+        return x.var(), *torch.var_mean(x, 1)
+
+    expected = tuple(exact.float() for exact in variances(x.double()))
+    assert_close(ws.compile(variances, device=device)(x), expected)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_standardizing_has_a_gradient_at_every_scale(scale, device):
+    def gradients(x, y):
+        (grad,) = torch.autograd.grad((x / x.std()).sin().sum(), x)
+        return grad * scale, y / (x.detach() / y) / scale, y / x.detach() / y * scale
+
+    x, y = (torch.rand(2, 50) + 1) * scale
+    assert_matches_eager(
+        gradients, x.clone().requires_grad_(), y, device=device, rtol=1e-4, atol=1e-4
+    )
+
+
+AT_A_BOUND = {
+    "hardtanh": lambda x, bound: F.hardtanh(x, -bound, bound),
+    "clamp": lambda x, bound: x.clamp(-bound, bound),
+    "threshold": lambda x, bound: F.threshold(x, bound, 2.0),
+    "softshrink": F.softshrink,
+    "hardshrink": F.hardshrink,
+    "comparison": lambda x, bound: x * (x > bound) + x * (x == -bound),
+    "logit": lambda x, bound: torch.logit(x, bound / 2),
+    "hinge": lambda x, bound: (x - bound).relu() + (bound - x).relu() + (x + bound).sign(),
+    "remainder": lambda x, bound: x % bound + x.fmod(bound),
+    "floor_divide": lambda x, bound: x * (bound // x.detach()) * (x.detach() // bound),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_numbers_at_a_python_bound_fall_on_eagers_side(dtype, device):
+    def each(x, bound):
+        results = {name: op(x, bound) for name, op in AT_A_BOUND.items()}
+        return {k: (y.detach(), *torch.autograd.grad(y.sum(), x)) for k, y in results.items()}
+
+    for bound in (0.3, 0.9):  # One rounds up and the other down, in both types.
+        near = torch.tensor([bound, -bound, bound / 2, 1 - bound / 2], dtype=dtype)
+        # Eager's vector loop and its scalar tail differ at the bound. 64 elements have no tail.
+        x = torch.cat([near, near.nextafter(2 * near), near.nextafter(0 * near), near] * 4)
+        assert_matches_eager(each, x.requires_grad_(), bound, device=device, rtol=0.03, atol=0)
