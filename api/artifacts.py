@@ -35,9 +35,9 @@ def save(
 ) -> None:
     """Writes a traced graph or a loaded program to one file, with its state as it is now.
 
-    Each target is a device, a GPU such as "cuda:sm_90", or "stablehlo". The default is this
-    machine's device, and for a loaded program also the code that it came with. The file replaces
-    an earlier one only once it is whole.
+    Each target is a device, an instruction set such as "cpu:x86-64-v3", a GPU such as "cuda:sm_90",
+    or "stablehlo". The default is this machine's device, and for a loaded program also the code
+    that it came with. The file replaces an earlier one only once it is whole.
     """
     path, names = _path(path), None if targets is None else _target_names(targets)
     with compiling(), _reading(program):

@@ -139,6 +139,18 @@ class Backend(ABC):
         """Stored code fits wherever this is equal. None if the back end stores no code."""
         return None
 
+    def other_code_versions(self) -> Sequence[str]:
+        """Those of more portable code that also runs here, the fastest first."""
+        return ()
+
+    def sized_for(self) -> str:
+        """What `compile` adapts to besides the version. Code for another value runs, but slower."""
+        return ""
+
+    def code_for_file(self, graph: Graph, known: bytes | None) -> bytes | None:
+        """The code to save, for any machine with this version. `known` is some that it has made."""
+        return known or self.compile(graph).serialize()
+
     def deserialize(self, graph: Graph, code: bytes) -> Executable:
         """Gives what `compile(graph)` gave. `code` is trusted, and has this `code_version`."""
         return self.compile(graph)

@@ -23,7 +23,7 @@ from ...ir.sizes.dimensions import choose, describe
 from ...ir.types import Array, Shape
 from ..arrays import new_tensor, to_array
 from ..cache.compiler import Compiler
-from ..cache.versions import code_key, code_version
+from ..cache.versions import code_key, code_version, fitting_versions
 from ..call.caller import Caller
 from ..call.lock import compiling, using
 from ..call.variants import Variants
@@ -56,13 +56,13 @@ class LoadedProgram:
 
     def _prepare(self) -> None:
         native = [code for code in self._code if code.target != STABLEHLO]
-        version = code_version(self.device.backend) if native else None
+        versions = fitting_versions(self.device.backend) if native else []
         # With named dimensions, the traced sizes may never be called.
-        if not self.contents.traced_sizes or any(x.version == version for x in native):
+        if not self.contents.traced_sizes or any(x.version in versions for x in native):
             with compiling():
                 self.variants.add(self._compiled(self.traced))
-        if version is not None and not self.compiler.taken_from_stored:
-            cause = misfit(native, self.device, version)
+        if versions and not self.compiler.taken_from_stored:
+            cause = misfit(native, self.device, versions[0])
             warnings.warn(
                 f"{self.path} is rebuilt from its IR, since {cause}. To store code that fits, "
                 "save it again here, or run `wholestep compile` on it.",

@@ -12,13 +12,14 @@ from ...ir.fingerprint import fingerprint
 from ...ir.graph import Graph
 from ..backend import Backend
 from ..cache.disk import DiskCache
-from ..cache.versions import code_key, code_version
+from ..cache.versions import code_key, code_version, disk_key
 from ..call.checked import without_checks
 from ..call.lock import using
 from ..devices import Device, is_installed, requested_device
 from .file import Code
 
 STABLEHLO = "stablehlo"
+_NAMED_CPU = "cpu:"
 _NAMED_GPU = re.compile(r"(cuda|rocm):[a-z]\w*")
 
 
@@ -40,7 +41,7 @@ def program_device(device: object) -> Device:
 
 def misfit(stored: Sequence[Code], device: Device, version: str) -> str:
     """Why none of this code was used."""
-    own = [code.version.split(", ") for code in stored if code.target == device.name]
+    own = [code.version.split(", ") for code in stored if _is_for(code.target, device)]
     if not own:
         targets = ", ".join(dict.fromkeys(f"'{code.target}'" for code in stored))
         return f"its code is for {targets}, and not for '{device}'"
@@ -51,12 +52,21 @@ def misfit(stored: Sequence[Code], device: Device, version: str) -> str:
     return f"its code is for {', '.join(was)}, and this is {', '.join(now)}"
 
 
+def _is_for(target: str, device: Device) -> bool:
+    return target == device.name or (device.name == "cpu" and target.startswith(_NAMED_CPU))
+
+
 def require_jax(purpose: str) -> None:
     if not is_installed("jax"):
         raise DeviceError(f"{purpose} needs JAX. Install it with: pip install jax")
 
 
 def _backend(target: str) -> Backend:
+    if target.startswith(_NAMED_CPU):
+        Device("cpu")  # Raises unless llvmlite is installed.
+        from ..backends.cpu.backend import CpuBackend
+
+        return CpuBackend("cpu", instruction_set=target.removeprefix(_NAMED_CPU))
     if not _NAMED_GPU.fullmatch(target):
         return Device(target).backend
     if missing := [x for x in ("triton", "torch") if not is_installed(x)]:
@@ -74,9 +84,11 @@ def compile_targets(graph: Graph, targets: Sequence[str], known: Sequence[Code])
         if (version := code_version(backend)) is None:
             continue
         key = code_key(digest, version)
-        data = stored.get(key) or (disk.get(key) if disk.limit else None)
+        data = stored.get(key) or (
+            disk.get(disk_key(digest, version, backend)) if disk.limit else None
+        )
         with using(backend):
-            data = stored[key] = data or backend.compile(unchecked).serialize() or b""
+            data = stored[key] = backend.code_for_file(unchecked, data) or b""
         if data:
             found.setdefault(key, Code(target, version, key, data))
     if STABLEHLO in targets:

@@ -15,7 +15,7 @@ from ..call.lock import using
 from ..devices import Device
 from ..progress import progress
 from .disk import DiskCache
-from .versions import code_key, code_version
+from .versions import code_key, disk_key, fitting_versions
 
 logger = logging.getLogger("wholestep")
 
@@ -52,19 +52,19 @@ class Compiler:
 
     def _build(self, graph: Graph, digest: str, backend: Backend) -> Executable:
         disk = DiskCache()
-        version = code_version(backend) if disk.limit or self._stored else None
-        key = None if version is None else code_key(digest, version)
-        if key is not None:
-            if executable := _restored(backend, graph, self._stored.get(key)):
+        versions = fitting_versions(backend) if disk.limit or self._stored else []
+        for version in versions:
+            if executable := _restored(backend, graph, self._stored.get(code_key(digest, version))):
                 self.taken_from_stored += 1
                 return executable
-            if disk.limit and (executable := _restored(backend, graph, disk.get(key))):
-                return executable
+        key = disk_key(digest, versions[0], backend) if versions and disk.limit else None
+        if key is not None and (executable := _restored(backend, graph, disk.get(key))):
+            return executable
         with collector.paused():
             executable = backend.compile(graph)
         self.compilations += 1
         # Compiling imports the generators, which may have been edited since the key was made.
-        is_kept = disk.limit and version == code_version(backend)
+        is_kept = key is not None and versions == fitting_versions(backend)
         if key is not None and is_kept and (code := executable.serialize()) is not None:
             disk.put(key, code)
         return executable

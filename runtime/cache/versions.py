@@ -68,11 +68,22 @@ def host_processor() -> str:
 
 def code_version(backend: Backend) -> str | None:
     """The back end's own version, and that of the passes and lowerings that it runs."""
-    own = backend.code_version()
-    package = type(backend).__module__.partition(".")[0]
-    return None if own is None else f"{package} {compiler_digest()}, {own}"
+    return next(iter(fitting_versions(backend)), None)
+
+
+def fitting_versions(backend: Backend) -> list[str]:
+    """`code_version`, if there is one, and then that of any other code that the back end runs."""
+    if (own := backend.code_version()) is None:
+        return []
+    compiler = f"{type(backend).__module__.partition('.')[0]} {compiler_digest()}"
+    return [f"{compiler}, {version}" for version in (own, *backend.other_code_versions())]
 
 
 def code_key(fingerprint: str, version: str) -> str:
-    """The key of a graph's stored code, in a saved file and in the cache on disk."""
+    """The key of a graph's stored code in a saved file."""
     return hashlib.sha256(f"{version}\n{fingerprint}".encode()).hexdigest()
+
+
+def disk_key(fingerprint: str, version: str, backend: Backend) -> str:
+    """The cache holds code as `compile` gave it, which a job with more cores should not get."""
+    return code_key(fingerprint, f"{version}\n{backend.sized_for()}")

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import importlib.util
 import logging
+import sys
+from collections.abc import Sequence
 
 from ....ir import ops
 from ....ir.errors import DeviceError
@@ -16,10 +18,10 @@ from ....ir.value import Value
 from ...backend import Backend, Executable
 from ...cache.versions import host_processor
 from . import llvm
-from .code import from_bytes, generate, plan_of, prepared
+from .code import from_bytes, generate, plan_of, prepared, to_bytes
 from .executable import GENERATED, CpuExecutable
 from .host_calls import host_steps
-from .portable import nearest
+from .portable import generate_for, missing_threads, nearest
 
 logger = logging.getLogger("wholestep")
 
@@ -27,8 +29,15 @@ logger = logging.getLogger("wholestep")
 class CpuBackend(Backend):
     is_thread_safe = True
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, instruction_set: str | None = None) -> None:
+        """With an `instruction_set`, it only makes code for a file."""
+        if instruction_set not in (None, *llvm.INSTRUCTION_SETS):
+            names = ", ".join(f"'cpu:{x}'" for x in sorted(llvm.INSTRUCTION_SETS))
+            raise DeviceError(
+                f"the target 'cpu:{instruction_set}' names no instruction set. Give one of {names}, "
+                "or 'cpu' for this processor."
+            )
+        self._name, self._instruction_set = name, instruction_set
 
     @functools.cached_property
     def _xla(self) -> Backend:
@@ -82,7 +91,35 @@ class CpuBackend(Backend):
 
     def code_version(self) -> str:
         """XLA's code holds its own version, so that generated code fits with any JAX or none."""
-        return f"{llvm.version()}, {llvm.host_machine().threads} threads, {host_processor()}"
+        if self._instruction_set is not None:
+            return _named_version(self._instruction_set)
+        return f"{llvm.version()}, {host_processor()}"
+
+    def other_code_versions(self) -> Sequence[str]:
+        return [*map(_named_version, llvm.host_instruction_sets())]
+
+    def sized_for(self) -> str:
+        return f"{llvm.host_machine().threads} threads"
+
+    def code_for_file(self, graph: Graph, known: bytes | None) -> bytes | None:
+        named = self._instruction_set
+        if known is not None and known[: len(GENERATED)] != GENERATED:
+            return known
+        machine = llvm.host_machine() if named is None else llvm.named_machine(named)
+        codes = from_bytes(known[len(GENERATED) :]) if known else []
+        codes = [code for code in codes if code.instruction_set == named]
+        if missing := missing_threads(codes):
+            from ....lowering.cpu.pipeline import plan_for_cpu
+
+            ready = prepared(graph, machine)
+            if not codes and (calls := host_calls(ready)):
+                if named is not None:
+                    raise _needs_this_processor(calls[0], named)
+                return (own := self.compile(graph).serialize()) and self.code_for_file(graph, own)
+            on_xla = codes[0].host_calls if codes else ()
+            added = generate_for(missing, plan_for_cpu(ready), machine)
+            codes += [code._replace(host_calls=on_xla) for code in added]
+        return GENERATED + to_bytes(codes)
 
     def deserialize(self, graph: Graph, code: bytes) -> Executable:
         if code[: len(GENERATED)] != GENERATED:
@@ -95,6 +132,19 @@ class CpuBackend(Backend):
             plan_of(graph), found, lambda x: self._xla.deserialize(x.attrs["graph"], next(stored))
         )
         return CpuExecutable(graph, found, steps)
+
+
+def _named_version(instruction_set: str) -> str:
+    return f"{llvm.version()}, {sys.platform} {instruction_set}"
+
+
+def _needs_this_processor(call: Value, instruction_set: str) -> DeviceError:
+    return DeviceError(
+        f"no kernel is generated for this program's {call.attrs['target']} on {instruction_set}, "
+        "and XLA compiles only for the processor that it runs on. Save it for 'cpu' on a machine "
+        "like those that will load it, or with no target, so that it compiles when it is loaded.",
+        call.source,
+    )
 
 
 def create(name: str) -> Backend:

@@ -19,6 +19,7 @@ _HEADER = struct.Struct("<Q")
 
 
 class Code(NamedTuple):
+    instruction_set: str | None
     threads: int
     """How many its tasks and blocks were sized for. It runs on any number."""
     steps: Sequence[tuple[str, int, Sequence[tuple[str, int, int]]]]
@@ -90,4 +91,5 @@ def generate(
         steps.append((name, tasks, places))
     object_code = compile(program.text, machine.instruction_set)
     scratch_bytes = plan.scratch_bytes, program.thread_scratch_bytes
-    return Code(machine.threads, steps, *scratch_bytes, object_code, bytes(constants))
+    made_for = machine.instruction_set, machine.threads
+    return Code(*made_for, steps, *scratch_bytes, object_code, bytes(constants))
