@@ -84,11 +84,10 @@ def compile_targets(graph: Graph, targets: Sequence[str], known: Sequence[Code])
         if (version := code_version(backend)) is None:
             continue
         key = code_key(digest, version)
-        data = stored.get(key) or (
-            disk.get(disk_key(digest, version, backend)) if disk.limit else None
-        )
+        if (data := stored.get(key)) is None and disk.limit:
+            data = disk.get(disk_key(digest, version, backend))
         with using(backend):
-            data = stored[key] = backend.code_for_file(unchecked, data) or b""
+            data = stored[key] = backend.code_for_file(unchecked, data or None) or b""
         if data:
             found.setdefault(key, Code(target, version, key, data))
     if STABLEHLO in targets:

@@ -34,8 +34,8 @@ class CpuBackend(Backend):
         if instruction_set not in (None, *llvm.INSTRUCTION_SETS):
             names = ", ".join(f"'cpu:{x}'" for x in sorted(llvm.INSTRUCTION_SETS))
             raise DeviceError(
-                f"the target 'cpu:{instruction_set}' names no instruction set. Give one of {names}, "
-                "or 'cpu' for this processor."
+                f"the target 'cpu:{instruction_set}' names no instruction set. Give one of "
+                f"{names}, or 'cpu' for this processor."
             )
         self._name, self._instruction_set = name, instruction_set
 
