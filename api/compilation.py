@@ -18,6 +18,7 @@ from .ir.errors import DeviceError
 from .ir.graph import Graph
 from .ir.options import Options
 from .ir.passes.check_finite import check_finite
+from .ir.passes.direct_convolutions import direct_convolutions
 from .runtime.cache.compiler import Compiler
 from .runtime.call.caller import Caller
 from .runtime.call.checked import CheckedExecutable
@@ -88,4 +89,5 @@ def _device_for(captured: CapturedGraph, settings: Settings) -> Device:
 def _compile(
     compiler: Compiler, device: Device, options: Options, graph: Graph
 ) -> CheckedExecutable:
+    graph = graph if options.winograd else direct_convolutions(graph)
     return compiler.compile(check_finite(graph) if options.check_nan else graph, device)

@@ -96,11 +96,11 @@ def trace(
     args, keywords = map_leaves(
         (args, kwargs or {}), lambda x: x.example() if isinstance(x, Spec) else x
     )
-    dynamic, max_nodes = declaration.checked(dynamic), _checked(options).max_nodes
+    dynamic, options = declaration.checked(dynamic), _checked(options)
+    call = function, args, keywords, options.max_nodes
     with compiling():
-        if dynamic is not None:
-            return capture_dynamic(function, args, keywords, max_nodes, dynamic)
-        return capture_call(function, args, keywords, max_nodes)
+        captured = capture_call(*call) if dynamic is None else capture_dynamic(*call, dynamic)
+    return captured.with_options(options)
 
 
 def _listed(keywords: Iterable[str]) -> str:

@@ -128,7 +128,7 @@ class CaptureScope:
         for stand_in, external, _ in self._inputs.values():
             if external not in boundary.names:
                 boundary.undeclared[external] = stand_in.capture_id
-        return assemble(session, boundary, tuple(outputs))
+        return assemble(session, boundary, tuple(outputs)).with_options(self._options)
 
     def _check_input(self, session: Session, position: int, tensor: object) -> None:
         if id(tensor) in self._inputs:

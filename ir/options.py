@@ -19,10 +19,12 @@ class Options:
     """Whether a call raises, naming the op, when an op first produces a NaN or an infinity."""
     frozen: bool = False
     """A promise that tensors which the step only reads change only with their version counters."""
+    winograd: bool = True
+    """Whether a convolution may use Winograd's algorithm, which is faster but less exact."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.max_nodes, int) or self.max_nodes < 1:
             raise WholestepError(f"max_nodes is {self.max_nodes!r}. Give a positive integer.")
-        for name in ("whole", "tune", "check_nan", "frozen"):
+        for name in ("whole", "tune", "check_nan", "frozen", "winograd"):
             if not isinstance(flag := getattr(self, name), bool):
                 raise WholestepError(f"{name} is {flag!r}. Give True or False.")

@@ -108,6 +108,12 @@ _NO_NATIVE = Argument(
     action="store_false",
     help="run none of the file's stored code, and compile its IR",
 )
+_NO_WINOGRAD = Argument(
+    "--no-winograd",
+    dest="winograd",
+    action="store_false",
+    help="use direct convolutions only, for images whose values differ hugely in size",
+)
 _PROGRAM_OUTPUT = Argument(
     "-o", "--output", metavar="FILE", help="default: the source's name, as .wstep"
 )
@@ -152,7 +158,7 @@ COMMANDS = {
         "compiling",
         "Capture a model or a training step, and save it as one .wstep file.\n"
         "The source may also be a .wstep file, whose code is then replaced. That needs no PyTorch.",
-        [_SOURCE, _INPUT, _PROGRAM_OUTPUT, _TARGET, _DYNAMIC, _JSON],
+        [_SOURCE, _INPUT, _PROGRAM_OUTPUT, _TARGET, _DYNAMIC, _NO_WINOGRAD, _JSON],
     ),
     "run": Command(
         "running",
@@ -175,13 +181,13 @@ COMMANDS = {
         "compiling",
         "Compile and call a model or a step once, and report on its graph, its costs and its time."
         "\nThe source may also be a saved .wstep file, which needs no PyTorch.",
-        [_SOURCE, _INPUT, _DEVICE, _HTML, _PASSES, _CODE, _JSON],
+        [_SOURCE, _INPUT, _DEVICE, _NO_WINOGRAD, _HTML, _PASSES, _CODE, _JSON],
     ),
     "verify": Command(
         "compiling",
         "Run a model or a step eagerly and compiled, and compare. The exit status is 1 if they "
         "differ.",
-        [_SOURCE, _INPUT, _DEVICE, _VERIFY_STEPS, _JSON],
+        [_SOURCE, _INPUT, _DEVICE, _NO_WINOGRAD, _VERIFY_STEPS, _JSON],
     ),
     "serve": Command(
         "serving",

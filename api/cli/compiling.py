@@ -10,6 +10,7 @@ from typing import Any
 import wholestep as ws  # Its names load torch only when they are used, and a .wstep needs none.
 
 from ..ir.errors import WholestepError
+from ..ir.options import Options
 from ..report import Report, compiled_behind
 from ..runtime.artifact import file
 from ..runtime.artifact.container import require_writable
@@ -70,11 +71,36 @@ def _captured(arguments: argparse.Namespace) -> tuple[Any, bool]:
         failures_reported(f"{arguments.source} failed"),
         torch.set_grad_enabled(not is_model),
     ):
-        graph = ws.trace(function, *args, kwargs=kwargs, dynamic=dynamic)
+        options = _options(function, arguments)
+        graph = ws.trace(function, *args, kwargs=kwargs, dynamic=dynamic, options=options)
     return graph, is_model and function.training  # type: ignore[attr-defined]
 
 
+def _options(function: Any, arguments: argparse.Namespace) -> Options:
+    """Those that the source was compiled with, if it was, and then the command's own."""
+    compiled = compiled_behind(function)
+    own = Options() if compiled is None else compiled.settings.options
+    return own if arguments.winograd else dataclasses.replace(own, winograd=False)
+
+
+def _compiled(function: Any, arguments: argparse.Namespace) -> Any:
+    compiled = compiled_behind(function)
+    if compiled is not None and arguments.device is None and arguments.winograd:
+        return function
+    device = arguments.device or (None if compiled is None else compiled.settings.device)
+    return ws.compile(function, device, options=_options(function, arguments))
+
+
+def _refuse_new_options(arguments: argparse.Namespace) -> None:
+    if not arguments.winograd:
+        raise WholestepError(
+            f"the convolutions of {arguments.source} were fixed at capture. Give --no-winograd "
+            "when you compile the model that it was made from."
+        )
+
+
 def _saved(arguments: argparse.Namespace) -> Any:
+    _refuse_new_options(arguments)
     if arguments.input or arguments.dynamic:
         raise WholestepError(
             f"the arguments of {arguments.source} were fixed at capture. To change them, compile "
@@ -103,11 +129,11 @@ def explain(arguments: argparse.Namespace) -> None:
 
 def _report(arguments: argparse.Namespace) -> Report:
     if arguments.source.endswith(".wstep"):
+        _refuse_new_options(arguments)
         with stage(f"loading {arguments.source}"):
             return ws.explain(ws.load(arguments.source, arguments.device))
     function, args, kwargs = load_source(arguments)
-    if arguments.device is not None or compiled_behind(function) is None:
-        function = ws.compile(function, arguments.device)
+    function = _compiled(function, arguments)
     with stage("compiling"), failures_reported(f"{arguments.source} could not be called"):
         function(*args, **kwargs)
     return ws.explain(function)
@@ -119,6 +145,7 @@ def verify(arguments: argparse.Namespace) -> int:
             f"{arguments.source} has no eager side to compare with. Give what it was compiled from."
         )
     function, args, kwargs = load_source(arguments)
+    function = function if arguments.winograd else _compiled(function, arguments)
     with stage("verifying"), failures_reported(f"{arguments.source} could not be called"):
         report = ws.verify(
             function, *args, kwargs=kwargs, device=arguments.device, steps=arguments.steps

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from ...ir.graph import Graph
+from ...ir.options import Options
+from ...ir.passes.direct_convolutions import direct_convolutions
 from ...ir.program.guards import Guard, InModes, require
 from ...ir.program.program import Program
 
@@ -31,6 +33,12 @@ class CapturedGraph:
         """Where its tensors live. A 0-d host tensor goes with any device, as in eager."""
         assumed = (tensor.metadata for tensor in self.program.tensors)
         return {x.device for x in assumed if x.shape or x.device.type != "cpu"}
+
+    def with_options(self, options: Options) -> CapturedGraph:
+        """With the options that are part of a graph, and so stay with it when it is saved."""
+        if options.winograd:
+            return self
+        return replace(self, program=replace(self.program, graph=direct_convolutions(self.ir)))
 
     def require_modes_and_objects(self) -> None:
         """Checks the guards that can be checked before a call's tensors are known."""

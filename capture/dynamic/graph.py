@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...ir.errors import GuardError
+from ...ir.options import Options
 from ...ir.passes import bind_dims
 from ...ir.program.guards import MismatchError
 from ...ir.program.program import invalid_sizes_refused
@@ -28,6 +29,9 @@ class DynamicGraph(CapturedGraph):
         super().__init__(cases[0].program, cases[0].batched_guards, cases[0].modules)
         self.cases, self.example_sizes = cases, example_sizes
         self._dimensions = [*map(dimensions_of, cases)]
+
+    def with_options(self, options: Options) -> DynamicGraph:
+        return DynamicGraph([x.with_options(options) for x in self.cases], self.example_sizes)
 
     def at(self, sizes: Mapping[str, int]) -> CapturedGraph:
         """The static capture for these sizes. Raises GuardError if there is none."""
