@@ -12,6 +12,7 @@ from .ir.errors import ArtifactError, CaptureError
 from .ir.program.file_form.contents import Contents
 from .ir.program.file_form.manifest import traced_program
 from .ir.program.program import Program
+from .ir.program.tensors import require_memory
 from .ir.program.turns import holding
 from .ir.types import Array
 from .runtime.arrays import to_array
@@ -97,6 +98,8 @@ def _parts(program: Any) -> tuple[Contents, Callable[[str], Array], Sequence[fil
             if active.recorder is not None:
                 raise CaptureError("a graph cannot be saved during a capture. Do that after it.")
             contents, tensors = export(program)
+            for name, tensor in tensors.items():
+                require_memory(tensor, name)
             return contents, lambda name: to_array(tensors[name]), [], _default_target(program)
     raise ArtifactError(
         f"ws.save takes a graph or a loaded program, and got a {type(program).__name__}. "

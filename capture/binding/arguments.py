@@ -11,6 +11,7 @@ from torch import Tensor
 from ...ir.program.guards import MismatchError
 from ...ir.program.origins import Fixed, GradOf, Leaf
 from ...ir.program.program import Program
+from ...ir.program.tensors import require_memory
 from .aliasing import Located, extent_of, overlaps, span_of
 from .guards import require_metadata
 from .state import BoundState
@@ -41,6 +42,7 @@ class Arguments:
         self._are_plain = self._reads_only_unshared and len(plain) == len(self._entries)
         self._positions = [position for position, entry in plain if entry.in_graph]
         self._orders = [entry.order for _, entry in plain if entry.in_graph]
+        self._names = [(position, entry.name) for position, entry in plain if entry.in_graph]
         self._permutes = any(order is not None for order in self._orders)
         self._strides: Any = None
         self._extents: list[int] = []
@@ -51,6 +53,8 @@ class Arguments:
         if not self._are_plain:
             return None
         leaves = call.tensors
+        for position, name in self._names:
+            require_memory(leaves[position], name)
         if self._writes:
             if call.strides != self._strides:
                 self._extents, self._strides = [*map(extent_of, leaves)], call.strides
@@ -74,6 +78,8 @@ class Arguments:
                 new_grads.append((owner, tensor))
             else:
                 require_metadata(tensor, entry.metadata, entry.name)
+            if entry.in_graph:
+                require_memory(tensor, entry.name)
             tensors[index] = tensor
         shared = self._shared_memory(tensors, state) if self._writes else ()
         arguments = []

@@ -13,6 +13,7 @@ from ...ir.program.environment import Executable, Run
 from ...ir.program.guards import MismatchError
 from ...ir.program.origins import Origin
 from ...ir.program.signature import ArgumentMismatchError, difference
+from ...ir.program.tensors import require_memory
 from .. import internals
 from .arguments import Arguments, Gathered
 from .captured import CapturedGraph
@@ -92,7 +93,8 @@ class _Transaction:
         return resolved.numbers()
 
     def read(self, call: Flattened, origin: Origin) -> Tensor:
-        return origin.fetch(call.tensors)
+        require_memory(tensor := origin.fetch(call.tensors), str(origin))
+        return tensor
 
     def inputs(self, call: Flattened) -> tuple[Run, Sequence[Tensor]]:
         objects = self._objects

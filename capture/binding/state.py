@@ -5,8 +5,9 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
+import weakref
 from collections.abc import Iterable, Sequence
-from operator import add, is_, le
+from operator import add, call, is_, le
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from ...ir.program.environment import Executable
 from ...ir.program.guards import Guard, MismatchError
 from ...ir.program.origins import GradOf, IsFirstStep, NumberOrigin, OptimizerNumber
 from ...ir.program.program import Program
-from ...ir.program.tensors import TensorInput
+from ...ir.program.tensors import TensorInput, require_memory
 from ...ir.types import FLOAT64
 from .. import internals
 from .aliasing import Located, SpanIndex, extent_of, overlaps, span_of
@@ -24,7 +25,7 @@ from .guards import form_of, require_metadata
 from .optimizers import OptimizerGuard
 from .slots import Unchanged
 
-_data_ptr = internals.TensorBase.data_ptr
+_data_ptr, _storage_bytes = internals.TensorBase.data_ptr, torch.UntypedStorage.nbytes
 
 
 def _is_buffered_gradient(tensor: TensorInput) -> bool:
@@ -118,6 +119,8 @@ class BoundState:
             for index in layout.gradients:
                 assumed = layout.inputs[index]
                 require_metadata(state[index], assumed.metadata, assumed.name)
+        for index in layout.bound:
+            require_memory(state[index], layout.inputs[index].name)
         located = self._pick(layout.located)
         starts, ends = _bounds(located)
         are_apart = all(map(le, sorted(ends), sorted(starts)[1:]))
@@ -152,6 +155,16 @@ class BoundState:
         self._addresses = [*map(_data_ptr, self._named)]
         self._gradient_addresses = [*map(_data_ptr, self.gradients)]
         self._same_gradient_metadata = internals.metadata_check(self.gradients)
+        # A storage that is freed and then given less memory may well get its old address.
+        storages = (tensor.untyped_storage() for tensor in self._pick(self._layout.bound))
+        self._storages = [weakref.ref(x) for x in storages if x.resizable()]
+        self._storage_sizes = self._present_sizes()
+
+    def _present_sizes(self) -> list[int] | None:
+        try:
+            return [*map(_storage_bytes, map(call, self._storages))]  # type: ignore[arg-type]
+        except TypeError:  # One is gone.
+            return None
 
     def reaches_written(self, tensors: Iterable[Tensor], extents: Iterable[int]) -> bool:
         """Whether any reaches into state that the graph writes. May err toward yes."""
@@ -172,7 +185,8 @@ class BoundState:
                 return False
             self.gradients = gradients
         addresses = [*map(_data_ptr, self._named)]
-        return addresses == self._addresses and not self.executable.wants_rebinding()
+        is_in_place = addresses == self._addresses and self._present_sizes() == self._storage_sizes
+        return is_in_place and not self.executable.wants_rebinding()
 
 
 def _bounds(tensors: list[Tensor]) -> tuple[list[int], list[int]]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from ..errors import CheckFailedError
 from ..ops.strided import Geometry
 from ..types import Order, Shape
 from .origins import Origin
@@ -25,6 +26,20 @@ class Metadata(NamedTuple):
     device: Any = None
     requires_grad: bool | None = None
     strides: Shape | None = None
+
+
+def require_memory(tensor: Any, name: str) -> None:
+    """Offloading frees a torch tensor's storage and leaves its shape, so no guard sees it."""
+    needed = tensor.nbytes
+    if not tensor.is_contiguous():
+        needed = Geometry.of(tensor).span * tensor.itemsize
+    if offset := tensor.storage_offset():
+        needed += offset * tensor.itemsize
+    if (held := tensor.untyped_storage().nbytes()) < needed and tensor.numel():
+        raise CheckFailedError(
+            f"the storage of {name} has been freed or shrunk: it has {held:,} bytes, and the "
+            f"tensor needs {needed:,}. Give it its memory and its contents back before the call."
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...ir.errors import DeviceError, GuardError
+from ...ir.program.tensors import require_memory
 from ...ir.types import DTYPES, Array, DType, TensorType, is_integer, kind
 from ..arrays import as_array, tensor_at, to_array, torch_dtype
 
@@ -32,6 +33,7 @@ def from_tensor(tensor: Any, dtype: DType, name: str, is_differentiated: bool) -
         )
     if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested:
         raise GuardError(f"argument {name} is not a dense tensor with memory. Convert it first.")
+    require_memory(tensor, f"argument {name}")
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     return np.asarray(as_array(tensor), order="C") if tensor.is_cpu else tensor.detach()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...ir.interrupts import Uninterrupted
+from ...ir.program.tensors import require_memory
 from ...ir.program.turns import Footprint, holding
 from ...ir.types import Order
 from ..backend import BoundExecutable
@@ -34,6 +35,8 @@ class Stateless(BoundExecutable):
 
     def run(self, arguments: Sequence[Any], numbers: Sequence[float]) -> list[Any]:
         with holding(self, _Run(arguments)), Uninterrupted():
+            for tensor in arguments:
+                require_memory(tensor, "a tensor that the backward pass reads")
             return self._bindings.run(arguments, numbers)
 
 
