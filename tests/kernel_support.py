@@ -164,15 +164,19 @@ class Program:
         self.code = generate(self.plan, machine)
         self._loaded = Loaded(graph, self.code)
 
-    def run(self, *data, at_end=True):
-        """The outputs, then the updates. With `at_end` on one thread, and otherwise on several."""
+    def run(self, *data, at_end=True, output_types=None):
+        """The outputs, then the updates. With `at_end` on one thread, and otherwise on several.
+
+        With sizes at run time, arguments and `output_types` may be smaller than the graph's.
+        """
         graph, code = self.graph, self.code
         arrays = dict(zip((entry.value for entry in graph.inputs), data, strict=True))
         held = {
-            x: _Fenced(x.type.nbytes, at_end).fill(arrays[x], x in graph.updates)
+            x: _Fenced(arrays[x].nbytes, at_end).fill(arrays[x], x in graph.updates)
             for x in (*graph.inputs_of(Role.ARGUMENT), *graph.inputs_of(Role.STATE))
         }
-        outputs = [_Fenced(x.type.nbytes, at_end) for x in graph.outputs]
+        output_types = output_types or [x.type for x in graph.outputs]
+        outputs = [_Fenced(type.nbytes, at_end) for type in output_types]
         threads = 1 if at_end else self._loaded.max_threads
         per_thread = code.thread_scratch_bytes if at_end else self._loaded.per_thread
         scratch, own = _Fenced(code.scratch_bytes, at_end), _Fenced(threads * per_thread, at_end)
@@ -191,7 +195,7 @@ class Program:
         frame.call([arrays[x].item() for x in graph.inputs_of(Role.NUMBER)], threads)
         assert all(buffer.is_intact() for buffer in (*held.values(), *outputs, scratch, own))
         results = [
-            *zip(outputs, graph.outputs, strict=True),
-            *((held[x], x) for x in graph.updates),
+            *zip(outputs, output_types, strict=True),
+            *((held[x], x.type) for x in graph.updates),
         ]
-        return [buffer.contents(x.type) for buffer, x in results]
+        return [buffer.contents(type) for buffer, type in results]

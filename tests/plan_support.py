@@ -134,7 +134,7 @@ class _Launch:
         self._axes, self._known = (*outer, *self._inner), grid((*outer, *self._inner))
         for x in expressions(kernel.stores):
             self._known[x] = np.asarray(self._compute(x))
-        for buffer, offset, value, combine in kernel.stores:
+        for buffer, offset, value, combine, _ in kernel.stores:
             who = self._positions(offset.axes())
             offsets = np.broadcast_to(index_at(offset, self._known), who.shape)
             values = np.broadcast_to(self._known[value], who.shape)

@@ -27,6 +27,7 @@ _LONG_ROW, _ROW_CHUNK = 32768, 8192
 _LONG_COLUMN, _COLUMN_CHUNK, _MAX_COLUMN_CHUNK = 256, 128, 1024
 # Each row of a wide array is a stream of its own, and a processor fetches only so many ahead.
 _WIDE, _STREAMS = 512, 16
+_STOPS_SHORT = "reduce", "scatter", "dot", "attention", "attention_grad"
 rules = Rules(pooling.rules, attention.rules, scans.rules, sorting.rules)
 
 
@@ -100,4 +101,4 @@ def _chunk(rows: int, length: int, is_contiguous: bool) -> int:
 
 
 def plan_for_cpu(graph: Graph) -> Plan:
-    return plan(graph, Target(_is_library, _chunk))
+    return plan(graph, Target(_is_library, _chunk, stops_short=_STOPS_SHORT))

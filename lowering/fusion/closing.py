@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ...ir.types import DType, is_complex, strides_of
 from .complex_numbers import on_real_numbers
 from .expr import INNER, Access, Expr, Rewriter, Store, indices_of, make, with_axes
+from .extents import coarsened, common_extents, loop_extents
 from .index import Axis, Index, of, split_axis, weighted_sum
 from .kernels import Buffer, HostCall, Kernel, Library, Loops, Parameter, Product, Strided, View
 from .planning.bodies import Body
@@ -45,9 +46,12 @@ def close(body: Body, shared: dict[Hashable, Kernel]) -> Closed:
 
     renamed = Rewriter({}, load)
     stores = tuple(
-        Store(*located(x.buffer, renamed.index(x.offset)), renamed.expr(x.value), x.combine)
-        for x in body.writes
+        Store(*located(x.buffer, x.offset), x.value, x.combine, x.guards)
+        for x in map(renamed.store, body.writes)
     )
+    extents = tuple(x._replace(value=renamed.expr(x.value)) for x in main.extents)
+    # Any other store may as well run past its guards, which spares it a mask.
+    guarded = tuple(x.buffer.is_short or x.combine is not None for x in body.writes)
     factors = [
         Strided(*located(x.buffer, x.offset), x.strides) for x in (*main.operands, *main.results)
     ]
@@ -64,29 +68,46 @@ def close(body: Body, shared: dict[Hashable, Kernel]) -> Closed:
         if main.is_host_call:
             call = HostCall(parameters, **node.attrs, operands=sides[0], results=sides[1])
             return Closed(call, arguments)
-        return Closed(Library(parameters, node, *sides), arguments)
+        return Closed(Library(parameters, node, *sides, extents), arguments)
     rows, length, _ = body.group.domain
     skips = main.nodes[0].op == "padded_dot"
-    key = parameters, rows, length, stores, main.product, tuple(factors), skips
+    key = parameters, rows, length, stores, main.product, tuple(factors), skips, extents, guarded
     if key not in shared:
         kernel: Loops | Product
         if main.product is None:
-            kernel = _loops(parameters, Axis(ROWS, rows), Axis(INNER, length), stores)
+            kernel = _loops(parameters, Axis(ROWS, rows), Axis(INNER, length), stores, guarded)
         else:
             *sizes, depth = main.product
             batch, height, width = map(Axis, "bmn", sizes)
             element = weighted_sum(map(of, (batch, height, width)), strides_of(tuple(sizes)))
             epilogue = with_axes(stores, {Axis(ROWS, rows): element})
+            extents += common_extents([x.guards for x in epilogue], (batch, height, width))
             left, right = factors
-            kernel = Product(parameters, batch, height, width, depth, left, right, epilogue, skips)
+            epilogue, axes = _unguarded(epilogue, guarded), (batch, height, width)
+            kernel = Product(parameters, *axes, depth, left, right, epilogue, skips, extents)
         has_complex = any(is_complex(x.dtype) for x in body.exprs)
         shared[key] = on_real_numbers(kernel) if has_complex else kernel
     return Closed(shared[key], arguments)
 
 
 def _loops(
-    parameters: tuple[Parameter, ...], rows: Axis, terms: Axis, stores: Sequence[Store]
+    parameters: tuple[Parameter, ...],
+    rows: Axis,
+    terms: Axis,
+    stores: Sequence[Store],
+    guarded: Sequence[bool],
 ) -> Loops:
+    stores = [
+        x if keeps else x._replace(guards=tuple(map(coarsened, x.guards)))
+        for x, keeps in zip(stores, guarded, strict=True)
+    ]
     indices = indices_of(stores)
     (outer, row), (inner, term) = split_axis(rows, indices), split_axis(terms, indices)
-    return Loops(parameters, outer, inner, with_axes(stores, {rows: row, terms: term}))
+    stores = with_axes(stores, {rows: row, terms: term})
+    extents = loop_extents(stores, outer, inner)
+    return Loops(parameters, outer, inner, _unguarded(stores, guarded), extents)
+
+
+def _unguarded(stores: Sequence[Store], guarded: Sequence[bool]) -> tuple[Store, ...]:
+    pairs = zip(stores, guarded, strict=True)
+    return tuple(x if keeps else x._replace(guards=()) for x, keeps in pairs)

@@ -59,6 +59,11 @@ class Store(NamedTuple):
     value: Expr
     combine: str | None = None
     """For a scatter, whose offsets may collide: set, add, mul, min or max."""
+    guards: tuple[Bound, ...] = ()
+    """Unless all hold, memory must not be touched. Only sizes at run time give it any."""
+
+    def indices(self) -> tuple[Index, ...]:
+        return (self.offset, *[guard.position for guard in self.guards])
 
 
 class Expr:
@@ -115,8 +120,8 @@ def picked(indices: Iterable[Index]) -> tuple[Expr, ...]:
 
 
 def roots_of(stores: Sequence[Store]) -> list[Expr]:
-    """The stored values, and the computed indices in the stores' offsets."""
-    return [*(store.value for store in stores), *picked(store.offset for store in stores)]
+    """The stored values, and the computed indices in the stores' offsets and guards."""
+    return [*(x.value for x in stores), *picked(i for x in stores for i in x.indices())]
 
 
 def expressions(stores: Sequence[Store]) -> list[Expr]:
@@ -125,7 +130,8 @@ def expressions(stores: Sequence[Store]) -> list[Expr]:
 
 
 def indices_of(stores: Sequence[Store]) -> list[Index]:
-    return [*(x.offset for x in stores), *(i for x in expressions(stores) for i in x.indices())]
+    own = [index for store in stores for index in store.indices()]
+    return own + [index for x in expressions(stores) for index in x.indices()]
 
 
 def literal(number: Any, dtype: DType) -> Expr:
@@ -154,6 +160,11 @@ def pick(value: Expr, size: int) -> Index:
     if value.op == "index" and Bound(value.attr, size).decided():
         return value.attr
     return of(Pick(value, size))
+
+
+def below(position: Index, extent: Expr, size: int) -> Bound:
+    """`position < extent`, for a position in `range(size)` and an extent known at run time."""
+    return Bound(pick(extent, size + 1) + position * -1 + -1, size)
 
 
 def walk(roots: Iterable[Expr], known: Container[Any] = ()) -> list[Expr]:
@@ -200,13 +211,16 @@ class Rewriter:
         return done[root]
 
     def store(self, store: Store) -> Store:
-        return store._replace(offset=self.index(store.offset), value=self.expr(store.value))
+        buffer, offset, value, combine, guards = store
+        return Store(buffer, self.index(offset), self.expr(value), combine, self._guards(guards))
+
+    def _guards(self, guards: Sequence[Bound]) -> tuple[Bound, ...]:
+        return tuple(Bound(self.index(position), size) for position, size in guards)
 
     def _rebuilt(self, old: Expr, args: Sequence[Expr]) -> Expr:
         if old.op == "load":
             buffer, offset, guards = old.attr
-            guards = tuple(Bound(self.index(position), size) for position, size in guards)
-            return self._load(old.dtype, Access(buffer, self.index(offset), guards))
+            return self._load(old.dtype, Access(buffer, self.index(offset), self._guards(guards)))
         if old.op == "index":
             return index_value(self.index(old.attr))
         if old.op == "within":

@@ -6,7 +6,7 @@ equal kernels compare equal.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple, TypeAlias
@@ -17,7 +17,7 @@ from ...ir.source import Source
 from ...ir.types import Array, DType, Order, Shape
 from ...ir.value import Value
 from . import layout
-from .expr import Store
+from .expr import Expr, Store
 from .index import Axis, Index
 
 
@@ -26,6 +26,16 @@ class Parameter(NamedTuple):
 
     dtype: DType
     written: bool
+
+
+class Extent(NamedTuple):
+    """A call needs only the positions with `axis // unit % size < value`."""
+
+    axis: Axis
+    unit: int
+    size: int
+    value: Expr
+    """An int64 that is computed from the call's numbers. It may lie outside `range(size + 1)`."""
 
 
 class Loops(NamedTuple):
@@ -39,6 +49,8 @@ class Loops(NamedTuple):
     outer: tuple[Axis, ...]
     inner: tuple[Axis, ...]
     stores: tuple[Store, ...]
+    extents: tuple[Extent, ...] = ()
+    """Each is of a whole axis. Running past one changes no result."""
 
 
 class Strided(NamedTuple):
@@ -68,6 +80,12 @@ class Product(NamedTuple):
     stores: tuple[Store, ...]
     skips_padding: bool = False
     """Whether it is a `padded_dot`, which only a back end that builds that op will meet."""
+    extents: tuple[Extent, ...] = ()
+    """Running past one changes no result, but the sum must stop at those of `depth_axes`."""
+
+    @property
+    def depth_axes(self) -> list[Axis]:
+        return [Axis(f"k{number}", size) for number, size in enumerate(self.depth)]
 
 
 class View(NamedTuple):
@@ -84,6 +102,11 @@ class Library(NamedTuple):
     node: Value
     operands: tuple[View, ...]
     results: tuple[View, ...]
+    extents: tuple[Extent, ...] = ()
+    """For attention, of the axes in `ATTENTION_AXES`. The kernel must stop at them."""
+
+
+ATTENTION_AXES = "batch", "queries", "keys"
 
 
 class HostCall(NamedTuple):
@@ -148,6 +171,8 @@ class Buffer:
     """None for a temporary, until memory is planned."""
     replaces: Buffer | None = None
     """For the new contents of state, the old ones: these have to be read first."""
+    is_short: bool = False
+    """Whether it is an output whose memory ends where the call's sizes say, before `size`."""
 
     @property
     def nbytes(self) -> int:
@@ -224,3 +249,5 @@ class Target:
     """Steps whose kernels give equal keys, other than None, are placed side by side where their
     dependencies allow, and share no scratch memory there, so that one launch can run them all."""
     alignment: int = 64
+    stops_short: Container[str] = ("reduce", "scatter")
+    """The ops whose kernels can leave out the terms past a size at run time. Others get masks."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from ...ir import cost, verifier
 from ...ir.graph import Graph
+from ..ranges.liveness import find_liveness
 from .closing import Closed, close
 from .kernels import Kernel, Plan, Step, Target, Work
 from .planning.bodies import Body, build_bodies
@@ -21,7 +22,8 @@ from .verifier import verify_plan
 
 def plan(graph: Graph, target: Target) -> Plan:
     """Plans a graph that `Pipeline.prepare` has made ready."""
-    draft = Builder(graph, target).build()
+    graph, live = find_liveness(graph, target.stops_short)
+    draft = Builder(graph, target, live).build()
     bodies = build_bodies(group_pieces(draft.pieces))
     shared: dict[Hashable, Kernel] = {}
     closed = [close(body, shared) for body in bodies]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ...ir.types import short_name
-from .expr import Expr, expressions
-from .index import Axis
+from .expr import Bound, Expr, roots_of, walk
+from .index import Axis, of
 from .kernels import HostCall, Kernel, Library, Product
 
 
@@ -23,15 +23,18 @@ def format_kernel(kernel: Kernel) -> str:
     else:
         lines = [f"({parameters}) for {_axes(kernel.outer + kernel.inner) or 'once'}:"]
     names: dict[Expr, str] = {}
-    exprs = expressions(kernel.stores)
+    exprs = walk([*(x.value for x in kernel.extents), *roots_of(kernel.stores)])
     for x in exprs:
         if x.op in ("literal", "product"):
             names[x] = str(x.number) if x.op == "literal" else x.op
         else:
             names[x] = f"v{len(lines)}"
             lines.append(f"  {names[x]} = {_formula(x, names)}")
-    for buffer, offset, value, combine in kernel.stores:
-        lines.append(f"  p{buffer}[{offset}] {f'{combine}=' if combine else '='} {names[value]}")
+    for axis, unit, size, value in kernel.extents:
+        part = of(axis) // unit % size
+        lines.append(f"  stop unless {part} < {names[value]}")
+    for buffer, offset, value, combine, guards in kernel.stores:
+        lines.append(f"  p{buffer}[{offset}] {combine or ''}= {names[value]}{_conditions(guards)}")
     text = "\n".join(lines)
     for x in sorted(exprs, key=lambda x: -x.serial) if "pick" in text else ():
         text = text.replace(f"pick{x.serial}", f"clamp({names[x]})")
@@ -42,10 +45,13 @@ def _axes(axes: Iterable[Axis]) -> str:
     return ", ".join(f"{axis.name} < {axis.size}" for axis in axes if axis.size > 1)
 
 
+def _conditions(guards: Sequence[Bound]) -> str:
+    return " if " * bool(guards) + " and ".join(f"0 <= {at} < {size}" for at, size in guards)
+
+
 def _formula(x: Expr, names: dict[Expr, str]) -> str:
     if x.op == "load":
-        guards = " and ".join(f"0 <= {at} < {size}" for at, size in x.attr.guards)
-        return f"p{x.attr.buffer}[{x.attr.offset}]{f' if {guards}' if guards else ''}"
+        return f"p{x.attr.buffer}[{x.attr.offset}]{_conditions(x.attr.guards)}"
     if x.op in ("index", "within"):
         return str(x.attr) if x.op == "index" else f"0 <= {x.attr.position} < {x.attr.size}"
     name = short_name(x.dtype) if x.op == "cast" else x.attr if x.op == "reduce" else x.op

@@ -14,7 +14,7 @@ from .kernels import Target
 
 _COSTS = {"div": 4, "sqrt": 6, "rsqrt": 9, "pad": 2, "concat": 2}
 _COSTS |= {"exp": 12, "tanh": 14, "erf": 16, "expm1": 16, "log": 18, "log1p": 26}
-_COSTS |= {"gather": 2, "fma": 1, "literal": 0, "product": 0}
+_COSTS |= {"gather": 2, "fma": 1, "literal": 0, "product": 0, "take": 2, "mask": 1, "unpack": 0}
 _OTHER_COST = 60
 MAX_INLINED_PARTS = 4
 # Storing an element and loading it again takes about as long as this many additions.

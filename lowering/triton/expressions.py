@@ -123,13 +123,16 @@ class Expressions:
 
     def store(self, stores: Sequence[Store], always: Iterable[Axis], in_place: bool) -> None:
         """Writes the stores, each over the axes of its offset and those in `always`."""
-        self.compute([*picked(x.offset for x in stores), *(x.value for x in stores)])
+        self.compute([*picked(i for x in stores for i in x.indices()), *(x.value for x in stores)])
         if in_place and stores:
             # The thread that stores an element need not be the one that loaded it.
             self.write("tl.debug_barrier()")
-        for buffer, offset, value, combine in stores:
-            axes = [axis for axis in self.masks if axis in offset.axes() or axis in always]
-            address, mask = self._address(buffer, offset, axes), all_of(map(self.masks.get, axes))
+        for buffer, offset, value, combine, guards in stores:
+            varying = offset.axes().union(always, *(guard.position.axes() for guard in guards))
+            axes = [axis for axis in self.masks if axis in varying]
+            conditions = [text for guard in guards for text in self._conditions(guard)]
+            mask = all_of([*map(self.masks.get, axes), *conditions])
+            address = self._address(buffer, offset, axes)
             text = scalars.to_memory(self.names[value], value.dtype)
             if combine in _ATOMICS:
                 self.write(f'tl.{_ATOMICS[combine]}({address}, {text}, {mask}, sem="relaxed")')

@@ -9,7 +9,7 @@ from ....ir.types import FLOAT32
 from ..emit.builder import Register
 from ..emit.functions.exponential import exp_of_nonpositive
 from ..products.blocking import SKEW, TILE_ROWS, panel_width
-from ..products.tiles import Tile
+from ..products.tiles import PER_CALL, Tile
 from .blocks import F32, AttentionWriter, Matrix
 
 _KEY_BLOCK = 48
@@ -26,20 +26,21 @@ class Backward(AttentionWriter):
         self._weights = self.rows(_KEY_BLOCK, self.block + SKEW)
         self._score_grads = self.rows(_KEY_BLOCK, self.block + SKEW)
         tasks = self.machine.tasks_for(self.cycles(5))
-        with f.loop(*self.share_out(self.batch * self.key_heads, tasks)) as loop:
+        units, most = self.real_batch * self.key_heads, self.batch * self.key_heads
+        with self.own_share(units, most, tasks) as share, f.loop(*share) as loop:
             self._key_head(loop.counter // self.key_heads, loop.counter % self.key_heads)
 
     def _key_head(self, batch: Register, key_head: Register) -> None:
         f, all_sums = self.f, (self._key_sums, self._value_sums)
         self.load_keys(batch, key_head)
         for sums in all_sums:
-            with f.loop(0, sums.rows * sums.row_stride, self.lanes) as loop:
+            with f.loop(0, self.real_key_rows() * sums.row_stride, self.lanes) as loop:
                 sums.start.at(loop.counter, F32).store(f.constant(0, F32, self.lanes))
-        with f.loop(0, self.group) as member, f.loop(0, self.length, self.block) as block:
+        with f.loop(0, self.group) as member, f.loop(0, self.real_length, self.block) as block:
             self._query_block(batch, key_head * self.group + member.counter, block.counter)
         for sums, view in zip(all_sums, self.kernel.results[1:], strict=True):
-            target = self.head(view, batch, key_head)
-            self.copy(sums, f.constant(0), f.constant(self.key_count), target)
+            target = self.head(view, batch, key_head, "keys")
+            self.copy(sums, f.constant(0), f.register(self.real_keys), target)
 
     def _query_block(self, batch: Register, head: Register, first: Register) -> None:
         f, count = self.f, self.load_queries(batch, head, first)
@@ -107,7 +108,7 @@ class Backward(AttentionWriter):
         keys: Register,
     ) -> None:
         """sums[key] += the sum over queries of weights[key, query] * rows[query]."""
-        f, depth, lanes = self.f, ((0, 1, rows.row_stride),), self.lanes
+        f, depth, lanes = self.f, ((PER_CALL, 1, rows.row_stride),), self.lanes
         widest = panel_width(self.machine, FLOAT32)
         for column in range(0, rows.row_stride, widest):
             vectors = min(widest, rows.row_stride - column) // lanes

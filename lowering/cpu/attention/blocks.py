@@ -14,12 +14,12 @@ from typing import NamedTuple
 from ....ir.ops.attention import operand_names
 from ....ir.types import FLOAT32, ceil_div, round_up
 from ...fusion.index import Axis, of
-from ...fusion.kernels import Library, View
+from ...fusion.kernels import ATTENTION_AXES, Library, View
 from ..emit.builder import Function, Module, Register
 from ..emit.entry import KernelWriter
 from ..machine import Machine
 from ..products.blocking import SKEW, TILE_ROWS, panel_width
-from ..products.tiles import Pack, Tile, first_lanes, merged
+from ..products.tiles import PER_CALL, Pack, Tile, first_lanes, merged
 
 F32 = "float"
 _QUERY_BLOCK = 64
@@ -33,6 +33,8 @@ class Matrix(NamedTuple):
     columns: int
     row_stride: int
     column_stride: int
+    real_rows: Register | None = None
+    """How many of the rows this call has, if that may be fewer."""
 
     def row(self, number: Register) -> Register:
         return self.start.at(number * self.row_stride, F32)
@@ -72,6 +74,9 @@ class AttentionWriter(KernelWriter[Library]):
         self.is_causal, self.scale = kernel.node.attrs["causal"], kernel.node.attrs["scale"]
         self.batch, self.heads, self.length, self.key_width = self.views["query"].shape
         _, self.key_heads, self.key_count, self.value_width = self.views["value"].shape
+        self._extents = {x.axis.name: n for x, n in self.extent_values(kernel.extents).items()}
+        sizes = zip(ATTENTION_AXES, (self.batch, self.length, self.key_count), strict=True)
+        self.real_batch, self.real_length, self.real_keys = (self._extents.get(*x) for x in sizes)
         self.group, self.lanes = self.heads // self.key_heads, machine.lanes(FLOAT32)
         self.panel = min(panel_width(machine, FLOAT32), round_up(self.length, self.lanes))
         self.block = round_up(min(_QUERY_BLOCK, self.length), self.panel)
@@ -95,7 +100,7 @@ class AttentionWriter(KernelWriter[Library]):
         stride = round_up(width, self.lanes)
         return Matrix(self.floats(count * stride), count, width, stride, 1)
 
-    def head(self, view: View, batch: Register, head: Register) -> Matrix:
+    def head(self, view: View, batch: Register, head: Register, rows: str = "queries") -> Matrix:
         """One head of `view`. A bias may lack the leading axes; a log-sum-exp is one column."""
         shape, strides = view.shape, view.strides
         if view is self.views.get("bias"):
@@ -103,30 +108,41 @@ class AttentionWriter(KernelWriter[Library]):
             strides = (*[0] * (4 - len(strides)), *strides)
         shape, strides = (*shape, 1)[:4], (*strides, 0)[:4]
         start = batch * strides[0] + head * strides[1] + view.offset
-        return Matrix(self.pointers[view.buffer].at(start, F32), *shape[2:], *strides[2:])
+        first = self.pointers[view.buffer].at(start, F32)
+        return Matrix(first, shape[2], shape[3], strides[2], strides[3], self._extents.get(rows))
 
     def copy(self, source: Matrix, first: Register, count: Register, target: Matrix) -> None:
         """Copies `count` rows of `source`, from row `first` on, to the start of `target`."""
         columns = min(source.columns, target.columns)
         rows = Rows(columns, self.lanes, source.row_stride, source.column_stride, target.row_stride)
-        last = self.f.constant(source.rows - 1) - first
+        last = self.f.register((source.real_rows or source.rows) - 1) - first
         rows.call(source.row(first), count, last, target.start)
 
     def load_keys(self, batch: Register, key_head: Register) -> None:
         """Copies keys and values to scratch: in place, all rows may map to one cache set."""
-        first, count = self.f.constant(0), self.f.constant(self.key_rows)
+        first, count = self.f.constant(0), self.real_key_rows()
         for name, target in (("key", self.keys), ("value", self.values)):
-            self.copy(self.head(self.views[name], batch, key_head), first, count, target)
+            self.copy(self.head(self.views[name], batch, key_head, "keys"), first, count, target)
+
+    def real_key_rows(self) -> Register:
+        return self.f.register((self.real_keys + (TILE_ROWS - 1)) // TILE_ROWS * TILE_ROWS)
 
     def to_panels(
         self, source: Matrix, first: Register, count: Register, panels: Register, depth: int = 0
     ) -> None:
-        """Transposes rows of `source` into panels of [`depth` or its columns, queries]."""
+        """Transposes rows of `source` into panels of [its columns, queries].
+
+        With a `depth` its columns are the keys, and a panel has room for that many.
+        """
         axis, panel = Axis("p", source.rows), self.panel
-        strides = merged(((source.columns, source.column_stride, panel),))
-        spacing = (depth or source.columns) * panel
-        pack = Pack(F32, self.lanes, axis, of(axis) * source.row_stride, strides, panel, spacing)
-        pack.call(source.start, first, (count + (panel - 1)) // panel * panel, panels)
+        rows = [] if source.real_rows is None else [source.real_rows]
+        keys = [self.real_keys] if depth and isinstance(self.real_keys, Register) else []
+        strides = merged(((PER_CALL if keys else source.columns, source.column_stride, panel),))
+        offset, spacing = of(axis) * source.row_stride, (depth or source.columns) * panel
+        pack = Pack(
+            F32, self.lanes, axis, offset, strides, panel, spacing, (axis.size,) * len(rows)
+        )
+        pack.call(source.start, first, (count + (panel - 1)) // panel * panel, panels, *rows, *keys)
 
     def from_panel(self, panel: Register, target: Matrix, first: Register) -> None:
         """Transposes a panel back into the rows of `target` from `first` on, up to its end."""
@@ -138,7 +154,7 @@ class AttentionWriter(KernelWriter[Library]):
         self.copy(rows, f.constant(0), self.count_from(first, self.panel), place)
 
     def count_from(self, first: Register, most: int) -> Register:
-        return (self.f.constant(self.length) - first).intrinsic("smin", most)
+        return (self.f.register(self.real_length) - first).intrinsic("smin", most)
 
     def load_queries(self, batch: Register, head: Register, first: Register) -> Register:
         """Packs a block of queries, and their bias, into panels. Returns how many there are."""
@@ -151,7 +167,7 @@ class AttentionWriter(KernelWriter[Library]):
 
     def keys_seen(self, end: Register) -> Register:
         """How many keys the queries before position `end` attend to."""
-        everything = self.f.constant(self.key_count)
+        everything = self.f.register(self.real_keys)
         return end.intrinsic("smin", everything) if self.is_causal else everything
 
     @contextlib.contextmanager
@@ -179,7 +195,10 @@ class AttentionWriter(KernelWriter[Library]):
         self, rows: Matrix, key: Register, keys: Register, weights: Matrix, panel: Register
     ) -> None:
         """panel[:, query] (+)= the sum over keys of weights[key, query] * rows[key]."""
-        depth, vectors = ((0, rows.row_stride, weights.row_stride),), self.panel // self.lanes
+        depth, vectors = (
+            ((PER_CALL, rows.row_stride, weights.row_stride),),
+            self.panel // self.lanes,
+        )
         start, first = rows.row(key), 0
         for height, count in _tile_heights(rows.columns):
             tile = Tile(F32, height, 1, vectors, self.lanes, depth, self.panel)

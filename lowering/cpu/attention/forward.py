@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ....ir.types import ceil_div
-from ..emit.builder import Register
+from ..emit.builder import Register, product
 from ..emit.functions.exponential import exp_of_nonpositive
 from ..emit.functions.logarithm import log
 from .blocks import F32, AttentionWriter, Matrix
@@ -15,13 +15,14 @@ _KEY_BLOCK = 240
 
 class Forward(AttentionWriter):
     def write(self) -> None:
-        f, blocks = self.f, ceil_div(self.length, self.block)
+        f, blocks = self.f, (self.real_length + (self.block - 1)) // self.block
         self._scores = self.rows(_KEY_BLOCK, self.panel)
         self._sums = self.floats(self.block * self.value_width)
         self._peaks, self._totals = self.floats(self.block), self.floats(self.block)
-        units = self.batch * self.heads * blocks
-        start, stop = self.share_out(units, self.machine.tasks_for(self.cycles(2)))
-        with f.loop(start, stop) as loop:
+        units = product([self.real_batch, self.heads, blocks])
+        most = self.batch * self.heads * ceil_div(self.length, self.block)
+        tasks = self.machine.tasks_for(self.cycles(2))
+        with self.own_share(units, most, tasks) as (start, stop), f.loop(start, stop) as loop:
             unit = loop.counter
             batch, head = unit // (blocks * self.heads), unit // blocks % self.heads
             with f.when(unit.compare("eq", start) | (unit % (blocks * self.group) < 1)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeAlias
@@ -78,7 +79,7 @@ class Register:
     def __mul__(self, other: Operand) -> Register:
         return self if other == 1 else self._arithmetic("mul", other)
 
-    def __floordiv__(self, other: int) -> Register:
+    def __floordiv__(self, other: Register | int) -> Register:
         """Unsigned division, like `%`: both operands must be non-negative."""
         return self if other == 1 else self.apply("udiv", other)
 
@@ -142,6 +143,23 @@ class Register:
 
 
 Operand: TypeAlias = Register | float
+
+
+def product(factors: Sequence[Register | int]) -> Register | int:
+    """An int if all of the factors are."""
+    total: Register | int = math.prod(x for x in factors if isinstance(x, int))
+    for factor in factors:
+        total = factor * total if isinstance(factor, Register) else total
+    return total
+
+
+def digits(number: Register, sizes: Sequence[Register | int]) -> list[Register]:
+    """The position of element `number` in a dense array of these sizes."""
+    found = []
+    for size in sizes[:0:-1]:
+        found.append(number % size)
+        number //= size
+    return [number, *reversed(found)]
 
 
 class Loop:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Generic, TypeVar
 
 from ....ir.types import round_up
-from ...fusion.kernels import Kernel
+from ...fusion.kernels import Extent, Kernel
 from ..machine import Machine
 from .builder import Module, Register
+from .scope import Scope
 
 _CACHE_LINE_BYTES = 64
 K = TypeVar("K", bound=Kernel)
@@ -37,3 +40,24 @@ class KernelWriter(Generic[K]):
         """Divides `units` of work evenly among tasks. Gives the start and the stop of this one."""
         self.tasks = tasks = min(units, most_tasks)
         return (self.task * units) // tasks, ((self.task + 1) * units) // tasks
+
+    @contextlib.contextmanager
+    def own_share(
+        self, units: Register | int, most_units: int, most_tasks: int
+    ) -> Iterator[tuple[Register, Register]]:
+        """`share_out` for a number of units that a call may lower. An idle task skips the body."""
+        if isinstance(units, int):
+            yield self.share_out(units, most_tasks)
+            return
+        self.tasks = tasks = min(most_units, most_tasks)
+        start, stop = (self.task * units) // tasks, ((self.task + 1) * units) // tasks
+        with self.f.when(start < stop):
+            yield start, stop
+
+    def extent_values(self, extents: Sequence[Extent]) -> dict[Extent, Register]:
+        """Each is at least 1, since a loop's body always runs."""
+        scope = Scope(self.f, self.pointers)
+        scope.evaluate(x.value for x in extents)
+        return {
+            x: scope.values[x.value].intrinsic("smax", 1).intrinsic("smin", x.size) for x in extents
+        }

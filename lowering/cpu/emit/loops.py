@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 
 from ....ir.types import is_float
 from ...fusion.expr import Expr, Store, expressions, neutral, roots_of, walk
-from ...fusion.index import Axis, Index, of, unflatten
+from ...fusion.index import Axis, Index, of
 from ...fusion.kernels import Loops
 from ...fusion.storage import cost_of
 from ..machine import Machine
-from .builder import Module, Register
+from .builder import Module, Register, digits, product
 from .elementwise import combine, memory_type, register_type
 from .entry import KernelWriter
 from .scope import Scope
@@ -45,6 +45,7 @@ class LoopWriter(KernelWriter[Loops]):
         cycles = elements * cost / (min(lanes, self.vector.size) if self.vector else 1)
         is_serial = not kernel.outer or any(store.combine for store in kernel.stores)
         self.most_tasks = 1 if is_serial else machine.tasks_for(cycles)
+        self.stops = {x.axis: stop for x, stop in self.extent_values(kernel.extents).items()}
 
     def write(self) -> None:
         """Emits the loops, with the outermost shared among tasks."""
@@ -53,29 +54,43 @@ class LoopWriter(KernelWriter[Loops]):
         if tasks == 1:
             self._nest(self.scope, outer, self.roots, self._row)
             return
-        count, units = 0, 1
-        while count < len(outer) and units % tasks and units < 8 * tasks:
-            units *= outer[count].size
-            count += 1
-        if outer[count - 1] == self.vector:
+        shared = outer[: self._shared_axes()]
+        if shared[-1] == self.vector:
             self._share_vector_axis()
             return
-        shared = Axis("unit", units)
-        with self.f.loop(*self.share_out(units, tasks)) as loop:
-            flat = self.scope.inside({shared: loop.counter})
-            at = unflatten(of(shared), tuple(axis.size for axis in outer[:count]))
-            scope = self.scope.inside(dict(zip(outer, map(flat.index, at), strict=False)))
+        sizes = [self.stops.get(axis, axis.size) for axis in shared]
+        most = math.prod(axis.size for axis in shared)
+        with self.own_share(product(sizes), most, tasks) as share, self.f.loop(*share) as loop:
+            scope = self.scope.inside(dict(zip(shared, digits(loop.counter, sizes), strict=True)))
             scope.evaluate(self.roots)
-            self._nest(scope, outer[count:], self.roots, self._row)
+            self._nest(scope, outer[len(shared) :], self.roots, self._row)
+
+    def _shared_axes(self) -> int:
+        """How many of the outer axes it takes to give each task about the same work."""
+        outer, tasks, units = self.kernel.outer, self.most_tasks, 1
+        for count, axis in enumerate(outer, 1):
+            units *= axis.size
+            if self.stops.keys().isdisjoint(outer[:count]):
+                is_even = units % tasks == 0 or units >= 8 * tasks
+            else:  # A call may have several times fewer.
+                is_even = units >= tasks * (4 if outer[count:] == (self.vector,) else 64)
+            if is_even:
+                return count
+        return len(outer)
 
     def _share_vector_axis(self) -> None:
         *others, axis = self.kernel.outer
+        most = axis.size // self.width
+        vectors: Register | int = most
+        if axis in self.stops:
+            vectors = ((self.stops[axis] + (self.width - 1)) // self.width).intrinsic("smin", most)
 
         def along(scope: Scope, _: list[Register]) -> list[Register]:
-            if vectors := axis.size // self.width:
-                start, stop = (x * self.width for x in self.share_out(vectors, self.most_tasks))
-                with self.f.loop(start, stop, self.width) as loop:
-                    self._row(scope.inside({axis: loop.counter}, self.width), [])
+            if most:
+                with self.own_share(vectors, most, self.most_tasks) as share:
+                    start, stop = (x * self.width for x in share)
+                    with self.f.loop(start, stop, self.width) as loop:
+                        self._row(scope.inside({axis: loop.counter}, self.width), [])
             if rest := axis.size % self.width:
                 with self.f.when(self.task.compare("eq", self.tasks - 1)):
                     self._row(scope.inside({axis: self.f.constant(axis.size - rest)}, rest), [])
@@ -97,6 +112,8 @@ class LoopWriter(KernelWriter[Loops]):
             return body(scope, list(carried))
         axis, step = axes[0], self._step(axes[0])
         whole = axis.size - axis.size % step
+        # A vector may run past the stop. Guards keep that from changing a result.
+        end = self.stops[axis].intrinsic("smin", whole) if axis in self.stops else whole
 
         def run(counter: Register, lanes: int, carried: Sequence[Register]) -> list[Register]:
             inner = scope.inside({axis: counter}, lanes)
@@ -105,12 +122,12 @@ class LoopWriter(KernelWriter[Loops]):
             return self._nest(inner, axes[1:], roots, body, carried, reductions)
 
         if (span := self._run_span(axes, reductions)) is None:
-            with self.f.loop(0, whole, step, carried) as loop:
+            with self.f.loop(0, end, step, carried) as loop:
                 loop.carried = run(loop.counter, step, loop.carried)
         else:
             starts = _neutrals(scope, reductions, carried[0].lanes)
-            with self.f.loop(0, whole, span, carried) as loop:
-                stop = (loop.counter + span).intrinsic("smin", whole)
+            with self.f.loop(0, end, span, carried) as loop:
+                stop = (loop.counter + span).intrinsic("smin", end)
                 with self.f.loop(loop.counter, stop, step, starts) as part:
                     part.carried = run(part.counter, step, part.carried)
                 loop.carried = _combined(reductions, loop.carried, part.carried)

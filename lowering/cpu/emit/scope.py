@@ -91,13 +91,15 @@ class Scope:
             position = position.convert("trunc", "i32")
         return position.compare("ult", bound.size)
 
+    def _mask(self, guards: Sequence[Bound]) -> Register | None:
+        return functools.reduce(operator.and_, map(self._holds, guards)) if guards else None
+
     def _stride(self, offset: Index) -> int | None:
         return 0 if self._vector is None else offset.stride(self._vector)
 
     def _load(self, access: Access, base: str) -> Register:
         f, stride, lanes = self.f, self._stride(access.offset), self.lanes
-        guards = [self._holds(guard) for guard in access.guards]
-        mask = functools.reduce(operator.and_, guards) if guards else None
+        mask = self._mask(access.guards)
         is_uniform = mask is None or mask.lanes == 1
         # A plain load starts from one scalar address. Any other is a gather.
         maskable = (0, 1) if is_uniform else (1,)
@@ -122,11 +124,18 @@ class Scope:
         value = self.values[store.value].spread(1 if stride == 0 else self.lanes)
         start, base = self.index(store.offset, stride is not None), memory_type(dtype)
         pointer = self._pointers[store.buffer].at(start, base)
-        if stride in (0, 1):
-            return _write(pointer, value, dtype, store.combine)
-        for lane in range(self.lanes):
-            place = pointer.lane(lane) if stride is None else pointer.at(lane * stride, base)
-            _write(place, value.lane(lane), dtype, store.combine)
+        mask = self._mask(store.guards)
+        if mask is not None and mask.lanes > 1:
+            if stride != 1:
+                pointer = self._pointers[store.buffer].at(self.index(store.offset), base)
+                pointer = pointer.spread(self.lanes)
+            return _write(pointer, value.spread(self.lanes), dtype, store.combine, mask)
+        with self.f.when(mask):
+            if stride in (0, 1):
+                _write(pointer, value, dtype, store.combine)
+            for lane in () if stride in (0, 1) else range(self.lanes):
+                place = pointer.lane(lane) if stride is None else pointer.at(lane * stride, base)
+                _write(place, value.lane(lane), dtype, store.combine)
         return None
 
     def run(self, stores: Sequence[Store]) -> None:
@@ -144,8 +153,18 @@ def masked_load(pointer: Register, mask: Register, base: str) -> Register:
     return f.call(name, [pointer, f.constant(1, "i32"), mask, zero], base, mask.lanes)
 
 
-def _write(pointer: Register, value: Register, dtype: DType, kind: str | None) -> None:
+def _write(
+    pointer: Register, value: Register, dtype: DType, kind: str | None, mask: Register | None = None
+) -> None:
+    """With a `mask`, it writes a vector to one address, or scatters it to one per lane."""
+    base, f = memory_type(dtype), pointer.function
     if kind is not None and kind != "set":
-        old = from_memory(pointer.load(memory_type(dtype), value.lanes), dtype)
-        value = combine(kind, dtype, old, value)
-    pointer.store(to_memory(value, dtype))
+        old = pointer.load(base, value.lanes) if mask is None else masked_load(pointer, mask, base)
+        value = combine(kind, dtype, from_memory(old, dtype), value)
+    value = to_memory(value, dtype)
+    if mask is None:
+        pointer.store(value)
+    else:
+        how = "store" if pointer.lanes == 1 else "scatter"
+        name = f"llvm.masked.{how}.{value.mangled}.{pointer.mangled}"
+        f.call(name, [value, pointer, f.constant(1, "i32"), mask])

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ....ir.types import DType, ceil_div
 from ...fusion.index import Axis, Index, axes_of
-from ...fusion.kernels import Product, Strided
+from ...fusion.kernels import Extent, Product, Strided
+from ..emit.builder import Register
 from ..machine import MAX_TASKS, Machine
+from .spans import Span, nested
 from .tiles import Depth, contiguous_run, has_contiguous_vectors, merged
 
 TILE_ROWS = 6
@@ -33,6 +35,9 @@ _FROM_FAR_CACHE = 1.2
 _TASK_CYCLES = 400
 _MIN_FINE_TASK_CYCLES = 50_000
 _OUTWEIGHS = 2
+# With sizes at run time, the cycles are estimated where each size is these shares of its greatest.
+_SAMPLES = 0.55, 0.8
+Count = TypeVar("Count", int, Register)
 
 
 class Side(NamedTuple):
@@ -41,6 +46,16 @@ class Side(NamedTuple):
     offset: Index
     """The part of an element's offset that depends on `axis`."""
     batch_offset: Index
+    extents: tuple[Extent, ...]
+
+
+class Summed(NamedTuple):
+    """A summed axis, with the strides of the scalars and of the vectors."""
+
+    size: int
+    scalar_stride: int
+    vector_stride: int
+    extent: Extent | None
 
 
 class Blocking(NamedTuple):
@@ -51,6 +66,8 @@ class Blocking(NamedTuple):
     """Whether the vectors run along the result's rows."""
     depth: Depth
     """The summed axes, with the strides of `scalars` and of `vectors`."""
+    leading: tuple[Summed, ...]
+    """The summed axes up to the last that has an extent. Together they are the first of `depth`."""
     packs_scalars: bool
     packs_vectors: bool
     panel_width: int
@@ -62,10 +79,29 @@ class Blocking(NamedTuple):
     tasks: int
 
     @property
+    def row_unit(self) -> int:
+        return _row_unit(self.is_transposed, self.packs_scalars)
+
+    @property
     def strip_width(self) -> int:
         """How many rows of scalars are packed side by side. A tile's worth fills fewest lines."""
         is_contiguous = has_contiguous_vectors(self.scalars.axis, self.scalars.offset, TILE_ROWS)
         return TILE_ROWS if is_contiguous else STRIP_ROWS
+
+
+class _Call(NamedTuple):
+    """The sizes of one call, and the cycles of one of its products if nothing had to be packed."""
+
+    batches: int
+    height: int
+    width: int
+    terms: int
+    cycles: float
+
+
+class _Estimate(NamedTuple):
+    cycles: float
+    tasks: int
 
 
 def panel_width(machine: Machine, dtype: DType) -> int:
@@ -73,15 +109,45 @@ def panel_width(machine: Machine, dtype: DType) -> int:
     return machine.lanes(dtype) * machine.registers // 8
 
 
+def _row_unit(is_transposed: bool, packs_scalars: bool) -> int:
+    """What the rows of a block are a multiple of."""
+    return STRIP_ROWS if is_transposed or packs_scalars else TILE_ROWS
+
+
 def choose_blocking(kernel: Product, machine: Machine) -> Blocking:
     options = [x for transposed in (False, True) for x in _options(kernel, machine, transposed)]
     return min(options, key=lambda option: option.cycles)
 
 
-def _side(factor: Strided, axis: Axis) -> Side:
+def _side(factor: Strided, axis: Axis, kernel: Product) -> Side:
     own = [term for term in factor.offset.terms if axis in axes_of(term[0])]
     others = [term for term in factor.offset.terms if term not in own]
-    return Side(factor.buffer, axis, Index(0, own), Index(factor.offset.constant, others))
+    # Vectors cannot skip gaps. They run along the result's columns, and along contiguous rows.
+    has_gaps = axis == kernel.rows and contiguous_run(axis, Index(0, own)) == 1
+    extents = nested(kernel.extents, axis, has_gaps)
+    return Side(factor.buffer, axis, Index(0, own), Index(factor.offset.constant, others), extents)
+
+
+def _depth(kernel: Product, scalars: Strided, vectors: Strided) -> tuple[Depth, tuple[Summed, ...]]:
+    extents = {x.axis: x for x in kernel.extents}
+    axes = [
+        Summed(axis.size, a, b, extents.get(axis))
+        for axis, a, b in zip(kernel.depth_axes, scalars.strides, vectors.strides, strict=True)
+    ]
+    # The summed axes follow the vectors' order in memory, unless the scalars are much larger.
+    lead = 1 if _extent(scalars, kernel) > _OUTWEIGHS * _extent(vectors, kernel) else 2
+    axes.sort(key=lambda axis: (-abs(axis[:3][lead]), -abs(axis[:3][3 - lead])))
+    count = max((number for number, x in enumerate(axes, 1) if x.extent), default=0)
+    leading, rest = tuple(axes[:count]), merged(x[:3] for x in axes[count:])
+    if not leading:
+        return rest, ()
+    return ((math.prod(x.size for x in leading), *leading[-1][1:3]), *rest), leading
+
+
+def _count_at(share: float, axis: Axis, extents: Sequence[Extent]) -> int:
+    count = Span.of(axis, extents, {x: math.ceil(x.size * share) for x in extents}).count()
+    assert isinstance(count, int)
+    return count
 
 
 def _extent(factor: Strided, kernel: Product) -> int:
@@ -123,48 +189,70 @@ def _tasks(work: float, blocks: int, threads: int, machine: Machine) -> int:
     return min(blocks, threads) if work < tasks * _MIN_FINE_TASK_CYCLES else tasks
 
 
+def block_length(count: Count, blocks: int, unit: int) -> Count:
+    """That of each of up to `blocks` blocks of a side with extents, in a call that has `count`."""
+    return (count + (blocks * unit - 1)) // (blocks * unit) * unit
+
+
 def _options(kernel: Product, machine: Machine, is_transposed: bool) -> Iterator[Blocking]:
     pairs = [(kernel.left, kernel.rows), (kernel.right, kernel.columns)]
     first, second = pairs[::-1] if is_transposed else pairs
-    scalars, vectors = _side(*first), _side(*second)
-    summed = zip(kernel.depth, first[0].strides, second[0].strides, strict=True)
-    # The summed axes follow the vectors' order in memory, unless the scalars are much larger.
-    lead = 1 if _extent(first[0], kernel) > _OUTWEIGHS * _extent(second[0], kernel) else 2
-    depth = merged(sorted(summed, key=lambda axis: (-abs(axis[lead]), -abs(axis[3 - lead]))))
+    scalars, vectors = _side(*first, kernel), _side(*second, kernel)
+    depth, leading = _depth(kernel, first[0], second[0])
     dtype = kernel.parameters[scalars.buffer].dtype
     lanes, itemsize, panel = machine.lanes(dtype), dtype.itemsize, panel_width(machine, dtype)
-    height, width, batches = scalars.axis.size, vectors.axis.size, kernel.batch.size
+    height, width = scalars.axis.size, vectors.axis.size
     terms, outermost = math.prod(kernel.depth), depth[0][0]
 
     packs_scalars = min(abs(a) for _, a, _ in depth) * itemsize > _NEAR_BYTES and width > panel
     is_near = abs(depth[-1][2]) * itemsize <= _NEAR_BYTES
     run = contiguous_run(vectors.axis, vectors.offset)
     packs_vectors = not is_near or run % (lanes if run == width else panel) > 0
+    if len(leading) > 1:  # Packing closes the gaps between the terms.
+        packs_scalars = packs_vectors = True
     _, scalar_strides, vector_strides = zip(*depth, strict=True)
     per_scalar = _packing_cycles(scalars, scalar_strides, lanes) if packs_scalars else _STREAM
     per_vector = _packing_cycles(vectors, vector_strides, lanes) if packs_vectors else _STREAM
-    step = _multiply_cycles(height, ceil_div(width, lanes), panel // lanes)
-    fixed = step * terms + height * width * (_ADD_UP + _TRANSPOSE * is_transposed)
-    threads = machine.threads_for(fixed * batches)
-    unit = STRIP_ROWS if is_transposed or packs_scalars else TILE_ROWS
-    layout = scalars, vectors, is_transposed, depth, packs_scalars, packs_vectors, panel
+
+    def call_at(share: float) -> _Call:
+        batches = _count_at(share, kernel.batch, nested(kernel.extents, kernel.batch, True))
+        rows, columns = (_count_at(share, x.axis, x.extents) for x in (scalars, vectors))
+        summed = math.ceil(terms * share ** sum(x.extent is not None for x in leading))
+        step = _multiply_cycles(rows, ceil_div(columns, lanes), panel // lanes)
+        fixed = step * summed + rows * columns * (_ADD_UP + _TRANSPOSE * is_transposed)
+        return _Call(batches, rows, columns, summed, fixed)
+
+    calls = [*map(call_at, _SAMPLES if kernel.extents else [1])]
+    threads = machine.threads_for(calls[-1].cycles * calls[-1].batches)
+    unit = _row_unit(is_transposed, packs_scalars)
+
+    def estimate(call: _Call, rows: int, columns: int, passes: int, slowing: float) -> _Estimate:
+        if scalars.extents:
+            rows = block_length(call.height, ceil_div(height, rows), unit)
+        if vectors.extents:
+            columns = block_length(call.width, ceil_div(width, columns), panel)
+        down, across = ceil_div(call.height, rows), ceil_div(call.width, columns)
+        packing = per_vector * call.width * down + per_scalar * call.height * across
+        work = call.cycles * slowing + call.terms * packing
+        work += call.height * call.width * _ADD_UP * (passes - 1)
+        blocks, area = call.batches * down * across, call.height * call.width
+        largest = work * min(rows, call.height) * min(columns, call.width) / area
+        cycles = ceil_div(blocks, threads) * largest
+        if blocks > 2 * threads:  # With this many, the threads finish at nearly the same time.
+            cycles = min(work * call.batches / threads + largest / 2, cycles)
+        cycles += _TASK_CYCLES * blocks / threads
+        return _Estimate(cycles, _tasks(work * call.batches, blocks, threads, machine))
+
+    layout = scalars, vectors, is_transposed, depth, leading, packs_scalars, packs_vectors, panel
     for columns in _sizes(width, panel, _MAX_COLUMNS, max(threads, _MAX_COLUMNS // panel)):
         fitting = max(_PANELS_BYTES // (columns * itemsize), _MIN_DEPTH_BLOCK)
         fitting = _MIN_DEPTH_BLOCK if packs_scalars else fitting
         passes = min(ceil_div(terms, fitting), outermost)
         depth_block = ceil_div(outermost, passes)
         held = depth_block * (terms // outermost) * columns * itemsize
-        slowed = fixed * (_FROM_FAR_CACHE if held > 2 * _PANELS_BYTES else 1)
+        slowing = _FROM_FAR_CACHE if held > 2 * _PANELS_BYTES else 1
         limit = height + unit if passes == 1 else _SUMS_BYTES // (columns * itemsize)
         for rows in _sizes(height, unit, limit, threads):
-            down, across = ceil_div(height, rows), ceil_div(width, columns)
-            work = slowed + terms * (per_vector * width * down + per_scalar * height * across)
-            work += height * width * _ADD_UP * (passes - 1)
-            blocks = batches * down * across
-            largest = work * min(rows, height) * min(columns, width) / (height * width)
-            cycles = ceil_div(blocks, threads) * largest
-            if blocks > 2 * threads:  # With this many, the threads finish at nearly the same time.
-                cycles = min(work * batches / threads + largest / 2, cycles)
-            cycles += _TASK_CYCLES * blocks / threads
-            tasks = _tasks(work * batches, blocks, threads, machine)
-            yield Blocking(cycles, *layout, rows, columns, depth_block, tasks)
+            found = [estimate(call, rows, columns, passes, slowing) for call in calls]
+            cycles = sum(x.cycles for x in found)
+            yield Blocking(cycles, *layout, rows, columns, depth_block, found[-1].tasks)

@@ -9,8 +9,9 @@ from ...fusion.kernels import Product
 from ..emit.builder import Register
 from ..emit.elementwise import register_type
 from ..emit.scope import Scope
+from .spans import Span
 
-Span = tuple[Register, Register]
+Block = tuple[Register, Register]
 """The first row or column of a block of the result, and how many it has."""
 
 
@@ -18,9 +19,10 @@ def leave_out_padding(
     kernel: Product,
     scope: Scope,
     pointers: Sequence[Register],
-    spans: Sequence[Span],
+    spans: Sequence[Block],
     sums: Register,
     stride: int,
+    rows: Span,
 ) -> None:
     """Mends a finished block of `sums`, whose rows are `stride` apart.
 
@@ -34,9 +36,8 @@ def leave_out_padding(
         with f.when(size.compare("ueq", math.inf)), f.loop(0, height) as row:
             place = sums.at(row.counter * stride + column.counter, base)
             with f.when(place.load(base).compare("uno", 0)):
-                at = scope.inside(
-                    {kernel.rows: top + row.counter, kernel.columns: left + column.counter}
-                )
+                position = rows.position(top + row.counter)
+                at = scope.inside({kernel.rows: position, kernel.columns: left + column.counter})
                 a, b = (
                     pointers[x.buffer].at(at.index(x.offset), base)
                     for x in (kernel.left, kernel.right)

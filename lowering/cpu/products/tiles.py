@@ -6,15 +6,19 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....ir.types import Shape
 from ...fusion.index import Axis, Index, split_axis
 from ..emit.builder import Function, Register
 from ..emit.scope import Scope, masked_load
+from .spans import Span
 
 Depth = tuple[tuple[int, int, int], ...]
 """For each summed axis, the outermost first: its size, and a stride for each of two arrays."""
+_CallDepth = Sequence[tuple[Register | int, int, int]]
+PER_CALL = 0
+"""In place of a size: each call of the routine passes it."""
 _MAX_UNROLLED = 9
 _UNROLL = 4
 # Rows this far apart defeat the hardware prefetcher, so the code prefetches this many ahead.
@@ -27,8 +31,8 @@ _SHUFFLE_BYTES = 16
 def merged(depth: Iterable[tuple[int, int, int]]) -> Depth:
     """Drops axes of size 1, and joins neighbours that both arrays step through as one."""
     joined: list[tuple[int, int, int]] = []
-    for size, a, b in (axis for axis in depth if axis[0] > 1):
-        if joined and joined[-1][1:] == (a * size, b * size):
+    for size, a, b in (axis for axis in depth if axis[0] != 1):
+        if size and joined and joined[-1][0] and joined[-1][1:] == (a * size, b * size):
             size *= joined.pop()[0]
         joined.append((size, a, b))
     return tuple(joined)
@@ -44,7 +48,7 @@ class Tile(NamedTuple):
     vectors: int
     lanes: int
     depth: Depth
-    """With the strides of `a` and `b`. An outermost size of 0 means that each call passes it."""
+    """With the strides of `a` and `b`. The outermost size may be `PER_CALL`."""
     c_stride: int
 
     def call(
@@ -146,34 +150,43 @@ class Pack(NamedTuple):
     offset: Index
     """Where each position along `axis` lies in the operand."""
     depth: Depth
-    """The summed axes, with the strides of the operand and of a panel."""
+    """The summed axes, with the strides of the operand and of a panel. One may be `PER_CALL`."""
     width: int
     panel_stride: int
+    periods: Shape = ()
+    """Those of the `Span` that each call passes, if `axis` has extents."""
 
-    def call(self, source: Register, first: Register, count: Register, panels: Register) -> None:
-        source.function.call_shared(self, self._write, source, first, count, panels)
+    def call(
+        self, source: Register, first: Register, count: Register, panels: Register, *sizes: Register
+    ) -> None:
+        """`sizes` are the span's runs, and then the size that is `PER_CALL`."""
+        source.function.call_shared(self, self._write, source, first, count, panels, *sizes)
 
     def _write(self, f: Function) -> None:
-        if has_contiguous_vectors(self.axis, self.offset, self.lanes):
-            self._copy(f)
+        sizes, count = f.parameters[4:], len(self.periods)
+        span = Span(self.periods, sizes[:count]) if count else Span.whole(self.axis)
+        depth = [(size or sizes[-1], a, b) for size, a, b in self.depth]
+        if not span.is_ragged and has_contiguous_vectors(self.axis, self.offset, self.lanes):
+            self._copy(f, span, depth)
         else:
-            self._transpose(f)
+            self._transpose(f, span, depth)
 
     def _start(self, source: Register, position: Register) -> Register:
         offset = Scope(source.function).inside({self.axis: position}).index(self.offset)
         return source.at(offset, self.base)
 
-    def _copy(self, f: Function) -> None:
-        (source, first, count, panels), base, lanes = f.parameters, self.base, self.lanes
-        is_ragged = self.axis.size % self.width > 0
-        ahead = self.depth[-1][1] * _ROWS_AHEAD if self.depth else 0
+    def _copy(self, f: Function, span: Span, depth: _CallDepth) -> None:
+        (source, first, count, panels), base, lanes = f.parameters[:4], self.base, self.lanes
+        end = span.count()
+        is_ragged = not isinstance(end, int) or end % self.width > 0
+        ahead = depth[-1][1] * _ROWS_AHEAD if depth else 0
         with (
-            _loop_over(f, self.depth) as (read, written),
+            _loop_over(f, depth) as (read, written),
             f.loop(0, (count + (self.width - 1)) // self.width) as panel,
         ):
             target = panels.at(panel.counter * self.panel_stride + written, base)
             start = first + panel.counter * self.width
-            is_whole = start < self.axis.size - self.width + 1
+            is_whole = start < end - (self.width - 1)
             for masked in (False, True)[: 1 + is_ragged]:
                 with f.when(is_whole ^ masked if is_ragged else None):
                     for lane in range(0, self.width, lanes):
@@ -181,35 +194,39 @@ class Pack(NamedTuple):
                         if ahead and not lane:
                             _prefetch(place.at(ahead, base))
                         if masked:
-                            left = f.constant(self.axis.size - lane) - start
+                            left = f.register(end - lane) - start
                             vector = masked_load(place, first_lanes(left, lanes), base)
                         else:
                             vector = place.load(base, lanes)
                         target.at(lane, base).store(vector)
 
-    def _transpose(self, f: Function) -> None:
+    def _transpose(self, f: Function, span: Span, depth: _CallDepth) -> None:
         """Packs an operand that is strided along the axis. Lanes past its end repeat the last."""
-        (source, first, count, panels), base, lanes = f.parameters, self.base, self.lanes
-        *outer, (size, stride, spacing) = self.depth or ((1, 0, 0),)
+        (source, first, count, panels), base, lanes = f.parameters[:4], self.base, self.lanes
+        *outer, (size, stride, spacing) = depth or ((1, 0, 0),)
         side = _SHUFFLE_BYTES // (8 if base == "double" else 4)
-        squares = size - size % side if stride == 1 else 0
+        squares: Any = size // side * side if stride == 1 else 0
+        last = span.count() - 1
         with f.loop(0, count, lanes) as chunk:
-            last = self.axis.size - 1
-            positions = [(first + chunk.counter + n).intrinsic("smin", last) for n in range(lanes)]
-            starts = [self._start(source, position) for position in positions]
+            numbers = [(first + chunk.counter + n).intrinsic("smin", last) for n in range(lanes)]
+            starts = [self._start(source, span.position(number)) for number in numbers]
             column = chunk.counter // self.width * self.panel_stride + chunk.counter % self.width
-            with _loop_over(f, tuple(outer)) as (read, written):
+            with _loop_over(f, outer) as (read, written):
                 target = panels.at(column + written, base)
-                if squares:
-                    with f.loop(0, squares, side) as loop:
+                if (has_squares := squares > 0) is not False:
+                    with f.when(_at_run_time(has_squares)), f.loop(0, squares, side) as loop:
                         runs = [x.at(read + loop.counter, base).load(base, side) for x in starts]
                         for number, vector in enumerate(_transposed(runs, side)):
                             target.at((loop.counter + number) * spacing, base).store(vector)
-                if squares < size:
-                    with f.loop(squares, size) as loop:
+                if (has_rest := size > squares) is not False:
+                    with f.when(_at_run_time(has_rest)), f.loop(squares, size) as loop:
                         at = read + loop.counter * stride
                         vector = f.join([x.at(at, base).load(base) for x in starts])
                         target.at(loop.counter * spacing, base).store(vector)
+
+
+def _at_run_time(condition: Register | bool) -> Register | None:
+    return condition if isinstance(condition, Register) else None
 
 
 def first_lanes(count: Register, lanes: int) -> Register:
@@ -225,7 +242,7 @@ def _prefetch(place: Register) -> None:
 
 
 @contextlib.contextmanager
-def _loop_over(f: Function, depth: Depth) -> Iterator[tuple[Register, Register]]:
+def _loop_over(f: Function, depth: _CallDepth) -> Iterator[tuple[Register, Register]]:
     with contextlib.ExitStack() as loops:
         first = second = f.constant(0)
         for size, a, b in depth:

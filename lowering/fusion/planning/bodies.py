@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from ....ir.types import DType
-from ..expr import Access, Expr, Rewriter, Store, expressions, make
+from ..expr import Access, Expr, Rewriter, Store, make, roots_of, walk
 from ..index import Axis, Index
 from ..kernels import Buffer
 from .grouping import Group
@@ -17,7 +17,7 @@ from .pieces import ROWS
 class Body:
     def __init__(self, group: Group, writes: list[Store]) -> None:
         self.group, self.main, self.writes = group, group.main, writes
-        self.exprs = expressions(writes)
+        self.exprs = walk([*roots_of(writes), *(x.value for x in self.main.extents)])
         self.loads: list[Access] = [x.attr for x in self.exprs if x.op == "load"]
         self.written = {x.buffer for x in writes} | {x.buffer for x in self.main.results}
         strided = [x.buffer for x in (*self.main.operands, *self.main.results)]
@@ -32,8 +32,8 @@ class Body:
         for buffer in (*self.written, *(x.buffer for x in self.main.operands)):
             offsets.pop(buffer, None)
         counts = Counter(write.buffer for write in self.writes)
-        for new, offset, _, _ in () if self.main.overwrites else self.writes:
-            if counts[new] == 1:
+        for new, offset, *_ in () if self.main.overwrites else self.writes:
+            if counts[new] == 1 and not new.is_short:
                 alike = (x for x in offsets if x.size == new.size and x.dtype == new.dtype)
                 yield new, [old for old in alike if offsets[old] == {offset}]
 

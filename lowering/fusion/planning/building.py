@@ -14,9 +14,10 @@ from ....ir.passes.substitute import use_counts
 from ....ir.patterns import producer
 from ....ir.types import Shape, strides_of
 from ....ir.value import Value, ancestors
+from ...ranges.liveness import Liveness
 from ..expr import Store
-from ..index import ZERO, Index
-from ..kernels import Buffer, Place, Space, Strided, Target, slot_values
+from ..index import ZERO, Axis, Index
+from ..kernels import ATTENTION_AXES, Buffer, Extent, Place, Space, Strided, Target, slot_values
 from ..layout import preferred_order
 from ..storage import choose_stored, under_reshapes
 from .factors import add_product, strided
@@ -34,8 +35,9 @@ def is_planned(node: Value) -> bool:
 
 
 class Builder:
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self._draft = Draft()
+    def __init__(self, graph: Graph, target: Target, live: Liveness) -> None:
+        self._draft = Draft(live)
+        self._sizes = self._draft.sizes
         self._reader, self._orders = self._draft.reader, self._draft.orders
         self._graph, self._target = graph, target
         self._uses: Counter[Value] = use_counts(graph)
@@ -62,7 +64,7 @@ class Builder:
             for x, end in self._homes.items()
             if x.op == "result"
         }
-        self._roots = {x for x, _ in ends}
+        self._roots, self._ends = {x for x, _ in ends}, ends
         stored = choose_stored(self._graph, self._target, _ALWAYS_STORED)
         for node in sorted(self._graph.nodes, key=lambda node: node not in early):
             self._orders[node] = preferred_order(node, self._orders)
@@ -73,7 +75,7 @@ class Builder:
         replacements = []
         for value, end in ends:
             held = self._held.get(value)
-            if held is not None and held.buffer.place == end.place:
+            if end.is_short or (held is not None and held.buffer.place == end.place):
                 continue
             if end.replaces is None:
                 self._finish(value, held, end)
@@ -88,7 +90,7 @@ class Builder:
     def _destinations(self) -> list[tuple[Value, Buffer]]:
         """Each root, and the memory that it has to end up in."""
         ends = [
-            (x, Buffer(x.dtype, x.size, Place(Space.OUTPUT, number)))
+            (x, Buffer(x.dtype, x.size, Place(Space.OUTPUT, number), is_short=x.op == "pack"))
             for number, x in enumerate(self._graph.outputs)
         ]
         for state, new in self._graph.updates.items():
@@ -148,8 +150,18 @@ class Builder:
     def _pointwise(self, node: Value) -> None:
         held = self._allocate(node)
         domain, at = every_position(node.shape, self._orders[node])
-        write = Store(held.buffer, row_of(domain), self._reader.compute(node, at))
+        value = self._reader.compute(node, at)
+        write = self._draft.store(node, at, held.buffer, row_of(domain), value)
         self._draft.add(Piece(domain, [write], []), node)
+
+    def _pack(self, node: Value) -> None:
+        domain, at = every_position(node.shape, None)
+        value, (offset, guards) = (
+            self._reader.read(node.operands[0], at),
+            self._sizes.dense(node, at),
+        )
+        writes = [Store(end, offset, value, guards=guards) for x, end in self._ends if x is node]
+        self._draft.add(Piece(domain, writes, []), node)
 
     def _concat(self, node: Value) -> None:
         held, axis, start = self._allocate(node), node.attrs["axis"], 0
@@ -175,7 +187,12 @@ class Builder:
         mixed = mix_all(
             {c: self._reader.read(x, position(c)) for c in corners}, node.attrs["matrix"]
         )
-        writes = [Store(held.buffer, held.offset(position(c)), value) for c, value in mixed.items()]
+        guards = self._sizes.guards(
+            tuple(x for x in self._sizes.needed(node) if x.axis not in axes), at
+        )
+        writes = [
+            Store(held.buffer, held.offset(position(c)), x, None, guards) for c, x in mixed.items()
+        ]
         self._draft.add(Piece(domain, writes, []), node)
 
     def _overwrite(self, node: Value) -> None:
@@ -195,7 +212,9 @@ class Builder:
         self._reader.restart()
         domain, at = every_position(updates.shape, None)
         offset = held.offset(self._reader.addressed(node.shape, indices, node.attrs["axes"], at))
-        write = Store(held.buffer, offset, self._reader.read(updates, at), node.attrs["combine"])
+        guards = self._sizes.guards(self._sizes.terms(node) or self._sizes.needed(updates), at)
+        value = self._reader.read(updates, at)
+        write = Store(held.buffer, offset, value, node.attrs["combine"], guards)
         self._draft.add(Piece(domain, [write], [], overwrites=True), node)
 
     def _can_overwrite(self, base: Value, held: Held, node: Value) -> bool:
@@ -225,7 +244,16 @@ class Builder:
             self._held[node], self._orders[node] = results[0], order_of(results[0].strides)
         self._reader.restart()
         written = [Strided(buffer, ZERO, strides) for buffer, strides in results]
-        self._draft.add(Piece(Domain(0), [], [], operands, written), node)
+        extents = tuple(
+            Extent(
+                Axis(ATTENTION_AXES[x.axis], x.period),
+                1,
+                x.period,
+                self._sizes.value(x.extent * x.unit),
+            )
+            for x in self._sizes.terms(node)
+        )
+        self._draft.add(Piece(Domain(0), [], [], operands, written, extents=extents), node)
 
 
 _ALWAYS_STORED: dict[str, Callable[[Builder, Value], None]] = {
@@ -236,6 +264,7 @@ _ALWAYS_STORED: dict[str, Callable[[Builder, Value], None]] = {
     "update_slice": Builder._overwrite,
     "mosaic": Builder._mosaic,
     "mix": Builder._mix,
+    "pack": Builder._pack,
     "stored": Builder._stored,
     "result": Builder._result,
 }

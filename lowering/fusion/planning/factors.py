@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from ....ir.ops.contraction import free_axes
 from ....ir.types import Shape
 from ....ir.value import Value
-from ..expr import Expr, Rewriter, Store, make
+from ..expr import Expr, Rewriter, make
 from ..index import ZERO, Axis, Index, Pick, axes_of, of, split_axis, unflatten
-from ..kernels import Strided
-from .pieces import Domain, Draft, Piece, row_of
+from ..kernels import Extent, Strided
+from .pieces import Draft, Piece, every_position, row_of
 from .reading import Held, Position, load
+from .run_time_sizes import digit
 
 
 def add_product(draft: Draft, node: Value, held: Held) -> None:
@@ -25,18 +26,31 @@ def add_product(draft: Draft, node: Value, held: Held) -> None:
         sides.append((x, _grouped_position(x.shape, groups, axes[side]), groups))
     (batches, rows, depth), (_, columns, _) = axes
     reads = [draft.reader.read(x, at) for x, at, _ in sides]
+    limits = {digit(x, sides[0][1]): x for x in draft.sizes.terms(node)}
+    uncopied = [0, 1]
     while True:
-        parts, whole = split_axis(depth, [x.attr.offset for x in reads if x.op == "load"])
-        factors = [_factor(Rewriter({depth: whole}).expr(x), parts) for x in reads]
-        if None not in factors:
+        offsets = [x.attr.offset for x in reads if x.op == "load"]
+        parts, whole = split_axis(depth, [*offsets, *limits])
+        split = Rewriter({depth: whole})
+        factors = [_factor(split.expr(x), parts) for x in reads]
+        # The sum can stop only at the end of a whole axis, which an operand's layout may cut up.
+        stopped = [split.index(position).single for position in limits]
+        if None not in factors and all(x in parts for x in stopped):
             break
-        x, at, own = sides[side := factors.index(None)]
+        side = factors.index(None) if None in factors else uncopied.pop()
+        x, at, own = sides[side]
         reads[side] = load(draft.copy(x, sum(own, ())), at)
+    extents = tuple(
+        Extent(axis, 1, axis.size, draft.sizes.value(x.extent))
+        for axis, x in zip(stopped, limits.values(), strict=True)
+        if isinstance(axis, Axis)
+    )
     draft.reader.restart()
-    domain = Domain(node.size)
-    write = Store(held.buffer, row_of(domain), make("product", node.dtype))
+    domain, at = every_position(node.shape, None)
+    write = draft.store(node, at, held.buffer, row_of(domain), make("product", node.dtype))
     shape = batches.size, rows.size, columns.size, tuple(part.size for part in parts)
-    draft.add(Piece(domain, [write], [], [x for x in factors if x], product=shape), node)
+    operands = [x for x in factors if x]
+    draft.add(Piece(domain, [write], [], operands, product=shape, extents=extents), node)
 
 
 def strided(draft: Draft, value: Value) -> Strided:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from ....ir.types import Order, Shape, strides_of
 from ....ir.value import Value
-from ..expr import Store
+from ...ranges.liveness import Liveness
+from ..expr import Expr, Store
 from ..index import ZERO, Axis, Index, of, unflatten
-from ..kernels import Buffer, Strided
+from ..kernels import Buffer, Extent, Strided
 from .reading import Held, Position, Reader
 
 ROWS = "i"
@@ -42,6 +43,8 @@ class Piece:
     """Whether it should run as soon as it can."""
     is_ragged: bool = False
     """Whether it is a reduction whose last part is short, and so has positions past its terms."""
+    extents: tuple[Extent, ...] = ()
+    """Where the terms of a product or of attention end."""
 
     @property
     def is_host_call(self) -> bool:
@@ -51,9 +54,10 @@ class Piece:
 class Draft:
     """A plan in the making: its pieces so far, and each value's buffer and order of axes."""
 
-    def __init__(self) -> None:
+    def __init__(self, live: Liveness) -> None:
         self.pieces: list[Piece] = []
-        self.reader = Reader()
+        self.reader = Reader(live)
+        self.sizes = self.reader.sizes
         self.orders: dict[Value, Order] = {}
         self._copies: dict[tuple[Value, Shape], Held] = {}
 
@@ -62,12 +66,16 @@ class Draft:
         piece.early |= piece.domain.rows * piece.domain.length == 1
         self.pieces.append(piece)
 
+    def store(self, node: Value, at: Position, buffer: Buffer, offset: Index, x: Expr) -> Store:
+        """Stores `x`, which is the node's element at `at`, wherever that is needed."""
+        return Store(buffer, offset, x, guards=self.sizes.guards(self.sizes.needed(node), at))
+
     def write(self, value: Value, held: Held, region: Sequence[tuple[int, int]] = ()) -> Piece:
         """Writes `value` into `held`, at a start and with a step for each axis."""
         self.reader.restart()
         domain, at = every_position(value.shape, order_of(held.strides))
         there = [i * step + start for i, (start, step) in zip(at, region, strict=False)] or at
-        write = Store(held.buffer, held.offset(there), self.reader.read(value, at))
+        write = self.store(value, at, held.buffer, held.offset(there), self.reader.read(value, at))
         self.add(Piece(domain, [write], []), value)
         return self.pieces[-1]
 

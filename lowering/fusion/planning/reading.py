@@ -11,9 +11,11 @@ import numpy as np
 from ....ir import traits
 from ....ir.types import INT64, Array, Shape, strides_of
 from ....ir.value import Value
+from ...ranges.liveness import Liveness
 from ..expr import Access, Bound, Expr, index_value, literal, make, pick, within
 from ..index import ZERO, Index, unflatten, weighted_sum
 from ..kernels import Buffer, Place, Space
+from .run_time_sizes import RunTimeSizes
 
 Position = tuple[Index, ...]
 Guards = tuple[Bound, ...]
@@ -30,8 +32,9 @@ class Held(NamedTuple):
 
 
 class Reader:
-    def __init__(self) -> None:
+    def __init__(self, live: Liveness) -> None:
         self.held: dict[Value, Held] = {}
+        self.sizes = RunTimeSizes(live, lambda number: load(self.held[number], ()))
         self.constants: list[Array] = []
         self.visited: dict[Value, None] = {}
         """The nodes computed since `restart`."""
@@ -118,6 +121,20 @@ class Reader:
             x, self.addressed(x.shape, indices, node.attrs["axes"], at, guards), guards
         )
 
+    def _take(self, node: Value, at: Position, guards: Guards) -> Expr:
+        self.visited[node] = None
+        (x, index), axis = node.operands, node.attrs["axis"]
+        picked = pick(self.read(index, (at[axis],), guards), x.shape[axis])
+        return self.read(x, (*at[:axis], picked, *at[axis + 1 :]), guards)
+
+    def _mask(self, node: Value, at: Position, guards: Guards) -> Expr:
+        (x, fill), inside = node.operands, self.sizes.guards(node.attrs["box"], at)
+        return self._choose(inside, x, at, guards, self.read(fill, ()))
+
+    def _unpack(self, node: Value, at: Position, guards: Guards) -> Expr:
+        buffer, (offset, inside) = self.held[node.operands[0]].buffer, self.sizes.dense(node, at)
+        return make("load", node.dtype, attr=Access(buffer, offset, guards + inside))
+
     def addressed(
         self, shape: Shape, indices: Sequence[Value], axes: Shape, at: Position, guards: Guards = ()
     ) -> Position:
@@ -137,6 +154,9 @@ INLINED: dict[str, Callable[[Reader, Value, Position, Guards], Expr]] = {
     "concat": Reader._concat,
     "pad": Reader._pad,
     "gather": Reader._gather,
+    "take": Reader._take,
+    "mask": Reader._mask,
+    "unpack": Reader._unpack,
 }
 """The ops that can be computed where they are read, besides views and elementwise ones."""
 

@@ -1,0 +1,127 @@
+"""One piece of code at many sizes, with every argument and output against an unreadable page."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from fuzz import sizes as random_programs
+from range_support import RangeProgram
+
+import wholestep as ws
+from kernel_support import MACHINES, assert_agree, machine_name, seeds, whole_numbers
+from wholestep.ir import ops
+from wholestep.ir.graph import Graph, Input, Role
+from wholestep.ir.interpreter import run_graph
+from wholestep.ir.passes import bind_dims
+from wholestep.ir.sizes import named_dim
+from wholestep.ir.types import FLOAT32
+from wholestep.lowering.fusion.kernels import Library, Loops, Product
+
+B, N, M = named_dim("b", 3), named_dim("n", 13), named_dim("m", 17)
+
+
+def graph_of(function, *shapes):
+    inputs = [ops.placeholder(FLOAT32, shape) for shape in shapes]
+    entries = [Input(x, Role.ARGUMENT, f"x{number}") for number, x in enumerate(inputs)]
+    return Graph(entries, list(function(*inputs)))
+
+
+def check(graph, ranges, machine=MACHINES[0], tolerance=0, count=5):
+    """Compares with the interpreter at both ends of the ranges and between. Gives the kernels."""
+    program, random = RangeProgram(graph, ranges, machine=machine), np.random.default_rng(0)
+    for turn in range(count):
+        sizes = {
+            name: ends[turn] if turn < 2 else int(random.integers(ends[0], ends[1] + 1))
+            for name, ends in ranges.items()
+        }
+        exact = bind_dims(graph, sizes)
+        data = [whole_numbers(random, x.value.type, 2) for x in exact.inputs]
+        found = program.run(sizes, *data, at_end=turn % 2 == 0)
+        assert_agree(found, run_graph(exact, *data), tolerance)
+    return [step.kernel for step in program.program.plan.steps]
+
+
+@pytest.mark.parametrize("seed", seeds(16))
+def test_a_random_program_equals_eager_at_random_sizes(seed):
+    assert "equal" in random_programs.check(seed)
+
+
+@pytest.mark.parametrize("machine", MACHINES[:3], ids=machine_name)
+def test_a_layer_and_its_gradients_skip_the_padding_of_both_sizes(machine):
+    def layer(x, weight, grad):
+        x, grad = ops.reshape(x, (B * N, 200)), ops.reshape(grad, (B * N, 150))
+        result = ops.reshape(ops.matmul(x, weight, transpose_b=True), (B, N, 150))
+        return result, ops.matmul(grad, x, transpose_a=True), ops.reduce_sum(grad, [0])
+
+    graph = graph_of(layer, (B, N, 200), (150, 200), (B, N, 150))
+    kernels = check(graph, {"b": (2, 8), "n": (2, 96)}, machine)
+    forward, backward = (x for x in kernels if isinstance(x, Product))
+    assert [x.axis for x in forward.extents] == [forward.rows] * 2
+    assert {x.axis for x in backward.extents} == {*backward.depth_axes}
+    assert all(x.extents for x in kernels if isinstance(x, Loops))
+
+
+@pytest.mark.parametrize("turned", [*itertools.product([False, True], repeat=2)], ids=str)
+@pytest.mark.parametrize("sizes", [(N, M, 40), (70, N, M), (N, 300, M), (130, 140, N * 5)], ids=str)
+def test_a_product_takes_any_of_its_sizes_at_run_time(sizes, turned):
+    rows, columns, depth = sizes
+    left, right = ((rows, depth), (depth, columns))
+    shapes = [(B, *x[:: -1 if flip else 1]) for x, flip in zip((left, right), turned, strict=True)]
+    graph = graph_of(lambda a, b: [ops.matmul(a, b, *turned)], *shapes)
+    machine = MACHINES[(sum(turned) + len(str(sizes))) % len(MACHINES)]
+    kernels = check(graph, {"b": (2, 3), "n": (2, 100), "m": (2, 72)}, machine)
+    (product,) = (x for x in kernels if isinstance(x, Product))
+    assert len(product.extents) == 1 + sum(not isinstance(size, int) for size in sizes)
+
+
+@pytest.mark.parametrize(
+    ("causal", "keys", "bias"),
+    [
+        (False, M, None),
+        (True, N, None),
+        (True, M, None),
+        (False, M, (B, 1, 1, M)),
+        (False, 20, (N, 20)),
+    ],
+    ids=str,
+)
+def test_attention_and_its_gradient_stop_at_the_real_queries_and_keys(causal, keys, bias):
+    def both(grad, *operands):
+        output, log_total = ops.attention(*operands, causal=causal, scale=0.1)
+        grads = ops.attention_grad(grad, output, log_total, *operands, causal=causal, scale=0.1)
+        return output, *grads
+
+    shapes = (B, 4, N, 8), (B, 4, N, 12), (B, 2, keys, 12), (B, 2, keys, 8), *[bias] * bool(bias)
+    ranges = {"b": (2, 3), "n": (2, 128), "m": (2, 256)}
+    kernels = check(graph_of(both, *shapes), ranges, MACHINES[2], tolerance=1e-5)
+    libraries = [x for x in kernels if isinstance(x, Library)]
+    assert [len(x.extents) for x in libraries] == [3 - isinstance(keys, int)] * 2
+    assert all(len(x.operands) % 3 == bool(bias) for x in libraries)
+
+
+def test_a_long_sum_leaves_out_whole_parts():
+    graph = graph_of(lambda x: [ops.reduce_sum(x * x, [0, 1]), ops.reduce_sum(x)], (B, N, 600))
+    kernels = check(graph, {"b": (2, 4), "n": (2, 256)})
+    assert len(kernels) > 2 and all(x.extents for x in kernels)
+
+
+@pytest.mark.parametrize("channels", [3, 32])
+def test_convolutions_take_the_batch_and_the_image_size_at_run_time(channels):
+    weight = torch.randint(-2, 3, (32, channels, 3, 3)).float().requires_grad_()
+
+    def step(x):
+        x = x.clone().requires_grad_()
+        y = F.max_pool2d(F.conv2d(x, weight, padding=1) + torch.arange(x.shape[3]) / 4, 2)
+        return [y.detach(), *torch.autograd.grad(y.mean((2, 3)).sum() * y.shape[2], [x, weight])]
+
+    dynamic = {0: {0: "b", 2: "h", 3: "w"}}
+    (case, *_) = ws.trace(step, torch.ones(3, channels, 10, 14), dynamic=dynamic).cases
+    program = RangeProgram(case.ir, {"b": (2, 4), "h": (4, 16), "w": (4, 24)})
+    for b, h, w in (4, 16, 24), (2, 4, 5), (3, 11, 18):
+        x = torch.randn(b, channels, h, w, generator=torch.Generator().manual_seed(h))
+        found = program.run_case(case, {"b": b, "h": h, "w": w}, [x])
+        torch.testing.assert_close(found, step(x), rtol=1e-3, atol=1e-3)
+    products = [x.kernel for x in program.program.plan.steps if isinstance(x.kernel, Product)]
+    assert products and all(x.extents for x in products)
