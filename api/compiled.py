@@ -12,7 +12,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from .capture.autodiff.captured import no_gradient_error
 from .capture.binding.captured import CapturedGraph
 from .capture.binding.results import no_backward_error
 from .capture.binding.trees import Flattened
@@ -22,16 +21,22 @@ from .capture.frames import user_source
 from .capture.internals import is_transforming
 from .compilation import Compilation
 from .global_batch import call_on_global_batch
-from .ir.errors import CaptureError, DeviceError, GuardError, WholestepWarning
+from .ir.errors import CaptureError, GuardError, WholestepWarning
 from .ir.program.guards import MismatchError
 from .ir.program.origins import Leaf
 from .ir.temporary import temporarily
+from .pieces import routing
+from .pieces.call import Pieces
+from .pieces.modes import require_plain_modes, transform_error
+from .pieces.running import as_piece, call_whole, enclosing
 from .runtime.call.lock import compiling
 from .runtime.call.variants import Variants
 from .runtime.devices import Device
 from .settings import Settings
-from .splits import NotWhole, Split
+from .splits import NeedsEager, NotWhole, Split
 from .whole import Whole
+
+routing.install()
 
 
 class _Thread(threading.local):
@@ -61,8 +66,6 @@ class Compiled(ABC):
             return self._call_during_capture(args, kwargs)
         if _thread.runs_originals and isinstance(self, CompiledFunction):
             return self.captured_function()(*args, **kwargs)
-        if is_transforming():
-            raise _under_a_transform()
         if self.settings.shard is None:
             return self._call(args, kwargs)
         with compiling():  # The processes must capture and call in the same order.
@@ -83,7 +86,25 @@ class CompiledFunction(Compiled):
         name = getattr(function, "__qualname__", type(function).__name__)
         super().__init__(Whole(function, name, settings))
         self._function = function
+        self.pieces = Pieces(self.whole)
         self._has_warned = False
+        if isinstance(function, types.FunctionType):  # A scheduler marks the step that it wraps.
+            vars(self).update(vars(function) | vars(self))
+
+    @property
+    def __self__(self) -> object:
+        return self._function.__self__  # type: ignore[attr-defined]
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """A scheduler, or a library that adds autocast, takes a method apart and wraps this."""
+        function, own = self._function.__func__, self.__self__  # type: ignore[attr-defined]
+
+        @functools.wraps(function)
+        def unbound(instance: object, /, *args: Any, **kwargs: Any) -> Any:
+            return self(*args, **kwargs) if instance is own else function(instance, *args, **kwargs)
+
+        return unbound
 
     def captured_function(self) -> Callable[..., Any]:
         return self._function
@@ -103,11 +124,17 @@ class CompiledFunction(Compiled):
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            return self.whole.call(args, kwargs)
+            if enclosing.record is None:
+                require_plain_modes(self.settings)
+                result = self.whole.call(args, kwargs)
+            else:
+                result = as_piece(enclosing.record, call_whole, self.whole, args, kwargs)
+            self.pieces.last = None
+            return result
         except NotWhole as refusal:
-            split = refusal.split
+            split, needs_eager = refusal.split, isinstance(refusal, NeedsEager)
         self._warn_once(split)
-        return self._function(*args, **kwargs)
+        return self.pieces.call(split, args, kwargs, needs_eager)
 
     def _warn_once(self, split: Split) -> None:
         if not self._has_warned:
@@ -157,6 +184,15 @@ class CompiledGraph(Compiled):
         raise _inside_capture()
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_transforming():
+            raise transform_error()
+        if enclosing.record is None:
+            return self._call_graph(args, kwargs)
+        return as_piece(
+            enclosing.record, lambda _, *x: self._call_graph(*x), self.whole, args, kwargs
+        )
+
+    def _call_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs and kwargs.keys() == set(self._keywords):
             kwargs = {name: kwargs[name] for name in self._keywords}
         call = self.whole.flatten(args, kwargs)
@@ -200,11 +236,4 @@ def _inside_capture() -> CaptureError:
         "a graph cannot be compiled or called during a capture. Do that after the with block, or "
         "call the original code here.",
         user_source(),
-    )
-
-
-def _under_a_transform() -> DeviceError:
-    return no_gradient_error(
-        "a compiled call is made under a torch.func transform or in forward mode, which cannot see "
-        "into it. Put the transform inside: ws.compile(torch.func.grad(f))."
     )

@@ -30,3 +30,7 @@ class NotWhole(Exception):
 
     def __init__(self, split: Split) -> None:
         self.split = split
+
+
+class NeedsEager(NotWhole):
+    """Nor can any part of this call run compiled."""

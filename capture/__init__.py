@@ -12,6 +12,7 @@ From the bottom up. Each part imports only those before it:
     dispatch      intercepts ATen calls and picks their rule
     control_flow  torch.cond and torch.while_loop
     patches       intercepts all that is not an ATen call
+    work          counts the FLOPs of a call that is partly eager
     session       joins these for one capture, and starts and stops it
     autodiff      the backward pass of a compiled call
     assemble      turns a finished session into a graph with its guards and effects

@@ -77,6 +77,12 @@ def including_spare_key() -> contextlib.AbstractContextManager[Any]:
     return _C._IncludeDispatchKeyGuard(_SPARE_KEY)
 
 
+def pass_custom_functions() -> None:
+    """Under torch.func they are dispatched in Python, which knows no fallthrough for our key."""
+    call: Any = sys.modules["torch._functorch.autograd_function"].custom_function_call
+    call.non_fallthrough_keys = call.non_fallthrough_keys.remove(_SPARE_KEY)
+
+
 def without_spare_key(keys: Any) -> Any:
     return keys.remove(_SPARE_KEY)
 

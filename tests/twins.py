@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import wholestep as ws
-from support import assert_close, compile_whole
+from support import assert_close
 
 
 def _state(thing):
@@ -21,7 +21,7 @@ def _state(thing):
     return thing.detach() if isinstance(thing, torch.Tensor) else thing
 
 
-def assert_same_story(story, device, captures=None, **tolerances):
+def assert_same_story(story, device, captures=None, whole=True, **tolerances):
     """`story(wrap)` is a generator that builds its own objects and yields what is to be compared.
 
     It is run with `wrap` doing nothing, and again with `wrap` compiling: a traced graph, if it is
@@ -32,7 +32,7 @@ def assert_same_story(story, device, captures=None, **tolerances):
 
     def compiling(target, *examples):
         target = ws.trace(target, *examples) if examples else target
-        compiled.append(compile_whole(target, device=device))
+        compiled.append(ws.compile(target, device, options=ws.Options(whole=whole)))
         return compiled[-1]
 
     def told(wrap):

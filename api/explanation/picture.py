@@ -27,7 +27,11 @@ class _Placed(NamedTuple):
 
 
 def picture(profiles: Sequence[Profile]) -> dict[str, Any]:
-    placed = [op for profile in profiles for op in _placed(profile)]
+    placed = [
+        op._replace(path=(("module", label), *op.path)) if label else op
+        for profile, label in zip(profiles, _piece_labels(profiles), strict=True)
+        for op in _placed(profile)
+    ]
     groups: dict[_Path, int] = {(): 0}
     sources: dict[Source | None, int] = {}
     edges = _Edges([profile.graph for profile in profiles])
@@ -58,6 +62,14 @@ def picture(profiles: Sequence[Profile]) -> dict[str, Any]:
         ],
         "sources": list(map(_described, sources)),
     }
+
+
+def _piece_labels(profiles: Sequence[Profile]) -> Iterator[str]:
+    """Numbered, since two pieces may have one name. A backward pass has its forward pass's."""
+    number = 0
+    for profile in profiles:
+        number += not profile.is_backward
+        yield profile.piece and f"piece {number}: {profile.piece}"
 
 
 def _described(source: Source | None) -> dict[str, str]:

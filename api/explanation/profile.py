@@ -20,6 +20,9 @@ class Profile:
     """The graph that the back end was given."""
     executable: Executable
     device: Device
+    piece: str = ""
+    """The module or the optimizer that it is the graph of, in a call that runs in pieces."""
+    is_backward: bool = False
 
     @property
     def flops(self) -> int:

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from . import timing
 from .profile import Profile
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class Summary:
-    """Costs and listings are those of the graph that was used last, with its backward pass.
+    """Costs and listings are those of the last call's graphs, with their backward passes.
 
     Times are measured, and passes run again, only when they are first asked for.
     """
 
     name: str
-    captures: int
-    causes: tuple[str, ...]
+    captures: int = 0
+    causes: tuple[str, ...] = ()
     """Why each of the latest captures was made."""
     compilations: int
     """Fewer than `captures` when a graph was already compiled, here or in the cache on disk."""
@@ -28,7 +28,13 @@ class Summary:
     """None until the first call, if the tensors are to decide it."""
     ir: str
     profiles: Sequence[Profile]
-    """That of the graph, and then that of its backward pass."""
+    """That of each graph, followed by that of its backward pass."""
+    pieces: int
+    """The compiled graphs that the last call ran: 1 if it was whole, and 0 if none."""
+    splits: list[str] = field(default_factory=list)
+    """Why the last call was not whole: each cause, with its remedy and its line."""
+    compiled_share: float
+    """Of the last call's FLOPs, from 0 to 1."""
 
     @property
     def launches(self) -> int:
@@ -67,12 +73,16 @@ class Summary:
     def passes(self) -> list[tuple[str, str]]:
         """Each pass's name and the IR after it."""
         return [
-            (f"backward: {name}" if index else name, str(graph))
-            for index, profile in enumerate(self.profiles)
+            (
+                ": ".join(filter(None, (profile.piece, "backward" * profile.is_backward, name))),
+                str(graph),
+            )
+            for profile in self.profiles
             for name, graph in profile.stages
         ]
 
     @property
     def code(self) -> str:
         """What the back end generated: its kernels, HLO or Triton source."""
-        return "\n\n".join(filter(None, (x.executable.listing() for x in self.profiles)))
+        distinct = dict.fromkeys(x.executable for x in self.profiles)  # Equal layers share theirs.
+        return "\n\n".join(filter(None, (x.listing() for x in distinct)))

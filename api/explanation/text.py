@@ -42,6 +42,8 @@ def facts(report: Summary) -> Iterator[tuple[str, str]]:
         "device",
         (report.device or "not chosen yet") + f" x {report.devices}" * (report.devices > 1),
     )
+    if report.splits:
+        yield from _pieces(report)
     yield "captures", str(report.captures)
     first = report.captures - len(report.causes) + 1
     yield from (("", f"{number}. {cause}") for number, cause in enumerate(report.causes, first))
@@ -49,12 +51,11 @@ def facts(report: Summary) -> Iterator[tuple[str, str]]:
     yield "fallbacks", ", ".join(report.fallbacks) or "none"
     if not (profiles := report.profiles):
         return
-    yield from (("note", x.remark) for x in profiles if x.remark)
-    yield (
-        "nodes",
-        " forward, ".join(f"{len(x.graph.nodes):,}" for x in profiles)
-        + " backward" * (len(profiles) > 1),
+    yield from (("note", x) for x in dict.fromkeys(x.remark for x in profiles) if x)
+    forward, backward = (
+        sum(len(x.graph.nodes) for x in profiles if x.is_backward is side) for side in (False, True)
     )
+    yield "nodes", f"{forward:,}" + f" forward, {backward:,} backward" * (backward > 0)
     if report.launches:
         calls = sum(x.library for profile in profiles for x in profile.executable.launches)
         yield (
@@ -69,6 +70,16 @@ def facts(report: Summary) -> Iterator[tuple[str, str]]:
     estimated = " (estimated)" * (largest.executable.scratch_bytes is None)
     yield "peak memory", f"{peak}, of which {temporaries} are temporaries{estimated}"
     yield "time", f"{quantity(sum(report.time_by_line.values()), 's')}, {largest.timing.method}"
+
+
+def _pieces(report: Summary) -> Iterator[tuple[str, str]]:
+    yield "pieces", f"{report.pieces}, with {report.compiled_share:.0%} of the last call's FLOPs"
+    counts = collections.Counter(x.piece for x in report.profiles if not x.is_backward)
+    yield from (("", name + f" x {count}" * (count > 1)) for name, count in counts.items())
+    yield "splits", str(len(report.splits))
+    for number, split in enumerate(report.splits, 1):
+        cause, *place = split.splitlines()
+        yield from (("", line) for line in (f"{number}. {cause}", *(f" {x}" for x in place)))
 
 
 def time_tables(report: Summary, most: int) -> Iterator[tuple[str, list[TimeRow]]]:

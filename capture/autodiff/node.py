@@ -15,8 +15,9 @@ from ...ir.errors import GuardError
 from .. import internals
 from ..binding.results import NoCompiledBackward
 from ..frames import user_source
+from ..work import counter
 from .captured import Kind, no_gradient_error
-from .programs import BackwardPrograms
+from .programs import BackwardProgram, BackwardPrograms
 
 
 class Wholestep(torch.autograd.Function):
@@ -118,11 +119,20 @@ class Link:
                 user_source(),
             )
         given = [x if x is None else _plain(x) for x in tangents]
+        if (work := counter.running()) is None:
+            self._program_for(present).run(given, saved, gradients)
+            return gradients
+        with work.paused():
+            program = self._program_for(present)
+            program.run(given, saved, gradients)
+        work.add_compiled(program.graph)
+        return gradients
+
+    def _program_for(self, present: int) -> BackwardProgram:
         if (program := self.programs.compiled.get(present)) is None:
             with self._compiling():
                 program = self.programs.for_roots(present)
-        program.run(given, saved, gradients)
-        return gradients
+        return program
 
     def _require_possible(self, present: int, watched: Sequence[Any]) -> None:
         for refusal in self._backward.refusals:

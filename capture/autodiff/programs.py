@@ -62,6 +62,7 @@ class BackwardPrograms:
         positions = [i for i, entry in enumerate(offered) if entry.value in used]
         graph = replace(graph, inputs=[offered[position] for position in positions])
         return BackwardProgram(
+            graph,
             self._compile(graph),
             [(position, self._orders[position]) for position in positions],
             [(index, backward.targets[index].order) for index in reached],
@@ -71,12 +72,13 @@ class BackwardPrograms:
 class BackwardProgram:
     def __init__(
         self,
+        graph: Graph,
         executable: Executable,
         arguments: Sequence[tuple[int, Order]],
         results: Sequence[tuple[int, Order]],
     ) -> None:
         self.executable, self._bound = executable, executable.bind([], [])
-        self._arguments, self._results = arguments, results
+        self.graph, self._arguments, self._results = graph, arguments, results
 
     def run(
         self,

@@ -66,6 +66,7 @@ def _register_kernels() -> tuple[torch.library.Library, ...]:
     """They stay registered for good, under a dispatch key that only a capturing thread turns on."""
     every_op, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     every_op.fallback(torch.library.fallthrough_kernel, internals.SPARE_KEY)
+    internals.pass_custom_functions()
     for patch in (x for x in PATCHES if isinstance(x, Kernel)):
         for op in patch.ops:
             aten.impl(op, patch.build(op), internals.SPARE_KEY, with_keyset=True)

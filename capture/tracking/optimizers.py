@@ -54,6 +54,15 @@ class Optimizers:
         # Ours go directly around the step, so that the user's hooks run once.
         vars(optimizer)[OPTIMIZER_HOOKS[1]].move_to_end(handle.id, last=False)
 
+    def step_without_hooks(self, optimizer: Optimizer, step: Any) -> Any:
+        """Records `step(optimizer)`, for a caller that runs the user's hooks itself."""
+        self.track(optimizer)
+        tracked = self.tracked[id(optimizer)]
+        self._before_step(tracked, optimizer, (optimizer,), {})
+        result = step(optimizer)
+        self._after_step(tracked, optimizer, (optimizer,), {})
+        return result
+
     def _before_step(
         self, tracked: TrackedOptimizer, optimizer: Optimizer, args: Any, kwargs: Any
     ) -> Any:

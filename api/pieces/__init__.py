@@ -1,0 +1,1 @@
+"""The second level: the user's Python runs, and its modules and optimizers run compiled."""

@@ -1,0 +1,110 @@
+"""The pieces that one compiled function has met."""
+
+from __future__ import annotations
+
+import collections
+import sys
+import types
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..capture.tracking.trackers import current_trackers
+from ..whole import Whole
+from .piece import Piece
+from .routing import Function, RoutedForward
+
+_CALLS_THAT_BRING_MODULES = 3
+_MODULES_OF_A_CLASS = 512
+_SIGHTINGS = 8
+_IDLE_CALLS = 1024
+
+
+class Catalogue:
+    def __init__(self, whole: Whole) -> None:
+        """`whole` is the compiled function's. Equal layers share code through its compiler."""
+        self._compiler = whole.compiler
+        self._settings = whole.settings
+        if self._settings.dynamic:  # It names axes of the function's own arguments.
+            self._settings = replace(self._settings, dynamic=None)
+        self.calls = 0
+        self.pieces: dict[Hashable, Piece] = {}
+        self.called_directly: dict[int, RoutedForward] = {}
+        """For the modules whose `forward` the function calls by that name, by their ids."""
+        self._arrivals: dict[type, list[int]] = collections.defaultdict(list)
+        """The call in which each module of a class was first met."""
+        self._sightings = WeakIdKeyDictionary()
+
+    def for_forward(self, module: nn.Module, forward: Function) -> Piece | None:
+        """None for a module that may well be gone after this call."""
+        key = forward if type(forward) is types.MethodType else id(forward)
+        if (piece := self.pieces.get(key)) is None:
+            if self._may_be_fleeting(module, forward):
+                return None
+            piece = self._add(key, forward, forward, module, type(module).__name__)
+        piece.last_call = self.calls
+        return piece
+
+    def for_step(self, optimizer: Optimizer, step: Function) -> Piece | None:
+        key = bound = types.MethodType(step, optimizer)
+        if (piece := self.pieces.get(key)) is None:
+            if self._may_be_fleeting(optimizer, bound):
+                return None
+            recorded = types.MethodType(_recorded(step), optimizer)
+            piece = self._add(key, bound, recorded, optimizer, f"{type(optimizer).__name__}.step")
+        piece.last_call = self.calls
+        return piece
+
+    def _add(
+        self, key: Hashable, original: Function, recorded: Function, owner: object, name: str
+    ) -> Piece:
+        # A piece keeps its module alive, so those that the program has replaced have to go.
+        for old, idle in list(self.pieces.items()):
+            if self.calls - idle.last_call > _IDLE_CALLS:
+                self.pieces.pop(old, None)
+                self.called_directly.pop(id(idle.owner), None)
+        self._arrivals[type(owner)].append(self.calls)
+        whole = Whole(recorded, name, self._settings, self._compiler, is_piece=True)
+        return self.pieces.setdefault(key, Piece(original, whole, owner))
+
+    def _may_be_fleeting(self, owner: object, function: Function) -> bool:
+        """If the function keeps making new ones of this class, each has to show that it lasts."""
+        arrivals = self._arrivals[type(owner)]
+        are_few = len({*arrivals, self.calls}) <= _CALLS_THAT_BRING_MODULES
+        if are_few and len(arrivals) < _MODULES_OF_A_CLASS:
+            return False
+        # By identity alone: holding a bound method would keep its module alive.
+        identity = id(getattr(function, "__func__", function))
+        seen, calls = self._sightings.get(owner, (None, []))
+        calls = [*calls, self.calls] if seen == identity else [self.calls]
+        self._sightings[owner] = identity, calls
+        return len(set(calls)) < 2 and len(calls) < _SIGHTINGS
+
+    def find_direct_calls(self, outermost: types.FrameType, routed: types.CodeType) -> None:
+        """Notes each module whose `forward` is running, and was not called by `routed`."""
+        frame: types.FrameType | None = sys._getframe(1)
+        running: dict[int, nn.Module] = {}
+        known = set()
+        while frame is not None and frame is not outermost:
+            code = frame.f_code
+            if code is routed:
+                known.add(id(frame.f_locals["module"]))
+            elif code.co_name == "forward" and code.co_argcount:
+                module = frame.f_locals.get(code.co_varnames[0])
+                if isinstance(module, nn.Module):
+                    running[id(module)] = module
+            frame = frame.f_back
+        for key in running.keys() - known - self.called_directly.keys():
+            if len(self.called_directly) < _MODULES_OF_A_CLASS:
+                self.called_directly[key] = RoutedForward(running[key])
+
+
+def _recorded(step: Function) -> Function:
+    def recorded_step(optimizer: Optimizer) -> Any:
+        return current_trackers().optimizers.step_without_hooks(optimizer, step)
+
+    return recorded_step
