@@ -9,9 +9,11 @@ import contextlib
 import os
 import re
 import secrets
+import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -69,6 +71,53 @@ def serving(*options, device="cpu"):
                 yield Server(process, Path(log.name))
             finally:
                 process.kill()
+
+
+class Wire:
+    """A relay in front of a server, which counts the bytes and can cut or silence the link."""
+
+    def __init__(self, port):
+        self._port, self._listener = port, socket.create_server(("127.0.0.1", 0))
+        self.device = f"remote:127.0.0.1:{self._listener.getsockname()[1]}"
+        self.sent = self.received = 0
+        self.is_silent, self.cut_after = False, None
+        """`cut_after` is the value of `received` at which the link breaks, once."""
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def traffic(self, function, *args):
+        """The result, the bytes that went to the server, and those that came back."""
+        sent, received = self.sent, self.received
+        return function(*args), self.sent - sent, self.received - received
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                server = socket.create_connection(("127.0.0.1", self._port))
+                for ends in ((client, server, False), (server, client, True)):
+                    threading.Thread(target=self._pass, args=ends, daemon=True).start()
+
+    def _pass(self, source, target, is_reply):
+        with source, contextlib.suppress(OSError):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(1 << 16):
+                if self.is_silent:
+                    continue
+                if not is_reply:
+                    self.sent += len(data)
+                elif self.cut_after is not None and self.received + len(data) > self.cut_after:
+                    data, self.cut_after = data[: self.cut_after - self.received], None
+                    target.sendall(data)
+                    break
+                else:
+                    self.received += len(data)
+                target.sendall(data)
+        with contextlib.suppress(OSError):
+            target.shutdown(socket.SHUT_RDWR)
 
 
 if __name__ == "__main__":

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import asyncio
 import logging
 import os
+import signal
 import ssl
 import sys
 
@@ -27,15 +27,18 @@ def serve(arguments: argparse.Namespace) -> None:
     half_of_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (2 * 10**6)
     memory = arguments.max_memory_mb or half_of_memory
     limits = Limits(arguments.max_clients, arguments.max_graph_mb, memory, arguments.max_seconds)
-    server, tls = Server(device, limits, authorization()), _tls(arguments)
+    server = Server(device, limits, authorization(), tls := _tls(arguments))
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     with listener(Address(arguments.host.strip("[]"), arguments.port), tls) as listening:
         address = Address(*listening.getsockname()[:2])
-        line = f"serving '{device}' on {address}{' with TLS' if tls else ''}"
-        asyncio.run(server.run(listening, tls, lambda: print(line, flush=True)))
+        server.try_a_worker()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.default_int_handler)
+        print(f"serving '{device}' on {address}{' with TLS' if tls else ''}", flush=True)
+        server.run(listening)
 
 
 def _tls(arguments: argparse.Namespace) -> ssl.SSLContext | None:

@@ -2,5 +2,5 @@
 
 On the client, `backend` makes requests in a `session`, over a `link`. `live` keeps the server's
 copies of live tensors current, and `store` leaves a loaded program's tensors there. On the other
-side, `server` relays each connection's `messages` to a `worker` process of its own.
+side, `server` gives each connection a `worker` process of its own, and a `relay` of `messages`.
 """

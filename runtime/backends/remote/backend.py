@@ -31,6 +31,7 @@ class RemoteBackend(Backend):
     def __init__(self, address: Address, options: Options, session: Session | None = None) -> None:
         """`session` is that of a loaded program, which no other can replace."""
         self._address, self._options, self._own_session = address, options, session
+        self.is_thread_safe = session is not None
         self._compiled: weakref.WeakValueDictionary[str, RemoteExecutable]
         self._compiled = weakref.WeakValueDictionary()
 

@@ -89,14 +89,13 @@ class LiveBinding(BoundExecutable):
         if program.session is not self._session:
             self._copies = live.latest_copies = _copies_of(arrays, program.session)
             self._session, self._names = program.session, [copy.name for copy in self._copies]
+            self._steady = program.prepare(self._names, (), live.written)
         copies = self._copies
         stale = {i: x for i in live.read if (x := self._present_digest(i)) != copies[i].digest}
         for position in (*stale, *live.written):
             copies[position].digest = None
-        put = {copies[position].name: arrays[position] for position in stale}
-        outputs, updates = program.run(
-            list(map(as_array, arguments)), numbers, self._names, put, live.written
-        )
+        call = program.prepare(self._names, list(stale), live.written) if stale else self._steady
+        outputs, updates = call([*(arrays[i] for i in stale), *map(as_array, arguments)], numbers)
         results = list(map(new_tensor, outputs))
         # Only now has the whole reply come, so a link that breaks leaves the tensors as they were.
         for position, digest in stale.items():

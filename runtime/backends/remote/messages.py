@@ -6,17 +6,18 @@ and the arrays whose types the header lists. It travels in pieces, one WebSocket
 
 from __future__ import annotations
 
+import functools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....ir.graph import Graph
+from ....ir.graph import Graph, Role
 from ....ir.program.file_form.graphs import MAX_RANK, Decoder, Encoder, encode_source
 from ....ir.program.file_form.text import MAX_TEXT_BYTES, dump, expect, parse
 from ....ir.sizes import is_symbolic
-from ....ir.types import DTYPES, UINT8, Array, TensorType
+from ....ir.types import DTYPES, UINT8, Array, TensorType, is_float
 from ....ir.verifier import verify
 from ...arrays import aligned_empty, bytes_of
 
@@ -27,12 +28,14 @@ HEARTBEAT_SECONDS = 0.25
 """How often a server gives a sign of life while it owes a reply."""
 LENGTH = struct.Struct("<Q")
 _HEADER_LENGTH = struct.Struct("<I")
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}  # `dtype.name` is slow.
+_MAX_CACHED_HEADER_BYTES = 1 << 17
 
 
 class Message(NamedTuple):
-    header: dict[str, Any]
+    header: Mapping[str, Any]
     arrays: Sequence[Array] = ()
+    head: bytes = b""
+    """What `head_of` gives for these, if the sender has kept it from an earlier message."""
 
 
 def type_of(array: Array) -> TensorType:
@@ -43,13 +46,23 @@ def dense_bytes(array: Array) -> memoryview:
     return bytes_of(np.ascontiguousarray(array))
 
 
-def pieces(message: Message) -> Iterator[bytearray]:
+def head_of(header: Mapping[str, Any], types: Sequence[TensorType]) -> bytes:
+    """All of a message that comes before its arrays."""
+    text = dump({**header, "arrays": [[x.dtype.name, *x.shape] for x in types]})
+    expect(len(text) <= MAX_TEXT_BYTES, "its header is too long")
+    length = _HEADER_LENGTH.size + len(text) + sum(x.nbytes for x in types)
+    return LENGTH.pack(length) + _HEADER_LENGTH.pack(len(text)) + text
+
+
+def pieces(message: Message) -> Iterator[bytes | bytearray]:
     """Small arrays share a piece. One with gaps is copied only when its turn comes."""
-    header, arrays = message
-    text = dump({**header, "arrays": [[_DTYPE_NAMES[x.dtype], *x.shape] for x in arrays]})
-    length = _HEADER_LENGTH.size + len(text) + sum(x.nbytes for x in arrays)
-    piece = bytearray(LENGTH.pack(length) + _HEADER_LENGTH.pack(len(text)))
-    for array in (np.frombuffer(text, UINT8), *arrays):
+    header, arrays, head = message
+    head = head or head_of(header, [*map(type_of, arrays)])
+    if LENGTH.size + LENGTH.unpack_from(head)[0] <= PIECE_BYTES:
+        yield b"".join([head, *map(np.ndarray.tobytes, arrays)])
+        return
+    piece = bytearray()
+    for array in (np.frombuffer(head, UINT8), *arrays):
         rest = dense_bytes(array)
         while len(rest) > (room := PIECE_BYTES - len(piece)):
             piece += rest[:room]
@@ -76,23 +89,40 @@ def read(fill: Callable[[memoryview], object]) -> Message:
     def take_bytes(count: int) -> memoryview:
         return take(memoryview(bytearray(count)))
 
+    def take_array(type: TensorType) -> Array:
+        take(bytes_of(array := aligned_empty(type)))
+        return array
+
     (left,) = LENGTH.unpack(take_bytes(LENGTH.size))
     try:
         (size,) = _HEADER_LENGTH.unpack(take_bytes(_HEADER_LENGTH.size))
         expect(size <= min(left, MAX_TEXT_BYTES), "its header is too long")
-        header = parse(take_bytes(size).tobytes())
-        types = list(map(_decode_type, header.pop("arrays")))
-        expect(sum(x.nbytes for x in types) == left, "its length is not that of its arrays")
-        arrays = list(map(aligned_empty, types))
+        decode = _decode_repeated if size <= _MAX_CACHED_HEADER_BYTES else _decode_header
+        header, types, sizes = decode(take_bytes(size).tobytes())
+        expect(sum(sizes) == left, "its length is not that of its arrays")
+        arrays = [
+            np.ndarray(type.shape, type.dtype, take_bytes(size))
+            if size < PIECE_BYTES
+            else take_array(type)
+            for type, size in zip(types, sizes, strict=True)
+        ]
     except ConnectionError:
         raise
     except Exception:
         while left:
             take_bytes(min(left, PIECE_BYTES))
         raise
-    for array in arrays:
-        take(bytes_of(array))
     return Message(header, arrays)
+
+
+def _decode_header(text: bytes) -> tuple[Mapping[str, Any], Sequence[TensorType], Sequence[int]]:
+    header = parse(text)
+    types = list(map(_decode_type, header.pop("arrays")))
+    return header, types, [x.nbytes for x in types]
+
+
+# A call has the same header each time. Parsing it again would be much of what a call costs.
+_decode_repeated = functools.lru_cache(maxsize=64)(_decode_header)
 
 
 def _decode_type(data: list[Any]) -> TensorType:
@@ -101,6 +131,12 @@ def _decode_type(data: list[Any]) -> TensorType:
     is_whole = all(type(size) is int and 0 <= size < 1 << 63 for size in shape)
     expect(is_whole and len(shape) <= MAX_RANK, "a shape is malformed")
     return TensorType(DTYPES[name], tuple(shape))
+
+
+def number_format(graph: Graph) -> struct.Struct:
+    """A call's numbers travel as the bytes of its last array."""
+    codes = ("d" if is_float(x.dtype) else "q" for x in graph.inputs_of(Role.NUMBER))
+    return struct.Struct("<" + "".join(codes))
 
 
 def encode_graph(graph: Graph) -> list[Array]:

@@ -1,52 +1,31 @@
-"""The server: it admits clients, and relays each one's messages to a worker process of its own.
-
-It reads only the length of a message and holds a few pieces at a time, so nothing that a client
-sends is parsed in this process, or can fill its memory.
-"""
+"""The server: it admits clients, and gives each a thread that relays to a worker process."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-import hmac
-import io
 import logging
 import os
-import signal
 import socket
 import ssl
-import sys
-from collections.abc import AsyncIterator, Callable
-from http import HTTPStatus
-from typing import NamedTuple
+import threading
+import time
 
-from websockets.asyncio.server import ServerConnection, serve
-from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
-from websockets.http11 import Request, Response
 
 from ....ir.errors import DeviceError
-from . import messages
-from .endpoint import TOKEN_VARIABLE, Address
+from . import handshake, messages
+from .endpoint import Address
 from .limits import Limits
-from .messages import HEARTBEAT_SECONDS, LENGTH, PATH, PIECE_BYTES, Message
+from .link import Link, LinkError
+from .messages import PIECE_BYTES, Message
+from .relay import Relay, WorkerProcess
 
 logger = logging.getLogger("wholestep.serve")
 _VANISHED_SECONDS = 60
 """A client whose machine does not answer for this long is gone."""
-
-
-def _library_logger() -> logging.Logger:
-    def is_worth_logging(record: logging.LogRecord) -> bool:
-        """Anyone who can reach the port can make a handshake fail, with a traceback each time."""
-        if (client := getattr(record, "websocket", None)) is None:
-            return True
-        return getattr(client.response, "status_code", None) == HTTPStatus.SWITCHING_PROTOCOLS
-
-    found = logger.getChild("websockets")
-    found.setLevel(logging.ERROR)
-    found.addFilter(is_worth_logging)
-    return found
+_CLOSING_SECONDS = 1
+_SPARE_CONNECTIONS = 256
+"""How many may be open besides the sessions: those that are being admitted, or closed."""
 
 
 def listener(address: Address, tls: ssl.SSLContext | None) -> socket.socket:
@@ -74,173 +53,90 @@ def listener(address: Address, tls: ssl.SSLContext | None) -> socket.socket:
     return listening
 
 
-class _Worker(NamedTuple):
-    process: asyncio.subprocess.Process
-    reader: asyncio.StreamReader
-    writer: asyncio.StreamWriter
-
-
-@contextlib.asynccontextmanager
-async def _started_worker(device: str, limits: Limits) -> AsyncIterator[_Worker]:
-    ours, theirs = socket.socketpair()
-    reader, writer = await asyncio.open_connection(sock=ours, limit=PIECE_BYTES)
-    arguments = map(str, [os.getpid(), device, *limits])
-    with contextlib.closing(writer):
-        with theirs:
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", f"{__package__}.worker", *arguments),
-                stdin=theirs.fileno(),
-                stdout=sys.stderr,
-                env={name: x for name, x in os.environ.items() if name != TOKEN_VARIABLE},
-                process_group=0,  # Ctrl-C in the terminal is for the server.
-            )
-        try:
-            yield _Worker(process, reader, writer)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
-            await process.wait()
-
-
-async def _why_ended(worker: _Worker, limits: Limits) -> str:
-    status = await worker.process.wait()
-    how = f"signal {-status}" if status < 0 else f"status {status}"
-    return f"its worker ended with {how}, perhaps at {limits.memory}"
-
-
-class _Relay:
-    """One client's requests and their replies. Each task returns why the session has to end."""
-
-    def __init__(self, client: ServerConnection, worker: _Worker, limits: Limits) -> None:
-        self._client, self._worker, self._limits = client, worker, limits
-        self._owes_reply = False
-
-    async def run(self) -> str:
-        jobs = self._relay(), self._beat(), self._left(), _why_ended(self._worker, self._limits)
-        tasks = list(map(asyncio.create_task, jobs))
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            return done.pop().result()
-        except ConnectionClosed:
-            return await self._left()
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-
-    async def _left(self) -> str:
-        await self._client.wait_closed()
-        return "the connection was closed"
-
-    async def _beat(self) -> str:
-        while True:
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-            if self._owes_reply:
-                await self._client.pong()
-
-    async def _relay(self) -> str:
-        try:
-            while await self._pass_request():
-                await self._pass_reply()
-            return "a message does not have the length that it states"
-        except TimeoutError:
-            seconds = self._limits.max_seconds
-            return f"a request took longer than the limit of {seconds} s (--max-seconds)"
-        except (ConnectionError, asyncio.IncompleteReadError):
-            return await _why_ended(self._worker, self._limits)
-
-    async def _pass_request(self) -> bool:
-        piece = await self._client.recv(decode=False)
-        if len(piece) < LENGTH.size:
-            return False
-        self._owes_reply, left = True, LENGTH.size + LENGTH.unpack_from(piece)[0]
-        while (left := left - len(piece)) >= 0:
-            self._worker.writer.write(piece)
-            await self._worker.writer.drain()
-            if not left:
-                return True
-            piece = await self._client.recv(decode=False)
-        return False
-
-    async def _pass_reply(self) -> None:
-        reader = self._worker.reader
-        async with asyncio.timeout(self._limits.max_seconds):
-            start = await reader.readexactly(LENGTH.size)
-        (left,) = LENGTH.unpack(start)
-        while left:
-            data = await reader.readexactly(min(left, PIECE_BYTES - len(start)))
-            await self._client.send(start + data)
-            start, left = b"", left - len(data)
-        self._owes_reply = False
-
-
 class Server:
-    def __init__(self, device: str, limits: Limits, authorization: str) -> None:
-        self._device, self._limits, self._authorization = device, limits, authorization.encode()
-        self._clients = 0
-
-    async def run(
-        self, listening: socket.socket, tls: ssl.SSLContext | None, on_ready: Callable[[], None]
+    def __init__(
+        self, device: str, limits: Limits, authorization: str, tls: ssl.SSLContext | None
     ) -> None:
-        """Serves until SIGINT or SIGTERM."""
-        await self._try_a_worker()
-        stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        async with serve(
-            self._serve,
-            sock=listening,
-            ssl=tls,
-            process_request=self._admit,
-            compression=None,
-            ping_interval=None,  # A client reads only while it waits for a reply.
-            close_timeout=1,
-            max_size=PIECE_BYTES,
-            max_queue=4,
-            server_header=None,
-            logger=_library_logger(),
-        ) as server:
-            on_ready()
-            await stop.wait()
-            server.close(reason="the server was stopped")
+        self._device, self._limits = device, limits
+        self._authorization, self._tls = authorization, tls
+        self._sessions = threading.Semaphore(limits.max_clients)
+        self._stop = os.eventfd(0)
 
-    async def _try_a_worker(self) -> None:
-        """A device that cannot start is reported now, and not to each client."""
-        async with _started_worker(self._device, self._limits) as worker:
-            worker.writer.writelines(messages.pieces(Message({"do": "greet"})))
+    def try_a_worker(self) -> None:
+        """Reports a device that cannot start, which each client would otherwise find out."""
+        with WorkerProcess(self._device, self._limits) as worker:
             try:
-                start = await worker.reader.readexactly(LENGTH.size)
-                reply = io.BytesIO(start + await worker.reader.readexactly(*LENGTH.unpack(start)))
-                problem = messages.read(reply.readinto).header.get("error")
-            except (ConnectionError, asyncio.IncompleteReadError):
-                problem = f"{await _why_ended(worker, self._limits)}."
+                worker.send(b"".join(messages.pieces(Message({"do": "greet"}))))
+                problem = messages.read(worker.fill).header.get("error")
+            except LinkError as error:
+                problem = f"{error}."
         if problem:
             raise DeviceError(f"cannot serve '{self._device}': {problem}")
 
-    def _admit(self, client: ServerConnection, request: Request) -> Response | None:
-        given = ",".join(request.headers.get_all("Authorization")).encode(errors="replace")
-        if not hmac.compare_digest(given, self._authorization):
-            logger.warning("%s: refused for its token", _peer(client))
-            return client.respond(HTTPStatus.UNAUTHORIZED, "The token is wrong.\n")
-        if request.path != PATH:
-            return client.respond(HTTPStatus.NOT_FOUND, f"This server speaks {PATH}.\n")
-        return None
+    def run(self, listening: socket.socket) -> None:
+        """Serves until KeyboardInterrupt."""
+        threads: list[threading.Thread] = []
+        with contextlib.suppress(KeyboardInterrupt):
+            while True:
+                try:
+                    connection, peer = listening.accept()
+                except OSError as error:  # Such as too many open files, which may pass.
+                    logger.warning("cannot accept a connection: %s", error)
+                    time.sleep(_CLOSING_SECONDS)
+                    continue
+                threads = list(filter(threading.Thread.is_alive, threads))
+                if len(threads) >= self._limits.max_clients + _SPARE_CONNECTIONS:
+                    connection.close()
+                    continue
+                arguments = connection, Address(*peer[:2])
+                thread = threading.Thread(target=self._serve, args=arguments, daemon=True)
+                thread.start()
+                threads.append(thread)
+        os.eventfd_write(self._stop, 1)
+        deadline = time.monotonic() + 2 * _CLOSING_SECONDS
+        for thread in threads:
+            thread.join(deadline - time.monotonic())
 
-    async def _serve(self, client: ServerConnection) -> None:
-        peer, limits = _peer(client), self._limits
-        if self._clients >= limits.max_clients:
-            why = f"the server is at its limit of {limits.max_clients} clients (--max-clients)"
+    def _serve(self, connection: socket.socket, peer: Address) -> None:
+        try:
+            if self._tls is not None:
+                connection = self._tls.wrap_socket(
+                    connection, server_side=True, do_handshake_on_connect=False
+                )
+            link = handshake.accept(connection, self._authorization)
+        except OSError as error:
+            logger.info("%s: refused: %s", peer, error)
         else:
-            self._clients += 1
-            try:
-                async with _started_worker(self._device, limits) as worker:
-                    logger.info("%s: connected, worker %d", peer, worker.process.pid)
-                    why = await _Relay(client, worker, limits).run()
-            finally:
-                self._clients -= 1
-        logger.info("%s: %s", peer, why)
-        await client.close(CloseCode.POLICY_VIOLATION, why)
+            why = self._session(link, peer)
+            logger.info("%s: %s", peer, why)
+            with contextlib.suppress(OSError):
+                link.require_open()
+                link.protocol.send_close(CloseCode.POLICY_VIOLATION, why)
+                connection.settimeout(_CLOSING_SECONDS)
+                connection.sendall(b"".join(link.protocol.data_to_send()))
+        finally:
+            _close(connection)
+
+    def _session(self, link: Link, peer: Address) -> str:
+        """Returns why it has ended, in few enough words for a WebSocket's closing frame."""
+        limits = self._limits
+        if not self._sessions.acquire(blocking=False):
+            return f"the server is at its limit of {limits.max_clients} clients (--max-clients)"
+        try:
+            with WorkerProcess(self._device, limits) as worker:
+                logger.info("%s: connected, worker %d", peer, worker.process.pid)
+                return Relay(link, worker, self._stop).run()
+        except OSError as error:
+            return f"the server cannot run a worker ({error.strerror})"
+        finally:
+            self._sessions.release()
 
 
-def _peer(client: ServerConnection) -> str:
-    return str(Address(*client.remote_address[:2])) if client.remote_address else "a client"
+def _close(connection: socket.socket) -> None:
+    """Reads on for a moment. Closing with bytes unread is a reset, which may lose our last ones."""
+    deadline = time.monotonic() + _CLOSING_SECONDS
+    with connection, contextlib.suppress(OSError):
+        connection.settimeout(_CLOSING_SECONDS)
+        connection.shutdown(socket.SHUT_WR)
+        while connection.recv(PIECE_BYTES) and time.monotonic() < deadline:
+            pass

@@ -8,18 +8,20 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ....ir.errors import DeviceError, StateLostError, UnsupportedOpError
+from ....ir.errors import DeviceError, OutOfMemoryError, StateLostError, UnsupportedOpError
 from ....ir.interrupts import Uninterrupted
 from ....ir.program.file_form.text import expect
 from ....ir.types import Array, TensorType
 from . import messages
 from .endpoint import Endpoint
-from .link import Link, LinkError
+from .handshake import connect
+from .link import LinkError
 from .messages import Message
 
+_FORWARDED = {kind.__name__: kind for kind in (UnsupportedOpError, OutOfMemoryError)}
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 _shared: weakref.WeakValueDictionary[Endpoint, Session] = weakref.WeakValueDictionary()
 
@@ -36,7 +38,7 @@ class Session:
         """What the server may free. It is told before the next request."""
         self._lock, self._why_ended = threading.Lock(), ""
         try:
-            self._link = Link(endpoint)
+            self._link = connect(endpoint)
         except LinkError as error:
             raise DeviceError(f"cannot connect to the server at {self.address}: {error}.") from None
         weakref.finalize(self, self._link.close).atexit = False  # An exit handler may still save.
@@ -63,17 +65,22 @@ class Session:
             raise self._ended()
 
     def request(
-        self, header: dict[str, Any], arrays: Sequence[Array] = (), gives: Sequence[TensorType] = ()
+        self,
+        header: Mapping[str, Any],
+        arrays: Sequence[Array] = (),
+        gives: Sequence[TensorType] = (),
+        head: bytes = b"",
     ) -> Message:
-        """The whole reply, whose arrays have the types `gives`."""
+        """Sends that message, and gives the whole reply, whose arrays have the types `gives`."""
         self.require_open()
         # An interrupted exchange ends the session, so Ctrl-C waits where that would lose state.
         with Uninterrupted() if self.holds_state else contextlib.nullcontext(), self._lock:
             self.require_open()
             try:
-                if dropped := [self.dropped.popleft() for _ in range(len(self.dropped))]:
+                if self.dropped:
+                    dropped = [self.dropped.popleft() for _ in range(len(self.dropped))]
                     self._exchange(Message({"do": "drop", "names": dropped}), ())
-                reply = self._exchange(Message(header, arrays), gives)
+                reply = self._exchange(Message(header, arrays, head), gives)
             except LinkError as error:
                 self.end(str(error))
                 raise self._ended() from None
@@ -95,12 +102,11 @@ class Session:
             raise LinkError(f"its reply is malformed ({error})") from None
         return reply
 
-    def _refusal(self, header: dict[str, Any]) -> Exception:
+    def _refusal(self, header: Mapping[str, Any]) -> Exception:
         if header.get("kind") == StateLostError.__name__:
             self.end(str(header["error"]))
             return self._ended()
-        is_about_op = header.get("kind") == UnsupportedOpError.__name__
-        kind = UnsupportedOpError if is_about_op else DeviceError
+        kind = _FORWARDED.get(header.get("kind", ""), DeviceError)
         return kind(f"the server at {self.address} refused: {header['error']}")
 
     def _ended(self) -> DeviceError:

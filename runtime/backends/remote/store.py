@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from ....ir.types import Array
 from ...backend import ArrayCall, Backend, Store
 from .messages import type_of
+from .program import Call
 from .session import Session
 
 _TENSOR = "tensor "
@@ -41,12 +43,15 @@ class ServerStore(Store):
         written = {names[position]: position for position in executable.graph.updated_positions()}
         state = [_TENSOR + name for name in names]
 
+        @functools.cache
+        def prepared(*watched: str) -> Call:
+            return program.prepare(state, (), [written[name] for name in watched])
+
         def call(arguments: Sequence[Array], numbers: Sequence[float]) -> list[Array]:
-            watched = [name for name in mirrors if name in written]
+            watched = [name for name in list(mirrors) if name in written]
             for name in watched:
                 del mirrors[name]
-            positions = [written[name] for name in watched]
-            outputs, updates = program.run(arguments, numbers, state, {}, positions)
+            outputs, updates = prepared(*watched)(arguments, numbers)
             mirrors.update(zip(watched, updates, strict=True))
             return outputs
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import functools
 import logging
 import os
 import resource
@@ -17,15 +18,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ....ir.errors import DeviceError, InvalidGraphError, StateLostError, WholestepError
+from ....ir.errors import (
+    DeviceError,
+    InvalidGraphError,
+    OutOfMemoryError,
+    StateLostError,
+    WholestepError,
+)
 from ....ir.graph import Graph, Role
 from ....ir.options import Options
 from ....ir.program.environment import Run
 from ....ir.program.file_form.graphs import encode_source
-from ....ir.program.file_form.text import MalformedError, decode_plain, expect, label
-from ....ir.types import Array, TensorType, is_float
+from ....ir.program.file_form.text import MalformedError, expect, label
+from ....ir.types import UINT8, Array, TensorType
 from ....ir.value import ancestors
 from ...arrays import aligned_empty, to_array
 from ...artifact.store import LocalStore
@@ -48,8 +53,9 @@ class _Binding(NamedTuple):
 class _Program:
     def __init__(self, graph: Graph, executable: CheckedExecutable) -> None:
         self.graph, self.executable = graph, executable
-        self.arguments = [value.type for value in graph.inputs_of(Role.ARGUMENT)]
-        self.numbers = [float if is_float(x.dtype) else int for x in graph.inputs_of(Role.NUMBER)]
+        self.numbers = messages.number_format(graph)
+        self.takes = [value.type for value in graph.inputs_of(Role.ARGUMENT)]
+        self.takes.append(TensorType(UINT8, (self.numbers.size,)))
         self.binding: _Binding | None = None
 
 
@@ -89,9 +95,7 @@ class Worker:
         graph = messages.decode_graph(*arrays)
         held = sum(value.type.nbytes for value in (*graph.call_inputs(), *graph.outputs)) / 1e6
         if held > limits.max_memory_mb:
-            raise DeviceError(
-                f"the graph's inputs and outputs take {held:.0f} MB, which is over {limits.memory}."
-            )
+            raise OutOfMemoryError(f"the graph's inputs and outputs take {held:.0f} MB")
         device = self._device.using(self._device.backend.configured(Options(**options)))
         executable = Compiler().compile(graph, device)
         self._programs[label(program)] = _Program(graph, executable)
@@ -107,7 +111,7 @@ class Worker:
 
     def _get(self, _: Sequence[Array], get: list[str]) -> Message:
         self._require_tensors(get)
-        return Message({}, [np.asarray(self._store.read(name), order="C") for name in get])
+        return _with_arrays([*map(self._store.read, get)])
 
     def _drop(self, _: Sequence[Array], names: list[str]) -> Message:
         self._forget_tensors(names)
@@ -135,22 +139,19 @@ class Worker:
         self,
         arrays: Sequence[Array],
         program: str,
-        numbers: list[Any],
         state: list[str],
         put: list[str],
         get: list[str],
     ) -> Message:
-        found, arguments = self._program(program), arrays[len(put) :]
-        expect([*map(type_of, arguments)] == found.arguments, "its arguments do not fit the graph")
-        numbers = list(map(decode_plain, numbers))
-        in_range = all(type(x) is not int or -(1 << 63) <= x < 1 << 63 for x in numbers)
-        expect(in_range and [*map(type, numbers)] == found.numbers, "its numbers do not fit")
-        self._put(arrays[: len(put)], put)
+        found, given = self._program(program), arrays[len(put) :]
+        expect([*map(type_of, given)] == found.takes, "its arguments do not fit the graph")
+        if put:
+            self._put(arrays[: len(put)], put)
         run = self._bound(found, state)
         self._require_tensors(get)
         try:
-            outputs = [np.asarray(to_array(x), order="C") for x in run(arguments, numbers)]
-            return Message({}, [*outputs, *self._get((), get).arrays])
+            outputs = run(given[:-1], found.numbers.unpack(given[-1].data))
+            return _with_arrays([*outputs, *map(self._store.read, get)])
         except Exception as error:
             if found.graph.updates:  # Nobody knows how much of the state has been written.
                 raise StateLostError(_cause(error, self._limits).rstrip(".")) from None
@@ -188,9 +189,24 @@ class Worker:
         return Message({"seconds": self._program(program).executable.inner.time_launches()})
 
 
+def _with_arrays(values: Sequence[Any]) -> Message:
+    arrays = list(map(to_array, values))
+    return Message({}, arrays, _head_for(*map(type_of, arrays)))
+
+
+@functools.lru_cache(maxsize=64)
+def _head_for(*types: TensorType) -> bytes:
+    return messages.head_of({}, types)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+
+
 def _cause(error: Exception, limits: Limits) -> str:
-    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
-        return f"the request needs more memory than {limits.memory}."
+    if _is_out_of_memory(error):
+        own = f" ({str(error).rstrip('.')})" if isinstance(error, OutOfMemoryError) else ""
+        return f"the request needs more memory than {limits.memory}{own}."
     if isinstance(error, MalformedError | InvalidGraphError):
         return f"the request is malformed: {str(error)[:500]}."
     if isinstance(error, WholestepError):
@@ -214,8 +230,8 @@ def _confine(server: int, limits: Limits) -> None:
 def main(server: int, device: str, limits: Limits) -> None:
     _confine(server, limits)
     logging.getLogger("wholestep").setLevel(logging.ERROR)  # No status line in the server's log.
-    connection = socket.socket(fileno=sys.stdin.fileno())
-    incoming, worker = connection.makefile("rb"), None
+    connection, worker = socket.socket(fileno=sys.stdin.fileno()), None
+    incoming: Any = sys.stdin.buffer
 
     def fill(room: memoryview) -> None:
         if incoming.readinto(room) < len(room):
@@ -226,11 +242,13 @@ def main(server: int, device: str, limits: Limits) -> None:
         try:
             request = messages.read(fill)
             worker = worker or Worker(Device(device), limits)
-            return worker.answer(request)
+            header, arrays, head = worker.answer(request)
+            return Message(header, arrays, head or messages.head_of(header, ()))
         except ConnectionError:
             raise
         except Exception as error:  # A malformed request can cause any.
-            return Message({"error": _cause(error, limits), "kind": type(error).__name__})
+            kind = OutOfMemoryError if _is_out_of_memory(error) else type(error)
+            return Message({"error": _cause(error, limits), "kind": kind.__name__})
 
     try:
         while True:

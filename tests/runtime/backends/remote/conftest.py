@@ -1,12 +1,10 @@
 import contextlib
-import socket
-import threading
 
 import pytest
 import torch
 
 import wholestep as ws
-from remote_support import TOKEN, serving
+from remote_support import TOKEN, Wire, serving
 from support import batch, trainer
 
 
@@ -48,51 +46,6 @@ def counting():
         return step, total
 
     return make
-
-
-class Wire:
-    """A relay in front of a server, which counts the bytes and can cut the link."""
-
-    def __init__(self, port):
-        self._port, self._listener = port, socket.create_server(("127.0.0.1", 0))
-        self.device = f"remote:127.0.0.1:{self._listener.getsockname()[1]}"
-        self.sent = self.received = 0
-        self.cut_after = None
-        """The value of `received` at which the link breaks, once."""
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def traffic(self, function, *args):
-        """The result, the bytes that went to the server, and those that came back."""
-        sent, received = self.sent, self.received
-        return function(*args), self.sent - sent, self.received - received
-
-    def close(self):
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                client, _ = self._listener.accept()
-                server = socket.create_connection(("127.0.0.1", self._port))
-                for ends in ((client, server, False), (server, client, True)):
-                    threading.Thread(target=self._pass, args=ends, daemon=True).start()
-
-    def _pass(self, source, target, is_reply):
-        with source, contextlib.suppress(OSError):
-            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while data := source.recv(1 << 16):
-                if not is_reply:
-                    self.sent += len(data)
-                elif self.cut_after is not None and self.received + len(data) > self.cut_after:
-                    data, self.cut_after = data[: self.cut_after - self.received], None
-                    target.sendall(data)
-                    break
-                else:
-                    self.received += len(data)
-                target.sendall(data)
-        with contextlib.suppress(OSError):
-            target.shutdown(socket.SHUT_RDWR)
 
 
 @pytest.fixture

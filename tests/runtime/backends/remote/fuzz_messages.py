@@ -23,7 +23,8 @@ from wholestep.ir.graph import Role
 from wholestep.runtime.artifact import file
 from wholestep.runtime.backends.remote import messages
 from wholestep.runtime.backends.remote.endpoint import Address, Endpoint
-from wholestep.runtime.backends.remote.link import Link, LinkError
+from wholestep.runtime.backends.remote.handshake import connect
+from wholestep.runtime.backends.remote.link import LinkError
 from wholestep.runtime.backends.remote.messages import LENGTH, Message
 from wholestep.runtime.call.checked import without_checks
 
@@ -46,10 +47,14 @@ def conversation(graph):
         [np.ones(x.shape, x.dtype) for x in graph.inputs_of(role)] for role in Role
     )
     names = [f"t{position}" for position in range(len(state))]
-    running = {"numbers": [x.item() for x in numbers], "state": names, "put": names, "get": names}
+    packed = messages.number_format(graph).pack(*(x.item() for x in numbers))
+    running = {"state": names, "put": names, "get": names}
     return [
         Message({"do": "compile", "program": "p", "options": {}}, messages.encode_graph(graph)),
-        Message({"do": "run", "program": "p", **running}, [*state, *arguments]),
+        Message(
+            {"do": "run", "program": "p", **running},
+            [*state, *arguments, np.frombuffer(packed, np.uint8)],
+        ),
         Message({"do": "put", "put": names}, state),
         Message({"do": "get", "get": names}),
         Message({"do": "describe", "program": "p"}),
@@ -64,7 +69,7 @@ class Client:
 
     def send(self, data):
         """The outcome of one message."""
-        self._link = link = self._link or Link(self._endpoint)
+        self._link = link = self._link or connect(self._endpoint)
         try:
             for start in range(0, len(data) or 1, messages.PIECE_BYTES):
                 link.send(data[start : start + messages.PIECE_BYTES])
@@ -99,7 +104,7 @@ def damaged_connection(server, rng):
 
 def one_round(kind, client, requests, rng):
     if kind == "graph":
-        header, (text, constants) = requests[0]
+        header, (text, constants), _ = requests[0]
         text = np.frombuffer(damaged_json(text.tobytes(), rng), np.uint8)
         outcome = client.send(whole(Message(header | {"program": "other"}, [text, constants])))
         if outcome == "answered":

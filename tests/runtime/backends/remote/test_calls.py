@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 import wholestep as ws
-from remote_support import serving
+from remote_support import PATIENCE, TOKEN, serving
 from support import assert_close, assert_matches_eager, assert_same_state, batch, state_of, trainer
 from wholestep.ir.types import DTYPES
 
@@ -23,6 +24,15 @@ LITTLE = 20_000
 def cpu_server():
     with serving(device="cpu") as started:
         yield started
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_session(server):
+    """A compiled function that lives on keeps the session open, so that tests share its worker."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WHOLESTEP_TOKEN", TOKEN)
+        compiled = ws.compile(ws.trace(torch.neg, torch.ones(1)), device=server.device)
+    yield compiled
 
 
 def test_training_matches_eager_through_edits_and_a_failed_check(cpu_server):
@@ -198,6 +208,22 @@ def test_a_loaded_program_has_one_state_for_all_sizes(server, tmp_path):
         x, y = batch(size)
         assert_close(program(x, y), eager.step(x, y))
     assert_close(program.state_dict(), eager.model.state_dict())
+
+
+def test_threads_call_loaded_programs_side_by_side(server, training_file):
+    x, y = batch()
+    waiting = ws.load(training_file, device=server.device)
+    worker = server.newest_worker()
+    other, eager = ws.load(training_file, device=server.device), trainer()
+    expected = [eager.step(x, y) for _ in range(4)]
+    with ThreadPoolExecutor(5) as pool:
+        worker.suspend()
+        try:
+            held = pool.submit(waiting, x, y)
+            losses = list(pool.map(other, [x] * 4, [y] * 4, timeout=PATIENCE))
+        finally:
+            worker.resume()
+    assert_close((held.result(), sorted(losses)), (expected[0], sorted(expected)))
 
 
 def test_neither_side_of_a_loaded_program_needs_torch(cpu_server, training_file):

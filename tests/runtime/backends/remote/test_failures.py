@@ -16,7 +16,7 @@ import torch
 import wholestep as ws
 from remote_support import eventually, has_ended, serving
 from support import assert_close, assert_same_state, batch, state_of, trainer
-from wholestep.errors import DeviceError, StateLostError
+from wholestep.errors import DeviceError, OutOfMemoryError, StateLostError
 from wholestep.ir.types import INT64, TensorType
 from wholestep.runtime.backends.remote.endpoint import Address, Endpoint
 from wholestep.runtime.backends.remote.session import shared_session
@@ -83,24 +83,31 @@ def test_a_loaded_program_says_that_its_state_is_lost(counting_file, tmp_path):
         assert path.read_bytes() == b"earlier"
 
 
-def test_silence_ends_a_call_and_a_long_call_is_not_silence(counting, monkeypatch):
-    monkeypatch.setenv("WHOLESTEP_REMOTE_TIMEOUT", "2")
+def test_a_long_call_is_not_silence_and_ends_at_the_limit_alone(counting, monkeypatch):
+    monkeypatch.setenv("WHOLESTEP_REMOTE_TIMEOUT", "1.5")
     function, total = counting()
-    with serving("--max-seconds", 4, device="ndarray") as server:
+    with serving("--max-seconds", 3, device="ndarray") as server:
         other = ws.compile(torch.neg, device=f"remote:localhost:{server.port}")
         step = ws.compile(function, device=server.device)
         assert (other(ONE), step(ONE)) == (-1, 1)
         worker = server.newest_worker()
-        with pytest.raises(DeviceError, match="longer than the limit of 4 s"):
+        with pytest.raises(DeviceError, match="longer than the limit of 3 s"):
             step(ENDLESS)
         assert has_ended(worker)
         assert (other(ONE), server.log().count("connected")) == (-1, 2)
-        assert step(ONE) == 2
-        server.process.send_signal(signal.SIGSTOP)
-        with pytest.raises(DeviceError, match="no sign of life for 2 s"):
-            step(ONE)
-        server.process.send_signal(signal.SIGCONT)
-        assert (total.item(), step(ONE)) == (2, 3)
+        assert (total.item(), step(ONE)) == (1, 2)
+
+
+def test_a_link_that_falls_silent_ends_the_call(wire, counting, monkeypatch):
+    monkeypatch.setenv("WHOLESTEP_REMOTE_TIMEOUT", "1.5")
+    function, total = counting()
+    step = ws.compile(function, device=wire.device)
+    assert step(ONE) == 1
+    wire.is_silent = True
+    with pytest.raises(DeviceError, match=r"no sign of life for 1\.5 s"):
+        step(ONE)
+    wire.is_silent = False
+    assert (total.item(), step(ONE)) == (1, 2)
 
 
 @pytest.mark.parametrize("share", [0, 0.99])
@@ -138,10 +145,10 @@ def test_graphs_past_a_limit_are_refused_and_the_session_goes_on(server):
     sessions, table = server.log().count("connected"), torch.randn(300_000).tolist()
     for function, limit in [
         (lambda x: x * torch.tensor(table), "max-graph-mb"),
-        (lambda x: x.expand(10**9) + 1, "inputs and outputs take 8000 MB.*max-memory-mb"),
+        (lambda x: x.expand(10**9) + 1, "max-memory-mb.*inputs and outputs take 8000 MB"),
         (lambda x: (x + torch.arange(10**9)).sum(), "needs more memory.*max-memory-mb"),
     ]:
-        with pytest.raises(DeviceError, match=limit):
+        with pytest.raises(OutOfMemoryError if "memory" in limit else DeviceError, match=limit):
             ws.compile(function, device=server.device)(ONE)
         assert small(ONE) == -1
     assert server.log().count("connected") == sessions

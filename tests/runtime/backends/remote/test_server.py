@@ -77,18 +77,18 @@ def test_it_takes_only_a_verified_graph_and_tensors_that_fit_it(server):
         return [np.frombuffer(json.dumps(data).encode(), np.uint8), constants]
 
     session.request(compiling, [text, constants])
-    running = {"do": "run", "program": "0", "numbers": [], "state": ["w"], "put": ["w"], "get": []}
-    fits, short = X.numpy(), X.numpy()[:2]
+    running = {"do": "run", "program": "0", "state": ["w"], "put": ["w"], "get": []}
+    fits, short, none = X.numpy(), X.numpy()[:2], np.zeros(0, np.uint8)
     for header, arrays, problem in [
         (compiling, with_op("foreign"), "no file may hold"),
         (compiling, with_op("host_call"), "no file may hold"),
         (compiling, with_op("lt"), "is declared as"),
         (compiling, [np.frombuffer(pickle.dumps(X), np.uint8), constants], "Decode"),
         (compiling | {"code": "native"}, [text, constants], "unexpected keyword"),
-        (running | {"put": []}, [fits], "no such tensor"),
-        (running, [fits, short], "arguments do not fit"),
-        (running, [short, fits], "state does not fit"),
-        (running | {"numbers": [1]}, [fits, fits], "numbers do not fit"),
+        (running | {"put": []}, [fits, none], "no such tensor"),
+        (running, [fits, short, none], "arguments do not fit"),
+        (running, [short, fits, none], "state does not fit"),
+        (running, [fits, fits, np.zeros(8, np.uint8)], "arguments do not fit"),
     ]:
         with pytest.raises(DeviceError, match=problem):
             session.request(header, arrays)
