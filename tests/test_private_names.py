@@ -14,6 +14,7 @@ STANDARD_LIBRARY = {"_replace", "_make", "_fields", "_asdict", "_getframe", "_at
 STRINGS = {"_foreach_", "_aa", "_linear_cross_entropy_batch_chunked", "_GLOBAL", "_NAME"}
 STRINGS |= {f"_upsample_{mode}2d_aa" for mode in ("bilinear", "bicubic", "lanczos")}
 STRINGS |= {"_wholestep_padding", "_wholestep_call"}
+STRINGS |= {"_timespec64_get"}  # The documented name of a function of Windows' C library.
 
 
 def private_names(source):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import starmap
 from operator import call
 from typing import TYPE_CHECKING
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ....ir.graph import Graph, Role
-from ....ir.types import Array, Order, Shape
+from ....ir.types import Array, Order
 from ....lowering.cpu.emit.scheduler import Call
 from ....lowering.fusion.kernels import Plan
 from ...arrays import as_array, overlapping, state_array, state_tensor, torch_dtype
@@ -20,10 +20,10 @@ from ...backend import ArrayCall, BoundExecutable, Executable, Launch
 from ...cores import default_threads
 from .code import Code, plan_of, to_bytes
 from .host_calls import FrameWithHostCalls, HostStep
+from .internals import allocator
 from .loaded import Frame, Loaded
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
 GENERATED = b"wholestep kernels\n"
@@ -131,7 +131,7 @@ class _Bound(BoundExecutable):
                 tensor = twin
             dense.append(tensor)
         self._frame = executable.frame([x.data_ptr() for x in dense], dense)
-        self._outputs = [_allocator(x.shape, torch_dtype(x.dtype)) for x in graph.outputs]
+        self._outputs = [allocator(x.shape, torch_dtype(x.dtype)) for x in graph.outputs]
         self._threads = torch.get_num_threads
 
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
@@ -157,11 +157,3 @@ class _Bound(BoundExecutable):
         for tensor, order, twin, is_written in self._staged:
             if is_written:
                 np.copyto(state_array(tensor, order), as_array(twin))
-
-
-def _allocator(shape: Shape, dtype: torch.dtype) -> Callable[[], Tensor]:
-    import torch
-
-    if not shape:  # For a scalar, `empty_like` parses fewer arguments and takes half the time.
-        return functools.partial(torch.empty_like, torch.empty((), dtype=dtype, device="cpu"))
-    return functools.partial(torch.empty, shape, dtype=dtype, device=torch.device("cpu"))
