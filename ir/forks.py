@@ -23,3 +23,12 @@ def is_forked() -> bool:
         after_name = Path("/proc/self/stat").read_bytes().rpartition(b")")[2]
         return bool(int(after_name.split()[6]) & _FORKED_WITHOUT_EXEC)
     return False
+
+
+def thread_names() -> list[str]:
+    """Those that Linux has for this process's threads, native ones included."""
+    names = []
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # The thread has just ended.
+            names.append(path.read_text(errors="replace").strip())
+    return names

@@ -86,6 +86,8 @@ def deliver_held() -> None:
     block = _own_block()
     while block is not None:
         block.deliver()
+        if block._error is not None:
+            raise block._error
         block = block._outer
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..ir.errors import OutOfMemoryError
 from ..ir.ops.strided import Geometry
 from ..ir.types import DTYPES, Array, DType, Order, Shape, TensorType
 
@@ -59,6 +60,13 @@ def aligned_empty(type: TensorType) -> Array:
     """An uninitialized array that XLA can use in place. It silently copies unaligned memory."""
     raw = np.empty(type.nbytes + ALIGNMENT, np.uint8)
     return np.ndarray(type.shape, type.dtype, raw, offset=-raw.ctypes.data % ALIGNMENT)
+
+
+def out_of_memory(nbytes: int) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f"cannot allocate {nbytes:,} bytes ({nbytes / 2**30:,.1f} GiB) for this program's "
+        "temporaries. Use a smaller batch, checkpoint activations, or make fewer calls at once."
+    )
 
 
 def bytes_of(array: Array) -> memoryview:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
-from ...ir.errors import ArtifactError, InvalidGraphError, WholestepError
+from ...ir.errors import ArtifactError, InvalidGraphError, OutOfMemoryError, WholestepError
 from ...ir.program.file_form import manifest
 from ...ir.program.file_form.contents import Contents
 from ...ir.program.file_form.text import (
@@ -58,6 +58,8 @@ def faults_reported(doing: str, remedy: str = "") -> Iterator[None]:
         yield
     except OSError as error:
         raise ArtifactError(f"{doing}: {error.strerror or error}.") from error
+    except OutOfMemoryError as error:
+        raise ArtifactError(f"{doing}: {error}") from error
     except MemoryError as error:
         raise ArtifactError(f"{doing}: there is not enough memory for it.") from error
     except NewerError as error:

@@ -16,10 +16,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ....ir.errors import OutOfMemoryError
 from ....ir.forks import is_forked, on_fork
 from ....ir.types import round_up
 from ....lowering.cpu.emit.scheduler import Board
+from ...arrays import out_of_memory
 from ...cores import loaded_openmp, unpinned
 
 PAGE = 4096
@@ -38,11 +38,7 @@ class Block:
         try:
             self.pages = mmap.mmap(-1, _BOARD_BYTES + nbytes, access=mmap.ACCESS_COPY)
         except (OSError, OverflowError) as error:
-            raise OutOfMemoryError(
-                f"cannot allocate {nbytes:,} bytes ({nbytes / 2**30:,.1f} GiB) of scratch memory "
-                f"for this program's temporaries: {error}. Use a smaller batch, checkpoint "
-                "activations, or make fewer calls at once."
-            ) from None
+            raise out_of_memory(nbytes) from error
         if nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
             with contextlib.suppress(OSError):
                 self.pages.madvise(mmap.MADV_HUGEPAGE)

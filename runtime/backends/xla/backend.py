@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
 
 from ....ir.graph import Graph
 from ....lowering.xla import prepare
+from ....lowering.xla.work_limit import has_loops, with_work_limit
 from ...backend import Backend, Executable
 from ...devices import not_enabled
 from .accelerator import AcceleratorExecutable
 from .host import HostExecutable, host_code_version
+from .stoppable import STOPPABLE, Stoppable
 
 
 class XlaBackend(Backend):
@@ -22,16 +25,25 @@ class XlaBackend(Backend):
             self.tensor_devices = ("cpu", "cuda")
 
     def compile(self, graph: Graph) -> Executable:
+        if self._accelerator is not None:
+            return AcceleratorExecutable(prepare(graph, self._name), self._accelerator)
+        ready = self._for_host(graph)
+        is_limited = len(ready.inputs) > len(graph.inputs)
+        return Stoppable(HostExecutable(ready)) if is_limited else HostExecutable(ready)
+
+    def _for_host(self, graph: Graph) -> Graph:
         graph = prepare(graph, self._name)
-        if self._accelerator is None:
-            return HostExecutable(graph)
-        return AcceleratorExecutable(graph, self._accelerator)
+        return with_work_limit(graph) if has_loops(graph) else graph
 
     def code_version(self) -> str | None:
         return host_code_version() if self._accelerator is None else None
 
     def deserialize(self, graph: Graph, code: bytes) -> Executable:
-        return HostExecutable.deserialize(graph, code)
+        prepared = functools.partial(self._for_host, graph)
+        if code[: len(STOPPABLE)] != STOPPABLE:
+            return HostExecutable.deserialize(graph, code, prepared)
+        limited = with_work_limit(graph)
+        return Stoppable(HostExecutable.deserialize(limited, code[len(STOPPABLE) :], prepared))
 
 
 def create(name: str) -> Backend:

@@ -17,10 +17,12 @@ from ....ir.graph import Graph, Role
 from ....ir.types import Array, TensorType
 from ....ir.value import Value
 from ....lowering.xla.packing import PackedGraph
-from ...arrays import ALIGNMENT, aligned_empty, array_at, bytes_of
+from ...arrays import ALIGNMENT, aligned_empty, array_at, bytes_of, out_of_memory
 from . import internals
 from .resident import Resident, resident_under
+from .scratch import has_room
 
+_LARGE_BLOCK = 4 << 20
 _array_of = attrgetter("array")
 
 
@@ -47,12 +49,15 @@ class Buffers:
         packed: PackedGraph,
         compiled: Any,
         scratch: AbstractContextManager[None],
+        scratch_bytes: int,
         state: Mapping[Value, Array],
         shared: Collection[Value],
     ) -> None:
         """The `shared` inputs share their memory with another, so XLA must not write there."""
         self._compiled, self._sharding = compiled, internals.sharding_on(internals.host_device())
         self._scratch = scratch
+        allocated = [scratch_bytes, *(x.type.nbytes for x in packed.graph.outputs)]
+        self._large_blocks = [size for size in allocated if size >= _LARGE_BLOCK]
         self._before, self._after = _Copies(), _Copies()
         self._lost = False
 
@@ -113,6 +118,7 @@ class Buffers:
         return handle
 
     def run_on_arrays(self, arguments: Sequence[Array], numbers: Sequence[float]) -> list[Array]:
+        internals.require_threads()
         large = []
         for array, view in zip(arguments, self.argument_views, strict=True):
             if view is None:
@@ -132,6 +138,9 @@ class Buffers:
         self._before.run()
         collections.deque(map(setitem, self._number_views, repeat(()), numbers), maxlen=0)
         with self._scratch:
+            # XLA allocates only once it has been given the state, which it drops if that fails.
+            if self._large_blocks and not has_room(self._large_blocks):
+                raise out_of_memory(sum(self._large_blocks))
             results = self._execute(large)
         self._after.run()
         return results

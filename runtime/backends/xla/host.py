@@ -16,14 +16,13 @@ import functools
 import importlib.metadata
 import json
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ....ir import ops
 from ....ir.graph import Graph, Role
 from ....ir.types import Array, Order, TensorType
 from ....ir.value import Value
-from ....lowering.xla import prepare
 from ....lowering.xla.packing import PackedGraph
 from ...arrays import (
     ALIGNMENT,
@@ -57,10 +56,11 @@ def host_code_version() -> str:
 
 
 class HostExecutable(Executable):
-    _unprepared: Graph | None = None
+    _prepared: Callable[[], Graph] | None = None
     """Set if the code was stored, since `graph` is then only an outline."""
 
     def __init__(self, graph: Graph, code: bytes | None = None) -> None:
+        internals.require_threads()
         self.graph, self.packed = graph, PackedGraph(graph)
         device, packed = internals.host_device(), self.packed.graph
         self.sharding = internals.sharding_on(device)
@@ -74,9 +74,11 @@ class HostExecutable(Executable):
         self.scratch = scratch_for(temporaries) or contextlib.nullcontext()
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
+        internals.require_threads()
         return _Bound(self, state, orders)
 
     def move_arrays(self, state: list[Array]) -> None:
+        internals.require_threads()
         written = set(self.packed.resident)
         for position, value in enumerate(self.graph.inputs_of(Role.STATE)):
             if value in written and resident_under(state[position]) is None:
@@ -87,15 +89,16 @@ class HostExecutable(Executable):
         return self.buffers(dict(zip(values, state, strict=True))).run_on_arrays
 
     def buffers(self, state: dict[Value, Array], shared: Collection[Value] = ()) -> Buffers:
-        return Buffers(self.graph, self.packed, self.compiled, self.scratch, state, shared)
+        internals.require_threads()
+        scratch = self.scratch, self.scratch_bytes or 0
+        return Buffers(self.graph, self.packed, self.compiled, *scratch, state, shared)
 
     def listing(self) -> str:
         return self.compiled.as_text() or ""
 
     @functools.cached_property
     def launches(self) -> Sequence[Launch]:  # type: ignore[override]
-        stored = self._unprepared
-        packed = self.packed if stored is None else PackedGraph(prepare(stored, "xla:cpu"))
+        packed = self.packed if self._prepared is None else PackedGraph(self._prepared())
         return kernels.launches_in(self.listing(), packed.graph)
 
     def time_launches(self) -> list[float] | None:
@@ -109,7 +112,7 @@ class HostExecutable(Executable):
         return header.encode() + b"\n" + internals.serialized(self.compiled)
 
     @staticmethod
-    def deserialize(graph: Graph, code: bytes) -> HostExecutable:
+    def deserialize(graph: Graph, code: bytes, prepared: Callable[[], Graph]) -> HostExecutable:
         """Skips the passes: packing needs only an outline that reads and writes the same inputs."""
         header, _, executable = code.partition(b"\n")
         version, written = json.loads(header)
@@ -121,7 +124,7 @@ class HostExecutable(Executable):
             updates[value] = value if is_read else ops.full_like(value, 0)
         outputs = [ops.full_like(value, 0) for value in graph.outputs]
         restored = HostExecutable(Graph(graph.inputs, outputs, updates), executable)
-        restored._unprepared = graph
+        restored._prepared = prepared
         return restored
 
 
@@ -152,6 +155,7 @@ class _Bound(BoundExecutable):
         return any(map(is_unaliased, self._waiting))
 
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+        internals.require_threads()
         large = []
         for position, tensor in enumerate(arguments):
             view, address = self._arguments[position]

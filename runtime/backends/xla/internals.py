@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 from jaxlib import xla_client
 
+from ....ir.errors import DeviceError
+from ....ir.forks import is_forked, on_fork, thread_names
 from ....ir.types import Array, TensorType
+from ...cores import unpinned
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,8 +25,37 @@ def host_device() -> Any:
 
     It runs a program on the calling thread. Handing it to another costs more than a small step.
     """
-    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    with unpinned():
+        client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
     return client.devices()[0]
+
+
+def _was_forked_from_jax() -> bool:
+    """Whether the user's own JAX ran in a parent. XLA's compiler threads serve all its clients."""
+    from jax._src import xla_bridge
+
+    # Not `backends_are_initialized`, whose lock a thread of the parent may have held.
+    if not (xla_bridge._backends and is_forked()):
+        return False
+    return not any("XLA" in name for name in thread_names())
+
+
+def _after_fork() -> None:
+    global _has_lost_threads
+    _has_lost_threads |= host_device.cache_info().currsize > 0 or _was_forked_from_jax()
+
+
+_has_lost_threads = _was_forked_from_jax()
+on_fork(after_in_child=_after_fork)
+
+
+def require_threads() -> None:
+    if _has_lost_threads:
+        raise DeviceError(
+            "this program needs XLA, whose threads stayed behind when this process was forked, so "
+            "it would wait for ever. Start workers with 'spawn', as in "
+            "DataLoader(..., multiprocessing_context='spawn'), or compile with device='tch'."
+        )
 
 
 def sharding_on(device: Any) -> Any:

@@ -14,6 +14,7 @@ import functools
 import platform
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 _LARGEST_HEAP_BLOCK = 32 << 20
@@ -89,6 +90,22 @@ def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
+def has_room(sizes: Sequence[int]) -> bool:
+    """Whether the allocator would give blocks of these sizes together."""
+    malloc, free = _raw_allocator()
+    blocks = [malloc(size) for size in sizes]
+    for block in blocks:
+        free(block)
+    return all(blocks)
+
+
+@functools.cache
+def _raw_allocator() -> tuple[Any, Any]:
+    pointer, api = ctypes.c_void_p, ctypes.pythonapi
+    malloc = ctypes.PYFUNCTYPE(pointer, ctypes.c_size_t)(("PyMem_RawMalloc", api))
+    return malloc, ctypes.PYFUNCTYPE(None, pointer)(("PyMem_RawFree", api))
+
+
 _held: weakref.WeakSet[Scratch] = weakref.WeakSet()
 
 
@@ -97,7 +114,7 @@ def scratch_for(nbytes: int) -> Scratch | None:
     if nbytes < _LARGEST_HEAP_BLOCK or not _is_main_thread() or platform.libc_ver()[0] != "glibc":
         return None
     scratch = next((held for held in _held if held.nbytes >= nbytes), None)
-    if scratch is None:
+    if scratch is None and has_room([nbytes]):
         scratch = Scratch(nbytes)
         _held.add(scratch)
     return scratch

@@ -1,0 +1,147 @@
+"""A signal's handler sees the state wholly before or wholly after a step, and can end any loop."""
+
+import os
+import signal
+import sys
+import threading
+
+import pytest
+import torch
+
+import wholestep as ws
+from support import assert_close, assert_same_state, batch, trainer
+from wholestep.ir.interrupts import Uninterrupted
+from wholestep.runtime.backends.cpu.loaded import Frame
+from wholestep.runtime.backends.xla import stoppable
+
+pytestmark = pytest.mark.skipif(
+    threading.current_thread() is not threading.main_thread(), reason="signals"
+)
+
+
+@pytest.fixture
+def handle():
+    before = {}
+
+    def handle(number, handler):
+        before.setdefault(number, signal.signal(number, handler))
+
+    yield handle
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+def leave(number, frame):
+    sys.exit(number)
+
+
+@pytest.mark.parametrize("warm_calls", [0, 2])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGALRM", "SIGUSR1", "SIGRTMAX"])
+def test_a_handler_that_raises_finds_the_step_whole(handle, monkeypatch, name, warm_calls):
+    eager, ours, (x, y) = trainer(), trainer(), batch()
+    step, number, run = ws.compile(ours.step, "cpu"), getattr(signal, name), Frame.call
+    for _ in range(warm_calls):
+        step(x, y), eager.step(x, y)
+    eager.step(x, y)
+    handle(number, handler := lambda *given: (assert_same_state(ours, eager), leave(*given)))
+    monkeypatch.setattr(Frame, "call", lambda *given: (run(*given), signal.raise_signal(number)))
+    with pytest.raises(SystemExit):
+        step(x, y)
+    assert_same_state(ours, eager)
+    assert signal.getsignal(number) is handler
+
+
+def test_each_held_handler_runs_once_even_if_another_raises(handle):
+    seen = []
+    handle(signal.SIGUSR1, leave), handle(signal.SIGUSR2, lambda number, _: seen.append(number))
+    with pytest.raises(SystemExit), Uninterrupted():
+        with Uninterrupted():
+            for number in signal.SIGUSR1, signal.SIGUSR2, signal.SIGUSR2:
+                signal.raise_signal(number)
+        seen.append("the end of the block")
+    assert seen == ["the end of the block", signal.SIGUSR2]
+
+
+def test_a_handler_that_the_block_sets_stays(handle):
+    handle(signal.SIGUSR1, leave)
+    with Uninterrupted():
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    assert signal.getsignal(signal.SIGUSR1) is signal.SIG_IGN
+
+
+def halved(x):
+    """It never ends for a NaN."""
+    return torch.while_loop(lambda x: x.sum() != 0, lambda x: (x / 2,), (x,))[0]
+
+
+def nested(x):
+    def body(i, y):
+        return i + 1, torch.cond(i > 0, lambda: halved(y), lambda: y + 1)
+
+    return torch.while_loop(lambda i, y: i < 3, body, (torch.tensor(0), x))[1]
+
+
+def soon(number):
+    threading.Timer(0.3, os.kill, (os.getpid(), number)).start()
+
+
+@pytest.mark.parametrize("device", ["cpu", "xla:cpu", "ndarray", "tch"])
+@pytest.mark.parametrize("loop", [halved, nested])
+def test_ctrl_c_ends_an_endless_loop_and_nothing_changes(device, loop):
+    small, large = torch.zeros(3), torch.zeros(4096)
+
+    def step(x):
+        small.add_(1), large.add_(1)
+        return loop(x) + 1
+
+    compiled = ws.compile(step, device)
+    for calls in 1, 2:
+        assert compiled(torch.ones(3)).tolist() == [1] * 3
+        with pytest.raises(KeyboardInterrupt):
+            soon(signal.SIGINT)
+            compiled(torch.tensor([1, 2, torch.nan]))
+        assert small.unique().tolist() == large.unique().tolist() == [calls]
+
+
+def test_a_loop_between_kernels_and_in_stored_code_can_be_ended(handle, tmp_path):
+    weight = torch.eye(256)
+    graph = ws.trace(lambda x: halved((x @ weight)[0, :2]) + 1, torch.ones(256, 256))
+    ws.save(graph, tmp_path / "f.wstep", targets=["cpu", "xla:cpu"])
+    handle(signal.SIGTERM, leave)
+    for device in "cpu", "xla:cpu":
+        program = ws.load(tmp_path / "f.wstep", device)
+        with pytest.raises(SystemExit):
+            soon(signal.SIGTERM)
+            program(torch.full((256, 256), torch.nan))
+        assert program(torch.ones(256, 256)).tolist() == [1, 1]
+        assert ws.explain(program).compilations == 0 < ws.explain(program).launches
+
+
+@pytest.mark.parametrize("raises_at_the_end", [False, True])
+def test_a_long_loop_updates_the_state_once(handle, monkeypatch, raises_at_the_end):
+    """Handlers that return do not disturb it, and one that raises too late leaves it whole."""
+    state, calls = {"total": torch.zeros(4096)}, torch.zeros(())
+
+    def step(n):
+        count = torch.while_loop(lambda i: i < n, lambda i: (i + 1,), (torch.tensor(0),))[0]
+        calls.add_(1)
+        state["total"] = state["total"] + count
+
+    compiled, seen = ws.compile(step, "xla:cpu"), []
+    handle(signal.SIGUSR1, leave if raises_at_the_end else lambda *_: seen.append(1))
+    wait = stoppable.futures.wait
+
+    def wait_and_signal(running, seconds):
+        monkeypatch.undo()
+        wait(running, None if raises_at_the_end else 0)
+        signal.raise_signal(signal.SIGUSR1)
+        return wait([], 0)
+
+    monkeypatch.setattr(stoppable.futures, "wait", wait_and_signal)
+    try:
+        compiled(torch.tensor(1_000_000))
+    except SystemExit:
+        seen.append(1)
+    compiled(torch.tensor(5))
+    assert_close((state["total"], calls), (torch.full((4096,), 1_000_005.0), torch.tensor(2.0)))
+    assert seen == [1]
