@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import threading
 import types
 import warnings
 from abc import ABC, abstractmethod
@@ -24,9 +22,9 @@ from .global_batch import call_on_global_batch
 from .ir.errors import CaptureError, GuardError, WholestepWarning
 from .ir.program.guards import MismatchError
 from .ir.program.origins import Leaf
-from .ir.temporary import temporarily
 from .pieces import routing
 from .pieces.call import Pieces
+from .pieces.catalogue import share_variants
 from .pieces.modes import require_plain_modes, transform_error
 from .pieces.running import as_piece, call_whole, enclosing
 from .runtime.call.lock import compiling
@@ -37,18 +35,6 @@ from .splits import NeedsEager, NotWhole, Split
 from .whole import Whole
 
 routing.install()
-
-
-class _Thread(threading.local):
-    runs_originals = False
-
-
-_thread = _Thread()
-
-
-def running_originals(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
-    """Meanwhile, on this thread, a compiled function or module runs its original eagerly."""
-    return temporarily(_thread, "runs_originals", enabled)
 
 
 class Compiled(ABC):
@@ -64,7 +50,7 @@ class Compiled(ABC):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active.recorder is not None:
             return self._call_during_capture(args, kwargs)
-        if _thread.runs_originals and isinstance(self, CompiledFunction):
+        if enclosing.runs_originals and isinstance(self, CompiledFunction):
             return self.captured_function()(*args, **kwargs)
         if self.settings.shard is None:
             return self._call(args, kwargs)
@@ -113,9 +99,9 @@ class CompiledFunction(Compiled):
         """One that starts with these variants, if they are for that device, and adds none here."""
         copy = CompiledFunction(self._function, replace(self.settings, device=device))
         if device in (self.settings.device, self.whole.device):
-            copy.whole.device = self.whole.device
-            copy.variants.callers = list(self.variants.callers)
-            copy.variants.templates = self.variants.templates
+            share_variants(self.whole, copy.whole)
+        if device == self.settings.device:
+            copy.pieces.catalogue.start_from(self.pieces.catalogue)
         return copy
 
     def _call_during_capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..capture.context import active
 from ..capture.tracking.trackers import current_trackers
 from ..whole import Whole
 from .piece import Piece
@@ -39,13 +40,20 @@ class Catalogue:
         """The call in which each module of a class was first met."""
         self._sightings = WeakIdKeyDictionary()
 
+    def start_from(self, other: Catalogue) -> None:
+        """Takes over its variants, and adds none to it."""
+        for key, piece in other.pieces.items():
+            copy = self._add(key, piece.original, piece.owner, piece.whole.name)
+            share_variants(piece.whole, copy.whole)
+        self.called_directly |= other.called_directly
+
     def for_forward(self, module: nn.Module, forward: Function) -> Piece | None:
         """None for a module that may well be gone after this call."""
         key = forward if type(forward) is types.MethodType else id(forward)
         if (piece := self.pieces.get(key)) is None:
             if self._may_be_fleeting(module, forward):
                 return None
-            piece = self._add(key, forward, forward, module, type(module).__name__)
+            piece = self._add(key, forward, module, type(module).__name__)
         piece.last_call = self.calls
         return piece
 
@@ -55,21 +63,19 @@ class Catalogue:
             if self._may_be_fleeting(optimizer, bound):
                 return None
             recorded = types.MethodType(_recorded(step), optimizer)
-            piece = self._add(key, bound, recorded, optimizer, f"{type(optimizer).__name__}.step")
+            piece = self._add(key, recorded, optimizer, f"{type(optimizer).__name__}.step")
         piece.last_call = self.calls
         return piece
 
-    def _add(
-        self, key: Hashable, original: Function, recorded: Function, owner: object, name: str
-    ) -> Piece:
+    def _add(self, key: Hashable, function: Function, owner: object, name: str) -> Piece:
         # A piece keeps its module alive, so those that the program has replaced have to go.
         for old, idle in list(self.pieces.items()):
             if self.calls - idle.last_call > _IDLE_CALLS:
                 self.pieces.pop(old, None)
                 self.called_directly.pop(id(idle.owner), None)
         self._arrivals[type(owner)].append(self.calls)
-        whole = Whole(recorded, name, self._settings, self._compiler, is_piece=True)
-        return self.pieces.setdefault(key, Piece(original, whole, owner))
+        whole = Whole(function, name, self._settings, self._compiler, is_piece=True)
+        return self.pieces.setdefault(key, Piece(whole, owner))
 
     def _may_be_fleeting(self, owner: object, function: Function) -> bool:
         """If the function keeps making new ones of this class, each has to show that it lasts."""
@@ -103,8 +109,16 @@ class Catalogue:
                 self.called_directly[key] = RoutedForward(running[key])
 
 
+def share_variants(source: Whole, copy: Whole) -> None:
+    copy.device = source.device
+    copy.variants.callers = list(source.variants.callers)
+    copy.variants.templates = source.variants.templates
+
+
 def _recorded(step: Function) -> Function:
     def recorded_step(optimizer: Optimizer) -> Any:
+        if active.recorder is None:
+            return step(optimizer)
         return current_trackers().optimizers.step_without_hooks(optimizer, step)
 
     return recorded_step

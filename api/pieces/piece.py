@@ -14,14 +14,14 @@ from ..splits import NeedsEager, NotWhole, Split
 from ..whole import Whole
 from .race import Race
 from .record import Record
-from .routing import Args, Function, Kwargs, eagerly
+from .routing import Args, Kwargs, eagerly
 from .running import as_piece, call_whole
 
 
 class Piece:
-    def __init__(self, original: Function, whole: Whole, owner: object) -> None:
-        """`whole` has the effect of `original`. `owner` is the module or the optimizer."""
-        self.original, self.whole, self.owner = original, whole, owner
+    def __init__(self, whole: Whole, owner: object) -> None:
+        """`owner` is the module or the optimizer."""
+        self.original, self.whole, self.owner = whole.function, whole, owner
         self.last_call = 0
         """The number of the latest call of the compiled function that ran it."""
         self._races: dict[Hashable, Race] = {}

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ..capture.work import counter
 from ..compilation import Compilation
+from ..ir.temporary import temporarily
 from ..whole import Whole
 from .modes import require_plain_modes
 from .record import Record
@@ -17,14 +19,24 @@ from .routing import Args, Kwargs, eagerly
 class _Enclosing(threading.local):
     record: Record | None = None
     """That of the innermost call in pieces."""
+    runs_originals = False
+    inspect: Callable[[Whole, Args, Kwargs], None] | None = None
+    """Is shown each piece just before it runs."""
 
 
 enclosing = _Enclosing()
 
 
+def running_originals() -> AbstractContextManager[None]:
+    """Meanwhile, on this thread, a compiled function or module runs its original eagerly."""
+    return temporarily(enclosing, "runs_originals", True)
+
+
 def call_whole(whole: Whole, args: Args, kwargs: Kwargs) -> Any:
     """The result of one graph. Or raises NotWhole, having changed nothing."""
     require_plain_modes(whole.settings)
+    if enclosing.inspect is not None:
+        enclosing.inspect(whole, args, kwargs)
     return whole.call(args, kwargs)
 
 

@@ -1,4 +1,4 @@
-"""Given a step that went wrong, finds the cause: fixed Python state, a pass, or one op."""
+"""Given a step that went wrong, finds the cause: stale Python state, a pass, or one op."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from torch import Tensor
 
 from ..capture.binding.trees import Flattened
 from ..capture.internals import Op
-from ..compiled import CompiledFunction
 from ..ir.errors import CaptureError, UnsupportedOpError
 from ..ir.fingerprint import attr_key
 from ..ir.graph import Graph, Role
@@ -24,12 +23,14 @@ from ..ir.patterns import under_broadcast
 from ..ir.source import Source
 from ..ir.types import Order
 from ..ir.value import Value
+from ..pieces.draws import HostCopies, run_alone
 from ..runtime.arrays import number_tensor, state_tensor
 from ..runtime.backend import Backend, BoundExecutable, Executable
 from ..runtime.devices import Device
+from ..whole import Whole
 from . import reproducer
 from .compare import BLUR_SHARES, Values, mismatches
-from .eager_modes import EachOp, HostCopies, blur, computed_by, run_alone
+from .eager_modes import EachOp, blur, computed_by
 from .shrink import Case, Shrinker, reference_for
 from .snapshot import Snapshot
 from .trial import Outcome, Trial
@@ -53,7 +54,7 @@ class Failure(NamedTuple):
 
 def diagnose(failure: Failure) -> Diagnosis:
     return (
-        _fixed_python_state(failure)
+        _stale_python_state(failure)
         or _faulty_back_end(failure)
         or _faulty_capture_rule(failure)
         or Diagnosis(
@@ -63,10 +64,10 @@ def diagnose(failure: Failure) -> Diagnosis:
     )
 
 
-def _fixed_python_state(failure: Failure) -> Diagnosis | None:
+def _stale_python_state(failure: Failure) -> Diagnosis | None:
     """Blames Python state if a fresh capture agrees with eager, or if two eager runs differ."""
     trial, before, step, expected, _, old = failure
-    fresh = CompiledFunction(trial.function, trial.settings)
+    fresh = Whole(trial.function, "the step", trial.settings)
     if trial.mismatches(before, step, expected, trial.compiled(fresh, before, step)):
         if not mismatches(expected.values, trial.eager(before, step).values):
             return None
@@ -101,7 +102,7 @@ def _faulty_back_end(failure: Failure) -> Diagnosis | None:
     recording_device.backend = backend = _RecordingBackend(device.backend)
     with as_recorded():
         settings = replace(trial.settings, device=recording_device)
-        compiled = CompiledFunction(trial.function, settings)
+        compiled = Whole(trial.function, "the step", settings)
         trial.compiled(compiled, failure.before, failure.step)
     for case, place in backend.cases:
         if (fault := Shrinker(device, place).fault_in(case)) is None:

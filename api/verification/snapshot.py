@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 from ..capture import internals
 from ..capture.binding.optimizers import entries
 from ..capture.binding.slots import contents
-from ..capture.tracking.objects import ATOMS, ObjectWatcher, Table, stored_items
 from ..ir.program.origins import MISSING
+from .reachable import ATOMS, GENERATORS, Reachable, Table, items_of
 
 
 class SavedTensor:
@@ -76,21 +76,18 @@ class Snapshot:
         roots: Mapping[str, Any],
         earlier: Snapshot | None = None,
     ) -> None:
-        watcher = self._watcher = ObjectWatcher(lambda _: None)
-        watcher.watch_function(function)
-        for label, root in roots.items():
-            watcher.watch(root, label)
-        self.labels = watcher.labels
-        reached = list(watcher.seen.values())
+        found = Reachable(function, roots.items())
+        self.labels, reached = found.labels, list(found.objects.values())
         optimizers = [x for x in reached if isinstance(x, Optimizer)]
-        self._tables = [*watcher.tables, *(x for y in optimizers for x in _optimizer_tables(y))]
-        self._arrays = [(x, x.copy()) for x in watcher.arrays if x.flags.writeable]
+        self._tables = [*found.tables, *(x for y in optimizers for x in _optimizer_tables(y))]
+        arrays = (x for x in reached if isinstance(x, np.ndarray) and x.flags.writeable)
+        self._arrays = [(x, x.copy()) for x in arrays]
         generators = [torch.default_generator, random, np.random]
-        generators += [x for x, _ in watcher.generators]
-        generators += [x for x in reached if isinstance(x, torch.Generator)]
+        generators += [x for x in reached if isinstance(x, GENERATORS)]
         self._rewinders = list(map(_rewinder, generators))
 
-        named = [*self._in_tables(), *self._in_optimizers(optimizers), *roots.items()]
+        held = ((x.label_of(key), value) for x in found.tables for key, value in x.before.items())
+        named = [*held, *self._in_optimizers(optimizers), *roots.items()]
         self.values = _by_unique_name(x for name, value in named for x in _leaves(name, value))
         """The tensors, arrays and plain values, by names that another snapshot also uses."""
         self._saved: dict[int, SavedTensor] = {}
@@ -100,15 +97,6 @@ class Snapshot:
                 before = earlier._saved.get(id(tensor)) if earlier else None
                 saved = self._saved[id(tensor)] = SavedTensor(tensor, before)
                 pending.append(saved.grad)
-
-    def _in_tables(self) -> Iterator[tuple[str, Any]]:
-        for table in self._watcher.tables:
-            # The counters that a library keeps for itself are no part of the step's effect.
-            may_be_foreign = table.holder is not None and table.module is None
-            is_users = not may_be_foreign or self._watcher.is_users_own(table)
-            for key, value in table.before.items():
-                if is_users or not isinstance(value, ATOMS):
-                    yield table.slot(key).label, value
 
     def _in_optimizers(self, optimizers: Sequence[Optimizer]) -> Iterator[tuple[str, Any]]:
         for optimizer in optimizers:
@@ -139,9 +127,7 @@ class Snapshot:
 
     def restore(self) -> None:
         for table in self._tables:
-            if table.holder is None and isinstance(table.container, dict) and any(table.changes()):
-                table.container.clear()  # Or else a key that was taken out would come back last.
-            table.undo(list(table.changes()))
+            table.restore()
         for saved in self._saved.values():
             saved.restore()
         for array, copy in self._arrays:
@@ -165,7 +151,7 @@ class Snapshot:
 def _optimizer_tables(optimizer: Optimizer) -> list[Table]:
     held = [vars(optimizer), optimizer.param_groups, optimizer.state]
     held += [*optimizer.param_groups, *optimizer.state.values()]
-    return [Table(x, "", contents(x)) for x in held if isinstance(x, dict | list)]
+    return [Table(x, contents(x)) for x in held if isinstance(x, dict | list)]
 
 
 def _rewinder(generator: Any) -> Callable[[], None]:
@@ -183,7 +169,7 @@ def _rewinder(generator: Any) -> Callable[[], None]:
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, tuple):
-        for index, item in enumerate(stored_items(value)):
+        for index, item in enumerate(items_of(value)):
             yield from _leaves(f"{name}[{index}]", item)
     elif value is not MISSING and (isinstance(value, (*ATOMS, np.ndarray)) or _has_contents(value)):
         yield name, value

@@ -13,10 +13,13 @@ from torch import Tensor
 from ..capture.binding.optimizers import optimizer_guards
 from ..capture.binding.trees import split
 from ..capture.function import capture_call
-from ..compiled import CompiledFunction, running_originals
+from ..ir.errors import CaptureError, UnsupportedOpError
 from ..ir.program.origins import Fixed, Seed
+from ..pieces.draws import GraphDraws
+from ..pieces.running import running_originals
+from ..whole import Whole
 from .compare import BLUR_SHARES, Mismatch, Values, mismatches
-from .eager_modes import GraphDraws, OtherRounding, blur
+from .eager_modes import OtherRounding, blur
 from .snapshot import Snapshot
 
 
@@ -29,29 +32,33 @@ class Outcome(NamedTuple):
 class Trial:
     """A function and its arguments. Making one changes nothing."""
 
-    def __init__(
-        self, compiled: CompiledFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        self.function, self.settings = compiled.captured_function(), compiled.settings
+    def __init__(self, whole: Whole, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.function, self.settings = whole.function, whole.settings
         self._args, self._kwargs = args, kwargs
         self._roots = {f"argument {key!r}": x for key, x in (*enumerate(args), *kwargs.items())}
         start = self.snapshot()
         try:
-            captured = capture_call(self.function, args, kwargs, self.settings.options.max_nodes)
+            reached = self._reached_by_capture()
         finally:
             start.restore()
-        program = captured.program
-        self._draws = any(isinstance(number, Seed) for number in program.numbers)
-        # Capture also finds what no reference of the user's leads to, as in a library's globals.
-        reached: dict[str, Any]
-        reached = {x.name: x.origin.tensor for x in program.tensors if isinstance(x.origin, Fixed)}
-        optimizers = [guard.optimizer for guard in optimizer_guards(program)]
-        reached |= {f"optimizer {index}": x for index, x in enumerate(optimizers)}
         self._roots |= {name: x for name, x in reached.items() if id(x) not in start.labels}
+        self._draws = False
         self._differentiable: list[str] | None = None
         """The results to differentiate. The first, compiled call decides: it detaches a loss that
         the step has already called `backward()` on, and eager does not."""
         self.start = self.snapshot(start)
+
+    def _reached_by_capture(self) -> dict[str, Any]:
+        """Capture also finds what none of the user's references leads to, as in a library."""
+        limit = self.settings.options.max_nodes
+        try:
+            program = capture_call(self.function, self._args, self._kwargs, limit).program
+        except (CaptureError, UnsupportedOpError):
+            return {}
+        reached: dict[str, Any]
+        reached = {x.name: x.origin.tensor for x in program.tensors if isinstance(x.origin, Fixed)}
+        optimizers = [guard.optimizer for guard in optimizer_guards(program)]
+        return reached | {f"optimizer {index}": x for index, x in enumerate(optimizers)}
 
     def snapshot(self, earlier: Snapshot | None = None) -> Snapshot:
         return Snapshot(self.function, self._roots, earlier)
@@ -87,9 +94,15 @@ class Trial:
         found = torch.autograd.grad(results, inputs, weights, retain_graph=True, allow_unused=True)
         return {f"the gradient of {names[id(x)]}": y for x, y in zip(inputs, found, strict=True)}
 
-    def compiled(self, compiled: Callable[..., Any], before: Snapshot, step: int) -> Outcome:
+    def as_one_graph(self, whole: Whole, before: Snapshot, step: int) -> Outcome:
+        """Raises NotWhole if it cannot be."""
+        outcome = self.call(lambda *args, **kwargs: whole.call(args, kwargs), before, step)
+        self._draws |= any(isinstance(x, Seed) for x in whole.variants.callers[0].program.numbers)
+        return outcome
+
+    def compiled(self, whole: Whole, before: Snapshot, step: int) -> Outcome:
         before.restore()
-        return self.call(compiled, before, step)
+        return self.as_one_graph(whole, before, step)
 
     def eager(self, before: Snapshot, step: int) -> Outcome:
         before.restore()

@@ -1,3 +1,4 @@
+import contextvars
 import itertools
 import random
 import runpy
@@ -11,19 +12,21 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from pieces_support import expects_pieces, split
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import wholestep as ws
 from support import assert_close, batch, state_of, trainer
 from wholestep.capture.rules import table
-from wholestep.compiled import running_originals
 from wholestep.ir import ops
 from wholestep.ir.passes.pipeline import CLEAN_UP
+from wholestep.ir.program.effects import Store
 from wholestep.lowering.cpu.emit.functions import VECTOR_FUNCTIONS
 from wholestep.lowering.triton.scalars import LIBDEVICE
 from wholestep.lowering.xla import products
 from wholestep.lowering.xla.primitives import LOWERINGS
+from wholestep.pieces.running import running_originals
 from wholestep.runtime.backends.torch.kernels import KERNELS
 
 
@@ -232,3 +235,67 @@ def test_compiled_code_in_the_step_runs_eagerly_only_on_the_verifying_thread():
         assert inner(torch.ones(1)) == pool.submit(inner, torch.ones(1)).result() == 2
         assert type(inner).__call__ is call
     assert inner(torch.ones(1)) == 2 and runs == [threading.current_thread()]
+
+
+def in_pieces(twin, batches):
+    def step():
+        x, y = next(batches)
+        split(x)
+        return twin.step(x + random.random() * torch.rand(()), y)
+
+    return step
+
+
+@expects_pieces
+def test_each_piece_is_compared_and_the_python_around_them_runs_once_a_step():
+    twin = trainer(make_model=lambda: nn.Sequential(Net(), nn.Dropout()))
+    batches = iter([batch() for _ in range(20)])
+    step = ws.compile(in_pieces(twin, batches), "ndarray")
+    step()
+    before, captures = state_of(twin), ws.explain(step).captures
+    report = ws.verify(step, steps=2)
+    assert report.ok and report.pieces == 2 and "values of 2 pieces" in str(report), report
+    assert_close(state_of(twin), before, rtol=0, atol=0)
+    assert ws.explain(step).captures == captures
+
+
+def test_a_fault_in_a_piece_is_named(monkeypatch):
+    monkeypatch.setitem(KERNELS, "tanh", lambda x: x.tanh() * 1.01)
+    step = in_pieces(trainer(make_model=Net), iter(batch, None))
+    report = ws.verify(step, device="tch")
+    assert not report.ok and report.mismatches[0].startswith("in Net, result")
+    assert "the IR op tanh" in report.cause and reproduces(report)
+
+
+def test_a_function_with_nothing_compiled_says_so():
+    report = ws.verify(split, torch.ones(2), device="ndarray")
+    assert report.pieces == 0 and "nothing ran compiled" in str(report)
+
+
+class Remembers(nn.Module):
+    def forward(self, x):
+        self.mode = "seen"
+        return x + 1
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_a_python_write_that_a_call_misses_is_found(monkeypatch, is_whole):
+    monkeypatch.setattr(Store, "apply", lambda *_: None)
+    module = Remembers()
+    function = module if is_whole else lambda x: (split(x), module(x))[1]
+    report = ws.verify(function, torch.ones(2), device="ndarray")
+    assert not report.ok and "mode: None, where 'seen' is expected" in report.mismatches[0]
+
+
+def test_state_in_thread_locals_context_variables_and_classes_is_put_back():
+    local, variable = threading.local(), contextvars.ContextVar("variable")
+    local.count = Remembers.count = 0
+    variable.set(0)
+
+    def step(x):
+        split(x)
+        local.count, Remembers.count = local.count + 1, Remembers.count + 1
+        variable.set(variable.get() + 1)
+
+    assert ws.verify(step, torch.ones(2), device="ndarray").ok
+    assert (local.count, Remembers.count, variable.get()) == (0, 0, 0)
