@@ -1,10 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
+UV ?= uv
+VERSIONS ?= build/versions
+NEWEST_PYTHON ?= >=3.12
+OLDEST_PYTHON ?= 3.11
 
 .PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding bench-startup
 .PHONY: bench-revision strain conformance fuzz fuzz-files fuzz-sizes test-long test-browser
 .PHONY: test-remote fuzz-remote bench-remote
-.PHONY: gpu-check gpu-plan gpu-compile test-triton
+.PHONY: gpu-check gpu-plan gpu-compile test-triton test-newest test-oldest
 
 # pip compiles nothing below, so Python has to keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -102,6 +106,19 @@ test-long: .venv/.dev
 test-remote: .venv/.dev
 	WHOLESTEP_TEST_DEVICES=remote $(BIN)/python tests/remote_support.py $(BIN)/python -m pytest -q -k remote
 	$(BIN)/python tests/remote_support.py $(BIN)/python tests/fuzz/run.py --devices remote --count 300
+
+# The tests with the newest release of every dependency, in an environment of their own. Needs uv.
+test-newest:
+	$(UV) venv --allow-existing --python '$(NEWEST_PYTHON)' $(VERSIONS)/newest
+	$(UV) pip install --python $(VERSIONS)/newest --upgrade --editable '.[dev]'
+	$(VERSIONS)/newest/bin/python -m pytest -q $(ARGS)
+
+# The same with each lower bound in pyproject.toml as the exact release.
+test-oldest:
+	$(UV) venv --allow-existing --python '$(OLDEST_PYTHON)' $(VERSIONS)/oldest
+	grep -oE '[a-z_-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(VERSIONS)/oldest.txt
+	$(UV) pip install --python $(VERSIONS)/oldest --constraints $(VERSIONS)/oldest.txt --editable '.[dev]'
+	$(VERSIONS)/oldest/bin/python -m pytest -q $(ARGS)
 
 # The page that ws.explain saves, in a real browser. Needs chromium on PATH.
 test-browser: .venv/.dev
