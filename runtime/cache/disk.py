@@ -23,6 +23,7 @@ logger = logging.getLogger("wholestep")
 
 FOLDER_VARIABLE = "WHOLESTEP_CACHE_DIR"
 SIZE_VARIABLE = "WHOLESTEP_CACHE_MB"
+_USER_CACHES = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}
 _DEFAULT_MEGABYTES = 1000
 _MAX_ENTRIES = 2000  # Bounded, since each write lists the whole folder.
 _DIGEST_BYTES = 32
@@ -39,7 +40,7 @@ class Entry(NamedTuple):
 def _default_folder() -> Path:
     base = os.environ.get("XDG_CACHE_HOME", "")
     if not os.path.isabs(base):
-        base = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
+        base = os.path.expanduser(_USER_CACHES.get(sys.platform, "~/.cache"))
     return Path(base, "wholestep")
 
 
@@ -60,13 +61,15 @@ def _digest(key: str, code: bytes) -> bytes:
 
 def _is_trusted(status: os.stat_result) -> bool:
     """An entry is run, so it must not be one that another user could have written."""
+    if sys.platform == "win32":  # It reports no owner, and keeps a user's folders private.
+        return stat.S_ISREG(status.st_mode)
     is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     return stat.S_ISREG(status.st_mode) and status.st_uid in (0, os.getuid()) and not is_shared
 
 
 def _open_without_waiting(path: str, flags: int) -> int:
     """A pipe in an entry's place would make a reader wait for ever."""
-    return os.open(path, flags | os.O_NONBLOCK)
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
 
 
 class DiskCache:

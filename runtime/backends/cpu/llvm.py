@@ -43,7 +43,10 @@ INSTRUCTION_SETS = {
 def _features() -> llvm.targets.FeatureMap:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.get_host_cpu_features()
+    try:
+        return llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM may not list them on ARM, where the processor's name implies them.
+        return llvm.targets.FeatureMap()
 
 
 def _host_architecture() -> str:

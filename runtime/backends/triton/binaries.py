@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import os
 import tempfile
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ import triton
 from ....ir.errors import DeviceError
 from ....lowering.triton.code import Code
 from ....lowering.triton.target import Target
+from ...cores import shared_cores
 from . import internals
 
 Stored = Mapping[str, Mapping[str, str]]
@@ -63,7 +63,7 @@ def build(codes: Iterable[Code], target: Target, stored: Stored | None = None) -
         files = (stored or {}).get(code.digest)
         return _compile(code, source, target) if files is None else _restore(code, source, files)
 
-    threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
+    threads = min(shared_cores(), _MAX_THREADS)
     with internals.language_lock:
         sources = list(map(internals.kernel_source, distinct.values()))
         pool = ThreadPoolExecutor(threads)
