@@ -5,22 +5,26 @@ from __future__ import annotations
 import io
 import math
 import os
+import re
 import zipfile
 from collections.abc import Mapping
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from ..ir.errors import ArtifactError
-from ..ir.program.file_form.text import expect
-from ..ir.types import BFLOAT16, Array, TensorType
-from ..runtime.artifact import weights
+from ..ir.program.file_form.graphs import require_valid_elements
+from ..ir.program.file_form.text import MalformedError, expect
+from ..ir.types import BFLOAT16, COMPLEX128, DTYPES, Array, short_name
 from ..runtime.artifact.container import MAGIC, replacing
 from ..runtime.artifact.file import opened
+from ..runtime.devices import is_installed
 
 MAX_ARRAYS = 10_000
 MAX_UNPACKED_BYTES = 4 << 30
 _MAX_HEADER_BYTES = 1 << 16
+_SAFETENSORS_START = re.compile(rb".{4}\0{4}[{\s]", re.DOTALL)
+_SAFETENSORS_DTYPES = {short_name(dtype).upper(): dtype for dtype in DTYPES.values()}
 
 
 def read_arrays(path: str) -> dict[str, Array]:
@@ -29,18 +33,39 @@ def read_arrays(path: str) -> dict[str, Array]:
     with opened(path, remedy) as file:
         start, size = file.read(9), os.fstat(file.fileno()).st_size
         file.seek(0)
+        # This comes first, since its header's length can spell "PK", as a zip archive starts.
+        if _SAFETENSORS_START.fullmatch(start):
+            return _read_safetensors(path, file)
         if start.startswith(np.lib.format.MAGIC_PREFIX):
             return {"": _read_npy(file, size)}
-        if start.startswith(b"PK"):
-            expect(zipfile.is_zipfile(file), "it is truncated")
-            return _read_npz(file)
         if start.startswith(MAGIC):
             raise ArtifactError(f"{path} is a program. Name it first, and then its inputs.")
-        expect(start[8:] == b"{", "it is empty" if not start else "it holds no arrays")
-        stream = _FileStream(file, size)
-        return {
-            name: weights.read_tensor(stream, x) for name, x in weights.read_types(stream).items()
-        }
+        expect(start.startswith(b"PK"), "it is empty" if not start else "it holds no arrays")
+        expect(zipfile.is_zipfile(file), "it is truncated")
+        return _read_npz(file)
+
+
+def _safetensors(path: str) -> Any:
+    if not is_installed("safetensors"):
+        raise ArtifactError(f"{path} needs a package: pip install safetensors. Or use .npz files.")
+    import safetensors.numpy
+
+    return safetensors
+
+
+def _read_safetensors(path: str, file: IO[bytes]) -> dict[str, Array]:
+    """Not `safetensors.numpy.load`, which has no bfloat16."""
+    safetensors, arrays = _safetensors(path), {}
+    try:
+        tensors = safetensors.deserialize(file.read())
+    except safetensors.SafetensorError as error:
+        raise MalformedError(f"it is truncated or damaged ({str(error)!r:.200})") from None
+    for name, tensor in sorted(tensors, key=lambda pair: pair[0]):
+        dtype = _SAFETENSORS_DTYPES.get(tensor["dtype"])
+        expect(dtype is not None, f"no program takes {tensor['dtype']}, the type of {name!r:.80}")
+        arrays[name] = np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"])
+        require_valid_elements(arrays[name])
+    return arrays
 
 
 def _read_npy(file: IO[bytes], size: int) -> Array:
@@ -74,36 +99,30 @@ def _read_npz(file: IO[bytes]) -> dict[str, Array]:
     return arrays
 
 
-class _FileStream:
-    def __init__(self, file: IO[bytes], size: int) -> None:
-        self._file, self.remaining = file, size
-
-    def read(self, size: int) -> bytes:
-        expect(size <= self.remaining, "it is truncated")
-        self.remaining -= size
-        return self._file.read(size)
-
-    def read_into(self, memory: memoryview) -> None:
-        expect(self._file.readinto(memory) == len(memory), "it is truncated")  # type: ignore[attr-defined]
-
-
 def write_arrays(path: str, arrays: Mapping[str, Array]) -> None:
     """Writes the format that the suffix names. NumPy's formats get bfloat16 as float32."""
-    if path.endswith(".npy") and len(arrays) != 1:
+    is_npy, is_npz = path.lower().endswith(".npy"), path.lower().endswith(".npz")
+    if is_npy and len(arrays) != 1:
         raise ArtifactError(
             f"a .npy file holds one array, and the program gives {len(arrays)}: "
             f"{', '.join(arrays)}. Name a .npz or a .safetensors file."
         )
     wide = {name: x.astype("f") if x.dtype == BFLOAT16 else x for name, x in arrays.items()}
     with replacing(path) as file:
-        if path.endswith(".npy"):
+        if is_npy:
             np.lib.format.write_array(file, next(iter(wide.values())), allow_pickle=False)
-        elif path.endswith(".npz"):
+        elif is_npz:
             # Not `savez`, to which an array called "file" would be an option.
             with zipfile.ZipFile(file, "w") as archive:
                 for name, array in wide.items():
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         np.lib.format.write_array(member, array, allow_pickle=False)
         else:
-            types = {name: TensorType(x.dtype, x.shape) for name, x in arrays.items()}
-            file.writelines(weights.serialized(types, arrays.__getitem__)[1])
+            dense = {name: _for_safetensors(array) for name, array in arrays.items()}
+            file.write(_safetensors(path).numpy.save(dense))
+
+
+def _for_safetensors(array: Array) -> Array:
+    """The format has no complex128, which becomes float64 with a last axis of 2."""
+    array = np.asarray(array, order="C")
+    return array[..., None].view(np.float64) if array.dtype == COMPLEX128 else array

@@ -58,7 +58,7 @@ def _named_axis(text: str) -> tuple[int | str, int, str]:
 
 
 def _output_path(text: str) -> str:
-    if not text.endswith((".npy", ".npz", ".safetensors")):
+    if not text.lower().endswith((".npy", ".npz", ".safetensors")):
         raise argparse.ArgumentTypeError(f"{text!r} does not end in .npy, .npz or .safetensors")
     return text
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import re
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ _REPORT_FIELDS = (
 def compile(arguments: argparse.Namespace) -> None:
     path, targets = arguments.output or _default_output(arguments.source), arguments.target
     require_writable(path)
-    if arguments.source.endswith(".wstep"):
+    if arguments.source.lower().endswith(".wstep"):
         program, is_training = _saved(arguments), False
         targets = targets or [program_device(None)]
     else:
@@ -42,10 +43,10 @@ def compile(arguments: argparse.Namespace) -> None:
 
 
 def _default_output(source: str) -> str:
-    if source.endswith(".wstep"):
+    if source.lower().endswith(".wstep"):
         return source
     name = Path(source.rpartition(":")[0] or source).resolve().name
-    return f"{name.removesuffix('.pt2').removesuffix('.py')}.wstep"
+    return re.sub(r"(?i)\.(pt2|py)$", "", name) + ".wstep"
 
 
 def _dynamic(arguments: argparse.Namespace, example: Example) -> dict[Any, dict[int, str]] | None:
@@ -128,7 +129,7 @@ def explain(arguments: argparse.Namespace) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> Report:
-    if arguments.source.endswith(".wstep"):
+    if arguments.source.lower().endswith(".wstep"):
         _refuse_new_options(arguments)
         with stage(f"loading {arguments.source}"):
             return ws.explain(ws.load(arguments.source, arguments.device))
@@ -140,7 +141,7 @@ def _report(arguments: argparse.Namespace) -> Report:
 
 
 def verify(arguments: argparse.Namespace) -> int:
-    if arguments.source.endswith(".wstep"):
+    if arguments.source.lower().endswith(".wstep"):
         raise WholestepError(
             f"{arguments.source} has no eager side to compare with. Give what it was compiled from."
         )

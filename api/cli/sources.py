@@ -32,7 +32,7 @@ class Example(NamedTuple):
 
 
 def is_pretrained(source: str) -> bool:
-    return not source.endswith(".pt2") and (":" not in source or os.path.exists(source))
+    return not source.lower().endswith(".pt2") and (":" not in source or os.path.exists(source))
 
 
 def load_source(arguments: argparse.Namespace) -> Example:
@@ -42,7 +42,7 @@ def load_source(arguments: argparse.Namespace) -> Example:
             raise WholestepError("capturing needs PyTorch. Install it with: pip install torch")
         if is_pretrained(name):
             example = _pretrained_model(name, given)
-        elif name.endswith(".pt2"):
+        elif name.lower().endswith(".pt2"):
             example = _exported_program(name)
         else:
             example = _python_callable(name, given)

@@ -1,7 +1,7 @@
 """Tensors in the safetensors format, one at a time.
 
-The `safetensors` package reads and writes only whole files, and for NumPy lacks bfloat16. Here the
-format is one section of a file, and a tensor goes straight into the memory that it stays in.
+The `safetensors` package reads and writes only whole files. Here the format is one section of a
+file, and a tensor goes straight into the memory that it stays in.
 """
 
 from __future__ import annotations
