@@ -130,6 +130,7 @@ def test_a_malformed_name_is_unknown(name):
 )
 def test_a_known_name_that_nothing_provides_is_not_enabled(monkeypatch, name):
     monkeypatch.setattr("os.path.exists", lambda path: False)  # No GPU's driver.
+    monkeypatch.delenv("WHOLESTEP_REMOTE", raising=False)
     monkeypatch.setenv("BURN_DEVICE", name)
     with not_enabled(name):
         ws.compile(torch.neg)

@@ -42,7 +42,7 @@ class RemoteBackend(Backend):
         for node in ops.foreign_nodes(graph.nodes):
             raise UnsupportedOpError(
                 f"{node.attrs['target']} has no lowering, and a server calls no PyTorch kernel or "
-                "custom op for a client. Write it with other ops, or leave it outside the step.",
+                "custom op for a client. Write it with other ops, or use device='flex' here.",
                 node.source,
             )
         executable = RemoteExecutable(graph, self._options, self._session)

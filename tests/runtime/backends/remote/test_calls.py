@@ -1,5 +1,6 @@
 """The contract on `remote`, and what travels to keep it. `make test-remote` has all the rest."""
 
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -51,6 +52,24 @@ def test_training_matches_eager_through_edits_and_a_failed_check(cpu_server):
     assert_close(state_of(ours), before)
     report = ws.explain(step)
     assert (report.device, report.captures, report.compilations) == (cpu_server.device, 1, 1)
+
+
+@pytest.mark.skipif(os.environ.get("WHOLESTEP_TEST_DEVICES") != "remote", reason="slow")
+@pytest.mark.parametrize("name", ["xla:cpu", "tch", "flex", "triton:interpret"])
+def test_a_server_on_another_device_trains_live_and_loaded(name, training_file):
+    ours, eager, twin = trainer(), trainer(), trainer()
+    with serving(device=name) as server:
+        step, program = ws.compile(ours.step, server.device), ws.load(training_file, server.device)
+        for size in (8, 8, 5, 8):
+            x, y = batch(size)
+            assert_close(step(x, y), eager.step(x, y))
+            for model in (ours.model, eager.model):
+                model[0].weight.data.mul_(0.9)
+            x, y = batch()
+            assert_close(program(x, y), twin.step(x, y))
+        assert_same_state(ours, eager)
+        assert_close(program.state_dict(), twin.model.state_dict())
+        assert f"runs this graph on '{name}'" in str(ws.explain(step))
 
 
 def test_the_report_has_the_servers_kernels_at_the_clients_lines(cpu_server, tmp_path):
