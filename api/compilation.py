@@ -14,12 +14,15 @@ from .capture.binding.trees import Flattened
 from .capture.dynamic.graph import DynamicGraph
 from .capture.frames import user_source
 from .differentiable import with_backward
-from .ir.errors import DeviceError
+from .ir.errors import DeviceError, GuardError
 from .ir.graph import Graph
 from .ir.options import Options
 from .ir.passes.check_finite import check_finite
 from .ir.passes.direct_convolutions import direct_convolutions
+from .ir.program.guards import MismatchError
+from .ir.program.sized import SizedProgram
 from .runtime.cache.compiler import Compiler
+from .runtime.cache.ranges import Compile, RangeCompiler
 from .runtime.call.caller import Caller
 from .runtime.call.checked import CheckedExecutable
 from .runtime.call.variants import Variants
@@ -42,6 +45,7 @@ class Compilation:
         self.name, self.settings, self.device = name, settings, settings.device
         self.compiler = compiler or Compiler()
         self.variants = Variants[DynamicGraph](MAX_SHAPES_KEPT if is_dynamic else MAX_CAPTURES_KEPT)
+        self._ranges = RangeCompiler()
         self.captures = 0
         self.causes: list[str] = []
         self.flatten = Flattener().flatten
@@ -49,11 +53,19 @@ class Compilation:
     def compiled(self, captured: CapturedGraph, any_strides: bool) -> Caller:
         self.device = _device_for(captured, self.settings)
         # It holds no reference to `self`, since a backward pass may be compiled long after.
-        compile = functools.partial(_compile, self.compiler, self.device, self.settings.options)
-        link = None
+        compile: Compile = functools.partial(
+            _compile, self.compiler, self.device, self.settings.options
+        )
+        program, link = captured.program, None
+        if isinstance(program, SizedProgram):
+            obstacle = "check_nan looks at every element" * self.settings.options.check_nan
+            compile = self._ranges.for_sizes(program, self.device.backend, compile, obstacle)
         if isinstance(captured, DifferentiableGraph):
             captured, link = with_backward(captured, self.settings.autodiff, compile)
-        executable = compile(captured.ir)
+        try:
+            executable = compile(captured.ir)
+        except GuardError as error:  # The graph is not valid at these sizes.
+            raise MismatchError(str(error).removesuffix(".")) from None
         return Caller(
             captured.program, executable, LiveObjects(captured, executable, any_strides, link)
         )

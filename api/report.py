@@ -7,7 +7,7 @@ import sys
 import types
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .explanation import page, text
 from .explanation.profile import Profile
@@ -100,11 +100,8 @@ def _with_pieces(report: Report, pieces: Pieces) -> Report:
 
 def _profiles(caller: Caller, device: Device | None, piece: str = "") -> list[Profile]:
     """That of the graph, and then that of the backward pass that was compiled last."""
-    executables: list[Any] = [caller.executable]
+    executables = [caller.executable]
     if (link := getattr(caller.environment, "link", None)) is not None:
-        executables += [x.executable for x in link.programs.compiled.values()][-1:]
+        executables += [x.executable.checked for x in link.programs.compiled.values()][-1:]
     assert device is not None
-    return [
-        Profile(x.graph, x.inner, device, piece, is_backward=index > 0)
-        for index, x in enumerate(executables)
-    ]
+    return [Profile(x, device, piece, is_backward=index > 0) for index, x in enumerate(executables)]

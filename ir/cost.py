@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Sequence
 
 from . import traits
 from .graph import Graph
 from .patterns import inner_graphs, under_views
 from .registry import OPS
+from .sizes import example_of
 from .value import Value
+
+_totals: weakref.WeakKeyDictionary[Graph, int] = weakref.WeakKeyDictionary()
 
 
 def is_alias(node: Value) -> bool:
@@ -23,15 +27,22 @@ def _is_free(node: Value) -> bool:
 
 def flops(node: Value) -> int:
     """A multiply-add counts as two, and any other op as one for each element that it handles."""
-    if _is_free(node) or node.op in traits.MOVEMENT:
+    if _is_free(node) or node.op in traits.MOVEMENT or node.op in ("strided_read", "strided_write"):
         return 0
     if count := OPS[node.op].flops:
         return count(node.type, *[x.type for x in node.operands], **node.attrs)
     if node.op in traits.ELEMENTWISE:
         return node.size
     if inner := inner_graphs(node).values():
-        return max(sum(map(flops, graph.nodes)) for graph in inner)  # One branch, or one trip.
-    return max(x.size for x in (node, *node.operands))
+        return max(map(total_flops, inner), key=example_of)  # One branch, or one trip.
+    return max((x.size for x in (node, *node.operands)), key=example_of)
+
+
+def total_flops(graph: Graph) -> int:
+    """With named dimensions, it is a size."""
+    if graph not in _totals:
+        _totals[graph] = sum(map(flops, graph.nodes))
+    return _totals[graph]
 
 
 def result_bytes(node: Value) -> int:

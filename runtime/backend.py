@@ -59,6 +59,8 @@ class Executable(ABC):
     scratch_bytes: int | None = None
     """The memory that a call takes for its temporaries."""
     device_count: int = 1
+    timed_sizes: Sequence[float] = ()
+    """The last numbers for `time_launches`, if the graph takes sizes at run time."""
 
     @abstractmethod
     def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
@@ -114,10 +116,16 @@ class Backend(ABC):
     """The types of torch device whose tensors it can reach."""
     is_thread_safe = False
     """Whether different bindings, even of one executable, may run at once and while it compiles."""
+    takes_sizes = False
+    """Whether it compiles the padded graphs of `lowering/ranges`, which serve a range of sizes."""
 
     @abstractmethod
     def compile(self, graph: Graph) -> Executable:
         """`graph` has no checks: the runtime has turned them into ordinary values."""
+
+    def claims(self, node: Value) -> bool:
+        """Whether a padded attention node gets a kernel of its own."""
+        return False
 
     def remark(self, graph: Graph) -> str:
         """Anything about how it runs `graph` that a user would not expect. For reports."""

@@ -3,16 +3,39 @@
 import numpy as np
 import torch
 
-from kernel_support import MACHINES, Program
-from wholestep.ir.graph import Role
+from kernel_support import MACHINES, Program, assert_agree, whole_numbers
+from wholestep.ir import ops
+from wholestep.ir.graph import Graph, Input, Role
 from wholestep.ir.interpreter import run_graph
+from wholestep.ir.passes import bind_dims
 from wholestep.ir.passes.checks import ALL_PASSED, gate_on_checks
-from wholestep.ir.types import TensorType
+from wholestep.ir.sizes import named_dim
+from wholestep.ir.types import FLOAT32, TensorType
 from wholestep.lowering.cpu.passes.attention import is_claimed
 from wholestep.lowering.ranges.ops import output_shapes
 from wholestep.lowering.ranges.padding import pad_graph
 from wholestep.runtime.arrays import new_tensor, to_array
 from wholestep.runtime.devices import Device
+
+B, N, M = named_dim("b", 3), named_dim("n", 13), named_dim("m", 17)
+
+
+def graph_of(function, *shapes):
+    inputs = [ops.placeholder(FLOAT32, shape) for shape in shapes]
+    entries = [Input(x, Role.ARGUMENT, f"x{number}") for number, x in enumerate(inputs)]
+    return Graph(entries, list(function(*inputs)))
+
+
+def attention_graph(causal, keys, bias):
+    """Attention with grouped keys, and its gradient."""
+
+    def both(grad, *operands):
+        output, log_total = ops.attention(*operands, causal=causal, scale=0.1)
+        grads = ops.attention_grad(grad, output, log_total, *operands, causal=causal, scale=0.1)
+        return output, *grads
+
+    shapes = (B, 4, N, 8), (B, 4, N, 12), (B, 2, keys, 12), (B, 2, keys, 8), *[bias] * bool(bias)
+    return graph_of(both, *shapes)
 
 
 class RangeProgram:
@@ -26,7 +49,7 @@ class RangeProgram:
         if device == "cpu":
             self.program = Program(self.graph, machine)
         elif device != "ndarray":
-            self._executable = Device(device).backend.compile(self.graph)
+            self.executable = Device(device).backend.compile(self.graph)
 
     def run(self, sizes, *data, at_end=True):
         """The outputs, then the updates, from an array for each input of the original graph."""
@@ -48,11 +71,24 @@ class RangeProgram:
             results[: len(shapes)] = map(np.resize, results, shapes)
         else:
             arguments, state = ([*map(new_tensor, by_role[x])] for x in (Role.ARGUMENT, Role.STATE))
-            outputs = self._executable.bind(state, [None] * len(state)).run(arguments, numbers)
+            outputs = self.executable.bind(state, [None] * len(state)).run(arguments, numbers)
             results = [*map(to_array, [*outputs, *(state[n] for n in graph.updated_positions())])]
         if self._has_status:
             assert results.pop(len(shapes) - 1) == ALL_PASSED
         return results
+
+    def check(self, graph, ranges, tolerance=0, count=5):
+        """Compares with the interpreter on `graph`, at both ends of the ranges and between."""
+        random = np.random.default_rng(0)
+        for turn in range(count):
+            sizes = {
+                name: ends[turn] if turn < 2 else int(random.integers(ends[0], ends[1] + 1))
+                for name, ends in ranges.items()
+            }
+            exact = bind_dims(graph, sizes)
+            data = [whole_numbers(random, x.value.type, 2) for x in exact.inputs]
+            found = self.run(sizes, *data, at_end=turn % 2 == 0)
+            assert_agree(found, run_graph(exact, *data), tolerance)
 
     def run_case(self, case, sizes, arguments, at_end=True):
         """The tensors that a traced function returns, if it returns new ones and has no effects."""

@@ -9,6 +9,7 @@ from ..ir import cost
 from ..ir.graph import Graph
 from ..ir.passes.watch import stages_of
 from ..runtime.backend import Executable
+from ..runtime.call.checked import CheckedExecutable
 from ..runtime.call.lock import alone, compiling, using
 from ..runtime.devices import Device
 from .timing import Timing, measure
@@ -16,18 +17,25 @@ from .timing import Timing, measure
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    graph: Graph
-    """The graph that the back end was given."""
-    executable: Executable
+    checked: CheckedExecutable
     device: Device
     piece: str = ""
     """The module or the optimizer that it is the graph of, in a call that runs in pieces."""
     is_backward: bool = False
 
     @property
+    def graph(self) -> Graph:
+        """The graph that the back end was given."""
+        return self.checked.graph
+
+    @property
+    def executable(self) -> Executable:
+        return self.checked.inner
+
+    @property
     def flops(self) -> int:
         """Counted on the graph as written, so that it is the same on every device."""
-        return sum(map(cost.flops, self.graph.nodes))
+        return self.checked.flops
 
     @property
     def bytes_moved(self) -> int:
@@ -52,6 +60,7 @@ class Profile:
     @cached_property
     def timing(self) -> Timing:
         with alone():
+            self.executable.timed_sizes = self.checked.sizing.numbers
             return measure(self.graph, self.executable)
 
     @cached_property

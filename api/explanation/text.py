@@ -51,6 +51,8 @@ def facts(report: Summary) -> Iterator[tuple[str, str]]:
     yield "fallbacks", ", ".join(report.fallbacks) or "none"
     if not (profiles := report.profiles):
         return
+    notes = dict.fromkeys(x.checked.sizing.note for x in profiles)
+    yield from (("sizes", note) for note in notes if note)
     yield from (("note", x) for x in dict.fromkeys(x.remark for x in profiles) if x)
     forward, backward = (
         sum(len(x.graph.nodes) for x in profiles if x.is_backward is side) for side in (False, True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from ..capture.work.counter import flops_of
 from ..compilation import Compilation
 from ..runtime.call.caller import Caller
 from ..splits import Split
@@ -31,7 +30,7 @@ class Record:
         return frozenset(self.ran.values())
 
     def graph_flops(self) -> int:
-        return sum(flops_of(caller.executable.graph) for caller in self.ran)
+        return sum(caller.executable.flops for caller in self.ran)
 
 
 class _Count(NamedTuple):

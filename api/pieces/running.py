@@ -53,6 +53,6 @@ def as_piece(
     else:
         with work.paused():
             result = eagerly(call, (compilation, args, kwargs), {})
-        work.add_compiled(compilation.variants.callers[0].executable.graph)
+        work.add_compiled(compilation.variants.callers[0].executable.flops)
     record.ran[compilation.variants.callers[0]] = compilation
     return result

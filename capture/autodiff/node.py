@@ -125,7 +125,7 @@ class Link:
         with work.paused():
             program = self._program_for(present)
             program.run(given, saved, gradients)
-        work.add_compiled(program.graph)
+        work.add_compiled(program.executable.flops)
         return gradients
 
     def _program_for(self, present: int) -> BackwardProgram:

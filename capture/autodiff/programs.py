@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -19,6 +19,14 @@ from .captured import BackwardPass
 _PROGRAMS_KEPT = 32
 
 
+class Specialized(NamedTuple):
+    graph: Graph
+    arguments: Sequence[tuple[int, Order]]
+    """Each one's position among the tangents and the saved tensors."""
+    results: Sequence[tuple[int, Order]]
+    """Each one's position among the targets."""
+
+
 class BackwardPrograms:
     """Any thread may run what is `compiled`. Only one at a time may call `for_roots`."""
 
@@ -27,8 +35,10 @@ class BackwardPrograms:
         backward: BackwardPass,
         saved_orders: Sequence[Order],
         compile: Callable[[Graph], Executable],
+        graphs: dict[int, Specialized],
     ) -> None:
-        self.backward, self._compile = backward, compile
+        """`graphs` are by the roots that have a gradient. All sizes of a capture share them."""
+        self.backward, self._compile, self._graphs = backward, compile, graphs
         roots = [root.order for root in backward.roots]
         self._orders = [*roots, *saved_orders]
         self.compiled: dict[int, BackwardProgram] = {}
@@ -37,12 +47,17 @@ class BackwardPrograms:
     def for_roots(self, present: int) -> BackwardProgram:
         program = self.compiled.get(present)
         if program is None:
-            if len(self.compiled) == _PROGRAMS_KEPT:
-                del self.compiled[next(iter(self.compiled))]
-            program = self.compiled[present] = self._specialized(present)
+            for kept in (self.compiled, self._graphs):
+                if len(kept) == _PROGRAMS_KEPT:
+                    del kept[next(iter(kept))]
+            if present not in self._graphs:
+                self._graphs[present] = self._specialized(present)
+            graph, arguments, results = self._graphs[present]
+            program = BackwardProgram(self._compile(graph), arguments, results)
+            self.compiled[present] = program
         return program
 
-    def _specialized(self, present: int) -> BackwardProgram:
+    def _specialized(self, present: int) -> Specialized:
         """Closed gates cut off the work that only the unused results need."""
         backward, whole = self.backward, self.backward.ir
         count = len(backward.roots)
@@ -61,9 +76,8 @@ class BackwardPrograms:
         offered = [*tangents, *whole.inputs[count + len(gates) :]]
         positions = [i for i, entry in enumerate(offered) if entry.value in used]
         graph = replace(graph, inputs=[offered[position] for position in positions])
-        return BackwardProgram(
+        return Specialized(
             graph,
-            self._compile(graph),
             [(position, self._orders[position]) for position in positions],
             [(index, backward.targets[index].order) for index in reached],
         )
@@ -72,13 +86,12 @@ class BackwardPrograms:
 class BackwardProgram:
     def __init__(
         self,
-        graph: Graph,
         executable: Executable,
         arguments: Sequence[tuple[int, Order]],
         results: Sequence[tuple[int, Order]],
     ) -> None:
         self.executable, self._bound = executable, executable.bind([], [])
-        self.graph, self._arguments, self._results = graph, arguments, results
+        self._arguments, self._results = arguments, results
 
     def run(
         self,

@@ -1,4 +1,4 @@
-"""A capture with named dimensions, and the static captures that it stands for."""
+"""A capture with named dimensions, and its form for the sizes of one call."""
 
 from __future__ import annotations
 
@@ -7,12 +7,11 @@ from dataclasses import replace
 
 from ...ir.errors import GuardError
 from ...ir.options import Options
-from ...ir.passes import bind_dims
 from ...ir.program.guards import MismatchError
 from ...ir.program.program import invalid_sizes_refused
 from ...ir.program.signature import ArgumentMismatchError
+from ...ir.program.sized import Sizer
 from ...ir.sizes.dimensions import Dimensions, choose
-from ..autodiff.captured import DifferentiableGraph
 from ..binding.captured import CapturedGraph
 from ..binding.trees import Flattened
 
@@ -29,23 +28,24 @@ class DynamicGraph(CapturedGraph):
         super().__init__(cases[0].program, cases[0].batched_guards, cases[0].modules)
         self.cases, self.example_sizes = cases, example_sizes
         self._dimensions = [*map(dimensions_of, cases)]
+        self._sizers = [Sizer(case.program) for case in cases]
 
     def with_options(self, options: Options) -> DynamicGraph:
         return DynamicGraph([x.with_options(options) for x in self.cases], self.example_sizes)
 
     def at(self, sizes: Mapping[str, int]) -> CapturedGraph:
-        """The static capture for these sizes. Raises GuardError if there is none."""
-        return _at(self.cases[choose(self._dimensions, sizes)[0]], sizes)
+        """The capture for these sizes. Raises GuardError if there is none."""
+        return self._case_at(choose(self._dimensions, sizes)[0], sizes)
 
     def fit(self, call: Flattened) -> CapturedGraph:
-        """The static capture for this call, or MismatchError. Nothing is compiled in vain."""
+        """The capture for this call, or MismatchError. Nothing is compiled in vain."""
         try:
             index, sizes = choose(self._dimensions, [x.shape for x in call.tensors])
             case = self.cases[index]
             if (structure := case.program.signature_at(sizes).structure) != call.structure:
                 raise ArgumentMismatchError(structure, call.structure)
             case.require_modes_and_objects()
-            static = _at(case, sizes)
+            static = self._case_at(index, sizes)
         except GuardError as error:
             raise MismatchError(str(error).removesuffix(".")) from None
         signature = static.program.signature
@@ -61,13 +61,9 @@ class DynamicGraph(CapturedGraph):
         static.program = replace(static.program, signature=replace(signature, strides=strides))
         return static
 
+    def _case_at(self, index: int, sizes: Mapping[str, int]) -> CapturedGraph:
+        with invalid_sizes_refused(sizes):
+            return replace(self.cases[index], program=self._sizers[index].at(sizes))
+
     def __str__(self) -> str:
         return "\n\n".join(f"{dimensions_of(case)}\n{case}".lstrip() for case in self.cases)
-
-
-def _at(case: CapturedGraph, sizes: Mapping[str, int]) -> CapturedGraph:
-    with invalid_sizes_refused(sizes):
-        static = replace(case, program=case.program.at(sizes))
-        if isinstance(static, DifferentiableGraph):
-            static.backward = replace(static.backward, ir=bind_dims(static.backward.ir, sizes))
-    return static

@@ -3,25 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from ...ir import cost
-from ...ir.graph import Graph
 from ..internals import DispatchMode, Op
 from . import internals
 from .flops import counter_for
 
 _MOST_OPS = 50_000
 """One call may be a whole training run, whose beginning then has to stand for the rest."""
-_flops: weakref.WeakKeyDictionary[Graph, int] = weakref.WeakKeyDictionary()
-
-
-def flops_of(graph: Graph) -> int:
-    if graph not in _flops:
-        _flops[graph] = sum(map(cost.flops, graph.nodes))
-    return _flops[graph]
 
 
 class WorkCounter(DispatchMode):
@@ -54,9 +44,9 @@ class WorkCounter(DispatchMode):
         for mode in reversed(above):
             internals.push_mode(mode)
 
-    def add_compiled(self, graph: Graph) -> None:
+    def add_compiled(self, flops: int) -> None:
         if not self.is_full:
-            self.compiled += flops_of(graph)
+            self.compiled += flops
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

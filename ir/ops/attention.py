@@ -9,6 +9,7 @@ The forms with dropout take a seed as their first operand. They drop the probabi
 
 In a padded graph, the attribute `extents` has the real batch size and numbers of queries and keys.
 It changes no result inside those, since the operands are masked, but a kernel may stop there.
+One with dropout has to, and counts its draws by those sizes: such a node is never expanded.
 """
 
 from __future__ import annotations

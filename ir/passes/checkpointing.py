@@ -15,6 +15,7 @@ import networkx as nx
 
 from .. import ops, traits
 from ..graph import Graph, Input, Role
+from ..sizes import example_of
 from ..value import Value, ancestors
 from ..verifier import verified
 from .pipeline import simplify
@@ -71,13 +72,18 @@ def _last(items: Sequence[T], count: int) -> tuple[Sequence[T], Sequence[T]]:
     return items[: len(items) - count], items[len(items) - count :]
 
 
+def _is_view(value: Value) -> bool:
+    return value.op in traits.VIEW or value.op == "strided_read"
+
+
 def _price_of_recomputing(value: Value, recompute: bool) -> int | None:
     """None for what is never repeated: products, reductions, random draws, foreign kernels."""
-    if value.op in traits.VIEW or value.op in traits.LITERAL:
+    if _is_view(value) or value.op in traits.LITERAL or value.op == "size":
         return 0
+    size = example_of(value.size)
     if recompute and (value.op in traits.CHEAP or value.op in traits.MOVEMENT):
-        return _CHEAP * value.size
-    return _COSTLY * value.size if recompute and value.op in traits.ELEMENTWISE else None
+        return _CHEAP * size
+    return _COSTLY * size if recompute and value.op in traits.ELEMENTWISE else None
 
 
 def _cut(reads: Sequence[Value], rereadable: Container[Value], recompute: bool) -> list[Value]:
@@ -115,8 +121,8 @@ def _cut_part(part: set[Value], prices: dict[Value, int | None], needed: set[Val
     network: nx.DiGraph[Hashable] = nx.DiGraph()
     for value in part:
         made, price = (value, "made"), prices[value]
-        per_byte = _PER_BYTE_OF_VIEW if value.op in traits.VIEW else _PER_BYTE
-        network.add_edge(made, value, capacity=per_byte * value.type.nbytes + 1)
+        per_byte = _PER_BYTE_OF_VIEW if _is_view(value) else _PER_BYTE
+        network.add_edge(made, value, capacity=per_byte * example_of(value.type.nbytes) + 1)
         if price is None:
             network.add_edge(_FORWARD, made)
         else:

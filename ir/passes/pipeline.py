@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from .. import ops
 from ..graph import Check, Graph
+from ..sizes.expressions import assuming, is_symbolic
 from ..temporary import temporarily
 from ..value import Value
 from . import algebra, constants, views
@@ -30,7 +31,9 @@ def simplify(graph: Graph, fixed: Mapping[Value, Value] | None = None) -> Graph:
 
     `fixed` gives values for placeholders that the graph reads but does not declare.
     """
-    simplified = drop_dead_code(rewrite(graph, _thread.rules, fixed))
+    # The rules compare sizes. Outside a capture, named ones wait until they are bound or padded.
+    waits = assuming.facts is None and any(is_symbolic(x.shape) for x in graph.nodes)
+    simplified = drop_dead_code(rewrite(graph, Rules() if waits else _thread.rules, fixed))
     # With placeholders left in it, `graph` does not show which state its updates read.
     return after_pass("simplify", simplified, None if fixed else graph)
 

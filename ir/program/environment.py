@@ -26,6 +26,9 @@ class BoundExecutable(Protocol):
 class Executable(Protocol):
     """As much of `runtime/backend.py` as an environment needs. `capture` may not import that."""
 
+    @property
+    def flops(self) -> int: ...
+
     def bind(self, state: Sequence[Any], orders: Sequence[Order]) -> BoundExecutable: ...
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from ..errors import GuardError
 from ..source import Source
-from . import Formula
+from . import Formula, named_dim
+from .facts import Facts
 
 Ranges: TypeAlias = Mapping[str, tuple[int, int]]
 """The least and the greatest size of each dimension."""
@@ -70,6 +72,16 @@ class Dimensions:
 
     def broken(self, sizes: Mapping[str, int]) -> list[Constraint]:
         return [constraint for constraint in self.constraints if not constraint.holds(sizes)]
+
+    def limits(self) -> Ranges:
+        """For each name, bounds on the sizes that meet the constraints."""
+        facts, found = Facts(), {}
+        for constraint in self.constraints:
+            facts.decide(constraint.condition)
+        for name, size in self.example.items():
+            low, high = facts.bounds(named_dim(name, size))
+            found[name] = int(low), int(min(high, sys.maxsize))
+        return found
 
     def __str__(self) -> str:
         return "\n".join(f"assume {constraint}" for constraint in self.constraints)

@@ -39,6 +39,9 @@ class Facts:
             self._known[condition] = self._derive(condition)
         return self._known[condition]
 
+    def bounds(self, x: Size | int) -> Bounds:
+        return bounds(x, self._bounds)
+
     def extreme(self, op: str, a: Any, b: Any) -> Any:
         """The "min" or "max" of two numbers: just one of them, if the constraints tell which."""
         if type(example_of(a)) is type(example_of(b)):

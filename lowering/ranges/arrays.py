@@ -9,12 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from ...ir import ops
-from ...ir.errors import WholestepError
 from ...ir.sizes import Size, Symbolic, is_symbolic
 from ...ir.sizes.arithmetic import content, exact_quotient
 from ...ir.sizes.dimensions import Ranges
 from ...ir.sizes.expressions import as_size
-from ...ir.source import origin
 from ...ir.types import FLOAT64, INT64, DType, Shape, extremes, strides_of
 from ...ir.value import Operand, Value, apply
 from .ops import Box, Limit, leaves_of
@@ -24,14 +22,6 @@ Factors: TypeAlias = tuple[int, ...]
 `[batch * length]` without moving. A plain axis has one factor."""
 # A size that is not a polynomial is tried at this many points of its range, to find its greatest.
 _SAMPLES = 256
-
-
-class UnservedError(WholestepError):
-    """The graph needs code for each shape. The message says why."""
-
-    def __init__(self, reason: str) -> None:
-        where = f" at {origin.source}" if origin.source else ""
-        super().__init__(reason + where)
 
 
 class Padded(NamedTuple):

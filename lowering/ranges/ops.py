@@ -12,15 +12,25 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ...ir.errors import WholestepError
 from ...ir.graph import Graph, Role
 from ...ir.registry import define, require
 from ...ir.sizes import Formula, Size, bind
 from ...ir.sizes.expressions import dims_in
+from ...ir.source import origin
 from ...ir.traits import KEEPS_AXES, MOVEMENT
 from ...ir.types import BOOL, INT64, Array, DType, Shape, TensorType
 from ...ir.value import Value
 
 SIZED = ("mask", "unpack", "pack")
+RANGE_OPS = (*SIZED, "take")
+
+
+class UnservedError(WholestepError):
+    """The graph needs code for each shape. The message says why."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason} at {origin.source}" if origin.source else reason)
 
 
 class Limit(NamedTuple):

@@ -24,7 +24,8 @@ from ...ir.temporary import temporarily
 from ...ir.types import Shape
 from ...ir.value import Value
 from ...ir.verifier import verified
-from .arrays import Arrays, Padded, UnservedError, plain
+from .arrays import Arrays, Padded, plain
+from .ops import UnservedError
 from .rules import RULES
 
 

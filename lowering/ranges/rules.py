@@ -18,7 +18,8 @@ from ...ir.sizes.arithmetic import compute
 from ...ir.types import FLOAT32, Shape, extremes, is_float, strides_of
 from ...ir.value import Value, apply
 from . import views
-from .arrays import Arrays, Padded, UnservedError, fitted, neutral, plain
+from .arrays import Arrays, Padded, fitted, neutral, plain
+from .ops import UnservedError
 
 
 class Site(Protocol):
@@ -250,15 +251,16 @@ def _scatter(site: Site, x: Padded, *given: Padded, axes: Shape, combine: str) -
     return x._replace(value=ops.scatter(x.value, terms, places, axes, combine))
 
 
-@_rule("attention", "attention_grad")
-def _attention(site: Site, *given: Padded, causal: bool, scale: float) -> list[Padded] | None:
+@_rule(*traits.ATTENTION)
+def _attention(site: Site, *given: Padded, **attrs: Any) -> list[Padded] | None:
     arrays = site.arrays
     named = dict(zip(all_operand_names(site.op), given, strict=False))
     (batch, heads, length, _), keys = named["query"].shape, named["key"].shape[2]
     if any(is_symbolic(named[name].shape[1::2]) for name in ("query", "key", "value")):
         return None
     scores = batch, heads, length, keys
-    bias, operands = named.pop("bias", None), []
+    bias, causal = named.pop("bias", None), attrs["causal"]
+    operands = [named.pop("seed").value] if "seed" in named else []
     for name, x in named.items():
         named[name] = arrays.conformed(x, {0: (batch,), 2: (keys if name in _KEYS else length,)})
         operands.append(arrays.masked(named[name], [2]))
@@ -269,12 +271,12 @@ def _attention(site: Site, *given: Padded, causal: bool, scale: float) -> list[P
         bias = arrays.conformed(_spread(site, bias, scores), dict(enumerate(plain(scores))))
         bias = bias._replace(value=arrays.masked(bias, [2]))
         operands.append(arrays.masked(bias, [3], -math.inf))
-    node = apply(site.op, *operands, causal=causal, scale=scale, extents=(batch, length, keys))
+    node = apply(site.op, *operands, **attrs, extents=(batch, length, keys))
     if not site.is_claimed(node):
         return None
     query = named["query"].axes
     held = [named[x].axes for x in ("query", *_KEYS)]
-    if site.op == "attention":
+    if "grad" not in named:
         held = [(*query[:3], named["value"].axes[3]), query[:3]]
     return [*map(Padded, ops.results(node), held)]
 

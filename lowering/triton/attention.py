@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,8 +12,10 @@ from ...ir.ops.attention import operand_names
 from ...ir.ops.random import GAMMA, ROUNDS
 from ...ir.types import FLOAT32, DType, ceil_div, strides_of, widened
 from ...ir.value import Value
-from ..fusion.kernels import Place, PlacedView, Work
+from ..fusion.kernels import ATTENTION_AXES, Library, Place, PlacedView, Step, Work
+from .batches import used_parameters
 from .code import INT32_LIMIT, Code, Writer, all_of, linear, load, next_power_of_two, store
+from .expressions import Expressions, filled
 from .program import KernelCall, Settings, kernel_call
 from .scalars import literal, type_name
 from .target import Target
@@ -43,15 +45,11 @@ def supports(node: Value) -> bool:
     )
 
 
-def calls(
-    node: Value,
-    operands: Sequence[PlacedView],
-    results: Sequence[PlacedView],
-    work: Work,
-    settings: Settings,
-    workspace: Place,
-) -> list[KernelCall]:
-    views = dict(zip(operand_names(node), operands, strict=True))
+def calls(step: Step, kernel: Library, settings: Settings, workspace: Place) -> list[KernelCall]:
+    work, results = step.work, step.placed(kernel.results)
+    views = dict(zip(operand_names(kernel.node), step.placed(kernel.operands), strict=True))
+    for number, (place, parameter) in enumerate(zip(step.places, kernel.parameters, strict=True)):
+        views[f"p{number}"] = PlacedView(place, parameter.dtype, (), ())  # Extents load these.
     rows, keys = views["query"].shape[:3], views["key"].shape[2]
     if (bias := views.get("bias")) is not None:
         strides = [0 if size == 1 else step for size, step in zip(*bias[2:], strict=True)]
@@ -59,13 +57,13 @@ def calls(
     flops = 2 * math.prod(rows) * keys * (views["query"].shape[3] + views["value"].shape[3])
     if "grad" not in views:
         views |= dict(zip(("output", "log_total"), results, strict=True))
-        return [_forward(_Kernel("forward", node, views, settings), work._replace(flops=flops))]
+        return [_forward(_Kernel("forward", kernel, views, settings), work._replace(flops=flops))]
     views |= dict(zip(("query_grad", "key_grad", "value_grad"), results, strict=True))
     views["expected"] = PlacedView(workspace, FLOAT32, rows, strides_of(rows))
     # Each of the two reads all operands.
     work = work._replace(flops=flops, bytes_moved=work.bytes_moved * 3 // 4)
-    first = _query_grad(_Kernel("query", node, views, settings), work)
-    second = _key_grad(_Kernel("key", node, views, settings), work)
+    first = _query_grad(_Kernel("query", kernel, views, settings), work)
+    second = _key_grad(_Kernel("key", kernel, views, settings), work)
     return [call._replace(workspace=4 * math.prod(rows)) for call in (first, second)]
 
 
@@ -85,8 +83,9 @@ class _Kernel:
     """What the three kernels share. `rows` index the queries, and `columns` the keys."""
 
     def __init__(
-        self, kind: str, node: Value, views: dict[str, PlacedView], settings: Settings
+        self, kind: str, kernel: Library, views: dict[str, PlacedView], settings: Settings
     ) -> None:
+        node, self.write = kernel.node, Writer()
         self.kind, self.views, self.dtype = kind, views, views["query"].dtype
         self.causal, self.scale = node.attrs["causal"], literal(node.attrs["scale"], FLOAT32)
         self.rate, self.stream = node.attrs.get("rate", 0), node.attrs.get("stream", 0)
@@ -105,7 +104,14 @@ class _Kernel:
             for axis, size in self.sizes.items()
         }
         self.precision = "tf32" if settings.tf32 and self.dtype == FLOAT32 else "ieee"
-        self.write = Writer()
+        out = Expressions(self.write, {}, wide=False)
+        names = dict(zip(ATTENTION_AXES, ("batch", "rows", "columns"), strict=True))
+        self.ends = {names[x.axis.name]: out.extent(x) for x in kernel.extents}
+        """The variables that hold this call's sizes, where those may be smaller."""
+        self.used |= dict.fromkeys(f"p{number}" for number in used_parameters(self.write.text()))
+
+    def end(self, axis: str) -> str:
+        return self.ends.get(axis) or str(self.sizes[axis])
 
     def begin(self, axis: str, heads: int, head: str) -> int:
         """Writes the lines that find this program's tile, and returns the number of programs."""
@@ -119,6 +125,10 @@ class _Kernel:
             f"first = ({block}) * {self.tile[axis]}",
             *(f"{name} = tl.arange(0, {self.tile[name]})" for name in "de"),
         )
+        for start, name in (("batch", "batch"), ("first", axis)):
+            if name in self.ends:
+                with self.write.block(f"if {start} >= {self.ends[name]}"):
+                    self.write("return")
         self.span(axis, "first")
         if head == "head":
             self.write(f"key_head = head // {self.group}")
@@ -153,7 +163,8 @@ class _Kernel:
         return f"{name} + ({base}) + ({inner})", all_of(map(self.inside, axes, laid))
 
     def inside(self, axis: str, lay: str) -> str | None:
-        return f"{axis}{lay} < {self.sizes[axis]}" if self.sizes[axis] % self.tile[axis] else None
+        is_ragged = axis in self.ends or self.sizes[axis] % self.tile[axis]
+        return f"{axis}{lay} < {self.end(axis)}" if is_ragged else None
 
     def load(self, *variables: str) -> None:
         self.write(*(f"{name} = {load(*self.place(*_LOADED[name]))}" for name in variables))
@@ -187,7 +198,8 @@ class _Kernel:
         if mask := all_of(seen):
             self.write(f"scores = tl.where({mask}, scores, {_MINUS_INFINITY})")
         if self.rate:
-            row = f"((batch * {self.heads} + head) * {self.length} + rows) * {self.keys}"
+            row = f"((batch * {self.heads} + head) * {self.end('rows')} + rows)"
+            row += f" * {self.end('columns')}"
             self.write(
                 f"row_bits = stream + ({row}).to(tl.uint64) * {GAMMA}",
                 f"bits = row_bits{down} + (columns.to(tl.uint64) * {GAMMA}){across}",
@@ -204,7 +216,7 @@ class _Kernel:
     @contextlib.contextmanager
     def over_keys(self) -> Iterator[None]:
         """A loop over the keys that these rows see. Each turn starts with a tile of scores."""
-        end = str(self.keys)
+        end = self.end("columns")
         if self.causal:
             end = f"tl.minimum(first + {self.tile['rows']}, {end})"
         with self.write.block(f"for start in range(0, {end}, {self.tile['columns']})"):
@@ -215,7 +227,7 @@ class _Kernel:
 
     def call(self, name: str, programs: int, work: Work) -> KernelCall:
         parameters = tuple((used, self.views[used].dtype) for used in self.used)
-        code = Code(name, parameters, self.write.text(), self.warps, self.stages)
+        code = Code(name, parameters, filled(self.write.text()), self.warps, self.stages)
         places = [self.views[used].place for used in self.used]
         return kernel_call(code, programs, places, self.written, work)
 
@@ -280,7 +292,7 @@ def _key_grad(kernel: _Kernel, work: Work) -> KernelCall:
     lowest = f"first // {step} * {step}" if kernel.causal else "0"
     with write.block(f"for member in range({kernel.group})"):
         write(f"head = key_head * {kernel.group} + member")
-        with write.block(f"for start in range({lowest}, {kernel.length}, {step})"):
+        with write.block(f"for start in range({lowest}, {kernel.end('rows')}, {step})"):
             kernel.span("rows", "start")
             kernel.load("q", "g", "shift", "mean")
             kernel.scores()

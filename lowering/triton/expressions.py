@@ -12,6 +12,7 @@ import numpy as np
 from ...ir.types import FLOAT32, INT32, INT64
 from ..fusion.expr import Bound, Expr, Store, picked, walk
 from ..fusion.index import Atom, Axis, Digit, Index
+from ..fusion.kernels import Extent
 from . import scalars
 from .code import INT32_LIMIT, Writer, all_of, load, store
 
@@ -120,6 +121,20 @@ class Expressions:
         conditions = [text for guard in guards for text in self._conditions(guard)]
         mask = all_of([*(self.masks[axis] for axis in axes), *conditions])
         return scalars.from_memory(load(self._address(buffer, offset, axes), mask), x.dtype)
+
+    def extent(self, extent: Extent) -> str:
+        """Writes how many positions of each period of its axis a call needs."""
+        self.compute([extent.value])
+        text = f"tl.minimum({self.names[extent.value]}, {hole(extent.size)})"
+        text += "" if self.wide else ".to(tl.int32)"
+        return self.define(text + f" * {hole(extent.unit)}" * (extent.unit > 1), "end")
+
+    def return_past(self, extent: Extent, first: str, count: int) -> None:
+        """Ends the program if a call needs none of the `count` positions from `first` on."""
+        end, period = self.extent(extent), hole(extent.unit * extent.size)
+        place = self.define(f"({first}) % {period}", "at")
+        with self.write.block(f"if ({place} >= {end}) & ({place} + {count} <= {period})"):
+            self.write("return")
 
     def store(self, stores: Sequence[Store], always: Iterable[Axis], in_place: bool) -> None:
         """Writes the stores, each over the axes of its offset and those in `always`."""

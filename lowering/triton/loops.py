@@ -19,7 +19,7 @@ from ..fusion.expr import (
     with_axes,
 )
 from ..fusion.index import Axis, Index, of, unflatten
-from ..fusion.kernels import Loops
+from ..fusion.kernels import Extent, Loops
 from . import scalars
 from .code import Writer, next_power_of_two
 from .expressions import Expressions, hole, needs_64_bits
@@ -44,6 +44,7 @@ class Nest(NamedTuple):
     tile_loads: int
     size: int
     """How many expressions it has."""
+    extents: Sequence[Extent]
 
 
 class Tiling(NamedTuple):
@@ -82,7 +83,13 @@ def nest_of(kernel: Loops) -> Nest:
     wide = needs_64_bits(indices_of(stores), *(axis.size for axis in merged))
     whole = {axis for axis in merged if axis.size > 1}
     loads = sum(x.op == "load" and x.axes >= whole for x in expressions(stores))
-    return Nest(form, tuple(merged), stores, wide, loads, len(exprs))
+    extents = [
+        x._replace(axis=new, unit=math.prod(axis.size for axis in old[old.index(x.axis) + 1 :]))
+        for new, old in merged.items()
+        for x in kernel.extents
+        if x.axis in old
+    ]
+    return Nest(form, tuple(merged), stores, wide, loads, len(exprs), extents)
 
 
 def _transposed_at(axes: Sequence[Axis], offsets: Sequence[Index]) -> int:
@@ -154,6 +161,9 @@ def body(nest: Nest, tiling: Tiling) -> str:
 
     def span(position: int, start: str) -> None:
         axis = nest.axes[position]
+        for extent in nest.extents if axis.name != INNER else ():
+            if extent.axis == axis:
+                out.return_past(extent, start.removesuffix(" + "), tiling.tile[position])
         laid = "" if len(nest.axes) == 1 else ("[:, None]", "[None, :]")[position]
         write(f"{axis.name} = {start}tl.arange(0, {tiling.tile[position]}){laid}{widen}")
         if masks[axis]:
@@ -188,6 +198,7 @@ class _Reductions:
     def __init__(self, nest: Nest, tiling: Tiling, out: Expressions) -> None:
         self._stores, self._tiling, self._out = nest.stores, tiling, out
         self._rows, self._terms = nest.axes
+        self._extents = [x for x in nest.extents if x.axis == self._terms]
 
     def _neutral(self, x: Expr, shape: str = "[]") -> str:
         wide = scalars.accumulator_type(x.dtype)
@@ -212,7 +223,9 @@ class _Reductions:
 
     def in_loops(self, span: Callable[[], None]) -> None:
         out, tiling = self._out, self._tiling
-        loop = f"for start in range(0, {hole(self._terms.size)}, {tiling.tile[1]})"
+        outermost = (x for x in self._extents if x.unit * x.size == self._terms.size)
+        end = next(map(out.extent, outermost), hole(self._terms.size))
+        loop = f"for start in range(0, {end}, {tiling.tile[1]})"
         rounds: dict[Expr, int] = {}
         for x in expressions(self._stores):
             rounds[x] = max((rounds[arg] for arg in x.args), default=0) + (x.op == "reduce")

@@ -42,6 +42,7 @@ def lower(graph: Graph, settings: Settings) -> Program:
         result_order=rules.result_order,
         batch=batcher.key,
         alignment=_SCRATCH_ALIGNMENT,
+        stops_short={"reduce", "scatter", "dot", *traits.ATTENTION},
     )
     plan = planner.plan(graph, target)
     constants, workspace = list(plan.constants), Place(Space.SCRATCH, 0, plan.scratch_bytes)
@@ -85,7 +86,7 @@ def _whole_op(step: Step, settings: Settings, workspace: Place) -> Sequence[Call
     if isinstance(kernel, HostCall):
         return [LibraryCall(kernel, operands, results, work)]
     if kernel.node.op in traits.ATTENTION:
-        return attention.calls(kernel.node, operands, results, work, settings, workspace)
+        return attention.calls(step, kernel, settings, workspace)
     if kernel.node.op == "scan":
         return [scan(kernel.node, operands[0], results[0], work)]
     return [LibraryCall(kernel.node, operands, results, work)]

@@ -105,12 +105,30 @@ def _body(kernel: Product, tiling: Tiling, tf32: bool, in_place: bool) -> str:
         f"top = program // {_BAND * width} * {_BAND}",
         f"band = tl.minimum({height} - top, {_BAND})",
         f"place = program % {_BAND * width}",
-        f"m = (top + place % band) * {tiling.rows} + tl.arange(0, {tiling.rows})[:, None]",
-        f"n = place // band * {tiling.columns} + tl.arange(0, {tiling.columns})[None, :]",
-        f"total = tl.full([{tiling.rows}, {tiling.columns}], 0.0, tl.float32)",
     )
     out = Expressions(write, masks, wide)
-    with out.block(f"for start in range(0, {depth}, {tiling.depth})"):
+    firsts = {
+        batch: ("b", 1),
+        rows: (f"(top + place % band) * {tiling.rows}", tiling.rows),
+        columns: (f"place // band * {tiling.columns}", tiling.columns),
+    }
+    end, units = str(depth), dict(zip(kernel.depth_axes, strides_of(kernel.depth), strict=True))
+    for extent in kernel.extents:
+        if extent.axis in firsts:
+            out.return_past(extent, *firsts[extent.axis])
+            continue
+        period = units[extent.axis] * extent.size
+        terms = out.extent(extent._replace(unit=units[extent.axis]))
+        end = terms if period == depth else end
+        for axis in (across, down):
+            place = axis.name + f" % {period}" * (period < depth)
+            masks[axis] = all_of([masks[axis], f"{place} < {terms}"])
+    write(
+        f"m = {firsts[rows][0]} + tl.arange(0, {tiling.rows})[:, None]",
+        f"n = {firsts[columns][0]} + tl.arange(0, {tiling.columns})[None, :]",
+        f"total = tl.full([{tiling.rows}, {tiling.columns}], 0.0, tl.float32)",
+    )
+    with out.block(f"for start in range(0, {end}, {tiling.depth})"):
         write(f"k = start + tl.arange(0, {tiling.depth})[None, :]{widen}")
         write(f"l = start + tl.arange(0, {tiling.depth})[:, None]{widen}")
         for name, factor, offset, axes in (
@@ -166,7 +184,8 @@ class Products:
         left = _matrices(step, kernel, kernel.left, kernel.rows)
         right = _matrices(step, kernel, kernel.right, kernel.columns)
         gathers = any(x.args and x.indices() for x in exprs)
-        if result is None or left is None or right is None or gathers:
+        stops_short = any(x.axis not in axes for x in kernel.extents)
+        if result is None or left is None or right is None or gathers or stops_short:
             return []
         right = right._replace(
             shape=(*right.shape[::2], right.shape[1]),
@@ -183,16 +202,18 @@ class Products:
         factor_bytes = sum(math.prod(x.shape) for x in (left, right)) * dtype.itemsize
         whole = step.work
         work = Work(("dot",), whole.sources, flops, factor_bytes + nbytes, whole.nodes[:1])
-        if [x[1:3] for x in kernel.stores] == [(dense, result)]:
+        if [(x.offset, x.value, x.guards) for x in kernel.stores] == [(dense, result, ())]:
             output = output._replace(place=step.places[kernel.stores[0].buffer])
             return [LibraryCall(None, tuple(operands), (output,), work)]
         new = {result: make("load", dtype, attr=Access(len(kernel.parameters), dense))}
         for x in exprs:
             new.setdefault(x, make(x.op, x.dtype, tuple(new[arg] for arg in x.args), x.attr))
         stores = tuple(x._replace(value=new[x.value]) for x in kernel.stores)
+        parameters = (*kernel.parameters, Parameter(dtype, False))
+        extents = tuple(x for x in kernel.extents if x.size == x.axis.size)
         moved = max(whole.bytes_moved - factor_bytes, 0) + nbytes
         rest = step._replace(
-            kernel=Loops((*kernel.parameters, Parameter(dtype, False)), axes, (), stores),
+            kernel=Loops(parameters, axes, (), stores, extents),
             places=(*step.places, self._workspace),
             work=Work(
                 whole.ops[1:], whole.sources, max(whole.flops - flops, 0), moved, whole.nodes[1:]

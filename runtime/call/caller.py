@@ -5,7 +5,7 @@ Every call pays for this code, so whatever can be decided once is decided in `__
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any
 
@@ -42,7 +42,10 @@ class Caller:
         """Each call that is running has an environment to itself, with its own bound code."""
         self._changes_nothing = self._use.changes_nothing and executable.is_thread_safe
         self._is_interruptible = self._changes_nothing or environment.is_interruptible
+        self._guards: list[Callable[[Any], str | None]]
         self._guards = [guard.violation for guard in environment.guards]
+        if executable.expiry is not None:
+            self._guards.append(executable.expiry)
         self._conditions = _ConditionChecker(program) if program.conditions.graph.checks else None
         self._number_count = len(program.graph.inputs_of(Role.NUMBER))
         self._seed = next((i for i, x in enumerate(program.numbers) if isinstance(x, Seed)), None)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ...ir import cost
 from ...ir.graph import Check, Graph, Role
 from ...ir.interpreter import Interpreter
 from ...ir.passes.checks import ALL_PASSED, gate_on_checks, split_checks
 from ...ir.program.environment import Run
+from ...ir.sizes import bind
 from ...ir.types import Array, Order
 from ...ir.value import Value, ancestors
 from ..arrays import to_array
@@ -28,8 +31,23 @@ def _gated(graph: Graph) -> Graph:
     return gate_on_checks(graph) if graph.checks else graph
 
 
+class Sizing(NamedTuple):
+    """How code came from a graph with named dimensions."""
+
+    graph: Graph | None = None
+    sizes: Mapping[str, int] = {}
+    numbers: Sequence[float] = ()
+    """What each call passes after the graph's own numbers."""
+    note: str = ""
+    """For reports: which sizes the code serves."""
+
+
 class CheckedExecutable:
     """`inner` is the back end's code for `graph`, in which the checks are ordinary values."""
+
+    sizing = Sizing()
+    expiry: Callable[[object], str | None] | None = None
+    """A guard that fails once its variant is to be compiled anew."""
 
     def __init__(
         self, graph: Graph, compile: Callable[[Graph], Executable], is_thread_safe: bool = False
@@ -41,9 +59,20 @@ class CheckedExecutable:
         self.graph = _gated(rest)
         self.inner = compile(self.graph)
 
+    def at(self, sizing: Sizing) -> CheckedExecutable:
+        """The same code, for the calls of one set of sizes."""
+        sized = copy.copy(self)
+        sized.sizing = sizing
+        return sized
+
+    @property
+    def flops(self) -> int:
+        """Those of one call. No padding counts."""
+        return bind(cost.total_flops(self.sizing.graph or self.graph), self.sizing.sizes)
+
     def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
         inner = self.inner.bind(state, orders)
-        if self._host_checks is None and not self._gated_checks:
+        if self._host_checks is None and not self._gated_checks and not self.sizing.numbers:
             return inner
         return _Checked(self._checked(inner.run, state.__getitem__, orders), inner)
 
@@ -56,8 +85,11 @@ class CheckedExecutable:
 
     def _checked(self, run: Run, state: Callable[[int], Any], orders: Sequence[Order]) -> Run:
         host_checks, gated_checks = self._host_checks, self._gated_checks
+        sizes = self.sizing.numbers
 
         def checked(arguments: Sequence[Any], numbers: Sequence[float]) -> list[Any]:
+            if sizes:
+                numbers = [*numbers, *sizes]
             if host_checks is not None:
                 host_checks.require(arguments, numbers, state, orders)
             outputs = run(arguments, numbers)

@@ -93,6 +93,8 @@ def _on_operands(bounds: Bounds) -> list[Bounds] | None:
         return [] if (low <= known[0] and known[1] < high) or known == (exempt, exempt) else None
     if value.op in traits.VIEW or value.op in ("concat", "pad"):  # Each only copies elements.
         return [bounds._replace(value=operand) for operand in value.operands]
+    if value.op in ("unpack", "take", "mask"):  # The other operands are sizes and positions.
+        return [bounds._replace(value=x) for x in value.operands[: 1 + (value.op == "mask")]]
     if value.op == "select":
         condition, chosen, other = value.operands
         if condition.op == "ne" and condition.operands[0] is chosen:  # A loss's ignore_index.

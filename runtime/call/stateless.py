@@ -20,9 +20,13 @@ class Stateless(BoundExecutable):
     """It is its own binding, and each run takes a turn as a reader of its arguments."""
 
     def __init__(self, executable: CheckedExecutable) -> None:
-        self.graph, self.inner = executable.graph, executable.inner
+        self.checked = executable
         self._bindings = Bindings(lambda: executable.bind([], []).run)
         self.may_block = not executable.is_thread_safe
+
+    @property
+    def flops(self) -> int:
+        return self.checked.flops
 
     def bind(self, state: Sequence[Any], orders: Sequence[Order]) -> Stateless:
         return self

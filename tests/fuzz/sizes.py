@@ -23,7 +23,7 @@ from range_support import RangeProgram
 import wholestep as ws
 from kernel_support import MACHINES
 from wholestep.ir.sizes.dimensions import choose
-from wholestep.lowering.ranges.arrays import UnservedError
+from wholestep.lowering.ranges.ops import UnservedError
 
 DYNAMIC = {0: {0: "b", 1: "n"}, 1: {0: "n"}, 2: {0: "b", 1: "n"}}
 RANGES = [(2, 5), (2, 16), (3, 12), (17, 32), (33, 70), (65, 128)]

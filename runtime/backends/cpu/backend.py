@@ -27,7 +27,7 @@ logger = logging.getLogger("wholestep")
 
 
 class CpuBackend(Backend):
-    is_thread_safe = True
+    is_thread_safe = takes_sizes = True
 
     def __init__(self, name: str, instruction_set: str | None = None) -> None:
         """With an `instruction_set`, it only makes code for a file."""
@@ -59,6 +59,11 @@ class CpuBackend(Backend):
         for node in ops.foreign_nodes(graph.nodes):
             raise unsupported(node, self._name)
         return self._compile(graph)
+
+    def claims(self, node: Value) -> bool:
+        from ....lowering.cpu.passes.attention import is_claimed
+
+        return is_claimed(node)
 
     def _compile(self, graph: Graph) -> Executable:
         from ....lowering.cpu.pipeline import plan_for_cpu

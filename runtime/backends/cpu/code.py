@@ -10,8 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ....ir.graph import Graph
+from ....ir.passes.partition import host_calls
+from ....ir.source import built_at
 from ....lowering.cpu.machine import Machine
 from ....lowering.fusion.kernels import Plan, Space
+from ....lowering.ranges.ops import RANGE_OPS, UnservedError
 from .llvm import compile_object, host_machine
 
 _ALIGNMENT = 64
@@ -60,7 +63,12 @@ def from_bytes(data: bytes) -> list[Code]:
 def prepared(graph: Graph, machine: Machine | None = None) -> Graph:
     from ....lowering.cpu.pipeline import prepare  # Stored code loads without the generator.
 
-    return prepare(graph, (machine or host_machine()).has_half)
+    ready = prepare(graph, (machine or host_machine()).has_half)
+    for call in host_calls(ready):
+        if any(node.op in RANGE_OPS for node in call.attrs["graph"].nodes):
+            with built_at(call.source):
+                raise UnservedError(f"XLA runs {call.attrs['target']}")
+    return ready
 
 
 def plan_of(graph: Graph) -> Plan:

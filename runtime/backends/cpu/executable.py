@@ -15,6 +15,7 @@ from ....ir.graph import Graph, Role
 from ....ir.types import Array, Order
 from ....lowering.cpu.emit.scheduler import Call
 from ....lowering.fusion.kernels import Plan
+from ....lowering.ranges.ops import output_shapes
 from ...arrays import as_array, overlapping, state_array, state_tensor, torch_dtype
 from ...backend import ArrayCall, BoundExecutable, Executable, Launch
 from ...cores import default_threads
@@ -44,6 +45,7 @@ class CpuExecutable(Executable):
         self.scratch_bytes, self._host_steps = code.scratch_bytes, host_steps or {}
         self._xla = [x.compiled for x in self._host_steps.values() if x.compiled is not None]
         self._output_forms = [(x.shape, x.dtype) for x in graph.outputs]
+        self.output_shapes = output_shapes(graph)
         self._calls_pytorch = len(self._xla) < len(self._host_steps)
 
     def frame(self, state: Sequence[int], tensors: Sequence[Tensor] = ()) -> Frame:
@@ -64,7 +66,10 @@ class CpuExecutable(Executable):
         self, frame: Frame, kept_alive: object, arguments: Sequence[Array], numbers: Sequence[float]
     ) -> list[Array]:
         dense = [*map(np.ascontiguousarray, arguments)]
-        outputs = [*starmap(np.empty, self._output_forms)]
+        forms = self._output_forms
+        if self.output_shapes is not None:
+            forms = [*zip(self.output_shapes(numbers), (x for _, x in forms), strict=True)]
+        outputs = [*starmap(np.empty, forms)]
         for start, arrays in ((frame.arguments, dense), (frame.outputs, outputs)):
             for word, array in enumerate(arrays, start):
                 frame.words[word] = array.ctypes.data
@@ -105,8 +110,9 @@ class CpuExecutable(Executable):
         frame = self.frame([x.ctypes.data for x in state])
         ends, runs = np.zeros((len(self.loaded.code.steps) + 1, 2), np.int64), []
         frame.words[Call.TIMES] = ends.ctypes.data
+        own = [x.item() for x in numbers[: len(numbers) - len(self.timed_sizes)]]
         for _ in range(_TIMED_CALLS):
-            self._call(frame, state, arguments, [x.item() for x in numbers])
+            self._call(frame, state, arguments, [*own, *self.timed_sizes])
             runs.append(np.diff(ends @ (10**9, 1)))
         return (np.median(runs, 0) / 1e9).tolist()
 
@@ -131,10 +137,14 @@ class _Bound(BoundExecutable):
                 tensor = twin
             dense.append(tensor)
         self._frame = executable.frame([x.data_ptr() for x in dense], dense)
-        self._outputs = [allocator(x.shape, torch_dtype(x.dtype)) for x in graph.outputs]
+        self._shapes, self._shapes_at = [x.shape for x in graph.outputs], executable.output_shapes
+        self._dtypes = [torch_dtype(x.dtype) for x in graph.outputs]
+        self._outputs = [*map(allocator, self._shapes, self._dtypes)]
         self._threads = torch.get_num_threads
 
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+        if self._shapes_at is not None and (shapes := self._shapes_at(numbers)) != self._shapes:
+            self._outputs, self._shapes = [*map(allocator, shapes, self._dtypes)], shapes
         frame, outputs = self._frame, [*map(call, self._outputs)]
         copies = []  # Keeps them alive during the call.
         words, word = frame.words, frame.arguments

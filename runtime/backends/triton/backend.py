@@ -8,6 +8,8 @@ import torch
 import triton
 
 from ....ir.graph import Graph
+from ....ir.value import Value
+from ....lowering.triton import attention
 from ....lowering.triton.target import Target
 from ...backend import Backend, Executable
 from ...devices import not_enabled
@@ -19,12 +21,17 @@ from .machine import Machine
 
 
 class TritonBackend(Backend):
+    takes_sizes = True
+
     def __init__(self, target: Target, machine: Machine | None, tune: bool = False) -> None:
         self._target, self._machine, self._tune = target, machine, tune
         self.tensor_devices = ("cuda" if machine is None else machine.device.type,)
 
     def compile(self, graph: Graph) -> Executable:
         return TritonExecutable(graph, self._target, self._machine, tune=self._tune)
+
+    def claims(self, node: Value) -> bool:
+        return attention.supports(node)
 
     def tuned(self) -> Backend:
         return TritonBackend(self._target, self._machine, tune=True)

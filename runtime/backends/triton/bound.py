@@ -16,6 +16,7 @@ from ....ir.errors import DeviceError, StateLostError, WholestepWarning
 from ....ir.graph import Graph
 from ....ir.types import Array, Order, TensorType
 from ....lowering.fusion.kernels import SCRATCH, Place, Slot, Space
+from ....lowering.ranges.ops import output_shapes
 from ....lowering.triton.program import Call, Settings
 from ....lowering.triton.target import Target
 from ...arrays import overlapping, state_array, state_tensor
@@ -93,6 +94,7 @@ class Bound(BoundExecutable):
         for slot in frame.types if self._is_static else ():
             if slot[0] in _PER_CALL:
                 frame.put(slot, frame.empty(slot))
+        self._output_shapes = output_shapes(loaded.graph)
         self._moving_tables = []
         for table in tables_of(loaded.calls):
             moves = any(isinstance(x, Place) and x.space in _PER_CALL for x in table.entries)
@@ -177,12 +179,14 @@ class Bound(BoundExecutable):
         for slot, tensor in zip(self._slots[Space.ARGUMENT], arguments, strict=True):
             self._require_reachable(tensor)
             if self._is_static:
-                frame.tensors[slot].copy_(tensor)
+                _start_of(frame.tensors[slot], tensor.shape).copy_(tensor)
             elif self._machine.can_address(tensor):
                 frame.put(slot, tensor)
             else:
-                frame.put(slot, frame.empty(slot).copy_(tensor))
-        outputs = [frame.empty(slot) for slot in self._slots[Space.OUTPUT]]
+                frame.put(slot, frame.empty(slot, tensor.shape).copy_(tensor))
+        slots = self._slots[Space.OUTPUT]
+        shapes = self._output_shapes(numbers) if self._output_shapes else [None] * len(slots)
+        outputs = [*map(frame.empty, slots, shapes)]
         for number, tensor in enumerate(() if self._is_static else outputs):
             frame.put((Space.OUTPUT, number), tensor)
         frame.fill_tables(self._moving_tables)
@@ -242,7 +246,7 @@ class Bound(BoundExecutable):
     def _hand_back(self, outputs: list[Tensor]) -> None:
         tensors = self._frame.tensors
         for number, tensor in enumerate(outputs if self._is_static else ()):
-            tensor.copy_(tensors[Space.OUTPUT, number])
+            tensor.copy_(_start_of(tensors[Space.OUTPUT, number], tensor.shape))
         if self._host_writes:
             self._pack.download()
         for packed, array in self._host_writes:
@@ -250,6 +254,11 @@ class Bound(BoundExecutable):
         for number in self._written.intersection(self._staged):
             # Through `.data`, since version counters are for the caller to move.
             self._state_view(number).data.copy_(tensors[Space.STATE, number])
+
+
+def _start_of(buffer: Tensor, shape: torch.Size) -> Tensor:
+    """With sizes at run time, an argument or a result fills only the start of its buffer."""
+    return buffer if buffer.shape == shape else buffer.view(-1)[: shape.numel()].view(shape)
 
 
 def _state_lost() -> StateLostError:

@@ -11,12 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....ir.types import Array, TensorType, round_up
-from ....lowering.fusion.kernels import Place, PlacedView, Slot
+from ....ir.types import INT64, Array, TensorType, round_up
+from ....lowering.fusion.kernels import Place, PlacedView, Slot, Space
 from ....lowering.triton.program import ALIGNMENT, Call, KernelCall, Table
 from ...arrays import as_array, torch_dtype
 from .library import Library
 from .machine import Machine, Span
+
+_LARGE = 1 << 15
 
 
 @dataclass(eq=False)
@@ -32,8 +34,9 @@ class Frame:
         self._addresses = {slot: tensor.data_ptr() for slot, tensor in self.tensors.items()}
         self._tables: dict[Table, tuple[list[int], Tensor]] = {}
 
-    def empty(self, slot: Slot) -> Tensor:
-        dtype, shape = self.types[slot]
+    def empty(self, slot: Slot, shape: Sequence[int] | None = None) -> Tensor:
+        dtype, whole = self.types[slot]
+        shape = whole if shape is None else shape
         return torch.empty(shape, dtype=torch_dtype(dtype), device=self.machine.device)
 
     def put(self, slot: Slot, tensor: Tensor) -> None:
@@ -55,9 +58,13 @@ class Frame:
         return [*self.tensors.values(), *(tensor for _, tensor in self._tables.values())]
 
     def time(self, calls: Sequence[Call]) -> float:
-        """Times the calls on zeros. Any data will do, since kernels clamp computed indices."""
+        """Times the calls on zeros. Any data will do, since kernels clamp computed indices.
+
+        Whole numbers are large instead, so that sizes at run time are the greatest of their range.
+        """
         for slot in {place[:2] for call in calls for place in call.places} - self.tensors.keys():
-            self.put(slot, self.empty(slot).zero_())
+            is_size = slot[0] is Space.NUMBER and self.types[slot].dtype == INT64
+            self.put(slot, self.empty(slot).fill_(_LARGE * is_size))
         self.fill_tables(tables_of(calls))
 
         def run() -> None:

@@ -2,44 +2,22 @@
 
 import itertools
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from fuzz import sizes as random_programs
-from range_support import RangeProgram
+from range_support import B, M, N, RangeProgram, attention_graph, graph_of
 
 import wholestep as ws
-from kernel_support import MACHINES, assert_agree, machine_name, seeds, whole_numbers
+from kernel_support import MACHINES, machine_name, seeds
 from wholestep.ir import ops
-from wholestep.ir.graph import Graph, Input, Role
-from wholestep.ir.interpreter import run_graph
-from wholestep.ir.passes import bind_dims
-from wholestep.ir.sizes import named_dim
-from wholestep.ir.types import FLOAT32
 from wholestep.lowering.fusion.kernels import Library, Loops, Product
 
-B, N, M = named_dim("b", 3), named_dim("n", 13), named_dim("m", 17)
 
-
-def graph_of(function, *shapes):
-    inputs = [ops.placeholder(FLOAT32, shape) for shape in shapes]
-    entries = [Input(x, Role.ARGUMENT, f"x{number}") for number, x in enumerate(inputs)]
-    return Graph(entries, list(function(*inputs)))
-
-
-def check(graph, ranges, machine=MACHINES[0], tolerance=0, count=5):
-    """Compares with the interpreter at both ends of the ranges and between. Gives the kernels."""
-    program, random = RangeProgram(graph, ranges, machine=machine), np.random.default_rng(0)
-    for turn in range(count):
-        sizes = {
-            name: ends[turn] if turn < 2 else int(random.integers(ends[0], ends[1] + 1))
-            for name, ends in ranges.items()
-        }
-        exact = bind_dims(graph, sizes)
-        data = [whole_numbers(random, x.value.type, 2) for x in exact.inputs]
-        found = program.run(sizes, *data, at_end=turn % 2 == 0)
-        assert_agree(found, run_graph(exact, *data), tolerance)
+def check(graph, ranges, machine=MACHINES[0], tolerance=0):
+    """Gives the kernels."""
+    program = RangeProgram(graph, ranges, machine=machine)
+    program.check(graph, ranges, tolerance)
     return [step.kernel for step in program.program.plan.steps]
 
 
@@ -88,14 +66,8 @@ def test_a_product_takes_any_of_its_sizes_at_run_time(sizes, turned):
     ids=str,
 )
 def test_attention_and_its_gradient_stop_at_the_real_queries_and_keys(causal, keys, bias):
-    def both(grad, *operands):
-        output, log_total = ops.attention(*operands, causal=causal, scale=0.1)
-        grads = ops.attention_grad(grad, output, log_total, *operands, causal=causal, scale=0.1)
-        return output, *grads
-
-    shapes = (B, 4, N, 8), (B, 4, N, 12), (B, 2, keys, 12), (B, 2, keys, 8), *[bias] * bool(bias)
     ranges = {"b": (2, 3), "n": (2, 128), "m": (2, 256)}
-    kernels = check(graph_of(both, *shapes), ranges, MACHINES[2], tolerance=1e-5)
+    kernels = check(attention_graph(causal, keys, bias), ranges, MACHINES[2], tolerance=1e-5)
     libraries = [x for x in kernels if isinstance(x, Library)]
     assert [len(x.extents) for x in libraries] == [3 - isinstance(keys, int)] * 2
     assert all(len(x.operands) % 3 == bool(bias) for x in libraries)
