@@ -1,6 +1,6 @@
 """How soon a saved model gives its first result, how fast it then is, and what loading it takes.
 
-    python benchmarks/startup.py [prepare] [start] [steady] [memory]
+    python benchmarks/startup.py [prepare] [start] [phases] [steady] [threads] [memory]
 
 The model is all-MiniLM-L6-v2, which is downloaded, on one sentence of 32 tokens. `prepare` exports
 it for each side and warms torch.compile's cache. Every side's result is checked against eager's.
@@ -85,6 +85,47 @@ def seconds(side):
 turns = [[statistics.median(seconds(side) for _ in range(15)) for side in sides] for _ in range(15)]
 print([*map(statistics.median, zip(*turns)), statistics.median(b / a for a, b in turns)])
 """
+_PHASES = {
+    OURS: {
+        "importing the runtime": "import wholestep as ws; load = ws.load",
+        "loading the file": "program = load('model.wstep')",
+        "the first call": "program(ids, mask)",
+    },
+    ONNX: {
+        "importing the runtime": "import onnxruntime",
+        "loading the file": "session = onnxruntime.InferenceSession('model.onnx')",
+        "the first call": "session.run(None, {'ids': ids, 'mask': mask})",
+    },
+}
+# All threads call one loaded program. The counts take turns, and each is compared with the first.
+_THREADS = f"""
+import statistics, wholestep as ws
+from concurrent.futures import ThreadPoolExecutor
+program, expected, pool = ws.load("model.wstep"), np.load("expected.npy"), ThreadPoolExecutor(8)
+def serve(calls):
+    return [program(ids, mask) for _ in range(calls)]
+def calls_per_second(threads):
+    start = time.perf_counter()
+    results = list(pool.map(serve, [96 // threads] * threads))
+    seconds = time.perf_counter() - start
+    assert np.abs(np.array(results) - expected).max() < {TOLERANCE}
+    return 96 / seconds
+turns = np.array([[calls_per_second(threads) for threads in (1, 2, 8)] for _ in range(8)])[1:]
+print([np.median(turns, 0).tolist(), np.median(turns / turns[:, :1], 0).tolist()])
+"""
+_BESIDE_A_COMPILATION = """
+import threading, wholestep as ws
+program, waits = ws.load("model.wstep"), []
+ws.compile(torch.sin)(torch.ones(1)), program(ids, mask)
+compiled = ws.compile(encoder, options=ws.Options(whole=True))
+(other := threading.Thread(target=torch.no_grad()(compiled), args=(ids, mask))).start()
+while other.is_alive():
+    start = time.perf_counter()
+    program(ids, mask)
+    waits.append(time.perf_counter() - start)
+assert ws.explain(compiled).compilations == 1
+print([sum(waits), float(np.median(waits)), max(waits)])
+"""
 _LARGE = """
 import torch, wholestep as ws
 model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(15))).requires_grad_(False)
@@ -107,12 +148,12 @@ print([weights, resident("VmHWM") - imported, resident("VmHWM") - bare])
 """
 
 
-def _python(script: str, folder: Path) -> Any:
+def _python(script: str, folder: Path, **variables: str) -> Any:
     """Runs it in a new process, and gives the last line that it prints."""
     prelude = "import time, numpy as np; ids, mask = np.load('ids.npy'), np.load('mask.npy')\n"
     settings = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "WHOLESTEP_CACHE_MB": "0"}
     command = [sys.executable, "-W", "error:model.wstep", "-c", prelude + script]
-    environment = os.environ | settings
+    environment = os.environ | settings | variables
     # Or PyTorch's sides would spend most of their time compiling Python to bytecode.
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
@@ -146,6 +187,35 @@ def start(folder: Path, sides: list[str], rounds: int) -> None:
         )
 
 
+def phases(folder: Path, sides: list[str], rounds: int) -> None:
+    """Where the start goes, after Python and NumPy, which take the same for each side."""
+    scripts = {
+        side: "times = [time.perf_counter()]\n"
+        + "".join(f"{code}; times.append(time.perf_counter())\n" for code in steps.values())
+        + "print(np.diff(times).tolist())"
+        for side, steps in _PHASES.items()
+        if side in sides
+    }
+    turns = [[json.loads(_python(x, folder)) for x in scripts.values()] for _ in range(rounds)]
+    for side, medians in zip(scripts, np.median(turns, 0), strict=True):
+        parts = (f"{name} {x * 1e3:.0f} ms" for name, x in zip(_PHASES[side], medians, strict=True))
+        print(f"  {side:14} {', '.join(parts)}")
+
+
+def threads(folder: Path) -> None:
+    print("calls per second of one loaded program, from 1, 2 and 8 threads")
+    for label, count in ("one core a call", "1"), ("all cores", ""):
+        rates, ratios = json.loads(_python(_THREADS, folder, OMP_NUM_THREADS=count))
+        cells = (f"{rate:4.0f} ({ratio:.2f}x)" for rate, ratio in zip(rates, ratios, strict=True))
+        print(f"  {label:16} {'  '.join(cells)}")
+    script = _MODEL + _BESIDE_A_COMPILATION
+    whole, median, longest = json.loads(_python(script, folder, OMP_NUM_THREADS="1"))
+    print(
+        f"while another thread captures and compiles for {whole:.1f} s, a call takes "
+        f"{median * 1e3:.0f} ms, and at most {longest * 1e3:.0f} ms"
+    )
+
+
 def steady(folder: Path) -> None:
     compiled, loaded, ratio = json.loads(_python(_MODEL + _STEADY, folder))
     print(f"compiled {compiled * 1e3:.2f} ms, loaded {loaded * 1e3:.2f} ms: {ratio:.3f} times")
@@ -170,7 +240,7 @@ def memory(folder: Path) -> None:
 def main() -> None:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["prepare", "start", "steady", "memory"])
+    parser.add_argument("parts", nargs="*", help="default: all")
     parser.add_argument("--sides", nargs="+", choices=START, default=list(START))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", type=Path, default=cache / "wholestep-benchmarks" / "startup")
@@ -179,13 +249,15 @@ def main() -> None:
     parts = {
         "prepare": lambda: prepare(folder, arguments.sides),
         "start": lambda: start(folder, arguments.sides, arguments.rounds),
+        "phases": lambda: phases(folder, arguments.sides, arguments.rounds),
         "steady": lambda: steady(folder),
+        "threads": lambda: threads(folder),
         "memory": lambda: memory(folder),
     }
     if unknown := set(arguments.parts) - parts.keys():
         parser.error(f"there is no part called {min(unknown)!r}")
     folder.mkdir(parents=True, exist_ok=True)
-    for part in arguments.parts:
+    for part in arguments.parts or parts:
         parts[part]()
 
 

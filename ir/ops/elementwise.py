@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -56,6 +55,8 @@ def _per_element(function: Callable[[float], float]) -> Callable[[Array], Array]
 def _erfinv(x: float) -> float:
     if not abs(x) < 1:
         return math.copysign(math.inf, x) if abs(x) == 1 else math.nan
+    import statistics  # Its import would be a part of each saved program's start.
+
     guess = -statistics.NormalDist().inv_cdf((1 - abs(x)) / 2) / math.sqrt(2)
     if abs(x) < 0.5:  # 1 - x has lost the low digits of a small x; a Newton step restores them.
         guess -= (math.erf(guess) - abs(x)) * math.sqrt(math.pi) / 2 * math.exp(guess * guess)
