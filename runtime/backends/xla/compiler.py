@@ -9,7 +9,7 @@ import jax
 
 from ....ir.graph import Graph
 from ....lowering.xla import jax_function
-from .internals import sharding_on
+from .internals import embedding_constants, sharding_on
 
 logger = logging.getLogger("wholestep")
 
@@ -41,7 +41,7 @@ def compile_graph(graph: Graph, device: Any, donate: bool = True) -> Any:
         results = function(*arrays)
         return results[count:] + results[:count]
 
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), embedding_constants():
         lowered = jax.jit(
             updates_first, donate_argnums=donated, keep_unused=True, out_shardings=sharding
         ).lower(*types)

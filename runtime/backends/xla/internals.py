@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -70,6 +71,15 @@ def put(array: Array, sharding: Any, copy: bool) -> Any:
     return xla_client.batched_device_put(
         kind, sharding, [array], devices, True, copy, enable_x64=True
     )
+
+
+def embedding_constants() -> AbstractContextManager[Any]:
+    """Keeps JAX from making large constants into hidden arguments, which stored code would lack."""
+    from jax._src import config
+
+    if hasattr(config, "embedded_constants_max_bytes"):
+        return config.embedded_constants_max_bytes(sys.maxsize)
+    return config.use_simplified_jaxpr_constants(False)
 
 
 def serialized(compiled: Any) -> bytes:
