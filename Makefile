@@ -4,11 +4,12 @@ UV ?= uv
 VERSIONS ?= build/versions
 NEWEST_PYTHON ?= >=3.12
 OLDEST_PYTHON ?= 3.11
+AARCH64 ?= build/aarch64
 
 .PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding bench-startup
 .PHONY: bench-revision strain conformance fuzz fuzz-files fuzz-sizes test-long test-browser
 .PHONY: test-remote fuzz-remote bench-remote
-.PHONY: gpu-check gpu-plan gpu-compile test-triton test-newest test-oldest
+.PHONY: gpu-check gpu-plan gpu-compile test-triton test-newest test-oldest test-aarch64
 
 # pip compiles nothing below, so Python has to keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -119,6 +120,22 @@ test-oldest:
 	grep -oE '[a-z_-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(VERSIONS)/oldest.txt
 	$(UV) pip install --python $(VERSIONS)/oldest --constraints $(VERSIONS)/oldest.txt --editable '.[dev]'
 	$(VERSIONS)/oldest/bin/python -m pytest -q $(ARGS)
+
+# Debian's Python for AArch64, unpacked and not installed. Needs Debian's mmdebstrap.
+$(AARCH64)/root:
+	mkdir -p $(AARCH64)
+	mmdebstrap --variant=extract --architectures=arm64 --include=python3.11,libstdc++6 bookworm $@.part
+	mv $@.part $@
+
+# The CPU's kernels, generated and run by an emulated AArch64 process. Needs uv and qemu-user.
+# These tests need no torch, apart from conftest.py.
+test-aarch64: $(AARCH64)/root
+	$(UV) pip install --python-platform aarch64-manylinux_2_28 --python-version 3.11 \
+		--target $(AARCH64)/packages llvmlite numpy 'ml_dtypes!=0.7.0' networkx tqdm xxhash pytest
+	rm -rf build/lib
+	$(UV) pip install --no-deps --reinstall --target $(AARCH64)/packages .
+	WHOLESTEP_VERIFY=1 PYTHONPATH=$(AARCH64)/packages qemu-aarch64 -cpu neoverse-n1 -L $(AARCH64)/root \
+		$(AARCH64)/root/usr/bin/python3.11 -m pytest -q --noconftest $(or $(ARGS),tests/lowering/cpu)
 
 # The page that ws.explain saves, in a real browser. Needs chromium on PATH.
 test-browser: .venv/.dev
