@@ -9,6 +9,7 @@ from . import errors
 from .autodiff_device import Autodiff
 from .ir.options import Options
 from .runtime.devices import Device, default_device, devices
+from .runtime.releases import moved_names_explained
 from .version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -55,7 +56,8 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(_LAZY[name], __name__), name)
+    with moved_names_explained():
+        value = globals()[name] = getattr(importlib.import_module(_LAZY[name], __name__), name)
     return value
 
 

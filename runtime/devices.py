@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from ..ir.errors import DeviceError
 from .backend import Backend
+from .releases import moved_names_explained
 
 ENVIRONMENT_VARIABLE = "BURN_DEVICE"
 REMOTE_VARIABLE = "WHOLESTEP_REMOTE"
@@ -35,7 +36,8 @@ class _BuiltIn(NamedTuple):
         return has_driver and all(map(is_installed, self.packages))
 
     def create(self, name: str) -> Backend:
-        return importlib.import_module(f".backends.{self.module}", __package__).create(name)
+        with moved_names_explained():
+            return importlib.import_module(f".backends.{self.module}", __package__).create(name)
 
 
 _BUILT_IN = {

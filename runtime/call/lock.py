@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from contextlib import AbstractContextManager
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from ...ir.program.turns import Footprint, holding
 from ..backend import Backend
+from ..releases import moved_names_explained
 
 ONE_AT_A_TIME = "the back ends that are not thread-safe"
 """A place that all their work writes. Their programs may share scratch memory or a connection."""
 _COMPILER, _EVERYTHING = Footprint(writes={"the compiler"}), Footprint(is_exclusive=True)
 
 
-def compiling() -> AbstractContextManager[None]:
+@contextmanager
+def compiling() -> Iterator[None]:
     """One thread at a time captures or compiles. Calls of compiled code go on meanwhile."""
-    return holding(_COMPILER)
+    with holding(_COMPILER), moved_names_explained():
+        yield
 
 
 def using(
