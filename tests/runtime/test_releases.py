@@ -10,8 +10,6 @@ import wholestep as ws
 from wholestep.runtime.releases import TESTED
 
 MESSAGE = rf"private name.*This is torch \d.*tested with torch {TESTED['torch'][0]} to .*pip"
-    rf"private name.*This is torch \d.*tested with torch {TESTED['torch'][0]} to .*pip install"
-)
 
 
 def test_a_name_that_is_read_on_import():
