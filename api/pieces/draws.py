@@ -19,6 +19,9 @@ from ..settings import Settings
 from ..whole import Whole
 
 _HOST = torch.device("cpu")
+aten = torch.ops.aten
+_SLOPES_OF_DRAWS = (aten._standard_gamma_grad.default, aten._dirichlet_grad.default)
+"""Eager only approximates these, so they count as parts of the draws."""
 
 
 def run_alone(function: Callable[..., Any], *args: Any, device: Device | None = None) -> Any:
@@ -55,6 +58,9 @@ class GraphDraws(internals.DispatchMode):
                 return self._draw(op, args, kwargs)
             except _DrawsNothing:
                 pass
+        elif op in _SLOPES_OF_DRAWS:
+            copies = HostCopies(args, kwargs)
+            return copies.original(run_alone(lambda *operands: op(*operands), *copies.args))
         return self.compute(op, args, kwargs)
 
     def compute(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
