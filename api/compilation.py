@@ -61,7 +61,7 @@ class Compilation:
             obstacle = "check_nan looks at every element" * self.settings.options.check_nan
             compile = self._ranges.for_sizes(program, self.device.backend, compile, obstacle)
         if isinstance(captured, DifferentiableGraph):
-            captured, link = with_backward(captured, self.settings.autodiff, compile)
+            captured, link = with_backward(captured, self.settings, compile)
         try:
             executable = compile(captured.ir)
         except GuardError as error:  # The graph is not valid at these sizes.

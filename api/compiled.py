@@ -26,7 +26,8 @@ from .pieces import routing
 from .pieces.call import Pieces
 from .pieces.catalogue import share_variants
 from .pieces.modes import require_plain_modes, transform_error
-from .pieces.running import as_piece, call_whole, enclosing
+from .pieces.running import as_piece, call_whole, enclosing, run_original
+from .recomputation import latest
 from .runtime.call.lock import compiling
 from .runtime.call.variants import Variants
 from .runtime.devices import Device
@@ -113,6 +114,8 @@ class CompiledFunction(Compiled):
             if enclosing.record is None:
                 require_plain_modes(self.settings)
                 result = self.whole.call(args, kwargs)
+                if latest.call is not None:
+                    latest.call.keep(functools.partial(run_original, self._function), args, kwargs)
             else:
                 result = as_piece(enclosing.record, call_whole, self.whole, args, kwargs)
             self.pieces.last = None

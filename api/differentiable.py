@@ -8,16 +8,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from .autodiff_device import Autodiff
 from .capture.autodiff.captured import BackwardPass, DifferentiableGraph
 from .capture.autodiff.node import Link
 from .capture.autodiff.programs import BackwardPrograms, Specialized
 from .capture.binding.captured import CapturedGraph
 from .ir.graph import Graph
 from .ir.program.tensors import TensorRecipe
+from .recomputation import Recomputation, latest_call
 from .runtime.call.checked import CheckedExecutable
 from .runtime.call.lock import compiling
 from .runtime.call.stateless import Stateless
+from .settings import Settings
 
 if TYPE_CHECKING:
     from .ir.passes.checkpointing import Passes
@@ -48,15 +49,18 @@ def _split(captured: DifferentiableGraph, recompute: bool) -> _Split:
 
 def with_backward(
     captured: DifferentiableGraph,
-    autodiff: Autodiff | None,
+    settings: Settings,
     compile: Callable[[Graph], CheckedExecutable],
 ) -> tuple[CapturedGraph, Link]:
     """The forward program, and what gives its results a `grad_fn`.
 
     The backward pass is compiled when a gradient first arrives, which may be never.
     """
-    program, backward = captured.program, captured.backward
-    if autodiff is not None and backward.refusals and not backward.targets:
+    program, backward, autodiff = captured.program, captured.backward, settings.autodiff
+    guards, original = captured.batched_guards, None
+    if not settings.is_whole:
+        guards, original = [*guards, Recomputation(captured)], latest_call
+    elif autodiff is not None and backward.refusals and not backward.targets:
         raise copy.copy(backward.refusals[0].error)
     recompute = autodiff is not None and autodiff.checkpointing == "balanced"
     splits = _splits.setdefault(backward, {})
@@ -72,6 +76,7 @@ def with_backward(
         lambda graph: Stateless(compile(graph)),
         graphs,
     )
-    link = Link(programs, range(len(program.recipes), len(recipes)), len(passes.kept), compiling)
+    saved = range(len(program.recipes), len(recipes))
+    link = Link(programs, saved, len(passes.kept), compiling, original)
     forward = replace(program, graph=passes.forward, recipes=recipes)
-    return CapturedGraph(forward, captured.batched_guards, captured.modules), link
+    return CapturedGraph(forward, guards, captured.modules), link

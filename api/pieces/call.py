@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..capture.autodiff.internals import any_saved_tensor_hooks, backward_pass_id
 from ..capture.frames import user_source
 from ..capture.work import counter
 from ..ir.temporary import temporarily
@@ -83,7 +84,7 @@ class _Call:
         self._catalogue, self.record, self._function = catalogue, record, function
         self.frame: types.FrameType | None = frame
         self.work: counter.WorkCounter | None = None
-        self._backward_pass = internals.backward_pass_id()
+        self._backward_pass = backward_pass_id()
         self._in_function = internals.in_custom_function()
 
     def stop_counting(self) -> None:
@@ -95,29 +96,26 @@ class _Call:
         is_refused = module is self._function and internals.only_calls_forward(module)
         if is_refused or _is_one_op(module):
             return forward(*args, **kwargs)
-        # What a backward pass runs again has to draw and to save what it did the first time.
-        if internals.backward_pass_id() != self._backward_pass:
-            return eagerly(forward, args, kwargs)
-        in_function = internals.in_custom_function()
-        if in_function and not self._in_function:
-            self._note(
-                "a module runs eagerly inside a custom autograd function, whose backward pass may "
-                "run it again. For checkpoint, pass use_reentrant=False."
-            )
-            return eagerly(forward, args, kwargs)
-        if is_hooked := internals.any_saved_tensor_hooks():
+        in_function, in_backward = internals.in_custom_function(), backward_pass_id()
+        is_hooked = any_saved_tensor_hooks()
+        if is_hooked and in_backward != self._backward_pass:
+            return eagerly(forward, args, kwargs)  # It repeats a `checkpoint` that ran eagerly.
+        if is_hooked:
             self._follow_checkpoints()
+        # A custom function's backward pass may run the module again, with the same random state,
+        # and after this call has returned. Only eager's draws would be the same both times.
+        may_draw = in_function == self._in_function and in_backward == self._backward_pass
         if self.work is not None and self.work.is_full and self.work is counter.running():
             self.stop_counting()
         catalogue = self._catalogue
         known = len(catalogue.pieces)
-        if (piece := catalogue.for_forward(module, forward)) is None:
+        if (piece := catalogue.for_forward(module, forward, may_draw)) is None:
             self._note_fleeting(module)
             return eagerly(forward, args, kwargs)
         if len(catalogue.pieces) != known and self.frame is not None:
             catalogue.find_direct_calls(self.frame, _Call.forward.__code__)
             catalogue.called_directly.pop(id(getattr(self._function, "__self__", None)), None)
-        if is_hooked or in_function or self._backward_pass >= 0:
+        if is_hooked:
             piece.never_time()
         return piece.run(self.record, args, kwargs)
 

@@ -13,16 +13,42 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..capture.binding.captured import CapturedGraph
 from ..capture.context import active
+from ..capture.frames import user_source
 from ..capture.tracking.trackers import current_trackers
+from ..ir.program.origins import Seed
+from ..runtime.call.caller import Caller
+from ..splits import NotWhole, Split
 from ..whole import Whole
 from .piece import Piece
-from .routing import Function, RoutedForward
+from .routing import Args, Function, Kwargs, RoutedForward
 
 _CALLS_THAT_BRING_MODULES = 3
 _MODULES_OF_A_CLASS = 512
 _SIGHTINGS = 8
 _IDLE_CALLS = 1024
+
+
+class _Drawless(Whole):
+    """Is refused for good once a capture draws random numbers."""
+
+    _split: Split | None = None
+
+    def call(self, args: Args, kwargs: Kwargs) -> Any:
+        if self._split is not None:
+            raise NotWhole(self._split)
+        return super().call(args, kwargs)
+
+    def compiled(self, captured: CapturedGraph, any_strides: bool) -> Caller:
+        if any(isinstance(number, Seed) for number in captured.program.numbers):
+            self._split = Split(
+                f"{self.name} draws random numbers inside a custom autograd function, which may "
+                "run it again. For checkpoint, pass use_reentrant=False.",
+                user_source(),
+            )
+            raise NotWhole(self._split)
+        return super().compiled(captured, any_strides)
 
 
 class Catalogue:
@@ -43,17 +69,18 @@ class Catalogue:
     def start_from(self, other: Catalogue) -> None:
         """Takes over its variants, and adds none to it."""
         for key, piece in other.pieces.items():
-            copy = self._add(key, piece.original, piece.owner, piece.whole.name)
+            copy = self._add(key, piece.original, piece.owner, piece.whole.name, type(piece.whole))
             share_variants(piece.whole, copy.whole)
         self.called_directly |= other.called_directly
 
-    def for_forward(self, module: nn.Module, forward: Function) -> Piece | None:
+    def for_forward(self, module: nn.Module, forward: Function, may_draw: bool) -> Piece | None:
         """None for a module that may well be gone after this call."""
-        key = forward if type(forward) is types.MethodType else id(forward)
+        key = forward if type(forward) is types.MethodType else id(forward), may_draw
         if (piece := self.pieces.get(key)) is None:
             if self._may_be_fleeting(module, forward):
                 return None
-            piece = self._add(key, forward, module, type(module).__name__)
+            kind = Whole if may_draw else _Drawless
+            piece = self._add(key, forward, module, type(module).__name__, kind)
         piece.last_call = self.calls
         return piece
 
@@ -67,14 +94,16 @@ class Catalogue:
         piece.last_call = self.calls
         return piece
 
-    def _add(self, key: Hashable, function: Function, owner: object, name: str) -> Piece:
+    def _add(
+        self, key: Hashable, function: Function, owner: object, name: str, kind: type[Whole] = Whole
+    ) -> Piece:
         # A piece keeps its module alive, so those that the program has replaced have to go.
         for old, idle in list(self.pieces.items()):
             if self.calls - idle.last_call > _IDLE_CALLS:
                 self.pieces.pop(old, None)
                 self.called_directly.pop(id(idle.owner), None)
         self._arrivals[type(owner)].append(self.calls)
-        whole = Whole(function, name, self._settings, self._compiler, is_piece=True)
+        whole = kind(function, name, self._settings, self._compiler, is_piece=True)
         return self.pieces.setdefault(key, Piece(whole, owner))
 
     def _may_be_fleeting(self, owner: object, function: Function) -> bool:

@@ -26,8 +26,6 @@ parts_of: Callable[[nn.Module], tuple[dict[str, Any], ...]] = operator.attrgette
 """Its own parameters, buffers and submodules."""
 any_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
-backward_pass_id: Callable[[], int] = _C._current_graph_task_id
-"""-1 outside any backward pass."""
 
 
 def only_calls_forward(module: nn.Module) -> bool:
@@ -65,10 +63,6 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
 def in_custom_function() -> bool:
     """Whether this is the forward of an `autograd.Function`, which turns forward mode off."""
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def any_saved_tensor_hooks() -> bool:
-    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def checkpoint_in(frame: types.FrameType) -> Any:

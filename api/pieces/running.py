@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -10,10 +12,12 @@ from typing import Any
 from ..capture.work import counter
 from ..compilation import Compilation
 from ..ir.temporary import temporarily
+from ..recomputation import latest
 from ..whole import Whole
+from .draws import GraphDraws
 from .modes import require_plain_modes
 from .record import Record
-from .routing import Args, Kwargs, eagerly
+from .routing import Args, Function, Kwargs, eagerly
 
 
 class _Enclosing(threading.local):
@@ -37,7 +41,16 @@ def call_whole(whole: Whole, args: Args, kwargs: Kwargs) -> Any:
     require_plain_modes(whole.settings)
     if enclosing.inspect is not None:
         enclosing.inspect(whole, args, kwargs)
-    return whole.call(args, kwargs)
+    result = whole.call(args, kwargs)
+    if latest.call is not None:
+        latest.call.keep(functools.partial(run_original, whole.function), args, kwargs)
+    return result
+
+
+def run_original(function: Function, args: Args, kwargs: Kwargs, draws: bool) -> Any:
+    """Runs all of it eagerly. If it `draws`, it gets the numbers that its graph would."""
+    with running_originals(), GraphDraws() if draws else contextlib.nullcontext():
+        return eagerly(function, args, kwargs)
 
 
 def as_piece(

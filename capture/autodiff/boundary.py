@@ -20,7 +20,7 @@ from ..tensors.captured import CapturedTensor
 from ..tensors.cells import External
 from ..tensors.memory import TensorMemory
 from ..tracking.gradients import Gradients
-from .captured import Kind, Root
+from .captured import Kind, Root, View
 
 
 class _FromOutside(torch.autograd.Function):
@@ -43,6 +43,7 @@ class GradientBoundary:
         self.first_node = internals.forward_sequence_number() + 1
         self.recipes: list[TensorRecipe] = []
         self.roots: list[tuple[Tensor, Root]] = []
+        self.views: list[View] = []
         self.written_state: list[int] = []
         self._given: dict[External, tuple[Tensor, Any]] = {}
         """What the step got for each argument, and its `grad_fn` at that time."""
@@ -123,10 +124,36 @@ class GradientBoundary:
             else:
                 self.recipes[index] = replace(recipe, autograd="none")
                 found.append((index, tensor, place, is_new))
-        sharing = collections.Counter(place.cell for _, _, place, _ in found)
+        sharing = collections.defaultdict(list)
+        for index, tensor, place, _ in found:
+            sharing[place.cell].append((index, tensor))
         for index, tensor, place, is_new in found:
-            kind = Kind.RESULT if is_new and sharing[place.cell] == 1 else Kind.ALIAS
-            self.roots.append((tensor, Root(index, kind, place.view.memory_order())))
+            sharers = sharing[place.cell]
+            if is_new and len(sharers) > 1 and index == sharers[0][0]:
+                self._find_views(sharers, [x for _, x, _, _ in found])
+            if not any(index in view for view in self.views):
+                kind = Kind.RESULT if is_new and len(sharers) == 1 else Kind.ALIAS
+                self.roots.append((tensor, Root(index, kind, place.view.memory_order())))
+
+    def _find_views(self, sharers: list[tuple[int, Tensor]], results: list[Tensor]) -> None:
+        """If these results are plain views of one tensor, makes that the root in their place."""
+        first, tensor = sharers[0]
+        base = internals.base_of(tensor) if internals.is_view(tensor) else tensor
+        views = [(index, x) for index, x in sharers if x is not base]
+        recipe = self.recipes[first]
+        if base is None or base.grad_fn is None or recipe.view is None or base.is_conj():
+            return
+        if not all(_is_plain_view(x, base) and _is_alike(x, base) for _, x in views):
+            return
+        # The gradient of such a view would lack the part from its uses inside the call.
+        if _any_is_used([x for _, x in views], results, self.first_node):
+            return
+        geometry = self._memory.place(base).view
+        root = next((index for index, x in sharers if x is base), len(self.recipes))
+        if root == len(self.recipes):
+            self.recipes.append(replace(recipe, view=geometry))
+        self.roots.append((base, Root(root, Kind.RESULT, geometry.memory_order())))
+        self.views += [View(index, root) for index, _ in views]
 
     def _find_written(self) -> None:
         """Finds the inputs to which an in-place op has given a new `grad_fn`."""
@@ -142,6 +169,25 @@ class GradientBoundary:
             elif tensor.grad_fn is not self._given[external][1]:
                 root = Root(self._fetch(external), Kind.WRITTEN_ARGUMENT, external.order)
                 self.roots.append((tensor, root))
+
+
+def _is_alike(view: Tensor, base: Tensor) -> bool:
+    return view.dtype == base.dtype and not view.is_conj()
+
+
+def _any_is_used(tensors: Sequence[Tensor], results: Sequence[Tensor], first_node: int) -> bool:
+    """Whether any result is computed from one of these tensors."""
+    edges = {(x.grad_fn, x.output_nr) for x in tensors}
+    pending: list[Any] = [x.grad_fn for x in results]
+    seen = set(pending)
+    for node in pending:
+        if not edges.isdisjoint(node.next_functions):
+            return True
+        for child, _ in node.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                pending += [child] * (internals.sequence_number(child) >= first_node)
+    return False
 
 
 def _is_plain_view(tensor: Tensor, base: Tensor) -> bool:

@@ -35,7 +35,15 @@ class Root(NamedTuple):
     order: Order
     """The permutation of its gradient that the graph sees."""
     feeds: int = 0
-    """The roots that are computed from this one."""
+    """The roots that are computed from this one, by a path through no other root."""
+
+
+class View(NamedTuple):
+    """A result that is made a view of a root after the call, so that autograd knows it as one."""
+
+    recipe: int
+    base: int
+    """The root's recipe."""
 
 
 class Target(NamedTuple):
@@ -60,12 +68,20 @@ class BackwardPass:
     ir: Graph
     """Takes a tangent for each root, then the gates, then values of the forward pass.
 
-    Returns a gradient for each target.
+    Returns a gradient for each target, and then each inflow.
+
+    In the gates and in a target's reach, each root has two bits. The low one stands for its whole
+    gradient. The high one stands for a gradient that stops at the other roots, as their inflow.
     """
     roots: Sequence[Root]
+    views: Sequence[View]
+    groups: Sequence[int]
+    """Sets of roots whose backward passes have no op in common."""
     gates: Sequence[int]
     """A gate is a bool[] that is true when one of these roots has a gradient."""
     targets: Sequence[Target]
+    inflows: Sequence[Target]
+    """The gradient that each root gets from its uses inside the call."""
     rereadable: Sequence[int]
     """The tensor inputs that have to stay unchanged until the backward pass, as in eager."""
     refusals: Sequence[Refusal]
@@ -73,6 +89,15 @@ class BackwardPass:
     """The recipes of buffers that an in-place op gives a `grad_fn`, which raises if it is run."""
     behind_refusals: Sequence[int]
     """The recipes of all that a refused gradient might have reached."""
+
+    def stopping(self, roots: int) -> int:
+        """The high bits of these roots."""
+        return roots << len(self.roots)
+
+    def roots_in(self, bits: int) -> int:
+        """The roots of which it has either bit."""
+        count = len(self.roots)
+        return (bits | bits >> count) & ~(-1 << count)
 
     @property
     def shared(self) -> int:

@@ -37,12 +37,18 @@ def _edge_of(tensor: Tensor) -> Edge:
 class History:
     """The nodes between some roots and the tensors that the call found.
 
-    The reach of a node is the set of roots that lead to it.
+    The reach of a node is the set of roots that lead to it, with the two bits of `BackwardPass`.
     """
 
-    def __init__(self, memory: TensorMemory, roots: Mapping[int, Tensor], first_node: int) -> None:
-        """`roots` is keyed by bit position. A node older than `first_node` is the caller's."""
+    def __init__(
+        self, memory: TensorMemory, roots: Mapping[int, Tensor], count: int, first_node: int
+    ) -> None:
+        """`roots` is keyed by position, of `count`. Nodes before `first_node` are the caller's."""
         self._memory, self._roots, self._first_node = memory, roots, first_node
+        self._count, self._low = count, (1 << count) - 1
+        self._root_at = {_edge_of(root): position for position, root in roots.items()}
+        self.inflows: dict[int, Value] = {}
+        """By a root's position, the gradient from its uses inside the call."""
         self.sources: dict[Edge, Tensor] = {}
         """Where gradients end: leaves, and tensors that came with a history of their own."""
         self.gates: dict[int, Value] = {}
@@ -55,8 +61,16 @@ class History:
         self._to_run = 0
 
     def fed_by(self, root: Tensor) -> int:
-        """The roots that are computed from this one."""
-        return self._reach_of_edge[_edge_of(root)]
+        """The roots that are computed from this one, by a path through no other root."""
+        return self._reach_of_edge[_edge_of(root)] >> self._count
+
+    def groups(self) -> list[int]:
+        """The finest sets of roots such that no two sets lead to one node."""
+        groups: list[int] = []
+        for reach in dict.fromkeys(x & self._low for x in self._reach.values()):
+            joined = reach | sum(group for group in groups if group & reach)
+            groups = [*(group for group in groups if not group & reach), joined]
+        return groups
 
     def run(self, tangents: Sequence[Tensor]) -> None:
         """Records the backward pass. No `.grad` changes, and nothing outside the call is run."""
@@ -64,7 +78,7 @@ class History:
         self._spread_reach(self._walk())
         self._require_unobserved()
         sources = list(self.sources.values())
-        with contextlib.ExitStack() as hooks, _muted(sources), contextlib.suppress(_FinishedError):
+        with contextlib.ExitStack() as hooks, muted(sources), contextlib.suppress(_FinishedError):
             for node, reach in self._reach.items():
                 edges = node.next_functions
                 if len(self._roots) > 1:
@@ -110,12 +124,13 @@ class History:
     def _spread_reach(self, users: dict[Node, list[Node]]) -> None:
         reach = self._reach = dict.fromkeys(users, 0)
         for position, root in self._roots.items():
-            reach[root.grad_fn] |= 1 << position
+            reach[root.grad_fn] |= 1 << position | 1 << position + self._count
         for node in TopologicalSorter(users).static_order():
             for child, output in node.next_functions:
                 if child in users:
                     self._reach_of_edge[child, output] |= reach[node]
-                    reach[child] |= reach[node]
+                    is_root = (child, output) in self._root_at
+                    reach[child] |= reach[node] & self._low if is_root else reach[node]
 
     def _require_unobserved(self) -> None:
         """Refuses hooks and `retain_grad` on stand-ins, which the caller's tensors would lack."""
@@ -129,7 +144,7 @@ class History:
             )
 
     def _blame(self, reach: int, _: Any) -> None:
-        self.at_fault = reach
+        self.at_fault = reach & self._low
 
     def _after(
         self, edges: Sequence[Edge], reach: int, gradients: Sequence[Tensor | None], _: Any
@@ -148,19 +163,31 @@ class History:
         """
         if gradient is None or (edge not in self.sources and self._reach.get(edge[0]) == reach):
             return gradient
-        if reach not in self.gates:
-            self.gates[reach] = ops.placeholder(BOOL)
-        value = ops.select(self.gates[reach], self._memory.read(gradient), 0)
+        read = self._memory.read(gradient)
+        if (position := self._root_at.get(edge)) is not None:
+            if stopping := reach & ~self._low:
+                _accumulate(self.inflows, position, self._gated(read, stopping))
+            reach &= self._low
+        value = self._gated(read, reach)
         if edge not in self.sources:
             view = Geometry.contiguous(value.shape)
             return self._memory.new_tensor(value, view, gradient.device)
-        self.gradients[edge] = self.gradients[edge] + value if edge in self.gradients else value
+        _accumulate(self.gradients, edge, value)
         self.reach_of_gradient[edge] |= reach
         return None
 
+    def _gated(self, value: Value, reach: int) -> Value:
+        if reach not in self.gates:
+            self.gates[reach] = ops.placeholder(BOOL)
+        return ops.select(self.gates[reach], value, 0)
+
+
+def _accumulate(sums: dict[Any, Value], key: Any, value: Value) -> None:
+    sums[key] = sums[key] + value if key in sums else value
+
 
 @contextlib.contextmanager
-def _muted(tensors: Sequence[Tensor]) -> Iterator[None]:
+def muted(tensors: Sequence[Tensor]) -> Iterator[None]:
     """Disables the hooks of the caller's tensors, which run in the caller's own backward pass."""
     tables = [(x, dict(x)) for x in map(internals.gradient_hooks, tensors) if x]
     for table, _ in tables:

@@ -24,7 +24,7 @@ class Specialized(NamedTuple):
     arguments: Sequence[tuple[int, Order]]
     """Each one's position among the tangents and the saved tensors."""
     results: Sequence[tuple[int, Order]]
-    """Each one's position among the targets."""
+    """Each one's position among the outputs of the whole backward graph."""
 
 
 class BackwardPrograms:
@@ -44,11 +44,16 @@ class BackwardPrograms:
         self.compiled: dict[int, BackwardProgram] = {}
         """By the roots that have a gradient, the most recently compiled last."""
 
+    def for_inflows(self, roots: int) -> int:
+        """What to ask `for_roots` for, to get the inflows from these roots and nothing else."""
+        return self.backward.stopping(roots | 1 << len(self.backward.roots))
+
     def for_roots(self, present: int) -> BackwardProgram:
+        """`present` has either the low or the high bits of the roots that have a gradient."""
         program = self.compiled.get(present)
         if program is None:
             for kept in (self.compiled, self._graphs):
-                if len(kept) == _PROGRAMS_KEPT:
+                if len(kept) >= _PROGRAMS_KEPT + 2 * len(self.backward.roots):
                     del kept[next(iter(kept))]
             if present not in self._graphs:
                 self._graphs[present] = self._specialized(present)
@@ -62,12 +67,17 @@ class BackwardPrograms:
         backward, whole = self.backward, self.backward.ir
         count = len(backward.roots)
         tangents, gates = whole.inputs[:count], whole.inputs[count : count + len(backward.gates)]
+        targets = dict(enumerate(backward.targets))
+        if present >> 2 * count:
+            targets = dict(enumerate(backward.inflows, len(targets)))
+            present ^= 1 << 2 * count
+        given = backward.roots_in(present)
         fixed = {
-            x.value: ops.full_like(x.value, 0) for i, x in enumerate(tangents) if ~present >> i & 1
+            x.value: ops.full_like(x.value, 0) for i, x in enumerate(tangents) if ~given >> i & 1
         }
         for entry, roots in zip(gates, backward.gates, strict=True):
             fixed[entry.value] = ops.constant(bool(roots & present))
-        reached = [i for i, target in enumerate(backward.targets) if target.reach & present]
+        reached = [i for i, target in targets.items() if target.reach & present]
         inputs = [entry for entry in whole.inputs if entry.value not in fixed]
         outputs = [whole.outputs[index] for index in reached]
         graph = simplify(replace(whole, inputs=inputs, outputs=outputs), fixed)
@@ -79,7 +89,7 @@ class BackwardPrograms:
         return Specialized(
             graph,
             [(position, self._orders[position]) for position in positions],
-            [(index, backward.targets[index].order) for index in reached],
+            [(index, targets[index].order) for index in reached],
         )
 
 
@@ -93,17 +103,11 @@ class BackwardProgram:
         self.executable, self._bound = executable, executable.bind([], [])
         self._arguments, self._results = arguments, results
 
-    def run(
-        self,
-        tangents: Sequence[Tensor | None],
-        saved: Sequence[Tensor],
-        gradients: list[Tensor | None],
-    ) -> None:
-        """Fills in those of `gradients` that are reached."""
-        offered: list[Any] = [*tangents, *saved]
+    def run(self, offered: Sequence[Any]) -> dict[int | None, Tensor]:
+        """From the tangents and then the saved tensors, gives the gradients that are reached."""
         arguments = [
             offered[position] if order is None else offered[position].permute(order)
             for position, order in self._arguments
         ]
-        for (index, order), x in zip(self._results, self._bound.run(arguments, []), strict=True):
-            gradients[index] = x if order is None else x.permute(order)
+        found = zip(self._results, self._bound.run(arguments, []), strict=True)
+        return {index: x if order is None else x.permute(order) for (index, order), x in found}

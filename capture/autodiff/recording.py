@@ -14,7 +14,7 @@ from ...ir.ops.strided import Geometry
 from ...ir.program.origins import Fixed, Leaf
 from ...ir.program.tensors import TensorRecipe
 from ...ir.slicing import Cut
-from ...ir.types import BOOL
+from ...ir.types import BOOL, Order
 from ...ir.value import Value
 from ..binding.captured import CapturedGraph
 from ..session import Session
@@ -52,7 +52,13 @@ class BackwardRecording:
         start = ops.placeholder(BOOL).serial
         tangents = [self._tangent(tensor, root) for tensor, root in boundary.roots]
         history = self._run_all_that_can([tensor for _, tensor in tangents])
+        roots = [root._replace(feeds=history.fed_by(tensor)) for tensor, root in boundary.roots]
         targets, gradients = self._gradients(history)
+        inflows = []
+        for position, inflow in history.inflows.items():
+            root = roots[position]
+            gradients.append(ops.in_order(inflow, root.order))
+            inflows.append(Target(root.recipe, _inverse(root.order), root.feeds << len(roots)))
         own = [Input(x, Role.ARGUMENT, f"tangent{i}") for i, (x, _) in enumerate(tangents)]
         own += [Input(x, Role.ARGUMENT, f"gate{i}") for i, x in enumerate(history.gates.values())]
         graph = Graph(own, gradients, {}, self._checks)
@@ -63,9 +69,12 @@ class BackwardRecording:
         externals = enumerate(self._memory.externals.all)
         self._backward = BackwardPass(
             dataclasses.replace(graph, inputs=[*own, *cut.inputs("read")]),
-            [root._replace(feeds=history.fed_by(tensor)) for tensor, root in boundary.roots],
+            roots,
+            boundary.views,
+            [(1 << len(roots)) - 1] if self._refusals else history.groups(),
             list(history.gates),
             targets,
+            inflows,
             [i for i, x in externals if _is_rereadable(x, x in self._saved_by_eager)],
             self._refusals,
             boundary.written_state,
@@ -89,15 +98,16 @@ class BackwardRecording:
     def _run_all_that_can(self, tangents: Sequence[Tensor]) -> History:
         """Drops the roots whose backward pass fails. As in eager, they raise only when used."""
         roots = {i: tensor for i, (tensor, _) in enumerate(self._boundary.roots)}
+        count, first_node = len(roots), self._boundary.first_node
         while roots:
-            history = History(self._memory, roots, self._boundary.first_node)
+            history = History(self._memory, roots, count, first_node)
             try:
                 self._run(history, [tangents[position] for position in roots])
                 return history
             except Exception as error:
                 self._refusals.append(Refusal(history.at_fault, self._to_keep(error)))
                 roots = {i: x for i, x in roots.items() if not history.at_fault >> i & 1}
-        return History(self._memory, {}, self._boundary.first_node)
+        return History(self._memory, {}, count, first_node)
 
     def _run(self, history: History, tangents: Sequence[Tensor]) -> None:
         recorder, externals = self._session.recorder, self._memory.externals.all
@@ -123,8 +133,7 @@ class BackwardRecording:
             if (found := self._boundary.target(history.sources[edge])) is not None:
                 recipe, order = found
                 gradients.append(ops.in_order(gradient, order))
-                inverse = None if order is None else tuple(ops.inverse_order(order))
-                targets.append(Target(recipe, inverse, history.reach_of_gradient[edge]))
+                targets.append(Target(recipe, _inverse(order), history.reach_of_gradient[edge]))
         return targets, gradients
 
     def _to_keep(self, error: Exception) -> Exception:
@@ -136,6 +145,10 @@ class BackwardRecording:
         error.__traceback__ = error.__cause__ = error.__context__ = None
         error.add_note("This was found while the backward pass of a compiled call was recorded.")
         return error
+
+
+def _inverse(order: Order) -> Order:
+    return None if order is None else tuple(ops.inverse_order(order))
 
 
 def _is_rereadable(external: External, saved_by_eager: bool) -> bool:

@@ -371,7 +371,7 @@ def test_a_checkpoint_recomputes_with_the_draws_of_its_forward_pass(is_reentrant
         y = step(x := torch.randn(16, 64, requires_grad=True))
         y.sum().backward()
         assert_close(x.grad, 2.0 * (y != 0) @ layer[0].weight)
-    assert ws.explain(step).pieces == (0 if is_reentrant else 1)
+    assert ws.explain(step).pieces == 1
 
 
 def test_torch_compile_and_torchscript_work_beside_the_hooks():

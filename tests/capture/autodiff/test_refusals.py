@@ -1,4 +1,4 @@
-"""What a compiled backward pass cannot do raises, and never gives a wrong gradient."""
+"""With whole=True, what a compiled backward pass cannot do raises, and gives no gradient."""
 
 import pickle
 import subprocess
@@ -109,7 +109,7 @@ def test_a_weight_that_changes_before_backward_raises(x):
 
 
 def test_results_that_share_memory_are_not_written_in_place(x):
-    whole, _ = compile_whole(lambda x: (h := x * 2, h[1:]), "ndarray")(x)
+    whole, *_ = compile_whole(lambda x: (h := x * 2, v := h[1:], v.sum()), "ndarray")(x)
     with pytest.raises(RuntimeError, match="is a view and is being modified inplace"):
         whole.mul_(3)
 
@@ -119,13 +119,6 @@ def test_a_result_and_its_detached_twin_may_be_written_in_place(x):
     loss /= 4
     loss.backward()
     assert_close((x.grad, shown), (torch.full((3,), 0.25), x.sum() / 4))
-
-
-def test_a_result_is_not_observed_with_part_of_its_gradient_missing(x):
-    hidden, loss = compile_whole(lambda x: (h := x.exp(), h.sum()), "ndarray")(x)
-    hidden.retain_grad()
-    with raises_at(errors.DeviceError, NO_GRADIENT, "loss.backward"):
-        loss.backward()
 
 
 def test_a_buffer_written_with_a_differentiable_value_refuses_only_its_own_gradient(x):
