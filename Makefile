@@ -8,14 +8,14 @@ AARCH64 ?= build/aarch64
 
 .PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding bench-startup
 .PHONY: bench-revision strain conformance fuzz fuzz-files fuzz-sizes test-long test-browser
-.PHONY: test-remote fuzz-remote bench-remote
+.PHONY: test-remote fuzz-remote bench-remote test-libraries bench-pieces
 .PHONY: gpu-check gpu-plan gpu-compile test-triton test-newest test-oldest test-aarch64
 
 # pip compiles nothing below, so Python has to keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
 # No measurement or sweep is served by the user's cache, or fills it.
-bench-autograd bench-sharding strain conformance: export WHOLESTEP_CACHE_MB = 0
+bench-autograd bench-pieces bench-sharding strain conformance: export WHOLESTEP_CACHE_MB = 0
 test-remote fuzz-remote bench-remote: export WHOLESTEP_CACHE_MB = 0
 fuzz fuzz-files fuzz-sizes gpu-check: export WHOLESTEP_CACHE_MB = 0
 
@@ -34,11 +34,19 @@ fuzz fuzz-files fuzz-sizes gpu-check: export WHOLESTEP_CACHE_MB = 0
 	$(BIN)/python -m pip install --no-compile --editable '.[dev,bench]'
 	touch $@
 
+.venv/.libraries: .venv/.dev
+	$(BIN)/python -m pip install --no-compile --editable '.[dev,libraries]'
+	touch $@
+
 demo: .venv/.base
 	$(BIN)/wholestep demo
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -q -n 2
+
+# Jobs from public libraries against eager. It ends with the compiled share of each.
+test-libraries: .venv/.libraries
+	WHOLESTEP_TEST_LIBRARIES=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile tests/libraries $(ARGS)
 
 # mypy and import-linter cannot see through the editable install's folder mapping, so they check a copy.
 lint: .venv/.dev
@@ -66,6 +74,9 @@ bench-revision: .venv/.dev
 
 bench-autograd: .venv/.dev
 	$(BIN)/python benchmarks/autograd.py $(ARGS)
+
+bench-pieces: .venv/.dev
+	$(BIN)/python benchmarks/pieces.py $(ARGS)
 
 bench-sharding: .venv/.dev
 	$(BIN)/python benchmarks/sharding.py $(ARGS)
