@@ -15,6 +15,7 @@ import torch
 
 import wholestep as ws
 from measure import memory_mb
+from wholestep.ir import collector
 from wholestep.ir.graph import Graph
 from wholestep.lowering.cpu.pipeline import plan_for_cpu, prepare
 from wholestep.runtime.backends.cpu.code import generate
@@ -81,27 +82,55 @@ def _deep_network(nodes: int) -> Graph:
     return ws.trace(step, torch.ones(4, 8)).ir
 
 
+def _stacked_parameters(count: int) -> Graph:
+    """One buffer that every parameter writes, and that every gradient reads."""
+    parameters = torch.nn.ParameterList(torch.randn(8) for _ in range(count))
+    optimizer = torch.optim.SGD(parameters.parameters(), 0.01)
+
+    def step(x: torch.Tensor) -> None:
+        optimizer.zero_grad()
+        (torch.stack(list(parameters)) * x).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(parameters.parameters(), 1.0)
+        optimizer.step()
+
+    return ws.trace(step, torch.ones(8)).ir
+
+
 def _timed(function: Callable[..., T], *arguments: object) -> tuple[T, str]:
     start = time.process_time()
     return function(*arguments), f"{time.process_time() - start:.1f} s"
+
+
+def _stages(make: Callable[[int], Graph], size: int) -> str:
+    graph, capture = _timed(make, size)
+    with collector.paused():  # As it is when a back end compiles.
+        prepared, passes = _timed(prepare, graph)
+        plan, planning = _timed(plan_for_cpu, prepared)
+        _, code = _timed(generate, plan, host_machine())
+    return (
+        f"{len(graph.nodes):,} nodes: capture {capture}, passes {passes}, planning {planning}, "
+        f"machine code {code}"
+    )
 
 
 def growth() -> None:
     for make in (_recurrence, _deep_network):
         make(30)
         for nodes in (5_000, 50_000):
-            graph, capture = _timed(make, nodes)
-            prepared, passes = _timed(prepare, graph)
-            plan, planning = _timed(plan_for_cpu, prepared)
-            _, code = _timed(generate, plan, host_machine())
-            print(
-                f"{make.__name__[1:]}, {len(graph.nodes):,} nodes: capture {capture}, "
-                f"passes {passes}, planning {planning}, machine code {code}",
-                flush=True,
-            )
+            print(f"{make.__name__[1:]}, {_stages(make, nodes)}", flush=True)
 
 
-PARTS = {part.__name__: part for part in (many_steps, many_shapes, growth)}
+def many_parameters() -> None:
+    """It runs first, since the peak is that of the whole process."""
+    _stages(_stacked_parameters, 3)
+    start = memory_mb("VmHWM")
+    for count in (1_000, 10_000):
+        stages = _stages(_stacked_parameters, count)
+        added = memory_mb("VmHWM") - start
+        print(f"{count:,} parameters, {stages}, added peak {added:.0f} MB", flush=True)
+
+
+PARTS = {part.__name__: part for part in (many_parameters, many_steps, many_shapes, growth)}
 
 if __name__ == "__main__":
     os.environ["WHOLESTEP_CACHE_MB"] = "0"
