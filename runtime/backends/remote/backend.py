@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from ....ir import ops
 from ....ir.errors import UnsupportedOpError
-from ....ir.fingerprint import fingerprint
 from ....ir.graph import Graph
 from ....ir.options import Options
 from ....ir.program.file_form.graphs import encode_source
@@ -17,6 +15,7 @@ from ....ir.types import Array, Order
 from ...backend import Backend, BoundExecutable, Executable, Launch, Store
 from .endpoint import Address, Endpoint
 from .live import LiveBinding, LiveProgram
+from .messages import encode_graph
 from .program import ServerProgram
 from .session import Session, shared_session
 from .store import ServerStore
@@ -32,8 +31,6 @@ class RemoteBackend(Backend):
         """`session` is that of a loaded program, which no other can replace."""
         self._address, self._options, self._own_session = address, options, session
         self.is_thread_safe = session is not None
-        self._compiled: weakref.WeakValueDictionary[str, RemoteExecutable]
-        self._compiled = weakref.WeakValueDictionary()
 
     def _session(self) -> Session:
         return self._own_session or shared_session(Endpoint.from_environment(self._address))
@@ -45,9 +42,7 @@ class RemoteBackend(Backend):
                 "custom op for a client. Write it with other ops, or use device='flex' here.",
                 node.source,
             )
-        executable = RemoteExecutable(graph, self._options, self._session)
-        self._compiled.setdefault(fingerprint(graph), executable)
-        return executable
+        return RemoteExecutable(graph, self._options, self._session)
 
     def configured(self, options: Options) -> Backend:
         return RemoteBackend(self._address, options, self._own_session)
@@ -58,11 +53,10 @@ class RemoteBackend(Backend):
         return ServerStore(arrays, session, RemoteBackend(self._address, self._options, session))
 
     def remark(self, graph: Graph) -> str:
-        if (executable := self._compiled.get(fingerprint(graph))) is None:
-            return ""
-        program = executable.program()
-        where = f"the server at {self._address} runs this graph on '{program.session.device}'"
-        return "; ".join(filter(None, [where, program.description["remark"]]))
+        session = self._session()
+        own = session.request({"do": "remark"}, encode_graph(graph)).header["remark"]
+        where = f"the server at {self._address} runs this graph on '{session.device}'"
+        return f"{where}; {own}" if own else where
 
 
 class _Compiled:

@@ -75,6 +75,7 @@ class Worker:
             "run": self._run,
             "drop": self._drop,
             "describe": self._describe,
+            "remark": self._remark,
             "time": self._time,
         }
 
@@ -85,7 +86,7 @@ class Worker:
     def _greet(self, _: Sequence[Array]) -> Message:
         return Message({"device": self._device.name})
 
-    def _compile(self, arrays: Sequence[Array], program: str, options: dict[str, Any]) -> Message:
+    def _graph(self, arrays: Sequence[Array]) -> Graph:
         limits = self._limits
         if (megabytes := sum(x.nbytes for x in arrays) / 1e6) > limits.max_graph_mb:
             raise DeviceError(
@@ -96,6 +97,10 @@ class Worker:
         held = sum(value.type.nbytes for value in (*graph.call_inputs(), *graph.outputs)) / 1e6
         if held > limits.max_memory_mb:
             raise OutOfMemoryError(f"the graph's inputs and outputs take {held:.0f} MB")
+        return graph
+
+    def _compile(self, arrays: Sequence[Array], program: str, options: dict[str, Any]) -> Message:
+        graph = self._graph(arrays)
         device = self._device.using(self._device.backend.configured(Options(**options)))
         executable = Compiler().compile(graph, device)
         self._programs[label(program)] = _Program(graph, executable)
@@ -181,9 +186,10 @@ class Worker:
             [x.name, x.ops, [*map(encode_source, x.sources)], x.flops, x.bytes_moved, x.library]
             for x in executable.inner.launches
         ]
-        remark = self._device.backend.remark(executable.graph)
-        listing = executable.inner.listing()
-        return Message({"launches": launches, "remark": remark, "listing": listing})
+        return Message({"launches": launches, "listing": executable.inner.listing()})
+
+    def _remark(self, arrays: Sequence[Array]) -> Message:
+        return Message({"remark": self._device.backend.remark(self._graph(arrays))})
 
     def _time(self, _: Sequence[Array], program: str) -> Message:
         return Message({"seconds": self._program(program).executable.inner.time_launches()})
