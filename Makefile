@@ -8,7 +8,7 @@ AARCH64 ?= build/aarch64
 
 .PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding bench-startup
 .PHONY: bench-revision strain conformance fuzz fuzz-files fuzz-sizes test-long test-browser
-.PHONY: test-remote fuzz-remote bench-remote test-libraries bench-pieces
+.PHONY: test-remote fuzz-remote bench-remote test-libraries bench-pieces bench-sizes
 .PHONY: gpu-check gpu-plan gpu-compile test-triton test-newest test-oldest test-aarch64
 
 # pip compiles nothing below, so Python has to keep the bytecode of what it imports.
@@ -87,6 +87,9 @@ bench-startup: .venv/.bench
 bench-remote: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/remote.py $(ARGS)
 
+bench-sizes: .venv/.bench
+	$(BIN)/python benchmarks/sizes.py $(ARGS)
+
 strain: .venv/.dev
 	$(BIN)/python benchmarks/strain.py
 
@@ -103,6 +106,7 @@ fuzz-remote: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python tests/runtime/backends/remote/fuzz_messages.py $(ARGS)
 
 fuzz-sizes: .venv/.dev
+	$(BIN)/python tests/fuzz/sizes.py
 	$(BIN)/python tests/capture/dynamic/opinfo_sizes.py $(ARGS)
 
 # Real models on XLA, pretrained weights (downloaded), a tensor of over 2**31 elements, gradients

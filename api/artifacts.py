@@ -7,7 +7,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .ir.errors import ArtifactError, CaptureError
@@ -21,6 +21,7 @@ from .runtime.arrays import to_array
 from .runtime.artifact import file
 from .runtime.artifact.container import MAX_SECTIONS, replacing
 from .runtime.artifact.program import LoadedProgram
+from .runtime.artifact.ranges import code_for_ranges
 from .runtime.artifact.targets import STABLEHLO, compile_targets, program_device
 from .runtime.call.footprints import ProgramUse
 from .runtime.call.lock import compiling
@@ -35,12 +36,17 @@ def save(
     program: CapturedGraph | LoadedProgram,
     path: str | os.PathLike[str],
     targets: Sequence[str | Device] | None = None,
+    *,
+    sizes: Mapping[str, tuple[int, int]] | None = None,
 ) -> None:
     """Writes a traced graph or a loaded program to one file, with its state as it is now.
 
     Each target is a device, an instruction set such as "cpu:x86-64-v3", a GPU such as "cuda:sm_90",
     or "stablehlo". The default is this machine's device, and for a loaded program also the code
     that it came with. The file replaces an earlier one only once it is whole.
+
+    `sizes={"length": (1, 512)}` is the range of a named dimension that the stored code serves. The
+    default is from 1 to the traced size, rounded up to 32 or a greater power of two.
     """
     path, names = _path(path), None if targets is None else _target_names(targets)
     with compiling(), _reading(program):
@@ -49,7 +55,10 @@ def save(
             with file.faults_reported(f"cannot save {path}"):
                 contents = file.as_it_will_be_read(contents)
                 graph = traced_program(contents).graph
-            code = compile_targets(graph, [default] if names is None else names, known)
+            chosen = [default] if names is None else names
+            ranged = code_for_ranges(contents, sizes, chosen, known)
+            traced = compile_targets(graph, chosen, [*known, *ranged])
+            code = traced + [x for x in ranged if all(x.key != other.key for other in traced)]
             code += _still_wanted(known, code, other_targets=names is None)
             file.write(output, contents, tensor, code, f"wholestep {__version__}")
 

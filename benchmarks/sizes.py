@@ -22,10 +22,10 @@ DYNAMIC = {name: {1: "length"} for name in NAMES}
 
 def sentences(count):
     """From Python's language reference, which every installation has."""
-    text = " ".join(" ".join(topics.values()).split())
-    found = dict.fromkeys(re.split(r"(?<=[a-z]\.) (?=[A-Z])", text))
-    prose = [x for x in found if not re.search(r">>>|::=|[|#]|[-=*~]{3}", x) and len(x) < 600]
-    return random.Random(0).sample(prose, count)
+    paragraphs = (" ".join(x.split()) for text in topics.values() for x in text.split("\n\n"))
+    prose = (x for x in paragraphs if not re.search(r">>>|::=|[|#]|[-=*~]{3}", x))
+    found = dict.fromkeys(x for text in prose for x in re.split(r"(?<=\.) (?=[A-Z])", text))
+    return random.Random(0).sample([x for x in found if x.endswith(".")], count)
 
 
 def timed_pass(function, batches):

@@ -37,6 +37,15 @@ def _whole_number(least: int) -> Callable[[str], int]:
     return parse
 
 
+def _size_range(text: str) -> tuple[str, tuple[int, int]]:
+    match = re.fullmatch(r"(\w+)=(\d+):(\d+)", text)
+    if match is None or not 1 <= int(match[2]) <= int(match[3]):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a range of sizes. Write the least and the greatest: length=1:512"
+        )
+    return match[1], (int(match[2]), int(match[3]))
+
+
 def _input_spec(text: str) -> tuple[str | None, str, Shape]:
     """The keyword if it has one, the element type's name, and the shape."""
     match = re.fullmatch(r"(?:(\w+)=)?(\w+)\[([\d,]*)\]", text.replace(" ", ""))
@@ -94,6 +103,15 @@ _DYNAMIC = Argument(
     metavar="ARGUMENT:AXIS=NAME",
     help="let an axis take any size, as in 0:0=batch. A Hugging Face model with no --input "
     "has a dynamic batch size, and for text a dynamic length",
+)
+_SIZES = Argument(
+    "--sizes",
+    type=_size_range,
+    action="append",
+    default=[],
+    metavar="NAME=LEAST:GREATEST",
+    help="store code for these sizes of a named dimension, as in length=1:512. Default: from 1 "
+    "to the example's size, rounded up to 32 or a greater power of two",
 )
 _INPUT_FILES = Argument(
     "inputs",
@@ -158,7 +176,7 @@ COMMANDS = {
         "compiling",
         "Capture a model or a training step, and save it as one .wstep file.\n"
         "The source may also be a .wstep file, whose code is then replaced. That needs no PyTorch.",
-        [_SOURCE, _INPUT, _PROGRAM_OUTPUT, _TARGET, _DYNAMIC, _NO_WINOGRAD, _JSON],
+        [_SOURCE, _INPUT, _PROGRAM_OUTPUT, _TARGET, _DYNAMIC, _SIZES, _NO_WINOGRAD, _JSON],
     ),
     "run": Command(
         "running",

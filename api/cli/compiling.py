@@ -35,7 +35,7 @@ def compile(arguments: argparse.Namespace) -> None:
     else:
         program, is_training = _captured(arguments)
     with stage("compiling and saving"):
-        ws.save(program, path, targets)
+        ws.save(program, path, targets, sizes=dict(arguments.sizes))
     data = description(path, file.read(path, with_tensors=False, with_code=False))
     if is_training and (data["draws_random_numbers"] or data["updated_tensors"]):
         warn("the model is in training mode. For inference, call its eval().")

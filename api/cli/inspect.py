@@ -10,6 +10,7 @@ from typing import Any
 from ..ir.graph import Role
 from ..ir.program.file_form.contents import result_names
 from ..ir.program.file_form.text import encode_plain
+from ..lowering.ranges.buckets import describe_ranges
 from ..runtime.artifact import file
 from ..runtime.artifact.container import Container, replacing
 from ..runtime.artifact.file import Artifact, opened
@@ -58,6 +59,7 @@ def description(path: str, artifact: Artifact) -> dict[str, Any]:
         "arguments": {x.name: str(x.value.type) for x in graph.inputs if x.role is Role.ARGUMENT},
         "results": {name: str(graph.outputs[i].type) for name, i in result_names(case).items()},
         "traced_sizes": contents.traced_sizes,
+        "ranges": {name: list(ends) for name, ends in file.ranges_of(artifact.code).items()},
         "cases": [list(map(str, x.dimensions.constraints)) for x in contents.cases if x.dimensions],
         "tensors": len(contents.tensors),
         "tensor_bytes": sum(type.nbytes for type in contents.tensors.values()),
@@ -80,6 +82,9 @@ def description(path: str, artifact: Artifact) -> dict[str, Any]:
 
 def summary(data: dict[str, Any]) -> str:
     common = [f"{count} {op}" for op, count in list(data["ops"].items())[:_OPS_SHOWN]]
+    code = collections.Counter[tuple[str, str]]()
+    for x in data["targets"]:
+        code[x["name"], x["version"]] += x["bytes"]
     sections = {
         "file": [
             f"{data['file']}, {size_text(data['bytes'])}, format {data['format_version']}, "
@@ -92,6 +97,7 @@ def summary(data: dict[str, Any]) -> str:
             "or " * bool(index) + (" and ".join(assumed) or "any")
             for index, assumed in enumerate(data["cases"])
         ],
+        "code for": [describe_ranges(data["ranges"])] * bool(data["ranges"]),
         "tensors": [
             f"{data['tensors']}, {size_text(data['tensor_bytes'])}; "
             f"a call updates {data['updated_tensors'] or 'none'}"
@@ -104,7 +110,7 @@ def summary(data: dict[str, Any]) -> str:
         ],
         "random": ["draws a seed for each call"] * data["draws_random_numbers"],
         "ops": [f"{sum(data['ops'].values())}: {', '.join(common)}"],
-        "code": [f"{x['name']}, {size_text(x['bytes'])} ({x['version']})" for x in data["targets"]]
+        "code": [f"{name}, {size_text(n)} ({version})" for (name, version), n in code.items()]
         or ["none: it is compiled when it is loaded"],
     }
     return table(

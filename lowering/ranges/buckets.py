@@ -11,25 +11,31 @@ from ...ir.sizes import bind, is_symbolic
 from ...ir.sizes.dimensions import Dimensions, Ranges
 
 # Small sizes cost little whatever their range, so one range reaches this far.
-_FIRST_END = 16
-# With a padded value over this size, ranges are narrower, so that less memory goes unused.
-_LARGE_BYTES = 64 << 20
+_FIRST_END = 32
 # So many sizes from each end of a range stand for all of it.
 _EDGE = 8
 
 
+def _doubling(size: int) -> tuple[int, int]:
+    """Up to each power of two."""
+    high = 1 << (size - 1).bit_length()
+    return high // 2 + 1, high
+
+
 def _wide(size: int) -> tuple[int, int]:
-    """1, then 2 to 16, and from there up to each power of two."""
-    if size <= _FIRST_END:
-        return (1, 1) if size == 1 else (2, _FIRST_END)
-    half = 1 << ((size - 1).bit_length() - 1)
-    return half + 1, 2 * half
+    """1, then 2 to 32, and from there up to each power of two."""
+    return (2, _FIRST_END) if 1 < size <= _FIRST_END else _doubling(size)
 
 
 def _narrow(size: int) -> tuple[int, int]:
     """Up to each power of two, and to the middle between two of them."""
     step = 1 << max((size - 1).bit_length() - 2, 0)
     return (size - 1) // step * step + 1, (size + step - 1) // step * step
+
+
+# Each way to divide the sizes, and the largest padded value that it is used for. With larger ones,
+# narrower ranges leave less memory unused, and a compilation is short beside the calls.
+_DIVISIONS = (_wide, 16 << 20), (_doubling, 128 << 20), (_narrow, math.inf)
 
 
 def end_of_range(size: int) -> int:
@@ -45,10 +51,14 @@ class Buckets:
         self._assumed, self._stated = dimensions.limits(), stated
 
     def around(self, sizes: Mapping[str, int]) -> Ranges:
-        wide = {name: self._cut(name, size, *_wide(size)) for name, size in sorted(sizes.items())}
-        if self._largest_bytes({name: high for name, (_, high) in wide.items()}) <= _LARGE_BYTES:
-            return wide
-        return {name: self._cut(name, sizes[name], *_narrow(sizes[name])) for name in wide}
+        for divide, most_bytes in _DIVISIONS:
+            ranges = {name: self._cut(name, n, *divide(n)) for name, n in sorted(sizes.items())}
+            if (
+                self._largest_bytes({name: high for name, (_, high) in ranges.items()})
+                <= most_bytes
+            ):
+                break
+        return ranges
 
     def _cut(self, name: str, size: int, low: int, high: int) -> tuple[int, int]:
         for ends in (self._assumed.get(name), self._stated.get(name)):

@@ -6,13 +6,15 @@ import contextlib
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, BinaryIO, NamedTuple
 
 from ...ir.errors import ArtifactError, InvalidGraphError, OutOfMemoryError, WholestepError
 from ...ir.program.file_form import manifest
 from ...ir.program.file_form.contents import Contents
+from ...ir.program.file_form.dimensions import decode_ranges
 from ...ir.program.file_form.text import (
     MAX_TEXT_BYTES,
     MalformedError,
@@ -23,6 +25,7 @@ from ...ir.program.file_form.text import (
     parse,
 )
 from ...ir.program.program import Program
+from ...ir.sizes.dimensions import Ranges
 from ...ir.types import Array
 from . import weights
 from .container import Container, Section, write_sections
@@ -31,12 +34,14 @@ MAX_BINARY_BYTES = 2 << 30
 
 
 class Code(NamedTuple):
-    """What one target's compiler made of the graph, at one set of sizes."""
+    """What one target's compiler made of the graph, at one set or range of sizes."""
 
     target: str
     version: str
     key: str
     data: bytes = b""
+    ranges: Ranges = MappingProxyType({})
+    """The sizes that it serves together with the other code for its target."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +54,11 @@ class Artifact:
     code: Sequence[Code]
     tensors: dict[str, Array]
     section_sizes: dict[str, int]
+
+
+def ranges_of(code: Iterable[Code]) -> Ranges:
+    """Those of the first code that has any. A file lists its newest code first."""
+    return next((x.ranges for x in code if x.ranges), {})
 
 
 @contextlib.contextmanager
@@ -96,7 +106,8 @@ def read(path: str, with_tensors: bool = True, with_code: bool = True) -> Artifa
             name, fields = f"code.{index}", [label(entry[key]) for key in Code._fields[:3]]
             expect(name in container.sizes, f"it is damaged: it has no section {name!r}")
             data = container.read(name, MAX_BINARY_BYTES) if with_code else b""
-            code.append(Code(fields[0], fields[1], fields[2], data))
+            ranges = decode_ranges(entry.get("ranges", {}), contents.traced_sizes)
+            code.append(Code(fields[0], fields[1], fields[2], data, ranges))
         tensors = _tensors(container, contents, with_tensors)
         container.check_the_rest()
         written_by = label(described["written_by"])
@@ -130,7 +141,11 @@ def write(
     written_by: str,
 ) -> None:
     described, constants = manifest.encode(contents)
-    listed: list[Any] = [{"target": x.target, "version": x.version, "key": x.key} for x in code]
+    listed: list[Any] = [
+        {"target": x.target, "version": x.version, "key": x.key}
+        | ({"ranges": x.ranges} if x.ranges else {})
+        for x in code
+    ]
     text = dump({"written_by": written_by, "code": listed, **described})
     binaries = {"constants": constants} | {f"code.{i}": x.data for i, x in enumerate(code)}
     expect(

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,24 +14,28 @@ import numpy as np
 
 from ...ir.errors import GuardError, WholestepWarning
 from ...ir.fingerprint import fingerprint
+from ...ir.graph import Graph
 from ...ir.ops import inverse_order
 from ...ir.program.file_form.contents import Contents, result_names
-from ...ir.program.file_form.manifest import verified_at
+from ...ir.program.file_form.manifest import verified_at, verify_static
 from ...ir.program.guards import MismatchError
 from ...ir.program.program import Program, invalid_sizes_refused
+from ...ir.program.sized import SizedProgram, Sizer
 from ...ir.sizes import bind
 from ...ir.sizes.dimensions import choose, describe
 from ...ir.types import Array, Shape
 from ..arrays import new_tensor, to_array
 from ..cache.compiler import Compiler
+from ..cache.ranges import RangeCompiler
 from ..cache.versions import code_key, code_version, fitting_versions
 from ..call.caller import Caller
+from ..call.checked import CheckedExecutable
 from ..call.lock import compiling, using
 from ..call.variants import Variants
 from ..devices import Device
 from .arguments import ArrayArguments, not_one_tensor
 from .environment import FileArrays
-from .file import Artifact, Code, faults_reported
+from .file import Artifact, Code, faults_reported, ranges_of
 from .signature import Given, SignatureMatcher
 from .state import SavedState
 from .targets import STABLEHLO, misfit, require_jax
@@ -46,6 +51,7 @@ class LoadedProgram:
         self.contents = contents = artifact.contents
         self._code = [code for code in artifact.code if code.data]
         self.compiler = Compiler({code.key: code.data for code in self._code})
+        self._sizers = [*map(Sizer, contents.cases)]
         self.variants = Variants[Contents](MAX_SHAPES_KEPT)
         self.variants.templates = [contents]
         self.arguments = [tensor for tensor in self.traced.tensors if tensor.per_call]
@@ -57,8 +63,10 @@ class LoadedProgram:
     def _prepare(self) -> None:
         native = [code for code in self._code if code.target != STABLEHLO]
         versions = fitting_versions(self.device.backend) if native else []
+        self._ranges = RangeCompiler(ranges_of(x for x in native if x.version in versions))
         # With named dimensions, the traced sizes may never be called.
-        if not self.contents.traced_sizes or any(x.version in versions for x in native):
+        self._has_traced_code = any(x.version in versions for x in native)
+        if not self.contents.traced_sizes or self._has_traced_code:
             with compiling():
                 self.variants.add(self._compiled(self.traced))
         if versions and not self.compiler.taken_from_stored:
@@ -104,11 +112,34 @@ class LoadedProgram:
         return {name: to_array(call.outputs[position]) for name, position in names.items()}
 
     def _specialize(self, _: Contents, call: ArrayArguments) -> Caller:
-        return self._compiled(self._for_shapes(call.structure))
+        index, sizes = self._case_for(call.structure)
+        if sizes == self.contents.traced_sizes and (not sizes or self._has_traced_code):
+            return self._compiled(self.traced)
+        with self._refusing(sizes):
+            program = self._sizers[index].at(sizes)
+            verify_static(program.conditions.graph, program)
+        return self._compiled(program)
+
+    @contextlib.contextmanager
+    def _refusing(self, sizes: Mapping[str, int]) -> Iterator[None]:
+        doing = f"cannot run {self.path} where {describe(sizes)}"
+        with faults_reported(doing), invalid_sizes_refused(sizes):
+            yield
+
+    def _executable(self, program: Program) -> CheckedExecutable:
+        if not isinstance(program, SizedProgram):
+            return self.compiler.compile(program.graph, self.device)
+
+        def compile(graph: Graph) -> CheckedExecutable:
+            with self._refusing(program.sizes):
+                verify_static(graph, program)
+            return self.compiler.compile(graph, self.device)
+
+        return self._ranges.for_sizes(program, self.device.backend, compile)(program.graph)
 
     def _compiled(self, program: Program) -> Caller:
         with faults_reported(f"cannot compile {self.path} for '{self.device}'"):
-            executable = self.compiler.compile(program.graph, self.device)
+            executable = self._executable(program)
             # Binding may move the tensors that the program writes.
             with using(self.device.backend, self.state, writes=bool(program.graph.updates)):
                 arrays = FileArrays(program, executable, self.state)
@@ -118,7 +149,7 @@ class LoadedProgram:
         """Meanwhile, no call changes the state."""
         return using(self.device.backend, self.state)
 
-    def _for_shapes(self, shapes: Sequence[Shape]) -> Program:
+    def _case_for(self, shapes: Sequence[Shape]) -> tuple[int, dict[str, int]]:
         cases, index, sizes = self.contents.cases, 0, dict[str, int]()
         for position, shape in enumerate(shapes):
             if len(shape) != len(self.arguments[position].metadata.shape):
@@ -128,11 +159,14 @@ class LoadedProgram:
         for position, shape in enumerate(shapes):
             if bind(cases[index].tensors[position].metadata.shape, sizes) != shape:
                 raise self._wrong_shape(position, shape)
+        return index, sizes
+
+    def _for_shapes(self, shapes: Sequence[Shape]) -> Program:
+        index, sizes = self._case_for(shapes)
         if sizes == self.contents.traced_sizes:
             return self.traced
-        doing = f"cannot run {self.path} where {describe(sizes)}"
-        with faults_reported(doing), invalid_sizes_refused(sizes):
-            return verified_at(cases[index], sizes)
+        with self._refusing(sizes):
+            return verified_at(self.contents.cases[index], sizes)
 
     def _wrong_shape(self, position: int, shape: Shape) -> GuardError:
         argument = self.contents.cases[0].tensors[position]

@@ -61,7 +61,7 @@ def require_jax(purpose: str) -> None:
         raise DeviceError(f"{purpose} needs JAX. Install it with: pip install jax")
 
 
-def _backend(target: str) -> Backend:
+def backend_for(target: str) -> Backend:
     if target.startswith(_NAMED_CPU):
         Device("cpu")  # Raises unless llvmlite is installed.
         from ..backends.cpu.backend import CpuBackend
@@ -76,7 +76,7 @@ def _backend(target: str) -> Backend:
 
 def compile_targets(graph: Graph, targets: Sequence[str], known: Sequence[Code]) -> list[Code]:
     """Code for each target that stores any, which `ndarray` does not. `known` code is reused."""
-    backends = {target: _backend(target) for target in targets if target != STABLEHLO}
+    backends = {target: backend_for(target) for target in targets if target != STABLEHLO}
     unchecked, disk = without_checks(graph), DiskCache()
     digest, stored = fingerprint(unchecked), {code.key: code.data for code in known}
     found: dict[str, Code] = {}

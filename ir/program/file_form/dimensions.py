@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 from ... import sizes
-from ...sizes.dimensions import Constraint, Dimensions, NamedAxis
+from ...sizes.dimensions import Constraint, Dimensions, NamedAxis, Ranges
 from .graphs import decode_source, encode_source
 from .text import MalformedError, expect, label
 
@@ -28,6 +29,13 @@ def decode_dimensions(data: Any) -> Dimensions:
             if positive and used <= example.keys() == {axis.name for axis in found.axes}:
                 return found
     raise MalformedError("its named dimensions are malformed")
+
+
+def decode_ranges(data: Any, names: Container[str]) -> Ranges:
+    for name, (low, high) in data.items():
+        is_whole = type(low) is type(high) is int and 0 < low <= high
+        expect(is_whole and name in names, "a range of sizes is malformed")
+    return {name: (low, high) for name, (low, high) in data.items()}
 
 
 def _axis(data: Any) -> NamedAxis:

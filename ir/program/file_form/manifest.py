@@ -118,11 +118,12 @@ def verified_at(case: Program, named_sizes: Mapping[str, int]) -> Program:
     """A case at these sizes. Only then do its graphs have types that can be checked in full."""
     program = case.at(named_sizes)
     for graph in (program.graph, program.conditions.graph):
-        _verify(graph, case)
+        verify_static(graph, case)
     return program
 
 
-def _verify(graph: Graph, case: Program) -> None:
+def verify_static(graph: Graph, case: Program) -> None:
+    """Checks one of the case's graphs, whose named sizes have been bound or padded."""
     if case.dimensions is not None:  # The decoder has checked all sizes that are not named.
         for value in (*graph.inputs_of(Role.ARGUMENT), *graph.nodes):
             require_within_limits(value.type)
@@ -170,7 +171,8 @@ def _check_case(case: Program, contents: Contents) -> None:
     conditions = case.conditions.graph
     is_pure = not (conditions.outputs or conditions.updates or conditions.inputs_of(Role.ARGUMENT))
     expect(is_pure, "its conditions do more than check")
-    _verify(bind_dims(conditions, case.dimensions.example) if case.dimensions else conditions, case)
+    example = case.dimensions and case.dimensions.example
+    verify_static(bind_dims(conditions, example) if example else conditions, case)
     for graph in (case.graph, conditions):
         named = [entry for entry in graph.inputs if entry.role is not Role.ARGUMENT]
         expect(len({entry.name for entry in named}) == len(named), "two inputs have one name")

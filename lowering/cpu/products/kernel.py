@@ -184,6 +184,8 @@ class ProductWriter(KernelWriter[Product]):
                 for (is_height, height), (is_width, width) in itertools.product(heights, widths):
                     with f.when(is_height), f.when(is_width):
                         code = Tile(base, height, row_stride, width, lanes, depth, self.sums_stride)
+                        if side.extents and height < TILE_ROWS:  # It runs once, so keep it short.
+                            code = code._replace(unroll=1)
                         code.call(rows[:height], source, target, accumulate, *self.per_call)
 
     def _panel(self, column: Register) -> Register:

@@ -50,6 +50,7 @@ class Tile(NamedTuple):
     depth: Depth
     """With the strides of `a` and `b`. The outermost size may be `PER_CALL`."""
     c_stride: int
+    unroll: int = _UNROLL
 
     def call(
         self, a: Sequence[Register], b: Register, c: Register, accumulate: Register, *size: Register
@@ -86,7 +87,7 @@ class Tile(NamedTuple):
 
         zero, totals = f.constant(0), [f.constant(0, base, lanes)] * (self.rows * self.vectors)
         if size is None:
-            totals = _sum_over(self.depth, zero, zero, multiply, totals)
+            totals = _sum_over(self.depth, zero, zero, multiply, totals, self.unroll)
         else:
             with f.loop(0, size, carried=totals) as loop:
                 at_a, at_b = (loop.counter * stride for stride in self.depth[0][1:])
@@ -112,16 +113,17 @@ def _sum_over(
     at_b: Register,
     multiply: Callable[[Register, Register, Sequence[Shape], list[Register]], list[Register]],
     totals: list[Register],
+    unroll: int = _UNROLL,
 ) -> list[Register]:
     if math.prod(size for size, _, _ in depth) <= _MAX_UNROLLED:
         return multiply(at_a, at_b, _offsets(depth), totals)
     (size, a, b), inner = depth[0], depth[1:]
-    step = max(1, _UNROLL // math.prod(size for size, _, _ in inner))
+    step = max(1, unroll // math.prod(size for size, _, _ in inner))
     whole = size - size % step
     with at_a.function.loop(0, whole, step, totals) as loop:
         here = at_a + loop.counter * a, at_b + loop.counter * b
         unrolled = ((step, a, b), *inner) if step > 1 else inner
-        loop.carried = _sum_over(unrolled, *here, multiply, loop.carried)
+        loop.carried = _sum_over(unrolled, *here, multiply, loop.carried, unroll)
     if whole == size:
         return loop.carried
     rest = _offsets(((size - whole, a, b), *inner))

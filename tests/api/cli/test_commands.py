@@ -181,6 +181,8 @@ def test_a_hugging_face_folder_is_compiled_for_any_batch_and_length(command):
             "token_type_ids": mask * 0,
         }
         assert_close(program(**inputs).logits, model(**inputs).logits)
+    report = command("compile bert.wstep --target cpu --sizes batch=40:41 --sizes length=2:9")
+    assert report["ranges"] == {"batch": [40, 41], "length": [2, 9]}
     model.load_state_dict(program.state_dict())
     with pytest.raises(ws.errors.GuardError, match="the dimension 'length' is 21"):
         program(**dict.fromkeys(inputs, torch.ones(1, 21, dtype=torch.int64)))

@@ -1,6 +1,6 @@
 """Captures PyTorch's OpInfo samples with a named dimension, and runs them at other sizes.
 
-python tests/capture/dynamic/opinfo_sizes.py [--gradients] [--samples N] [NAME...]
+python tests/capture/dynamic/opinfo_sizes.py [--gradients] [--samples N] [--device NAME] [NAME...]
 """
 
 import argparse
@@ -19,8 +19,9 @@ import wholestep as ws
 sys.path.insert(0, str(pathlib.Path(__file__).parents[2] / "conformance"))
 import opinfo_entries
 
-STATUSES = ("untested", "carried", "limited", "fixed", "WRONG")
-"""From best to worst. `limited` serves some of the other sizes that eager takes, `fixed` none."""
+STATUSES = ("untested", "carried", "per shape", "limited", "fixed", "WRONG")
+"""From best to worst. `limited` serves some of the other sizes that eager takes, `fixed` none.
+`per shape` serves them all, with no code that takes sizes at run time."""
 
 
 class Resizable:
@@ -33,6 +34,7 @@ class Resizable:
         sizes = [size for x in self.tensors[:1] for size in x.shape if size > 1]
         self.size = sizes[turn % len(sizes)] if sizes else None
         self.axes = [[i for i, n in enumerate(x.shape) if n == self.size] for x in self.tensors]
+        self.elements = sum(x.numel() for x in self.tensors)
 
     def at(self, size):
         def resized(x, axes):
@@ -95,8 +97,9 @@ def judge_sample(sample, device):
         program = ws.compile(graph, device)
     except Exception as error:
         return "untested" if agree(error, outcome(static, example)) else "WRONG", repr(error)
-    served, refused = 0, []
-    for size in sorted({1, 2, sample.size + 3} - {sample.size}):
+    served, refused, obstacle = 0, [], ""
+    larger = {sample.size + 3, *[sample.size + 30] * (sample.elements < 2000)}
+    for size in sorted({1, 2, *larger} - {sample.size}):
         tensors = sample.at(size)
         ours, theirs = outcome(program, tensors), outcome(sample, tensors)
         if isinstance(ours, ws.errors.GuardError) and "'n'" in str(ours):
@@ -104,12 +107,15 @@ def judge_sample(sample, device):
         # Random draws, ties and rounding may differ from eager, but not from a static capture.
         elif agree(ours, theirs) or agree(ours, outcome(static, tensors)):
             served += not isinstance(ours, Exception)
+            if size > 1 and program.whole.device.backend.takes_sizes:
+                note = program.variants.callers[0].executable.sizing.note
+                obstacle = obstacle or note.partition("since ")[2]
         else:
             shapes = [tuple(x.shape) for x in tensors]
             return "WRONG", f"n={size} {shapes}: {ours!r:.200} for {theirs!r:.200}"
     if not refused:
-        return "carried" if served else "untested", ""
-    assumed = "; ".join(map(str, graph.cases[0].dimensions.constraints))
+        return "untested" if not served else "per shape" if obstacle else "carried", obstacle
+    assumed = "; ".join(map(str, graph.cases[0].program.dimensions.constraints))
     return "limited" if served else "fixed", f"not {refused}: {assumed}"
 
 
@@ -133,6 +139,7 @@ def main():
     parser.add_argument("names", nargs="*")
     parser.add_argument("--gradients", action="store_true")
     parser.add_argument("--samples", type=int, default=2)
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     torch.set_num_threads(1)
     names = options.names or sorted(
@@ -146,7 +153,8 @@ def main():
             1, multiprocessing.get_context("fork")
         )
         try:
-            status, detail = pool.submit(judge, name, options.gradients, options.samples).result()
+            settings = options.gradients, options.samples, options.device
+            status, detail = pool.submit(judge, name, *settings).result()
         except concurrent.futures.BrokenExecutor:
             status, detail, pool = "WRONG", "the process died", None
         counts[status] += 1
