@@ -104,6 +104,7 @@ fuzz-files: .venv/.dev
 
 fuzz-remote: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python tests/runtime/backends/remote/fuzz_messages.py $(ARGS)
+	PYTHONPATH=tests $(BIN)/python tests/runtime/backends/remote/fuzz_messages.py --device cpu --rounds 1000 --seed 1
 
 fuzz-sizes: .venv/.dev
 	$(BIN)/python tests/fuzz/sizes.py

@@ -65,7 +65,7 @@ def conversation(graph):
 class Client:
     def __init__(self, server):
         self._endpoint = Endpoint.from_environment(Address.parse(server.address))
-        self._link, self.compiled = None, None
+        self._link = self.compiled = self.problem = None
 
     def send(self, data):
         """The outcome of one message."""
@@ -76,10 +76,12 @@ class Client:
             if len(data) >= LENGTH.size and LENGTH.unpack_from(data)[0] > len(data) - LENGTH.size:
                 self._hang_up()
                 return "abandoned"  # The server rightly waits for the rest.
-            return "refused" if "error" in messages.read(link.fill).header else "answered"
+            self.problem = messages.read(link.fill).header.get("error")
+            return "refused" if self.problem else "answered"
         except LinkError as error:
             assert "does not have the length" in str(error) or "--max-seconds" in str(error), error
             self._hang_up()
+            self.problem = str(error)
             return "ended"
 
     def _hang_up(self):
@@ -111,7 +113,8 @@ def one_round(kind, client, requests, rng):
             client.send(whole(Message(requests[1].header | {"program": "other"}, requests[1][1])))
         return outcome
     if client.compiled is not requests:
-        assert [client.send(whole(x)) for x in requests] == ["answered"] * len(requests)
+        for request in requests:
+            assert client.send(whole(request)) == "answered", client.problem
         client.compiled = requests
     data = whole(rng.choice(requests))
     if kind == "length":
@@ -124,7 +127,8 @@ def one_round(kind, client, requests, rng):
 
 
 def fuzz(server, device, rounds, seed):
-    files = sorted(FIXTURE.parent.glob("*.wstep"))
+    # The other file has every op, and a compiler would take seconds for each sound variant of it.
+    files = sorted(FIXTURE.parent.glob("*.wstep")) if device == "ndarray" else [FIXTURE]
     graphs = [without_checks(file.read(str(path)).traced.graph) for path in files]
     conversations = list(map(conversation, graphs))
     there, here = (ws.load(FIXTURE, name, native=False) for name in (server.device, device))
@@ -152,7 +156,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=10000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--device", default="cpu", help="the server's")
+    parser.add_argument("--device", default="ndarray", help="the server's")
     chosen = parser.parse_args()
     os.environ["WHOLESTEP_TOKEN"] = TOKEN
     os.environ.pop("WHOLESTEP_TLS_CA", None)
