@@ -6,16 +6,18 @@ import copy
 import difflib
 import functools
 import importlib
-import importlib.metadata
 import importlib.util
 import os
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..ir.errors import DeviceError
 from .backend import Backend
 from .releases import moved_names_explained
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 ENVIRONMENT_VARIABLE = "BURN_DEVICE"
 REMOTE_VARIABLE = "WHOLESTEP_REMOTE"
@@ -57,7 +59,9 @@ _RESERVED = ("remote", "metal", "vulkan", "wgpu", "webgpu", "candle")
 _WITH_SUFFIX = re.compile(r"(cuda|rocm):\d+|(xla):[a-z]\w*")
 
 
-def _plugins() -> dict[str, importlib.metadata.EntryPoint]:
+def _plugins() -> dict[str, EntryPoint]:
+    import importlib.metadata  # It is slow to import, and a built-in device does without it.
+
     return {
         entry.name.lower(): entry for entry in importlib.metadata.entry_points(group=PLUGIN_GROUP)
     }
@@ -130,7 +134,7 @@ def _remote_address() -> str:
     return os.environ.get(REMOTE_VARIABLE, "").strip()
 
 
-def _load_plugin(plugin: importlib.metadata.EntryPoint, name: str) -> Backend:
+def _load_plugin(plugin: EntryPoint, name: str) -> Backend:
     try:
         backend = plugin.load()(name)
     except ImportError as error:

@@ -177,6 +177,9 @@ _capture = _Capture()
 @contextlib.contextmanager
 def capturing() -> Iterator[None]:
     """The turn of a capture. It starts with nothing, and `watch` adds to it."""
+    if _capture.watches is not None:  # An enclosing one goes on.
+        yield
+        return
     watches: set[Hashable] = set()
     try:
         _capture.watches = watches

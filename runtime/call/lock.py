@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from ...ir.program.turns import Footprint, holding
+from ...ir.program.turns import Footprint, capturing, holding
 from ..backend import Backend
 from ..releases import moved_names_explained
 
@@ -16,8 +16,11 @@ _COMPILER, _EVERYTHING = Footprint(writes={"the compiler"}), Footprint(is_exclus
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """One thread at a time captures or compiles. Calls of compiled code go on meanwhile."""
-    with holding(_COMPILER), moved_names_explained():
+    """One thread at a time captures or compiles. Calls of compiled code go on meanwhile.
+
+    What a capture has reached stays unchanged to the end of the block, so its first call fits.
+    """
+    with holding(_COMPILER), capturing(), moved_names_explained():
         yield
 
 

@@ -214,6 +214,15 @@ def test_a_step_waits_for_a_capture_of_its_own_model(pool):
     assert_same_state(ours, eager)
 
 
+def test_nothing_changes_what_a_capture_has_read_before_its_first_call(pool, monkeypatch):
+    (write, read, _), x, compile = _shared_variable(), torch.ones(4), CpuBackend._compile
+    writer = warm(write, x)
+    monkeypatch.setattr(CpuBackend, "_compile", lambda *a: (run_own_action(), compile(*a))[1])
+    with held(pool, ws.compile(read), x) as first:
+        assert waits(pool.submit(writer, x))
+    assert first.result().tolist() == [1] * 4
+
+
 def test_a_capture_and_a_save_wait_for_a_step_of_their_model(pool, tmp_path):
     ours, (x, y) = trainer(), batch()
     step = warm(lambda x, y: ours.step(pause(x), y), x, y)
