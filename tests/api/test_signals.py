@@ -1,10 +1,12 @@
 """A signal's handler sees the state wholly before or wholly after a step, and can end any loop."""
 
+import functools
 import os
 import signal
 import sys
 import threading
 
+import jax
 import pytest
 import torch
 
@@ -49,6 +51,17 @@ def test_a_handler_that_raises_finds_the_step_whole(handle, monkeypatch, name, w
         step(x, y)
     assert_same_state(ours, eager)
     assert signal.getsignal(number) is handler
+
+
+def test_a_handler_may_end_a_call_that_only_reads_and_the_next_one_works(handle, monkeypatch):
+    compiled, execute = ws.compile(torch.neg, "xla:cpu"), jax.stages.Compiled.__call__
+    compiled(torch.ones(2))
+    handle(signal.SIGALRM, lambda *_: 1 / 0)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        interrupt = functools.partial(signal.raise_signal, signal.SIGALRM)
+        patch.setattr(jax.stages.Compiled, "__call__", lambda *x: (execute(*x), interrupt()))
+        compiled(torch.ones(2))
+    assert compiled(torch.ones(2)).tolist() == [-1, -1]
 
 
 def test_each_held_handler_runs_once_even_if_another_raises(handle):

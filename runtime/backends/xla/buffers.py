@@ -59,7 +59,7 @@ class Buffers:
         allocated = [scratch_bytes, *(x.type.nbytes for x in packed.graph.outputs)]
         self._large_blocks = [size for size in allocated if size >= _LARGE_BLOCK]
         self._before, self._after = _Copies(), _Copies()
-        self._lost = False
+        self._lost, self._has_updates = False, bool(graph.updates)
 
         residents = {x: self._resident(state[x], x in shared) for x in packed.resident}
         residents |= {
@@ -155,7 +155,8 @@ class Buffers:
                 results[-1].block_until_ready()
         except Exception as error:
             self._lost = any(resident.array.is_deleted() for resident in residents)
-            if self._lost:
+            # With no updates, only these buffers are lost, and the error may be a signal handler's.
+            if self._lost and self._has_updates:
                 raise _state_lost() from error
             raise
         if [array.unsafe_buffer_pointer() for array in updated] != self._addresses:
