@@ -45,7 +45,7 @@ class Compilation:
         self.name, self.settings, self.device = name, settings, settings.device
         self.compiler = compiler or Compiler()
         self.variants = Variants[DynamicGraph](MAX_SHAPES_KEPT if is_dynamic else MAX_CAPTURES_KEPT)
-        self._ranges = RangeCompiler()
+        self._ranges = RangeCompiler(settings.options)
         self.captures = 0
         self.causes: list[str] = []
         self.flatten = Flattener().flatten
@@ -58,8 +58,7 @@ class Compilation:
         )
         program, link = captured.program, None
         if isinstance(program, SizedProgram):
-            obstacle = "check_nan looks at every element" * self.settings.options.check_nan
-            compile = self._ranges.for_sizes(program, self.device.backend, compile, obstacle)
+            compile = self._ranges.for_sizes(program, self.device.backend, compile)
         if isinstance(captured, DifferentiableGraph):
             captured, link = with_backward(captured, self.settings, compile)
         try:

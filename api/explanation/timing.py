@@ -20,6 +20,7 @@ from ..ir.slicing import neighbourhood
 from ..ir.source import Source
 from ..ir.types import Array, TensorType, kind
 from ..ir.value import Value
+from ..lowering.ranges.ops import RANGE_OPS
 from ..runtime.arrays import new_tensor
 from ..runtime.backend import Executable, Launch
 
@@ -27,7 +28,7 @@ K = TypeVar("K")
 OUTSIDE_MODULES = "(outside any module)"
 NO_LINE = "(added by the compiler)"
 # Never timed: on made-up data a loop may not end, and a foreign kernel may do anything.
-_NOT_RUN = ("while", "cond", "foreign")
+_NOT_RUN = ("while", "cond", "foreign", *RANGE_OPS)
 _REPEATS, _ENOUGH_SECONDS = 3, 0.02
 
 

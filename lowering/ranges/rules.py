@@ -315,6 +315,9 @@ def _convolution(site: Site, a: Padded, b: Padded, *, window: Window, **attrs: A
     is_of_weight = site.op == "conv_weight_grad"
     if names_in((attrs["groups"], a.shape[1], site.shape if is_of_weight else b.shape)):
         raise UnservedError("a convolution has a named number of channels")
+    if attrs.get("direct") and site.op != "conv" and is_symbolic((*a.shape[2:], *site.shape[2:])):
+        # The zeros around a smaller image would turn an infinity next to them into NaN.
+        raise UnservedError("winograd=False asks for exact gradients at the edge of an image")
     a = _images(site, a, 2)
     if is_of_weight:
         a, b = arrays.aligned([a, _images(site, b, 2)], [[0], [0]])

@@ -16,6 +16,7 @@ from ...ir.errors import GuardError, WholestepWarning
 from ...ir.fingerprint import fingerprint
 from ...ir.graph import Graph
 from ...ir.ops import inverse_order
+from ...ir.options import Options
 from ...ir.program.file_form.contents import Contents, result_names
 from ...ir.program.file_form.manifest import verified_at, verify_static
 from ...ir.program.guards import MismatchError
@@ -63,7 +64,9 @@ class LoadedProgram:
     def _prepare(self) -> None:
         native = [code for code in self._code if code.target != STABLEHLO]
         versions = fitting_versions(self.device.backend) if native else []
-        self._ranges = RangeCompiler(ranges_of(x for x in native if x.version in versions))
+        self._ranges = RangeCompiler(
+            Options(), ranges_of(x for x in native if x.version in versions)
+        )
         # With named dimensions, the traced sizes may never be called.
         self._has_traced_code = any(x.version in versions for x in native)
         if not self.contents.traced_sizes or self._has_traced_code:

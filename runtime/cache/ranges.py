@@ -10,7 +10,9 @@ from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
 from ...ir.graph import Graph
+from ...ir.options import Options
 from ...ir.passes import bind_dims
+from ...ir.passes.direct_convolutions import direct_convolutions
 from ...ir.program.program import invalid_sizes_refused
 from ...ir.program.sized import SizedProgram
 from ...ir.sizes.dimensions import Dimensions, Ranges
@@ -30,8 +32,10 @@ Code = TypeVar("Code")
 class RangeCode(Generic[Code]):
     """What has been built for the ranges of one graph. It does not keep that graph alive."""
 
-    def __init__(self, graph: Graph, dimensions: Dimensions, stated: Ranges) -> None:
-        self._buckets = Buckets(graph, dimensions, stated)
+    def __init__(
+        self, graph: Graph, dimensions: Dimensions, stated: Ranges, winograd: bool = True
+    ) -> None:
+        self._buckets, self._winograd = Buckets(graph, dimensions, stated), winograd
         self._built: dict[tuple[object, ...], tuple[PaddedGraph, Code] | str] = {}
         """By range. A string says why that has no code."""
 
@@ -48,7 +52,8 @@ class RangeCode(Generic[Code]):
         ranges = self._buckets.around(sizes)
         if (key := tuple(ranges.items())) not in self._built:
             try:
-                padded = pad_graph(graph, ranges, backend.claims)
+                marked = graph if self._winograd else direct_convolutions(graph)
+                padded = pad_graph(marked, ranges, backend.claims)
                 self._built[key] = padded, build(padded.graph)
             except UnservedError as error:
                 self._built[key] = str(error)
@@ -60,19 +65,18 @@ class RangeCode(Generic[Code]):
 class RangeCompiler:
     """Compiles the graphs with named dimensions of one function or file."""
 
-    def __init__(self, stated: Ranges | None = None) -> None:
+    def __init__(self, options: Options, stated: Ranges | None = None) -> None:
         """A file has `stated` ranges, and never compiles for a size because it comes back."""
-        self._stated = stated
+        self._options, self._stated = options, stated
         self._code: weakref.WeakKeyDictionary[Graph, RangeCode[CheckedExecutable]]
         self._code = weakref.WeakKeyDictionary()
         self._recurring: set[frozenset[tuple[str, int]]] = set()
 
-    def for_sizes(
-        self, program: SizedProgram, backend: Backend, compile: Compile, obstacle: str = ""
-    ) -> Compile:
-        """What compiles a variant's graphs. An `obstacle` is a reason to compile for its sizes."""
+    def for_sizes(self, program: SizedProgram, backend: Backend, compile: Compile) -> Compile:
+        """What compiles the graphs of one variant."""
         sizes, dimensions = program.sizes, program.dimensions
         assert dimensions is not None
+        obstacle = "check_nan looks at every element" * self._options.check_nan
         if (key := frozenset(sizes.items())) in self._recurring:
             self._recurring.remove(key)
             obstacle = f"they have come back {CALLS_FOR_OWN_CODE:,} times"
@@ -91,7 +95,9 @@ class RangeCompiler:
             if obstacle:
                 raise UnservedError(obstacle)
             if graph not in self._code:
-                self._code[graph] = RangeCode(graph, dimensions, self._stated or {})
+                self._code[graph] = RangeCode(
+                    graph, dimensions, self._stated or {}, self._options.winograd
+                )
             shared, numbers, ranges = self._code[graph].at(graph, sizes, backend, compile)
         except UnservedError as error:
             note = f"compiled for these sizes alone, since {error}"
