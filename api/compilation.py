@@ -48,7 +48,8 @@ class Compilation:
         self._ranges = RangeCompiler(settings.options)
         self.captures = 0
         self.causes: list[str] = []
-        self.flatten = Flattener().flatten
+        flattener = Flattener()
+        self.flatten, self.loose_arguments = flattener.flatten, flattener.loose
 
     def compiled(self, captured: CapturedGraph, any_strides: bool) -> Caller:
         self.device = _device_for(captured, self.settings)

@@ -32,7 +32,7 @@ from .runtime.call.lock import compiling
 from .runtime.call.variants import Variants
 from .runtime.devices import Device
 from .settings import Settings
-from .splits import NeedsEager, NotWhole, Split
+from .splits import Doubtful, NeedsEager, NotWhole, Split
 from .whole import Whole
 
 routing.install()
@@ -122,8 +122,18 @@ class CompiledFunction(Compiled):
             return result
         except NotWhole as refusal:
             split, needs_eager = refusal.split, isinstance(refusal, NeedsEager)
+            settle = refusal.settle if isinstance(refusal, Doubtful) else None
+        if settle is None:
+            self._warn_once(split)
+            return self.pieces.call(split, args, kwargs, needs_eager)
+        try:
+            result = self.pieces.call(split, args, kwargs, needs_eager=True)
+        except Exception as error:
+            settle(error)
+            raise
+        settle(None)
         self._warn_once(split)
-        return self.pieces.call(split, args, kwargs, needs_eager)
+        return result
 
     def _warn_once(self, split: Split) -> None:
         if not self._has_warned:

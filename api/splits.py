@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .ir.errors import WholestepError
@@ -34,3 +35,11 @@ class NotWhole(Exception):
 
 class NeedsEager(NotWhole):
     """Nor can any part of this call run compiled."""
+
+
+class Doubtful(NotWhole):
+    """Its capture has raised an error that may be the step's own, which an eager run will show."""
+
+    def __init__(self, split: Split, settle: Callable[[BaseException | None], None]) -> None:
+        """`settle` is told what that run has raised. If it is the same error, it undoes the run."""
+        self.split, self.settle = split, settle

@@ -7,10 +7,17 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from .budget import Budget, Refusal
+from .capture.binding.captured import CapturedGraph
 from .capture.binding.trees import Flattened
 from .capture.dynamic.cases import capture_dynamic
 from .capture.frames import raised_at, user_source
 from .capture.function import capture_call
+from .capture.recording.recorder import Probe
+from .capture.rollback import Rollback
+from .capture.session import Adaptation, Session
+from .capture.tracing.history import History
+from .capture.tracking.python_state import reads_so_far
 from .compilation import MAX_CAPTURES_KEPT, Compilation
 from .ir.errors import (
     CaptureError,
@@ -20,15 +27,21 @@ from .ir.errors import (
     WholestepError,
     WholestepWarning,
 )
-from .ir.program.guards import MismatchError
+from .ir.program.guards import Guard, MismatchError
+from .ir.program.trees import TensorArgument, leaves_of
+from .ir.source import Source
+from .runtime.backends.torch.tch import interpret
 from .runtime.cache.compiler import Compiler
 from .runtime.call.lock import compiling
 from .runtime.progress import progress
 from .settings import Settings
-from .splits import NotWhole, Split
+from .splits import Doubtful, NotWhole, Split
 
 logger = logging.getLogger("wholestep")
 CAPTURES_BEFORE_WARNING = 12
+_FAILED_CHECKS = (CheckFailedError, IndexOutOfRangeError)
+_ATTEMPTS = 3
+"""Another thread may change what a capture has read before its first call, but hardly each time."""
 
 
 class Whole(Compilation):
@@ -43,83 +56,194 @@ class Whole(Compilation):
         """A piece is part of a call whose Python runs, where any error is left to eager."""
         super().__init__(name, settings, settings.dynamic is not None, compiler)
         self.function, self.is_piece = function, is_piece
-        self._refusal: Split | None = None
+        self.history = History(loose_arguments=self.loose_arguments)
+        self._budget = Budget(is_piece)
+        self._branches_on_data = not settings.is_whole
+        self._wasted = 0
+        self._is_caught: dict[Source | None, bool] = {}
+        """For each line at which a check has failed, whether the step catches that error."""
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of the call. Or raises NotWhole, having changed nothing."""
+        self._budget.calls += 1
+        variants = self.variants
+        if variants.wasted != self._wasted:
+            self._judge_branches()
         try:
-            return self._call(args, kwargs)
-        except (CheckFailedError, IndexOutOfRangeError) as failed:
-            if not self.is_piece:
-                raise
-            raise NotWhole(Split.of(failed)) from None
-
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        try:
-            call = self.flatten(args, kwargs)
-        except CaptureError as refusal:
-            raise self._not_whole(refusal) from None
-        try:
-            return self.variants.call_compiled(call)
-        except MismatchError:
-            if self._refusal is not None and not self.variants.templates:
-                raise NotWhole(self._refusal) from None
-        with compiling():  # Another thread may have compiled the variant meanwhile.
+            call, tried = self.flatten(args, kwargs), variants.callers
             try:
-                return self.variants.call(call, self.specialize)
+                return variants.call_compiled(call)
             except MismatchError as mismatch:
                 cause = str(mismatch)
-            if self._refusal is not None:
-                raise NotWhole(self._refusal)
-            return self._capture_and_call(args, kwargs, cause)
+            if not variants.templates:
+                self._require_budget(cause, call)
+            with compiling():
+                try:
+                    if variants.callers is not tried:  # Another thread has been compiling.
+                        return variants.call(call, self.specialize)
+                    return variants.call_specialized(call, self.specialize, cause)
+                except MismatchError as mismatch:
+                    cause = str(mismatch)
+                if variants.templates:
+                    self._require_budget(cause, call)
+                return self._capture_and_call(args, kwargs, cause, call)
+        except _FAILED_CHECKS as failed:
+            if self.settings.is_whole or not (self.is_piece or self._catches(failed, args, kwargs)):
+                raise
+            raise NotWhole(Split.of(failed)) from None
+        except CaptureError as refusal:  # An argument that no graph takes.
+            if self.settings.is_whole:
+                raise
+            raise NotWhole(Split.of(refusal)) from None
 
-    def _capture_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], cause: str) -> Any:
-        name, variants = self.name, self.variants
-        logger.info("capturing %s: %s", name, cause)
+    def _is_new_shape(self, call: Flattened) -> bool:
+        shapes = _shapes(call.structure)
+        return all(_shapes(x.environment.structure) != shapes for x in self.variants.callers)
+
+    def _require_budget(self, cause: str, call: Flattened) -> None:
+        if not self.settings.is_whole:
+            split = self._budget.split_for(cause, call.structure, self._is_new_shape(call))
+            if split is not None:
+                raise NotWhole(split)
+
+    def _judge_branches(self) -> None:
+        """A run whose branch is not taken is lost. If that is common, Python has to branch."""
+        variants = self.variants
+        self._wasted = variants.wasted
+        if self._budget.is_wasteful(variants.wasted):
+            with compiling():
+                self._branches_on_data = False
+                variants.callers = [x for x in variants.callers if not x.program.graph.has_branches]
+                variants.templates = [x for x in variants.templates if not x.ir.has_branches]
+
+    def _capture_and_call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], cause: str, call: Flattened
+    ) -> Any:
+        logger.info("capturing %s: %s", self.name, cause)
         if self.captures + 1 == CAPTURES_BEFORE_WARNING and not self.is_piece:
             warnings.warn(
-                f"{name} is being captured for the {CAPTURES_BEFORE_WARNING}th time, now because "
-                f"{cause}. Pad inputs to a few shapes, and pass changing numbers as tensors. "
+                f"{self.name} is being captured for the {CAPTURES_BEFORE_WARNING}th time, now "
+                f"because {cause}. Pad inputs to a few shapes, and keep what changes in tensors. "
                 "ws.explain lists every cause.",
                 WholestepWarning,
-                stacklevel=6 if self.settings.shard is None else 7,
+                stacklevel=5 if self.settings.shard is None else 6,
             )
-        what = self.function, args, kwargs, self.settings.options.max_nodes
-        dynamic = self.settings.dynamic
-        try:
+        self._budget.note_capture(self._is_new_shape(call))
+        for _ in range(_ATTEMPTS):
+            kept, templates = self.variants.callers, self.variants.templates
             try:
-                with progress(f"capturing {name}"):
-                    if dynamic is None:
-                        captured = capture_call(*what, differentiable=True)
-                    else:
-                        graph = capture_dynamic(*what, dynamic, strict=False, differentiable=True)
-                        variants.templates = [graph, *variants.templates[: MAX_CAPTURES_KEPT - 1]]
-                        captured = graph.fit(Flattened(args, kwargs))
+                captured = self._captured(args, kwargs, cause, call)
+                any_strides = self.settings.dynamic is not None
+                caller = self.variants.add(self.compiled(captured, any_strides))
+                self.count_capture(cause)
+                return caller.call(self.flatten(args, kwargs))
+            except MismatchError as mismatch:
+                self.variants.callers, self.variants.templates = kept, templates
+                problem = str(mismatch)
+        changed = CaptureError(
+            f"what the graph of {self.name} depends on changes before it can run: {problem}. "
+            "Keep that in a tensor, or out of the step.",
+            user_source(),
+        )
+        raise self._refused(changed, cause, call, None)
+
+    def _captured(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], cause: str, call: Flattened
+    ) -> CapturedGraph:
+        failure, history = _Failure(), self.history
+        pinned = set(history.pinned)
+        while True:
+            try:
+                return self._record(args, kwargs, failure.note)
+            except (MismatchError, *_FAILED_CHECKS):
+                raise
             except (CaptureError, UnsupportedOpError) as refusal:
+                history.pinned = pinned
                 if self.settings.is_whole:
                     raise
-                raise self._given_up(refusal) from None
+                raise self._refused(refusal, cause, call, failure.reads) from None
             except Exception as error:
-                if not self.is_piece:
+                if history.pin_numbers():  # It may be one that only a symbolic number causes.
+                    continue
+                history.pinned = pinned
+                if self.settings.is_whole:
                     raise
-                failure = CaptureError(f"capture raised {error!r}.", raised_at(error))
-                raise self._given_up(failure) from None
-            caller = variants.add(self.compiled(captured, any_strides=dynamic is not None))
-            self.count_capture(cause)
-            return caller.call(Flattened(args, kwargs))
-        except MismatchError as mismatch:
-            changed = CaptureError(
-                f"capturing {name} changed what its own graph depends on: {mismatch}. "
-                "Make that change before the step.",
-                user_source(),
-            )
-            raise self._given_up(changed) from None
+                raise self._doubted(error, cause, call, failure) from None
 
-    def _not_whole(self, refusal: WholestepError) -> Exception:
-        return refusal if self.settings.is_whole else NotWhole(Split.of(refusal))
+    def _record(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        on_failure: Callable[[Session], None] = lambda _: None,
+        probe: Probe | None = None,
+    ) -> CapturedGraph:
+        evaluates = self._branches_on_data or probe is not None
+        adaptation = Adaptation(self.history, interpret if evaluates else None, probe, on_failure)
+        what = self.function, args, kwargs, self.settings.options.max_nodes
+        dynamic, variants = self.settings.dynamic, self.variants
+        with progress(f"capturing {self.name}"):
+            if dynamic is None or probe is not None:
+                return capture_call(*what, differentiable=True, adaptation=adaptation)
+            graph = capture_dynamic(*what, dynamic, False, True, adaptation)
+        variants.templates = [graph, *variants.templates[: MAX_CAPTURES_KEPT - 1]]
+        return graph.fit(self.flatten(args, kwargs))
 
-    def _given_up(self, refusal: WholestepError) -> Exception:
-        """What to raise for a refused capture. Later calls are not captured."""
-        if isinstance(error := self._not_whole(refusal), NotWhole):
-            self._refusal = error.split
-        return error
+    def _catches(self, failed: WholestepError, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether the step would handle the error that eager raises where this check has failed."""
+        line = getattr(failed, "source", None)
+        if line is not None and line not in self._is_caught and not self.settings.options.check_nan:
+            probe, escaped = Probe(line), False
+            try:
+                with compiling():
+                    self._record(args, kwargs, probe=probe)
+            except Exception as error:  # A handler may be refused, or raise an error of its own.
+                escaped = error is probe
+            self._is_caught[line] = probe.was_raised and not escaped
+        return self._is_caught.get(line, False)
+
+    def _refused(
+        self, refusal: WholestepError, cause: str, call: Flattened, reads: Guard | None
+    ) -> Exception:
+        if self.settings.is_whole:
+            return refusal
+        self._budget.note_refusal(cause, Refusal(Split.of(refusal), call.structure, reads))
+        return NotWhole(Split.of(refusal))
+
+    def _doubted(
+        self, error: Exception, cause: str, call: Flattened, failure: _Failure
+    ) -> NotWhole:
+        """For an error that may be the step's own. Only running the step eagerly can tell."""
+        line = raised_at(error)
+        refusal = CaptureError(
+            f"its capture raised {error!r}, where eager does not. Run that line outside the step.",
+            line,
+        )
+        if self.is_piece or failure.rollback is None:
+            return self._refused(refusal, cause, call, failure.reads)  # type: ignore[return-value]
+        rollback = failure.rollback
+        rollback.prepare()
+
+        def settle(raised: BaseException | None) -> None:
+            if raised is None or raised_at(raised) != line:
+                self._refused(refusal, cause, call, failure.reads)
+            elif rollback.is_wanted:
+                rollback.apply()
+
+        return Doubtful(Split.of(refusal), settle)
+
+
+class _Failure:
+    """What is kept of a capture that has raised."""
+
+    reads: Guard | None = None
+    rollback: Rollback | None = None
+
+    def note(self, session: Session) -> None:
+        self.rollback = Rollback(session)
+        self.reads = None if session.recorder.has_branched else reads_so_far(session.tracer.state)
+
+
+def _shapes(structure: Any) -> list[Any]:
+    positional, keywords = structure
+    trees = (*positional, *(tree for _, tree in keywords))
+    return [x.shape for tree in trees for x in leaves_of(tree) if isinstance(x, TensorArgument)]

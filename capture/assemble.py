@@ -15,12 +15,14 @@ from ..ir import ops
 from ..ir.errors import CaptureError, UndeclaredInputError
 from ..ir.graph import Graph, Input, Role
 from ..ir.ops.strided import Geometry
-from ..ir.program.effects import Effect, Refill, Store, WriteBack
+from ..ir.program.effects import Effect, Invoke, Refill, Store, WriteBack
 from ..ir.program.guards import Conditions, Guard, HasGrad, HasOffset, HaveNoHooks, IsState
 from ..ir.program.origins import (
+    MISSING,
     Attribute,
     Entry,
     Fixed,
+    Found,
     GradOf,
     IsFirstStep,
     Leaf,
@@ -32,15 +34,17 @@ from ..ir.program.origins import (
     Target,
 )
 from ..ir.program.program import Program
-from ..ir.program.signature import Rebound, Signature
+from ..ir.program.signature import Signature
 from ..ir.program.tensors import Metadata, TensorInput, TensorRecipe
 from ..ir.value import Value, ancestors
 from . import internals
 from .autodiff.recording import BackwardRecording
 from .binding.aliasing import Located, SpanIndex, overlaps
 from .binding.captured import CapturedGraph
+from .binding.fields import attribute
 from .binding.guards import HOOK_TABLES, batched, metadata_of
 from .binding.modules import outermost_modules
+from .binding.optimizers import OptimizerGuard
 from .binding.slots import keeps_contents, keeps_value
 from .binding.trees import Flattened
 from .context import suspended
@@ -51,7 +55,8 @@ from .session import Session
 from .tensors.captured import CapturedTensor
 from .tensors.cells import External
 from .tracking.gradients import GradRecord, get_grad
-from .tracking.python_writes import PythonWrites
+from .tracking.python_changes import changes_of
+from .tracking.python_state import PythonState
 
 
 @dataclass
@@ -62,6 +67,10 @@ class Boundary:
     names: dict[External, str]
     stand_ins: dict[int, Leaf]
     """By the id of each tensor that the step was given in place of an argument."""
+    given: list[Tensor] = field(default_factory=list)
+    """Those tensors."""
+    attributes: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """By their ids, the attributes with which they started."""
     pinned: list[tuple[int, Tensor]] = field(default_factory=list)
     refills: dict[int, dict[Any, Any]] = field(default_factory=dict)
     """The new contents of each container among the arguments that the step changed."""
@@ -73,6 +82,7 @@ class Boundary:
 
 
 def assemble(session: Session, boundary: Boundary, result: Any) -> CapturedGraph:
+    session.recorder.require_no_refusal()
     with suspended():
         captured = _Assembly(session, boundary).build(result)
     return captured if boundary.backward is None else boundary.backward.attach(captured)
@@ -82,29 +92,33 @@ class _Assembly:
     def __init__(self, session: Session, boundary: Boundary) -> None:
         self.session, self.boundary = session, boundary
         self.memory, self.trackers = session.memory, session.trackers
-        self.outputs = Outputs(self.memory, self.trackers, boundary.stand_ins)
+        self.call = boundary.call.fork()
+        changes = changes_of(self.trackers.python)
+        changes = (x for x in changes if not self.trackers.optimizers.replays(x))
+        self.python = PythonState(
+            session.tracer, self.memory, self.call, changes, boundary.declared
+        )
+        self.outputs = Outputs(self.memory, self.trackers, self.python, boundary.stand_ins)
         self.effects: list[Effect] = []
         self.rebound_entries: set[Entry] = set()
+        self.moved: set[Origin] = set()
         self.has_grad: list[tuple[External, bool]] = []
         self.fresh: dict[External, Value] = {}
         self.absent: dict[Value, Value] = {}
         """Zeros for the gradients that were carried in case a later call had them, needlessly."""
-        self.rebound: list[Rebound] = []
-        self.still_fixed: list[Slot] = []
 
     def build(self, result: Any) -> CapturedGraph:
-        memory, objects, outputs = self.memory, self.trackers.objects, self.outputs
-        self.trackers.generators.verify()
+        memory, outputs, python, call = self.memory, self.outputs, self.python, self.call
+        state = self.trackers.python
         entries = self._optimizer_writes()
-        python = PythonWrites(memory, self.trackers, self.boundary.declared)
         returned = outputs.tree(result)
         self.effects += [Refill(i, outputs.tree(x)) for i, x in self.boundary.refills.items()]
         for entry, value in entries:
             self._store(entry, value)
-        for change in python.rebindings:
-            self._store(change.slot, change.new)
-        call = self._rebound_slots(python)
+        self.effects += python.effects(outputs.kept_in)
+        self._attribute_writes()
         self._gradient_writes()
+        self._data_writes()
         recipes = outputs.recipes()
         if (backward := self.boundary.backward) is not None:
             backward.record(outputs.tensors, recipes)
@@ -117,6 +131,7 @@ class _Assembly:
         if undeclared:
             self._require_unused(undeclared, recipes)
         self.session.complete()
+        fixed_objects = python.fixed_objects()
         number_origins = self.session.numbers.origins()
         graph, conditions = self._graphs(externals, updates, number_origins)
         in_graph = {entry.value for entry in graph.inputs}
@@ -128,21 +143,27 @@ class _Assembly:
         shared = overlaps(located, SpanIndex())
         needs_strides = outputs.views_arguments or bool(shared or memory.externals.offset_matters)
         used: list[Any] = [x.origin.tensor for x in externals if isinstance(x.origin, Fixed)]
-        used += filter(memory.externals.reach_into, objects.arrays)
+        used += filter(memory.externals.within, state.arrays)
+        python_guards, kept = python.guards([*used, *(x.optimizer for x in self._optimizers())])
         program = Program(
             graph=graph,
-            signature=Signature(call.structure, (), self.rebound, call.strides, needs_strides),
+            signature=Signature(
+                call.structure, (), python.rebound, call.strides, needs_strides, fixed_objects
+            ),
             tensors=tensors,
             numbers=[number_origins[placeholder] for placeholder in numbers],
-            guards=[*self._guards(python, used)],
+            guards=[*self._guards(python_guards)],
             conditions=Conditions(conditions, [origins[x.value] for x in conditions.inputs]),
             overlaps=shared,
             recipes=recipes,
             write_backs=write_backs,
             effects=self.effects,
             result=returned,
+            kept=kept,
         )
-        modules = outermost_modules(objects.seen, objects.labels, used)
+        python.apply_once()
+        self.session.is_assembled = True
+        modules = outermost_modules(state.modules, state.labels, used)
         return CapturedGraph(program, batched(program.guards), modules)
 
     def _store(self, target: Target, value: Any) -> None:
@@ -162,7 +183,9 @@ class _Assembly:
     def _optimizer_writes(self) -> list[tuple[Entry, Any]]:
         writes = []
         for tracked in self.trackers.optimizers.tracked.values():
-            tracked.require_groups_unchanged()
+            if self.trackers.python.is_for_graph:
+                tracked.require_groups_unchanged()
+            tracked.require_same_form()
             for entry, value in tracked.entries():
                 if entry not in tracked.given or tracked.given[entry] is not value:
                     writes.append((entry, value))
@@ -208,26 +231,34 @@ class _Assembly:
         else:
             self._store(GradOf(owner.origin), final)
 
-    def _rebound_slots(self, python: PythonWrites) -> Flattened:
-        """Makes what the step found in a slot that it rebinds an argument of the call."""
-        memory, objects, call = self.memory, self.trackers.objects, self.boundary.call.fork()
-        for change in python.rebindings:
-            found = Flattened((change.old,), {}).tensors
-            used = [external for external in map(memory.externals.find, found) if external]
-            # A tensor that the step can reach in two ways may have been read through the other.
-            if any(objects.reference_count(x.real) > 1 for x in used):
-                self.still_fixed.append(change.slot)
-            elif used or change.was_read:
-                self.rebound.append(Rebound(change.slot, call.describe(change.old)))
-                for external in used:
-                    assert external.real is not None
-                    old, external.origin = external.origin, Leaf(call.position(external.real))
-                    for other in memory.externals.all:
-                        if isinstance(other.origin, GradOf) and other.origin.owner is old:
-                            other.origin = GradOf(external.origin)
-        return call
+    def _attribute_writes(self) -> None:
+        """Replays what the step has noted on its arguments and on the tensors that leave it."""
+        if self.trackers.python.is_for_graph:
+            return
+        given = self.boundary.given
+        done: set[int] = set()
+        while pending := [x for x in (*given, *self.outputs.tensors) if id(x) not in done]:
+            done.update(map(id, pending))
+            for tensor in (x for x in pending if isinstance(x, CapturedTensor)):
+                before = self.boundary.attributes.get(id(tensor), {})
+                for name, value in tensor.noted().items():
+                    if before.get(name, MISSING) is not value:
+                        arguments = self.outputs.tree((tensor, name, value))
+                        self.effects.append(Invoke(setattr, arguments, f"a tensor's {name} is set"))
+
+    def _data_writes(self) -> None:
+        """`p.data = new` gives the tensor other memory, and leaves the old to whoever views it."""
+        moved = [x for x in self.memory.externals.all if x.place is not x.home]
+        data = [self.outputs.tree(self.memory.tensor_at(x.place)) for x in moved]
+        for external, new in zip(moved, data, strict=True):
+            if external.placeholder not in self.absent:
+                self.effects.insert(0, Store(Attribute(external.origin, "data"), new))
+                self.moved.add(external.origin)
+            external.place = external.home
 
     def _is_per_call(self, origin: Origin) -> bool:
+        if origin in self.moved:
+            return True
         if isinstance(origin, GradOf):
             return not isinstance(origin.owner, Fixed)
         if isinstance(origin, OptimizerTensor):
@@ -242,12 +273,6 @@ class _Assembly:
         for index, external in enumerate(externals):
             if not external.changed:
                 continue
-            if external.place.cell.external not in (None, external):
-                raise CaptureError(
-                    f"the step makes {self._name(external)} share another tensor's memory by "
-                    "assigning to .data. Use copy_ instead.",
-                    user_source(),
-                )
             if self._is_per_call(external.origin):
                 write_backs.append(WriteBack(index, self.outputs.add(external.final_value())))
             else:
@@ -282,7 +307,7 @@ class _Assembly:
         return graphs[0], graphs[1]
 
     def _label(self, tensor: Any) -> str:
-        return self.trackers.objects.labels.get(id(tensor)) or "tensor"
+        return self.trackers.python.label_of(tensor) or "tensor"
 
     def _name(self, external: External) -> str:
         origin = external.origin
@@ -316,26 +341,21 @@ class _Assembly:
             fresh,
         )
 
-    def _guards(self, python: PythonWrites, used: list[Any]) -> Iterator[Guard]:
+    def _optimizers(self) -> list[OptimizerGuard]:
+        return [tracked.guard for tracked in self.trackers.optimizers.tracked.values()]
+
+    def _guards(self, on_python: Sequence[Guard]) -> Iterator[Guard]:
         """In the order in which they are checked, and so in which a cause is looked for."""
-        optimizers = [tracked.guard for tracked in self.trackers.optimizers.tracked.values()]
         leaves = self.trackers.gradients.leaves.values()
         yield self.session.modes_guard
-        for slot in self.still_fixed:
-            yield from keeps_value(slot)
-        for table in internals.global_hook_tables():
-            yield from keeps_contents(table, "a global hook table")
-        for guard, name in itertools.product(optimizers, internals.OPTIMIZER_HOOKS):
-            hooks = vars(guard.optimizer).get(name, {})
-            yield from keeps_contents(hooks, f"the optimizer's {name}")
         for leaf, name in itertools.product(
             filter(internals.has_hooks, leaves), internals.TENSOR_HOOKS
         ):
-            slot = Slot(leaf, name, f"{self._label(leaf)}.{name}")
+            slot = Slot(leaf, attribute(name), f"{self._label(leaf)}.{name}")
             yield from keeps_value(slot)
             if slot.fetch() is not None:
                 yield from keeps_contents(slot.fetch(), slot.label)
-        yield from python.guards([*used, *(guard.optimizer for guard in optimizers)])
+        yield from on_python
         yield from (IsState(Leaf(position), tensor) for position, tensor in self.boundary.pinned)
         for external in self.memory.externals.offset_matters:
             if isinstance(external.origin, Fixed | Leaf):
@@ -343,12 +363,14 @@ class _Assembly:
         yield from (HasGrad(x.origin, present, self._name(x)) for x, present in self.has_grad)
         if hookless := [leaf for leaf in leaves if not internals.has_hooks(leaf)]:
             yield HaveNoHooks(hookless, HOOK_TABLES)
-        yield from optimizers
+        yield from self._optimizers()
 
 
 def _number_name(found: NumberOrigin) -> str:
     if isinstance(found, OptimizerNumber):
         return found.entry.key if found.item is None else f"{found.entry.key}{found.item}"
+    if isinstance(found, Found):
+        return found.label
     return "is_first_step" if isinstance(found, IsFirstStep) else "seed"
 
 

@@ -3,25 +3,37 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
-from ..ir.errors import PythonWriteError
+from ..ir.errors import CaptureError, PythonWriteError
 from ..ir.program.effects import refillable
-from ..ir.program.origins import Leaf
+from ..ir.program.guards import is_plain
+from ..ir.program.origins import Found, Leaf
+from ..ir.program.trees import Container, ObjectAt, TensorArgument, TensorAt, Tree
 from . import internals
 from .assemble import Boundary, assemble
 from .autodiff.recording import BackwardRecording
 from .binding.captured import CapturedGraph
 from .binding.slots import contents
-from .binding.trees import Flattened, map_leaves, split
+from .binding.trees import LooselyFlattened, can_be_loose, is_number, plain_attributes, split
 from .context import suspended
 from .frames import user_source
-from .session import Session
+from .session import Adaptation, Session
 from .shapes.named_sizes import NamedSizes
+from .tracing.history import History, child
+from .tracing.natives import has_hidden_state
+from .tracing.state import has_state
+from .tracking.python_state import learn_counters
+
+
+class _StartAgain(Exception):
+    """The capture has learned that something varies, which it had to know from its start."""
 
 
 def capture_call(
@@ -31,69 +43,167 @@ def capture_call(
     max_nodes: int,
     differentiable: bool = False,
     named_sizes: NamedSizes | None = None,
+    adaptation: Adaptation | None = None,
 ) -> CapturedGraph:
     """If `differentiable`, and a result needs a gradient, the graph comes with a backward pass."""
-    call = Flattened(args, kwargs)
-    session = Session(max_nodes, named_sizes)
-    try:
-        session.start()
-        boundary = Boundary(call, {}, {})
-        boundary.backward = BackwardRecording(session) if differentiable else None
-        with internals.without_saved_tensor_hooks():
-            return _record(session, function, boundary, args, kwargs)
-    except (RuntimeError, IndexError) as error:
-        session.recorder.explain(error)
-        raise
-    finally:
-        session.stop()
+    pinned: set[int] = set()
+    while True:
+        call = _flattened(args, kwargs, adaptation and adaptation.history)
+        session = Session(max_nodes, named_sizes, adaptation)
+        try:
+            session.start()
+            boundary = Boundary(call, {}, {})
+            boundary.backward = BackwardRecording(session) if differentiable else None
+            with internals.without_saved_tensor_hooks():
+                return _Recording(session, boundary, call, pinned).record(function, args, kwargs)
+        except _StartAgain:
+            continue
+        except Exception as error:
+            if adaptation is not None:
+                adaptation.on_failure(session)
+            if error is not session.recorder.refusal:
+                session.recorder.require_no_refusal()
+            session.recorder.explain(error)
+            raise
+        finally:
+            session.stop()
 
 
-def _record(
-    session: Session,
-    function: Callable[..., Any],
-    boundary: Boundary,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> CapturedGraph:
-    call, objects = boundary.call, session.trackers.objects
-    objects.watch_function(function)
-    for argument in call.objects:
-        objects.watch(argument, type(argument).__name__, is_argument=True)
-    given: dict[int, Tensor] = {}
+def _argument_path(ordinal: int) -> int:
+    return child(0, ordinal)
 
-    def stand_in(value: Any, name: str) -> Any:
-        if not isinstance(value, Tensor):
+
+def _flattened(args: Any, kwargs: dict[str, Any], history: History | None) -> LooselyFlattened:
+    """Flattens a call, once `history` has learned from it which parts of the arguments vary."""
+    if history is None:
+        return LooselyFlattened(args, kwargs, ())
+    history.symbolic.clear()
+    loose = history.loose_arguments
+    call = LooselyFlattened(args, kwargs, loose)
+    opened = set(map(id, call.containers))
+    for ordinal, part in enumerate(call.parts):
+        if is_number(part):
+            (loose.add if history.varies(_argument_path(ordinal), part) else loose.discard)(ordinal)
+        # Looking up an array or a handle costs no more than comparing it.
+        elif (id(part) not in opened and can_be_loose(part)) and (
+            history.varies(_argument_path(ordinal), part) or has_hidden_state(type(part))
+        ):
+            loose.add(ordinal)
+    return LooselyFlattened(args, kwargs, loose)
+
+
+class _Recording:
+    def __init__(
+        self, session: Session, boundary: Boundary, call: LooselyFlattened, pinned: set[int]
+    ) -> None:
+        """`pinned` has the positions of the tensors that the step also reaches by itself."""
+        self._pinned = pinned
+        self._session, self._boundary, self._call = session, boundary, call
+        self._state = session.tracer.state
+        self._given: dict[int, Tensor] = {}
+        self._parts = itertools.count()
+        self._copies: list[tuple[int, Any, Any]] = []
+        """For each container that the step gets a copy of: its number, the copy, its entries."""
+
+    def record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> CapturedGraph:
+        session, state, tracer = self._session, self._state, self._session.tracer
+        package = (getattr(function, "__module__", None) or "").partition(".")[0]
+        tracer.own_package = package
+        with suspended():
+            state.root(function, type(function).__name__ if isinstance(function, nn.Module) else "")
+            positional, keywords = self._call.structure
+            names = [*parameter_names(function, len(args)), *kwargs]
+            trees = [*positional, *(tree for _, tree in keywords)]
+            values = [*map(self._stand_in, (*args, *kwargs.values()), trees, names)]
+        named = dict(zip(kwargs, values[len(args) :], strict=True))
+        with tracer.following():
+            result = tracer.calls.call(function, *values[: len(args)], **named)
+        session.recorder.require_no_refusal()
+        session.require_nothing_left()
+        self._note_changed_arguments()
+        self._pin_arguments_in_state()
+        if not state.is_for_graph and learn_counters(tracer):
+            raise _StartAgain
+        return assemble(session, self._boundary, result)
+
+    def _stand_in(self, value: Any, tree: Tree, name: str) -> Any:
+        """What the step gets for a part of its arguments."""
+        if isinstance(tree, TensorArgument | TensorAt):
+            if id(value) not in self._given:
+                self._given[id(value)] = self._tensor(value, Leaf(tree.position), name)
+            return self._given[id(value)]
+        ordinal, state = next(self._parts), self._state
+        if isinstance(tree, ObjectAt):
+            place, path = Found(tree.position, label=name), _argument_path(ordinal)
+            if is_number(value):
+                return state.symbolic(value, place, path)
+            return state.loose_argument(value, name, path, place)
+        if not isinstance(tree, Container):
+            if has_state(value) and not is_plain(value) and not isinstance(value, np.ndarray):
+                label = type(value).__name__ if isinstance(value, nn.Module) else name
+                state.root(value, label, is_argument=True)
             return value
-        if id(value) not in given:
-            position = call.position(value)
-            if value.requires_grad and id(value) in objects.seen:
-                # The step also reaches it as state, and a stand-in would be a second autograd leaf.
-                boundary.pinned.append((position, value))
-                given[id(value)] = value
-            else:
-                leaf = Leaf(position)
-                external, captured = session.argument(value, leaf)
-                given[id(value)] = captured
-                if boundary.backward is not None:
-                    given[id(value)] = boundary.backward.argument(external, captured)
-                boundary.names[external] = name
-                boundary.stand_ins[id(given[id(value)])] = leaf
-        return given[id(value)]
+        branch, position = split(value), len(self._copies)
+        assert branch is not None
+        self._copies.append((ordinal, None, None))
+        names = itertools.repeat(name)
+        copy = branch.rebuild([*map(self._stand_in, branch.children, tree.children, names)])
+        self._copies[position] = ordinal, copy, _entries(copy)
+        return copy
 
-    containers: list[Any] = []
-    with suspended():
-        labelled = [*zip(parameter_names(function, len(args)), args, strict=True), *kwargs.items()]
-        values = [
-            map_leaves(value, lambda leaf, name=name: stand_in(leaf, name), containers)  # type: ignore[misc]
-            for name, value in labelled
-        ]
-        before = list(map(_entries, containers))
-    result = function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
-    for position, (container, old) in enumerate(zip(containers, before, strict=True)):
-        if _differs(old, _entries(container)):
-            is_shared = id(call.containers[position]) in objects.seen
-            boundary.refills[position] = _new_contents(container, is_shared)
-    return assemble(session, boundary, result)
+    def _tensor(self, tensor: Tensor, leaf: Leaf, name: str) -> Tensor:
+        session, boundary, state = self._session, self._boundary, self._state
+        if not state.is_for_graph and type(tensor) not in (Tensor, nn.Parameter):
+            raise CaptureError(
+                f"{name} is a {type(tensor).__name__}, and eager would give results of that "
+                "class. Pass .as_subclass(torch.Tensor) of it.",
+                user_source(),
+            )
+        if leaf.index in self._pinned:
+            # The step also reaches it as state, and a stand-in would be a second autograd leaf.
+            boundary.pinned.append((leaf.index, tensor))
+            state.root(tensor, name)
+            return tensor
+        if not state.is_for_graph and vars(tensor).keys() - plain_attributes(tensor):
+            session.memory.locate(tensor, leaf)  # A stand-in would lack those attributes.
+            return state.loose_argument(tensor, name, child(1, leaf.index), leaf)
+        external, given = session.argument(tensor, leaf)
+        if boundary.backward is not None:
+            given = boundary.backward.argument(external, given)  # type: ignore[assignment]
+        boundary.names[external], boundary.stand_ins[id(given)] = name, leaf
+        boundary.given.append(given)
+        boundary.attributes[id(given)] = dict(vars(given))
+        session.tracer.arguments[id(given)] = leaf, tensor
+        return given
+
+    def _pin_arguments_in_state(self) -> None:
+        for leaf, tensor in self._session.tracer.arguments.values():
+            is_used = self._session.memory.externals.find(tensor) is not None
+            if tensor.requires_grad and is_used:
+                self._pinned.add(leaf.index)
+        if len(self._pinned) > len(self._boundary.pinned):
+            raise _StartAgain
+
+    def _note_changed_arguments(self) -> None:
+        history = self._state.history
+        for position, (ordinal, copy, before) in enumerate(self._copies):
+            original = self._call.containers[position]
+            outer = self._state.known.get(id(original))
+            is_changed = _differs(before, _entries(copy))
+            if not is_changed and not (outer is not None and self._state.is_changed(outer)):
+                continue
+            if (table := refillable(copy)) is not None and outer is None:
+                stored = contents(table) if isinstance(table, dict) else dict(table)
+                self._boundary.refills[position] = stored
+            elif history is not None and self._session.memory.named_sizes is None:
+                history.loose_arguments.add(ordinal)  # The step gets the container itself.
+                raise _StartAgain
+            else:
+                raise PythonWriteError(
+                    f"the step changes a {type(copy).__name__} that it was given as an argument. "
+                    "Return the value from the step instead, and store it outside.",
+                    user_source(),
+                )
 
 
 def _entries(container: Any) -> tuple[Any, list[Any]]:
@@ -106,18 +216,6 @@ def _differs(old: tuple[Any, list[Any]], new: tuple[Any, list[Any]]) -> bool:
     return (
         old[0] != new[0] or len(old[1]) != len(new[1]) or any(map(operator.is_not, old[1], new[1]))
     )
-
-
-def _new_contents(container: Any, is_shared: bool) -> dict[Any, Any]:
-    """What to store in an argument whose copy the step changed, if it cannot see the original."""
-    table = refillable(container)
-    if table is None or is_shared:
-        raise PythonWriteError(
-            f"the step changes a {type(container).__name__} that it was given as an argument. "
-            "Return the value from the step instead, and store it outside.",
-            user_source(),
-        )
-    return contents(table) if isinstance(table, dict) else dict(table)
 
 
 def parameter_names(function: Callable[..., Any], count: int | None = None) -> list[str]:

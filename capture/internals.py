@@ -12,7 +12,6 @@ from torch import Tensor
 from torch._ops import OpOverload as Op
 from torch._ops import OpOverloadPacket as OpPacket
 from torch.autograd import forward_ad as _forward_ad
-from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as _TorchDispatchMode
@@ -37,22 +36,22 @@ TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 SCALER_START = "_lazy_init_scale_growth_tracker"
 SCALER_STEP_IF_FINITE = "_maybe_opt_step"
 SCALER_OPTIMIZER_STATES = "_per_optimizer_states"
-SCALER_SETTINGS = (
-    "_scale",
-    "_growth_tracker",
-    "_growth_factor",
-    "_backoff_factor",
-    "_growth_interval",
-)
+SCALER_TENSORS = ("_scale", "_growth_tracker")
 STEP_SKIPS_OVERFLOW = "_step_supports_amp_scaling"
 HIGHER_ORDER_UTILS = sys.modules["torch._higher_order_ops.utils"]
 _ENTRY = "_hop_compile_and_call"
 HIGHER_ORDER_ENTRY = _ENTRY if hasattr(HIGHER_ORDER_UTILS, _ENTRY) else ""
 """The function by which torch.cond and its like hand their call to Dynamo. Older torch has none."""
 
+BOOKKEEPING_MODULES = (
+    *("torch._dynamo", "torch._compile", "torch._library", "torch._ops", "torch._logging"),
+    *("torch.fx", "torch.autograd.profiler", "torch._subclasses"),
+)
+"""Their Python keeps only caches and registries, on which no result depends."""
+
 bump_versions: Callable[[Sequence[Tensor]], None] = _C._increment_version
 dict_version: Callable[[dict[Any, Any]], int] = _C._dynamo.guards.dict_version
-"""Changes whenever the dict does, on every Python that torch supports."""
+"""Changes whenever the dict does, with the two exceptions that `binding/slots.py` allows for."""
 zero_all: Callable[[list[Tensor]], object] = torch._foreach_zero_
 storage_use_count: Callable[[int], int] = _C._storage_Use_Count
 tensor_use_count: Callable[[Tensor], int] = TensorBase._use_count
@@ -91,14 +90,6 @@ class DispatchMode(_TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Or else the first op imports all of torch._dynamo, which takes seconds.
-
-
-def global_hook_tables() -> list[dict[int, Any]]:
-    optimizer = sys.modules[torch.optim.Optimizer.__module__]
-    return [
-        *(getattr(_module, f"_global_{name}") for name in _HOOK_TABLES),
-        *(getattr(optimizer, f"_global_optimizer_{when}_hooks") for when in ("pre", "post")),
-    ]
 
 
 def schema(op: Op) -> Any:
@@ -234,6 +225,19 @@ def redefines_functions(cls: type[Tensor]) -> bool:
 def mark_as_parameter(wrapper: Any) -> None:
     """Makes `isinstance(wrapper, nn.Parameter)` true."""
     wrapper._is_param = True
+
+
+def is_marked_as_parameter(wrapper: Any) -> bool:
+    return vars(wrapper).get("_is_param", False)
+
+
+def native_functions() -> dict[str, Any]:
+    return {name: x for name, x in vars(_C).items() if type(x) is type(len)}
+
+
+def handle_table(handle: Any) -> dict[int, Any]:
+    """The hooks among which a RemovableHandle's own is."""
+    return handle.hooks_dict_ref() or {}
 
 
 def custom_op_body(op: Op) -> Callable[..., Any]:

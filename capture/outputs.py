@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import copy
+import enum
 import functools
+import types
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -12,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ir.errors import CaptureError
+from ..ir.errors import CaptureError, PythonWriteError
 from ..ir.ops import strided
-from ..ir.program.origins import Leaf
+from ..ir.program.guards import is_plain
+from ..ir.program.origins import MISSING, Leaf
 from ..ir.program.tensors import TensorRecipe
 from ..ir.program.trees import Constant, Container, Copy, NumberAt, TensorAt, Tree
 from ..ir.value import Value
@@ -24,18 +27,40 @@ from .scalars.numbers import number_of, own_number
 from .tensors.captured import CapturedTensor
 from .tensors.cells import Cell
 from .tensors.memory import TensorMemory
+from .tracing.held import is_captured, reachable
+from .tracing.natives import native_base
+from .tracking.python_state import PythonState
 from .tracking.trackers import Trackers
+
+
+def _can_be_rebuilt(value: Any) -> bool:
+    """Whether its attributes and its items are all there is to it."""
+    base = native_base(type(value))
+    is_singleton = isinstance(value, enum.Enum) or type(value) is object
+    return base in _OPEN_CLASSES and not is_singleton
+
+
+_OPEN_CLASSES = (object, dict, list, set, collections.OrderedDict, types.SimpleNamespace)
 
 
 class Outputs:
     def __init__(
-        self, memory: TensorMemory, trackers: Trackers, stand_ins: dict[int, Leaf]
+        self,
+        memory: TensorMemory,
+        trackers: Trackers,
+        python: PythonState,
+        stand_ins: dict[int, Leaf],
     ) -> None:
+        self._python = python
         self._memory, self._trackers, self._stand_ins = memory, trackers, stand_ins
         self.values: list[Value] = []
         self.views_arguments = False
+        self.purpose = "returns its result inside an object"
+        """What the step does with the value whose tree is being made, for error messages."""
         self._tensors: dict[int, tuple[int, Tensor]] = {}
         self._open: set[int] = set()
+        self._made: dict[int, tuple[Any, Tree]] = {}
+        """By id, the step's own objects. One that is met twice is built once."""
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -56,25 +81,45 @@ class Outputs:
             return NumberAt(position)
         if isinstance(value, torch.Size) and any(map(number_of, value)):
             return Container(tuple, [*map(self.tree, value)], torch.Size)
-        objects = self._trackers.objects
-        branch = None if id(value) in objects.seen else split(value)
-        if branch is None and any(True for _ in objects.captured_within(value)):
-            branch = split_object(value)
-        if branch is None:
-            is_own = (
-                isinstance(value, np.ndarray | set | bytearray) and id(value) not in objects.seen
-            )
-            return Copy(copy.copy(value)) if is_own else Constant.of(value)
+        if is_plain(value) or value is MISSING:
+            return Constant.of(value)
+        if (outer := self._python.tree_of(value)) is not None:
+            return outer
         if id(value) in self._open:
             raise CaptureError(
                 f"the step's result, a {type(value).__name__}, contains itself. "
                 "Return its tensors in a tuple or a dict.",
                 user_source(),
             )
-        self._open.add(id(value))
-        children = [*map(self.tree, branch.children)]
-        self._open.remove(id(value))
-        return branch._replace(children=children)
+        if id(value) not in self._made:
+            self._open.add(id(value))
+            self._made[id(value)] = value, self._own_object(value)
+            self._open.remove(id(value))
+        return self._made[id(value)][1]
+
+    def kept_in(self, label: str, value: Any) -> Tree:
+        self.purpose = f"keeps a value for its next call inside {label}"
+        return self.tree(value)
+
+    def _own_object(self, value: Any) -> Tree:
+        state = self._trackers.python
+        held = [x for x in reachable(value, state.known) if x is not value]
+        differs = any(is_captured(x) or self._python.is_loose(x) for x in held)
+        branch = split(value)
+        if branch is None and _can_be_rebuilt(value) and (differs or not state.is_for_graph):
+            branch = split_object(value)
+        keys = dict.keys(value) if isinstance(value, dict) else ()
+        if branch is not None and not any(map(is_captured, keys)):
+            return branch._replace(children=[*map(self.tree, branch.children)])
+        is_iterator = hasattr(type(value), "__next__") and not state.is_for_graph
+        if differs or is_iterator:
+            raise PythonWriteError(
+                f"the step {self.purpose}, a {type(value).__name__}, which later calls could not "
+                "build again. Keep its tensors in an attribute, a list or a dict.",
+                user_source(),
+            )
+        is_mutable = isinstance(value, np.ndarray | bytearray | set | collections.deque)
+        return Copy(copy.copy(value)) if is_mutable else Constant.of(value)
 
     def recipes(self) -> list[TensorRecipe]:
         """One for each tensor that a tree refers to. Call it once, after the last `tree`."""

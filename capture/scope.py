@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 import threading
 from collections.abc import Iterable
@@ -13,19 +14,20 @@ from torch import Tensor
 
 from ..ir import errors
 from ..ir.options import Options
+from ..ir.program.guards import is_plain
 from ..ir.program.origins import Leaf
 from ..ir.value import ancestors
 from .assemble import Boundary, assemble
 from .binding.captured import CapturedGraph
 from .binding.trees import Flattened, plain_attributes
 from .context import active, outside_scope, suspended
-from .frames import user_source
+from .frames import Owner, owner_of, user_source
 from .scalars.numbers import number_of
 from .session import Session
 from .spec import Spec
 from .tensors.captured import CapturedTensor
 from .tensors.cells import External
-from .tracking.objects import ObjectWatcher, names_used
+from .tracing.state import OuterState, has_state
 
 
 class CaptureDevice:
@@ -48,7 +50,8 @@ class CaptureScope:
         self._busy, self._options = busy, options
         self._session: Session | None = None
         self._inputs: dict[int, tuple[CapturedTensor, External, Leaf]] = {}
-        self._exit = contextlib.ExitStack()
+        self._block: list[FrameType] = []
+        self._exit = self._following = contextlib.ExitStack()
 
     def __enter__(self) -> CaptureScope:
         with contextlib.ExitStack() as stack:
@@ -63,7 +66,10 @@ class CaptureScope:
                 session = Session(self._options.max_nodes)
             stack.callback(session.stop)
             session.start()
-            _watch_variables(session.trackers.objects, sys._getframe(1))
+            block = self._block = _block_frames(sys._getframe(1))
+            _note_variables(session.tracer.state, block)
+            self._following = contextlib.ExitStack()
+            stack.enter_context(self._following).enter_context(session.tracer.following(block))
             self._session, self._inputs, self._exit = session, {}, stack.pop_all()
         return self
 
@@ -73,7 +79,7 @@ class CaptureScope:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        session, self._session, self._inputs = self._session, None, {}
+        session, self._session, self._inputs, self._block = self._session, None, {}, []
         assert session is not None
         completed = session.recorder.completed
         self._exit.close()
@@ -128,7 +134,12 @@ class CaptureScope:
         for stand_in, external, _ in self._inputs.values():
             if external not in boundary.names:
                 boundary.undeclared[external] = stand_in.capture_id
-        return assemble(session, boundary, tuple(outputs)).with_options(self._options)
+        self._following.close()
+        try:
+            return assemble(session, boundary, tuple(outputs)).with_options(self._options)
+        except errors.UndeclaredInputError:  # The block may go on, and complete again.
+            self._following.enter_context(session.tracer.following(self._block))
+            raise
 
     def _check_input(self, session: Session, position: int, tensor: object) -> None:
         if id(tensor) in self._inputs:
@@ -200,13 +211,23 @@ def _check_output(session: Session, position: int, value: Any) -> None:
     )
 
 
-def _watch_variables(objects: ObjectWatcher, frame: FrameType) -> None:
-    """Watches the objects in the block's variables. The block may rebind the variables freely."""
-    objects.patch_globals(frame.f_globals)
-    global_names, all_names = names_used(frame.f_code)
-    objects.names_in_code |= all_names
-    named = {name: frame.f_globals[name] for name in global_names if name in frame.f_globals}
-    if frame.f_locals is not frame.f_globals:
-        named |= frame.f_locals
-    for name, value in named.items():
-        objects.watch(value, name)
+def _block_frames(frame: FrameType | None) -> list[FrameType]:
+    """The frame of the `with` statement, and those of any context managers that it goes through."""
+    frames = []
+    while frame is not None:
+        if owner_of(frame.f_code.co_filename) is not Owner.FRAMEWORK:
+            frames.append(frame)
+            is_manager = frame.f_code.co_name == "__enter__"
+            if not is_manager and not frame.f_code.co_flags & inspect.CO_GENERATOR:
+                break
+        frame = frame.f_back
+    return frames
+
+
+def _note_variables(state: OuterState, block: list[FrameType]) -> None:
+    for frame in block:
+        for name, value in dict(
+            frame.f_locals if frame.f_locals is not frame.f_globals else {}
+        ).items():
+            if has_state(value) and not is_plain(value):
+                state.root(value, name)

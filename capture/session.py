@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,34 +15,67 @@ from ..ir.program import turns
 from ..ir.program.origins import Leaf
 from ..ir.source import origin
 from ..ir.temporary import temporarily
-from .binding.guards import in_present_modes
+from . import internals
+from .binding.guards import in_present_modes, restore_modes
 from .context import active, suspended
 from .dispatch.mode import RecordingMode
 from .frames import OpSources, user_source
 from .patches import installer
-from .recording.recorder import Recorder
+from .recording.recorder import InterruptedBetweenOps, Probe, Recorder
 from .scalars.numbers import NumberInputs, expire
 from .shapes.named_sizes import NamedSizes
 from .tensors.captured import CapturedTensor
 from .tensors.cells import External
+from .tensors.evaluation import Evaluation, Interpret
 from .tensors.memory import TensorMemory, current_memory
 from .tensors.named_indexing import take_named_indices
-from .tracking.objects import ObjectWatcher
+from .tracing.events import Unobserved, unobserved
+from .tracing.history import History
+from .tracing.state import OuterState
+from .tracing.tracer import Tracer
+from .tracking.graph_policy import GraphPolicy
+from .tracking.python_changes import changes_of
 from .tracking.trackers import Trackers, current_trackers
+
+
+class Adaptation(NamedTuple):
+    """What the capture of a compiled function has, which can be captured again or run eagerly."""
+
+    history: History
+    interpret: Interpret | None = None
+    """If it is given, a branch on data is taken, and becomes a check."""
+    probe: Probe | None = None
+    on_failure: Callable[[Session], None] = lambda _: None
+    """Called when the step raises, before anything is put back."""
 
 
 class Session:
     """Builds the parts of a capture and switches them on. No part knows of the session."""
 
-    def __init__(self, max_nodes: int, named_sizes: NamedSizes | None = None) -> None:
+    def __init__(
+        self,
+        max_nodes: int,
+        named_sizes: NamedSizes | None = None,
+        adaptation: Adaptation | None = None,
+    ) -> None:
+        """With no `adaptation`, the capture is for a graph, which has no function behind it."""
         self.modes_guard = in_present_modes()
+        self.is_assembled = False
         self._undo = contextlib.ExitStack()
-        objects = ObjectWatcher(installer.patch_globals)
-        self.recorder = Recorder(max_nodes, OpSources(objects.labels), named_sizes is not None)
+        labels: dict[int, str] = {}
+        interrupts = InterruptedBetweenOps(Unobserved)
+        self.recorder = Recorder(max_nodes, OpSources(labels), named_sizes is not None, interrupts)
         self.numbers = NumberInputs(self.recorder)
         self.memory = TensorMemory(self.recorder, named_sizes)
         self.mode = RecordingMode(self.memory)
-        self.trackers = Trackers(objects, self.memory, self.numbers, self.mode)
+        state = OuterState(self.numbers, adaptation and adaptation.history, labels)
+        self.tracer = Tracer(self.recorder, state, installer.callees(), installer.attributes())
+        self.trackers = Trackers(self.tracer, self.memory, self.numbers, self.mode)
+        if adaptation is not None:
+            self.recorder.shows_values, self.recorder.probe = True, adaptation.probe
+            if adaptation.interpret is not None:
+                evaluation = Evaluation(self.memory, self.numbers, adaptation.interpret)
+                self.recorder.evaluate = unobserved(evaluation)
 
     def start(self) -> None:
         """The caller must reach `stop`, even if this raises."""
@@ -75,12 +110,29 @@ class Session:
         self.trackers.gradients.add_argument(stand_in, external)
         return external, stand_in
 
+    def require_nothing_left(self) -> None:
+        """Refuses the effects that could not be held back, which `complete` then undoes."""
+        state, gradients = self.tracer.state, self.trackers.gradients
+        if state.is_for_graph:
+            return
+        if self.tracer.containers.restore_arrays():
+            state.refuse(
+                "the step writes to a NumPy array from outside it. Keep that data in a tensor."
+            )
+        if (changed := self.tracer.calls.settings.restore()) is not None:
+            state.refuse(f"the step leaves torch's {changed} changed. Set it outside the step.")
+        if (problem := self.modes_guard.violation(())) is not None:
+            state.refuse(f"the step leaves a mode on: {problem}. Use a with statement.")
+        if any(handle.id in internals.handle_table(handle) for handle in gradients.hooks):
+            state.refuse("the step leaves a hook on a parameter. Register it before the step.")
+
     def complete(self) -> None:
         """Puts every real tensor and object back as it was. No op is recorded after this."""
         if not self.recorder.completed:
             with Uninterrupted(), suspended():
-                self.recorder.completed = True
+                self.recorder.completed, self.recorder.shows_values = True, False
                 self.trackers.restore()
+                self.tracer.containers.restore_arrays()
                 self.memory.externals.restore()
                 for reference in self.recorder.symbolics:
                     if (symbolic := reference()) is not None:
@@ -88,3 +140,13 @@ class Session:
 
     def stop(self) -> None:
         self._undo.close()
+        state = self.tracer.state
+        if not state.is_for_graph:
+            self.tracer.calls.settings.restore()
+            restore_modes(self.modes_guard)
+        elif not self.is_assembled:
+            self.is_assembled = True
+            for change in GraphPolicy(state, self.memory, None).once_after_failure(
+                changes_of(state)
+            ):
+                change.apply()

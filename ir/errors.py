@@ -65,6 +65,10 @@ class PythonWriteError(CaptureError):
     """The step changes a Python object in a way that later calls could not repeat."""
 
 
+class SideEffectError(CaptureError):
+    """The step does something, such as printing or reading a clock, that no graph can repeat."""
+
+
 class DataDependentShapeError(CaptureError):
     """An op's result has a shape that depends on the contents of a tensor."""
 

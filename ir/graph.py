@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 
-from .errors import CheckFailedError, IndexOutOfRangeError, WholestepError
+from .errors import CheckFailedError, IndexOutOfRangeError
 from .printer import format_nodes
 from .source import Source
 from .value import Value, ancestors
@@ -37,10 +37,22 @@ class Check:
     message: str
     about_index: bool = False
     source: Source | None = None
+    is_branch: bool = False
+    """Whether it stands for a branch that Python took on data. Then failing is no error."""
 
-    def error(self, detail: str = "") -> WholestepError:
+    def error(self, detail: str = "") -> Exception:
+        if self.is_branch:
+            return OtherBranch(self)
         kind = IndexOutOfRangeError if self.about_index else CheckFailedError
         return kind(f"{self.message}{detail}. The call changed no state.", self.source)
+
+
+class OtherBranch(Exception):
+    """This call's data takes another branch than the graph's did. Nothing has been changed."""
+
+    def __init__(self, check: Check) -> None:
+        super().__init__(check.message + (f" (at {check.source})" if check.source else ""))
+        self.source = check.source
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +71,10 @@ class Graph:
     def nodes(self) -> list[Value]:
         """The ops that the roots need, in program order. Dead code is never part of a graph."""
         return [value for value in ancestors(self.roots) if value.op != "input"]
+
+    @property
+    def has_branches(self) -> bool:
+        return any(check.is_branch for check in self.checks)
 
     def inputs_of(self, role: Role) -> list[Value]:
         return [entry.value for entry in self.inputs if entry.role is role]

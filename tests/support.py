@@ -9,11 +9,18 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import wholestep as ws
+from wholestep.capture.tracing.events import Unobserved
 
 
 def compile_whole(target=None, device=None, **settings):
     """`ws.compile`, with an error wherever a call would not be one graph."""
     return ws.compile(target, device, options=ws.Options(whole=True), **settings)
+
+
+def unseen(action, *args):
+    """Calls `action` behind the tracer's back, for a test to act in the middle of a capture."""
+    with Unobserved():
+        return action(*args)
 
 
 def assert_close(actual, expected, **tolerances):

@@ -21,10 +21,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..capture.binding.slots import contents
+from ..capture.binding.fields import CELL
+from ..capture.binding.slots import contents, slot_values
 from ..capture.frames import Owner, owner_of
 from ..capture.internals import MODULE_TABLES
-from ..ir.program.origins import MISSING, builtin_base
+from ..ir.program.origins import MISSING, builtin_base, fetch
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, np.number)
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
@@ -61,7 +62,12 @@ class Table(NamedTuple):
 def _contents(container: Any) -> dict[Any, Any]:
     if isinstance(container, contextvars.ContextVar):
         return {"get()": container.get(MISSING)}
-    return contents(container)
+    if isinstance(container, types.CellType):
+        held = fetch(container, CELL)
+        return {} if held is MISSING else {"cell_contents": held}
+    if isinstance(container, type):
+        return dict(vars(container))
+    return slot_values(container) if builtin_base(container) is None else contents(container)
 
 
 def _store(container: Any, key: Any, value: Any) -> None:

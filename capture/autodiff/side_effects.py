@@ -21,14 +21,16 @@ def recording_backward(session: Session) -> Iterator[None]:
     recorder, memory, trackers = session.recorder, session.memory, session.trackers
     externals = memory.externals.all
     written, check_count = [x.written for x in externals], len(recorder.checks)
-    python = {(table, key): new for table, key, new in trackers.objects.changes()}
+    writes = len(trackers.python.written)
     grads = _gradient_records(trackers)
     journal: dict[Cell, Value] = {}
     try:
         with (
             temporarily(active, "recorder", recorder),
             temporarily(memory, "journal", journal),
+            temporarily(recorder, "evaluate", None),  # By then the call cannot start again.
             session.mode,
+            session.tracer.following(),
         ):
             yield
         if grads != _gradient_records(trackers) or any(cell.external for cell in journal):
@@ -38,16 +40,16 @@ def recording_backward(session: Session) -> Iterator[None]:
                 "compile the whole step with its backward() inside.",
                 user_source(),
             )
-        for table, key, new in trackers.objects.changes():
-            if (table, key) not in python or python[table, key] is not new:
-                label = table.slot(key).label
-                raise PythonWriteError(
-                    f"a hook or a custom function changes {label} during the backward pass, which "
-                    "is compiled and runs no Python. Put the hook on a parameter, an argument or "
-                    "a result, or keep that layer out of the compiled code.",
-                    user_source(),
-                )
+        recorder.require_no_refusal()
+        for label, _ in trackers.python.changes_since(writes):
+            raise PythonWriteError(
+                f"a hook or a custom function changes {label} during the backward pass, which "
+                "is compiled and runs no Python. Put the hook on a parameter, an argument or "
+                "a result, or keep that layer out of the compiled code.",
+                user_source(),
+            )
     except Exception:
+        recorder.refusal = None
         del recorder.checks[check_count:], externals[len(written) :]
         for external, was_written in zip(externals, written, strict=True):
             external.written = was_written

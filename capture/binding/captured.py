@@ -10,7 +10,7 @@ import torch
 from ...ir.graph import Graph
 from ...ir.options import Options
 from ...ir.passes.direct_convolutions import direct_convolutions
-from ...ir.program.guards import Guard, InModes, require
+from ...ir.program.guards import Guard, Holds, InModes, require
 from ...ir.program.program import Program
 
 
@@ -42,7 +42,8 @@ class CapturedGraph:
 
     def require_modes_and_objects(self) -> None:
         """Checks the guards that can be checked before a call's tensors are known."""
-        require(x for x in self.batched_guards if x.is_about_objects or isinstance(x, InModes))
+        guards = (x for x in self.batched_guards if not isinstance(x, Holds))  # Those are per call.
+        require(x for x in guards if x.is_about_objects or isinstance(x, InModes))
 
     def __str__(self) -> str:
         return str(self.ir)

@@ -14,6 +14,7 @@ from ...ir.program.guards import MismatchError
 from ...ir.program.origins import Origin
 from ...ir.program.signature import ArgumentMismatchError, difference
 from ...ir.program.tensors import require_memory
+from ...ir.program.trees import ObjectAt
 from .. import internals
 from .arguments import Arguments, Gathered
 from .captured import CapturedGraph
@@ -56,11 +57,14 @@ class LiveObjects:
                 raise ArgumentMismatchError(self.structure, call.structure)
             self.structure = call.structure  # `Flattener` gives the next call this same object.
         signature = self._signature
-        if signature.rebound:
+        if signature.rebound or call.found:
             call = call.fork()
             for slot, expected in signature.rebound:
-                if (found := call.describe(slot.fetch())) != expected:
+                describe = call.find if type(expected) is ObjectAt else call.describe
+                if (found := describe(slot.fetch(call.tensors))) != expected:
                     self._reject(difference(slot.label, expected, found))
+            if call.found and not signature.fixed_objects.keys().isdisjoint(map(id, call.found)):  # type: ignore[union-attr]
+                self._reject("an object that the step looks up is one that it also reaches itself")
         if self._checks_strides and call.strides != signature.strides:
             self._reject("the strides of an argument changed")
         return call

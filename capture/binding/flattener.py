@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .. import internals
-from .trees import Flattened
+from .trees import Flattened, LooselyFlattened
 
 
 class _Usual(NamedTuple):
@@ -26,6 +26,8 @@ class Flattener:
     def __init__(self) -> None:
         self._usual: _Usual | None = None
         self._last: Any = None
+        self.loose: set[int] = set()
+        """The parts of the arguments that have been seen to vary."""
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flattened:
         tensors = [*args, *kwargs.values()] if kwargs else [*args]
@@ -38,7 +40,7 @@ class Flattener:
                 and not any(map(vars, tensors))
             ):
                 return Flattened.of_tensors(tensors, structure, strides)
-        call = Flattened(args, kwargs)
+        call = LooselyFlattened(args, kwargs, self.loose) if self.loose else Flattened(args, kwargs)
         if len(call.tensors) == len(tensors) and all(map(_is_data, tensors)):
             seen = call.structure, call.strides
             if seen == self._last:  # Making the check would not pay if the shapes keep changing.

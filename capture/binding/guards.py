@@ -49,6 +49,16 @@ def in_present_modes() -> InModes:
     return InModes(_MODE_NAMES, _modes, _modes())
 
 
+def restore_modes(guard: InModes) -> None:
+    """For a step that has switched a mode and not switched it back."""
+    if _modes() != guard.expected:
+        has_grad, _, dtype, autocast = guard.expected
+        torch.set_grad_enabled(has_grad)
+        torch.set_default_dtype(dtype)
+        for device in ("cpu", "cuda"):
+            torch.set_autocast_enabled(device, device in dict(autocast or ()))
+
+
 def metadata_of(tensor: Tensor) -> Metadata:
     shape = tuple(tensor.shape)
     return Metadata(shape, tensor.dtype, tensor.device, tensor.requires_grad, tensor.stride())
@@ -67,7 +77,9 @@ def batched(guards: Sequence[Guard]) -> list[Guard]:
     """
     kinds: dict[Any, list[Any]] = {}
     for guard in guards:
-        if isinstance(guard, Holds | HasLength):
+        if isinstance(guard, HasLength) or (
+            isinstance(guard, Holds) and not guard.slot.is_per_call
+        ):
             kinds.setdefault(Unchanged, []).append(guard)
         elif isinstance(guard, HasGrad) and isinstance(guard.tensor, Fixed):
             kinds.setdefault(_HaveGrads, []).append(guard)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from ...ir.ops.strided import Geometry
 from ...ir.program.guards import Guard, require
-from ...ir.program.origins import Entry, Leaves, Slot
+from ...ir.program.origins import Entry, Leaves, Slot, tables_of
 from ...ir.program.program import Program
 from ...ir.types import FLOAT64, INT64, DType
 from ..internals import STEP_WAS_CALLED
@@ -25,7 +25,7 @@ _STRUCTURE = {"params", "param_names"}
 
 
 def entries(optimizer: Optimizer) -> Iterator[tuple[Entry, Any]]:
-    attributes = vars(optimizer)
+    attributes = tables_of(optimizer)
     for index, group in enumerate(attributes["param_groups"]):
         for key, value in list(group.items()):
             if key not in _STRUCTURE:
@@ -94,7 +94,7 @@ class OptimizerGuard(Guard):
         # Holding the values stops Python from reusing the ids that `_kinds` names.
         self._held = [value for value in held.values() if not isinstance(value, Tensor)]
         self._guarded_elsewhere = {entry for entry, _ in entries(optimizer)} - held.keys()
-        self._parameters = [list(group["params"]) for group in optimizer.param_groups]
+        self._parameters = [list(group["params"]) for group in tables_of(optimizer)["param_groups"]]
 
     def violation(self, leaves: Leaves) -> str | None:
         groups = [list(map(id, group["params"])) for group in self.optimizer.param_groups]

@@ -5,9 +5,12 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
+import functools
 import pathlib
 import types
+import weakref
 from collections.abc import Callable
+from collections.abc import Container as Collection
 from typing import Any
 
 import numpy as np
@@ -15,13 +18,15 @@ import torch
 from torch import Tensor, nn
 
 from ...ir.errors import CaptureError
-from ...ir.program.origins import builtin_base
+from ...ir.program.guards import PLAIN_TYPES
+from ...ir.program.origins import LeavesAndObjects, builtin_base
 from ...ir.program.signature import Structure
 from ...ir.program.trees import (
     ArrayArgument,
     Constant,
     Container,
     Identical,
+    ObjectAt,
     Spelled,
     TensorArgument,
     TensorAt,
@@ -37,6 +42,26 @@ _BY_VALUE = (
     *(torch.dtype, torch.device, torch.Size, torch.memory_format, types.MethodType),
 )
 _RECORDS = (types.SimpleNamespace, collections.UserDict)
+_BY_IDENTITY = (nn.Module, nn.Parameter, torch.optim.Optimizer, type, types.ModuleType, enum.Enum)
+_WRAPPERS = (types.MethodType, functools.partial, weakref.ref)
+LARGEST_EXACT_INT = 2**53
+
+
+def is_number(value: Any) -> bool:
+    """Whether it could be an input of the graph, and be computed with there as Python would."""
+    cls = type(value)
+    return abs(value) < LARGEST_EXACT_INT if cls is int else cls is float or cls is np.float64
+
+
+def can_be_loose(value: Any) -> bool:
+    """Whether another object of its class would do as well, if the step read the same from it."""
+    cls = type(value)
+    if cls in PLAIN_TYPES or cls is frozenset or issubclass(cls, _BY_IDENTITY):
+        return False
+    if cls is types.FunctionType:
+        return value.__closure__ is not None
+    is_native_function = callable(value) and not isinstance(cls.__call__, types.FunctionType)
+    return not is_native_function or issubclass(cls, _WRAPPERS)
 
 
 def split(value: Any) -> Container | None:
@@ -95,7 +120,7 @@ def split_object(value: Any) -> Container:
 class Flattened:
     """The tensors of a call, and `structure`: everything else that its graph may depend on."""
 
-    __slots__ = ("_positions", "containers", "objects", "strides", "structure", "tensors")
+    __slots__ = ("_positions", "containers", "found", "objects", "strides", "structure", "tensors")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.tensors: list[Tensor] = []
@@ -103,6 +128,8 @@ class Flattened:
         self.containers: list[Any] = []
         self.objects: list[Any] = []
         """The arguments that are compared by identity."""
+        self.found: list[Any] = []
+        """The numbers and the objects of which only the type is compared."""
         self._positions: Any = {}
         """Each tensor's position, by its id. `of_tensors` leaves it None, to save the time."""
         describe = self.describe
@@ -116,7 +143,8 @@ class Flattened:
         """A call whose arguments are these distinct tensors. Only a `fork` has positions."""
         call = _new(Flattened)
         call.tensors, call.structure, call.strides = tensors, structure, strides
-        call.containers, call.objects, call._positions = [], [], None
+        call.containers = call.objects = call.found = _NOTHING
+        call._positions = None
         return call
 
     def describe(self, value: Any) -> Tree:
@@ -154,17 +182,51 @@ class Flattened:
         self.objects.append(value)
         return Identical(value)
 
+    def find(self, value: Any) -> Tree:
+        """Like `describe`, but assumes only the type, and which of these are the same object."""
+        position, cls = len(self.found), type(value)
+        if cls in PLAIN_TYPES:
+            if not is_number(value):
+                return Constant.of(value)
+        elif (position := self._positions.setdefault(-id(value), position)) < len(self.found):
+            return _node(ObjectAt, (position, cls))
+        self.found.append(value)
+        return _node(ObjectAt, (position, cls))
+
     def position(self, tensor: Tensor) -> int:
         return self._positions[id(tensor)]
 
     def fork(self) -> Flattened:
         """A copy that `describe` can add to, since the next variant may need the original."""
-        other = Flattened.of_tensors([*self.tensors], self.structure, [*self.strides])
+        leaves = LeavesAndObjects(self.tensors)
+        other = Flattened.of_tensors(leaves, self.structure, [*self.strides])
         other.containers, other.objects = [*self.containers], [*self.objects]
-        other._positions = {id(tensor): position for position, tensor in enumerate(self.tensors)}
+        other.found = leaves.objects = [*self.found]
+        positions = self._positions or {id(x): i for i, x in enumerate(self.tensors)}
+        other._positions = dict(positions)
         return other
 
 
+class LooselyFlattened(Flattened):
+    """Numbers the parts of the arguments that are no tensors, and `find`s those in `loose`."""
+
+    __slots__ = ("_loose", "parts")
+
+    def __init__(self, args: Any, kwargs: dict[str, Any], loose: Collection[int]) -> None:
+        self.parts: list[Any] = []
+        self._loose = loose
+        super().__init__(args, kwargs)
+
+    def describe(self, value: Any) -> Tree:
+        if not isinstance(value, Tensor):
+            self.parts.append(value)
+            if len(self.parts) - 1 in self._loose and (is_number(value) or can_be_loose(value)):
+                return self.find(value)
+        return super().describe(value)
+
+
+_NOTHING: Any = ()
+_CLASS = "__class__"
 _STRIDED, _new = torch.strided, object.__new__
 _node = tuple.__new__  # Twice as fast as a NamedTuple's own constructor, which is Python code.
 
@@ -195,7 +257,12 @@ def _extras(tensor: Tensor) -> dict[str, Any] | None:
             "Pass .as_subclass(torch.Tensor) of it.",
             user_source(),
         )
-    return plain_attributes(tensor) or None
+    others = dict.fromkeys(vars(tensor), ...)
+    return {
+        **others,
+        **plain_attributes(tensor),
+        **({} if type(tensor) is Tensor else {_CLASS: type(tensor)}),
+    } or None
 
 
 def map_leaves(

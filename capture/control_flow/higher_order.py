@@ -51,7 +51,7 @@ def _cond(
     recorder, chosen = memory.recorder, _flag(memory, predicate)
     if (known := recorder.host_values.constant(chosen)) is not None:
         return (true_fn if known else false_fn)(*operands)
-    enclosure = Enclosure(memory, current_trackers().objects, "torch.cond")
+    enclosure = Enclosure(memory, current_trackers().python, "torch.cond")
     operands = map_leaves(operands, enclosure.stand_in)
     regions, returned, structures = [Region(), Region()], [], []
     for region, function in zip(regions, (true_fn, false_fn), strict=True):
@@ -101,7 +101,8 @@ def _choose(recorder: Recorder, chosen: Value, regions: Sequence[Region]) -> Seq
 
 
 def _require(recorder: Recorder, checks: Sequence[Check], flags: Sequence[Value]) -> None:
-    recorder.checks += [replace(check, passed=x) for check, x in zip(checks, flags, strict=True)]
+    for check, flag in zip(checks, flags, strict=True):
+        recorder.add_check(replace(check, passed=flag))
 
 
 def _gradients(
@@ -126,7 +127,7 @@ def _while_loop(
     body, stream = Region(), recorder.randomness.stream
     with body.recording(recorder):
         given = [_like(memory, x, value) for x, value in zip(initial, carried, strict=True)]
-        enclosure = Enclosure(memory, current_trackers().objects, "torch.while_loop")
+        enclosure = Enclosure(memory, current_trackers().python, "torch.while_loop")
         returned = _leaves(enclosure.run(body_fn, given))
         before, after = ([_describe(memory, x) for x in xs] for xs in (initial, returned))
         if before != after:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from ...ir import ops
 from ...ir.errors import CaptureError, PythonWriteError
 from ...ir.graph import Check, Graph, Input, Role
+from ...ir.temporary import temporarily
 from ...ir.value import Value
 from .. import internals
 from ..binding.trees import map_leaves
@@ -22,8 +23,9 @@ from ..recording.recorder import Recorder
 from ..tensors.captured import CapturedTensor
 from ..tensors.cells import Cell
 from ..tensors.memory import TensorMemory
+from ..tracing.held import captured_within
+from ..tracing.state import OuterState
 from ..tracking.gradients import autograd_nodes
-from ..tracking.objects import ObjectWatcher
 
 
 @dataclass
@@ -37,7 +39,8 @@ class Region:
     def recording(self, recorder: Recorder) -> Iterator[None]:
         """Claims the values and the checks that are made meanwhile."""
         start, first_check = ops.constant(0).serial, len(recorder.checks)
-        yield
+        with temporarily(recorder, "evaluate", None):  # This code may run never, or many times.
+            yield
         self.spans.append(range(start, ops.constant(0).serial))
         self.checks += recorder.checks[first_check:]
         del recorder.checks[first_check:]
@@ -80,9 +83,9 @@ class Enclosure(TorchFunctionMode):
     closed and can be differentiated by itself, however the code came by that tensor.
     """
 
-    def __init__(self, memory: TensorMemory, objects: ObjectWatcher, construct: str) -> None:
+    def __init__(self, memory: TensorMemory, python: OuterState, construct: str) -> None:
         super().__init__()
-        self._memory, self._objects, self._construct = memory, objects, construct
+        self._memory, self._python, self._construct = memory, python, construct
         self._first_id = next(memory.recorder.ids)
         self._contents: dict[Cell, Value] = {}
         self._pairs: dict[int, tuple[Tensor, Tensor]] = {}
@@ -113,6 +116,7 @@ class Enclosure(TorchFunctionMode):
 
     def run(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         """Calls `function`, and refuses any effect of it but its result."""
+        writes = len(self._python.written)
         with self:
             # Each tensor is cloned, so that it has an autograd node of its own inside.
             result = map_leaves(
@@ -125,12 +129,13 @@ class Enclosure(TorchFunctionMode):
                 "Return the new value instead, and store it afterwards.",
                 user_source(),
             )
-        for table, key, new in self._objects.changes():
-            kept = (x for x in self._objects.captured_within(new) if isinstance(x, Tensor))
-            if any(map(self._is_inner, kept)):
+        for label, new in self._python.changes_since(writes):
+            kept = (x for x in captured_within(new, self._python.known) if isinstance(x, Tensor))
+            stored = "a tensor" if any(map(self._is_inner, kept)) else "a value"
+            if stored == "a tensor" or not self._python.is_for_graph:
                 raise PythonWriteError(
-                    f"a function given to {self._construct} stores a tensor in "
-                    f"{table.slot(key).label}. Return it instead, and store it afterwards.",
+                    f"a function given to {self._construct} stores {stored} in {label}. "
+                    "Return it instead, and store it afterwards.",
                     user_source(),
                 )
         return result

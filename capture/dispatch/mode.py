@@ -23,6 +23,7 @@ from ..shapes.meta import Meta
 from ..shapes.named_views import same
 from ..tensors.cells import Cell, Place
 from ..tensors.memory import TensorMemory
+from ..tracing.events import Unobserved
 from ..tracking.generators import require_default_generator
 from .call import Call
 from .fallback import record_fallback
@@ -45,8 +46,9 @@ class RecordingMode(internals.DispatchMode):
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace == "profiler":
             return op(*args, **kwargs or {})
-        self._recorder.begin_op()
-        return self._record(Call(self._memory, op, args, kwargs or {}))
+        with Unobserved():
+            self._recorder.begin_op()
+            return self._record(Call(self._memory, op, args, kwargs or {}))
 
     def _record(self, call: Call) -> Any:
         """Tries each way to give the op a meaning, in the order that `rules/table.py` gives."""

@@ -19,6 +19,7 @@ from ..binding.captured import CapturedGraph
 from ..binding.trees import Flattened
 from ..frames import raised_at, user_source
 from ..function import capture_call
+from ..session import Adaptation
 from ..shapes.named_sizes import NamedSizes
 from .declaration import Declaration, named_axes
 from .graph import DynamicGraph, dimensions_of
@@ -35,6 +36,7 @@ def capture_dynamic(
     dynamic: Declaration,
     strict: bool = True,
     differentiable: bool = False,
+    adaptation: Adaptation | None = None,
 ) -> DynamicGraph:
     call = Flattened(args, kwargs)
     axes = named_axes(dynamic, function, args, kwargs, call, strict)
@@ -46,7 +48,9 @@ def capture_dynamic(
     except GuardError as error:
         raise CaptureError(str(error), user_source()) from None
     search = _Search(
-        functools.partial(capture_call, function, args, kwargs, max_nodes, differentiable),
+        functools.partial(
+            capture_call, function, args, kwargs, max_nodes, differentiable, adaptation=adaptation
+        ),
         axes,
         call,
     )

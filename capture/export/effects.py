@@ -43,6 +43,9 @@ class EffectsAsUpdates:
 
     def _store_on_tensor(self, attribute: Attribute, value: Tree) -> None:
         graph, owner = self._graph, attribute.owner
+        if attribute.name == "data":
+            graph.assign_data(owner, value)  # type: ignore[arg-type]
+            return
         if not isinstance(attribute, GradOf):
             if isinstance(owner, Fixed) and Constant.of(attribute.fetch(())) != value:
                 raise first_call_differs(f"a tensor's {attribute.name}")
@@ -54,7 +57,7 @@ class EffectsAsUpdates:
                 graph.write(saved, graph.value(value) if isinstance(value, TensorAt) else zeros)
 
     def _store_in_slot(self, slot: Slot, value: Tree) -> None:
-        old, rebound = slot.fetch(), self._program.signature.rebound
+        old, rebound = slot.fetch(self._graph.leaves), self._program.signature.rebound
         if not any(x.container is slot.container and x.key == slot.key for x, _ in rebound):
             self._require_guards_survive(slot, value)
             if not (isinstance(old, Tensor) and self._state.key_of(old) in self._state.tensors):
@@ -62,15 +65,18 @@ class EffectsAsUpdates:
         self._carry(old, value, slot.label)
 
     def _require_guards_survive(self, slot: Slot, value: Tree) -> None:
-        program, old = self._program, slot.fetch()
+        program, old = self._program, slot.fetch(self._graph.leaves)
         zero = torch.tensor(0, device="cpu")  # An integer, since a torch.Size may be built of it.
         zeros = [zero] * len([*program.recipes, *program.graph.outputs])
-        slot.store((), builder(value)(zeros, zeros))
+        slot.store(
+            self._graph.leaves,
+            builder(value)([*zeros, *reversed(self._graph.leaves.objects)], zeros),
+        )
         try:
-            if first_violation(self._object_guards) is not None:
+            if first_violation(self._object_guards, self._graph.leaves) is not None:
                 raise first_call_differs(slot.label)
         finally:
-            slot.store((), old)
+            slot.store(self._graph.leaves, old)
 
     def _store_in_optimizer(self, entry: Entry, value: Tree) -> None:
         old, key = entry.fetch(), entry_key(entry, None)

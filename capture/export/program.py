@@ -31,7 +31,7 @@ from ..dynamic.graph import DynamicGraph
 from ..frames import user_source
 from .effects import EffectsAsUpdates
 from .named_state import NamedState, random_state, shared_memory
-from .saved_graph import SavedGraph
+from .saved_graph import SavedGraph, current_leaves
 from .trees import saved_argument, saved_result
 
 
@@ -43,7 +43,7 @@ def export(graph: CapturedGraph) -> tuple[Contents, dict[str, Tensor]]:
     try:
         with contextlib.ExitStack() as undo:
             for case in cases:
-                require(_object_guards(case))
+                require(_object_guards(case), current_leaves(case.program))
                 # The file starts with the optimizer state that a first call would create.
                 for guard in optimizer_guards(case.program):
                     guard.begin_step()
@@ -94,9 +94,11 @@ def _export(
 def _rebound_tensors(programs: Sequence[Program]) -> set[int]:
     """The ids of the tensors that the step replaces by others."""
     found: list[Any] = []
-    for effect in (effect for program in programs for effect in program.effects):
-        if isinstance(effect, Store) and not isinstance(effect.target, Attribute):
-            map_leaves(effect.target.fetch(), found.append)
+    for program in programs:
+        leaves = current_leaves(program)
+        for effect in program.effects:
+            if isinstance(effect, Store) and not isinstance(effect.target, Attribute):
+                map_leaves(effect.target.fetch(leaves), found.append)
     return {id(x) for x in found if isinstance(x, Tensor)}
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import torch
 
@@ -16,10 +15,12 @@ from ...ir.passes.rewrite import Rules, rewrite
 from ...ir.program import origins
 from ...ir.program.effects import Store, WriteBack
 from ...ir.program.file_form.contents import SEED
+from ...ir.program.guards import MismatchError
 from ...ir.program.origins import Entry
 from ...ir.program.program import Program
+from ...ir.program.signature import difference
 from ...ir.program.tensors import TensorInput
-from ...ir.program.trees import TensorAt
+from ...ir.program.trees import ObjectAt, TensorAt
 from ...ir.sizes import is_symbolic
 from ...ir.types import FLOAT64, INT64, DType, Shape
 from ...ir.value import Value, ancestors
@@ -41,11 +42,21 @@ def entry_key(entry: Entry, item: int | None) -> Hashable:
     return id(entry.optimizer), entry, item
 
 
+def current_leaves(program: Program) -> Any:
+    """What a call made now would look up, with None for each of its arguments."""
+    call = Flattened.of_tensors([None for _ in program.signature.tensor_arguments()], None, [])  # type: ignore[misc]
+    call = call.fork()
+    for slot, expected in program.signature.rebound:
+        describe = call.find if type(expected) is ObjectAt else call.describe
+        if type(found := describe(slot.fetch(call.tensors))) is not type(expected):
+            raise MismatchError(difference(slot.label, expected, found))
+    return call.tensors
+
+
 class SavedGraph:
     def __init__(self, program: Program, state: NamedState, arguments: list[Input]) -> None:
         self.program, self.state, self._arguments = program, state, arguments
-        rebound = Flattened(tuple(slot.fetch() for slot, _ in program.signature.rebound), {})
-        self._leaves: list[Any] = [None] * len(arguments) + rebound.tensors
+        self.leaves = current_leaves(program)
         self._inputs: dict[str, Input] = {}
         self._replacements: dict[Value, Value] = {}
         self._outputs: list[Value] = []
@@ -122,6 +133,14 @@ class SavedGraph:
             elif index in self.saved:
                 self.write(self.saved[index], new)
 
+    def assign_data(self, origin: origins.Origin, new: TensorAt) -> None:
+        """Nothing else can hold a saved tensor's old memory, so the new contents go there."""
+        index = next(i for i, x in enumerate(self.program.tensors) if x.origin is origin)
+        if (argument := self._argument_of(origin)) is not None:
+            self.write_backs.append(WriteBack(argument, self.output(self.value(new))))
+        elif index in self.saved:
+            self.write(self.saved[index], self.value(new))
+
     def _contents(self, index: int, tensor: TensorInput) -> Value:
         """What the tensor holds before the call, with its axes as the user sees them."""
         origin, dtype, key = tensor.origin, ir_dtype(tensor.metadata.dtype), None
@@ -136,9 +155,9 @@ class SavedGraph:
                 name = self.state.hyperparameter(origin.entry, origin.item)
                 number = ops.cast(self._input(name, Role.NUMBER, FLOAT64), dtype)
                 return ops.reshape(number, tensor.metadata.shape)
-        real = origin.fetch(self._leaves)
+        real = origin.fetch(self.leaves)
         if isinstance(origin, origins.GradOf) and real is None:
-            owner = origin.owner.fetch(())
+            owner = origin.owner.fetch(self.leaves)
             real, key = torch.zeros_like(owner, requires_grad=False), ("grad", id(owner))
         assumed = tensor.metadata._replace(requires_grad=None, strides=None)
         require_metadata(real, assumed, tensor.name)

@@ -8,33 +8,53 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..context import current
+from ..context import StandIn, current
 from ..internals import TensorBase
 from ..tensors.memory import current_memory
-from ..tracking.gradients import get_grad, set_grad
+from ..tracing.code_kinds import followed
+from ..tracing.events import Unobserved
+from ..tracking.gradients import being_captured, get_grad, set_grad
 from ..tracking.trackers import current_trackers
 from .kinds import while_capturing
 from .manual_zero_grad import clearing_at
 
 
 def grad_property(*_: Any) -> property:
-    get, set = while_capturing(get_grad, _read_grad), while_capturing(set_grad, _assign_grad)
+    get, set = (
+        while_capturing(_real_grad, _read_grad),
+        while_capturing(_set_real_grad, _assign_grad),
+    )
     return property(get, set, lambda tensor: setattr(tensor, "grad", None))
 
 
-def _read_grad(original: Any, tensor: Tensor) -> Any:
+def _real_grad(tensor: Tensor) -> Any:
+    """What other threads get."""
+    grad, record = get_grad(tensor), being_captured.get(id(tensor))
+    if record is not None:
+        return record.restored
+    return get_grad(tensor) if isinstance(grad, StandIn) else grad  # The capture has just ended.
+
+
+def _set_real_grad(tensor: Tensor, grad: Any) -> None:
+    if (record := being_captured.get(id(tensor))) is None:
+        set_grad(tensor, grad)
+    else:
+        record.restored = grad
+
+
+def _read_grad(_: Any, tensor: Tensor) -> Any:
     gradients = current_trackers().gradients
-    is_absent = tensor.is_leaf and not current().completed and original(tensor) is None
+    is_absent = tensor.is_leaf and not current().completed and get_grad(tensor) is None
     if is_absent and (clearing := clearing_at(sys._getframe(2))):
         gradients.zero([tensor], set_to_none=clearing == "to_none")
     else:
         gradients.note_read(tensor)
-    return original(tensor)
+    return get_grad(tensor)
 
 
-def _assign_grad(original: Any, tensor: Tensor, grad: Any) -> None:
+def _assign_grad(_: Any, tensor: Tensor, grad: Any) -> None:
     current_trackers().gradients.note_assignment(tensor)
-    original(tensor, grad)
+    set_grad(tensor, grad)
 
 
 def requires_grad_property(*_: Any) -> property:
@@ -54,6 +74,20 @@ def data_property(*_: Any) -> property:
     return property(TensorBase.data.__get__, while_capturing(TensorBase.data.__set__, assign))
 
 
+def register_hook(original: Any, tensor: Tensor, hook: Any) -> Any:
+    hook = current_trackers().tracer.calls.as_hook(hook)
+    with Unobserved():
+        handle = original(tensor, hook)
+    if not isinstance(tensor, StandIn) and not current_trackers().python.is_for_graph:
+        current_trackers().gradients.hooks.append(handle)
+    return handle
+
+
+def make_handle(original: Any, *args: Any, **kwargs: Any) -> None:
+    with Unobserved():
+        original(*args, **kwargs)
+
+
 def run_backward(original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
     _, keeps_graph, *_ = args
     accumulates = kwargs.get("accumulate_grad", False)
@@ -62,9 +96,18 @@ def run_backward(original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def zero_module_grads(_: Any, module: nn.Module, set_to_none: bool = True) -> None:
-    current_trackers().gradients.zero(module.parameters(), set_to_none)
+    current_trackers().gradients.zero(_parameters_in(module), set_to_none)
 
 
 def zero_optimizer_grads(_: Any, optimizer: Optimizer, set_to_none: bool = True) -> None:
-    parameters = (p for group in optimizer.param_groups for p in group["params"])
-    current_trackers().gradients.zero(parameters, set_to_none)
+    current_trackers().gradients.zero(_parameters_of(optimizer), set_to_none)
+
+
+@followed
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+@followed
+def _parameters_in(module: nn.Module) -> list[Tensor]:
+    return list(module.parameters())

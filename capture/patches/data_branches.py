@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import internals
+from .. import internals, tracing
 from ..rules.operands import require_at_run_time
 from ..tensors.captured import CapturedTensor
 from . import tensor_values
@@ -53,7 +53,7 @@ def _validate(valid: Tensor) -> bool:
 
 def _caller() -> tuple[str, str]:
     """The module and the name of the function that has called a patched one."""
-    frame, ours = sys._getframe(1), (__package__, CapturedTensor.__module__)
+    frame, ours = sys._getframe(1), (__package__, CapturedTensor.__module__, tracing.__name__)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(ours):
         frame = frame.f_back
     return frame.f_globals.get("__name__", ""), frame.f_code.co_name

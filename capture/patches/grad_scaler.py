@@ -10,46 +10,59 @@ from torch.optim import SGD, Optimizer
 
 from ...ir import ops
 from ...ir.errors import CaptureError
-from ...ir.program.origins import Slot
 from ...ir.value import Value, ancestors
 from ..context import suspended
 from ..frames import user_source
-from ..internals import SCALER_OPTIMIZER_STATES, SCALER_SETTINGS, STEP_SKIPS_OVERFLOW
+from ..internals import SCALER_OPTIMIZER_STATES, SCALER_TENSORS, STEP_SKIPS_OVERFLOW
 from ..rules.operands import require_at_run_time
 from ..scalars import numbers
 from ..tensors.cells import Cell, External
 from ..tensors.memory import current_memory
+from ..tracing.code_kinds import followed, invoke
 from ..tracking.tracked_optimizer import TrackedOptimizer
 from ..tracking.trackers import current_trackers
 
 
 def start(original: Any, scaler: Any, device: torch.device) -> None:
-    if id(scaler) not in current_trackers().objects.seen:
+    python = current_trackers().python
+    if (outer := python.known.get(id(scaler))) is None:
         original(scaler, device)
         return
     with suspended(), torch.inference_mode(False):  # This does not change its state_dict.
         original(scaler, device)
+    python.forget_reads(python.namespace_of(outer), SCALER_TENSORS)
 
 
+@followed
 def step(original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     if not vars(optimizer).get(STEP_SKIPS_OVERFLOW):
-        return original(scaler, optimizer, *args, **kwargs)
-    current_trackers().optimizers.track(optimizer)  # Before the flag changes, to restore it right.
-    vars(optimizer)[STEP_SKIPS_OVERFLOW] = False
+        return invoke(original, scaler, optimizer, *args, **kwargs)
+    setattr(optimizer, STEP_SKIPS_OVERFLOW, False)
     try:
-        return original(scaler, optimizer, *args, **kwargs)
+        return invoke(original, scaler, optimizer, *args, **kwargs)
     finally:
-        vars(optimizer)[STEP_SKIPS_OVERFLOW] = True
+        setattr(optimizer, STEP_SKIPS_OVERFLOW, True)
 
 
 def update(original: Any, scaler: Any, *args: Any, **kwargs: Any) -> None:
+    python = current_trackers().python
+    if (outer := python.known.get(id(scaler))) and (namespace := python.namespace_of(outer)):
+        namespace.in_module = True  # A graph guards its numbers, as it does a module's.
+    _update(original, scaler, *args, **kwargs)
+
+
+@followed
+def _update(original: Any, scaler: Any, *args: Any, **kwargs: Any) -> None:
     states = getattr(scaler, SCALER_OPTIMIZER_STATES, None)
-    original(scaler, *args, **kwargs)
+    invoke(original, scaler, *args, **kwargs)
     if states is not None and scaler.is_enabled():
         states.clear()  # The original binds a new, empty dict, which is not worth replaying.
         setattr(scaler, SCALER_OPTIMIZER_STATES, states)
-        slots = [Slot(vars(scaler), name, f"GradScaler.{name}") for name in SCALER_SETTINGS]
-        current_trackers().objects.also_read += slots
+
+
+@followed
+def _step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    return optimizer.step(*args, **kwargs)
 
 
 def step_if_finite(_: Any, __: Any, optimizer: Any, state: Any, *args: Any, **kwargs: Any) -> None:
@@ -63,7 +76,7 @@ def step_if_finite(_: Any, __: Any, optimizer: Any, state: Any, *args: Any, **kw
         raise _refusal(optimizer, "is made inside the step")
     entries = dict(tracked.entries())
     before = {x: x.place.read() for x in memory.externals.all}
-    if optimizer.step(*args, **kwargs) is not None:
+    if _step(optimizer, *args, **kwargs) is not None:
         raise _refusal(optimizer, "returns a value from step()")
     after = {x: x.place.read() for x in memory.externals.all if x.changed}
     for external, new in after.items():

@@ -14,18 +14,14 @@ from typing import Any
 
 import torch
 
-from ...ir.interrupts import Uninterrupted
-from ...ir.sizes.expressions import assuming
 from .. import internals
-from .kinds import Global, Kernel
+from .kinds import Callee, Kernel
 from .table import PATCHES
 
 _ABSENT = object()
 _lock = threading.Lock()
 _captures = 0
 _undo = contextlib.ExitStack()
-_patched_globals: set[tuple[int, bool]] = set()
-"""The id of each namespace, and whether a capture with named dimensions has patched it."""
 
 
 @contextlib.contextmanager
@@ -45,12 +41,11 @@ def installed() -> Iterator[None]:
             _captures -= 1
             if _captures == 0:
                 _undo.close()
-                _patched_globals.clear()
 
 
 def _set_attributes() -> None:
     for patch in PATCHES:
-        if isinstance(patch, Kernel | Global):
+        if isinstance(patch, Kernel | Callee):
             continue
         for owner, name in patch.targets():
             old = vars(owner).get(name, _ABSENT)
@@ -73,20 +68,16 @@ def _register_kernels() -> tuple[torch.library.Library, ...]:
     return every_op, aten  # Dropping a Library would unregister its kernels.
 
 
-def patch_globals(namespace: dict[str, Any]) -> None:
-    """Applies the table's `Global` entries to one module that the step runs code from."""
-    key = id(namespace), assuming.facts is not None
-    if key not in _patched_globals:
-        with Uninterrupted(), _lock:
-            _patched_globals.add(key)
-            for patch in (x for x in PATCHES if isinstance(x, Global)):
-                for name, ours in patch.shadows(namespace).items():
-                    _undo.callback(_unshadow, namespace, name, ours, namespace.get(name, _ABSENT))
-                    namespace[name] = ours
+@functools.cache
+def callees() -> dict[int, Any]:
+    """By the id of each function that the tracer is to replace, what it calls instead."""
+    patches = (x for x in PATCHES if isinstance(x, Callee))
+    built = [patch.build(owner, name) for patch in patches for owner, name in patch.targets()]
+    return {id(replacement.args[0]): replacement for replacement in built}
 
 
-def _unshadow(namespace: dict[str, Any], name: str, ours: Any, old: Any) -> None:
-    if namespace.get(name) is ours:  # Otherwise the user's code has assigned to it since.
-        namespace[name] = old
-        if old is _ABSENT:
-            del namespace[name]
+@functools.cache
+def attributes() -> frozenset[tuple[Any, str]]:
+    """Those that hold a patch while any thread captures."""
+    patches = (x for x in PATCHES if not isinstance(x, Kernel | Callee))
+    return frozenset(target for patch in patches for target in patch.targets())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -39,18 +38,15 @@ class Function(Attribute):
         return while_capturing(getattr(owner, name), self.replacement)
 
 
-class Global(Attribute):
-    """Shadows a builtin, or a function imported by name, in the globals of the step's modules.
+class Callee(Attribute):
+    """Where the step calls this function, the tracer calls `replacement(original, *arguments)`.
 
-    A replacement of None leaves the name alone.
+    Nothing is assigned, so no other code notices, and it does not matter how the step has come by
+    the function.
     """
 
-    def shadows(self, namespace: dict[str, Any]) -> dict[str, Any]:
-        built = {name: x for owner, name in self.targets() if (x := self.build(owner, name))}
-        if self.owners is builtins:
-            return {name: x for name, x in built.items() if name not in namespace}
-        by_id = {id(x.__wrapped__): x for x in built.values()}
-        return {name: by_id[id(x)] for name, x in list(namespace.items()) if id(x) in by_id}
+    def build(self, owner: Any, name: str) -> Any:
+        return functools.partial(self.replacement, getattr(owner, name))
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,20 +10,9 @@ from torch import nn
 from torch.optim import Optimizer, swa_utils
 
 from ...ir.errors import PythonWriteError
-from ..context import active
 from ..frames import user_source
+from ..tracing.code_kinds import followed
 from ..tracking.trackers import current_trackers
-
-
-def tracking_property(_: Any, name: str) -> property:
-    def get(optimizer: Optimizer) -> Any:
-        if name not in vars(optimizer):
-            raise AttributeError(name)
-        if active.recorder is not None:
-            current_trackers().optimizers.track(optimizer)
-        return vars(optimizer)[name]
-
-    return property(get, lambda optimizer, value: vars(optimizer).update({name: value}))
 
 
 def create(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
@@ -31,23 +20,30 @@ def create(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> No
     original(optimizer, *args, **kwargs)
 
 
-def set_scheduler_attribute(original: Any, scheduler: Any, name: str, value: Any) -> None:
-    optimizer = value if name == "optimizer" else getattr(scheduler, "optimizer", None)
-    if optimizer is not None and id(optimizer) not in current_trackers().optimizers.temporary:
+def step_scheduler(original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    trackers = current_trackers()
+    optimizer = vars(scheduler).get("optimizer") or kwargs.get("optimizer") or args[0]
+    if trackers.python.is_for_graph and id(optimizer) not in trackers.optimizers.temporary:
         raise PythonWriteError(
             "a learning-rate scheduler is stepped inside the captured code, where it would move "
             "only once. Call scheduler.step() after the compiled step, which reads the new "
             "values on every call.",
             user_source(),
         )
-    original(scheduler, name, value)
+    return original(scheduler, *args, **kwargs)
 
 
-def last_rates(_: Any, scheduler: Any) -> list[Any]:
+def last_rates(original: Any, scheduler: Any) -> list[Any]:
+    return (_rates_of if current_trackers().python.is_for_graph else original)(scheduler)
+
+
+@followed
+def _rates_of(scheduler: Any) -> list[Any]:
     return [group["lr"] for group in scheduler.optimizer.param_groups]
 
 
 @torch.no_grad()
+@followed
 def update_average(_: Any, average: swa_utils.AveragedModel, model: nn.Module) -> None:
     pairs = list(zip(average.module.parameters(), model.parameters(), strict=False))
     buffers = list(zip(average.module.buffers(), model.buffers(), strict=True))

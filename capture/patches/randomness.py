@@ -1,41 +1,27 @@
-"""Handlers for seeding, for the state of torch's generators, and for Python's and NumPy's draws."""
+"""Handlers for seeding, and for the state of torch's generators."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..context import active
-from ..tracking.generators import (
-    PYTHON_GENERATORS,
-    note_draw_elsewhere,
-    python_randomness_error,
-    seeding_error,
-)
+from .. import internals
+from ..tracing.calls import python_randomness_error
+from ..tracking.generators import seeding_error
 from ..tracking.trackers import current_trackers
 
-_NOT_DRAWS = ("getstate", "setstate", "get_state", "set_state")
 
-
-class DefaultGenerator:
-    """Stands in for the generator behind `torch.manual_seed` and `torch.get_rng_state`."""
-
-    def __getattr__(self, name: str) -> Any:
-        if active.recorder is not None and name in ("seed", "manual_seed"):
+def generator_method(original: Any, generator: torch.Generator, *args: Any) -> Any:
+    trackers, name = current_trackers(), original.__name__
+    if not internals.same_generator(generator, torch.default_generator):
+        if id(generator) in trackers.python.known and not trackers.python.is_for_graph:
             raise seeding_error()
-        if active.recorder is not None and name in ("get_state", "set_state"):
-            return getattr(current_trackers().generators, name)
-        if name in ("seed", "manual_seed", "set_state"):
-            note_draw_elsewhere()
-        return getattr(torch.default_generator, name)
-
-
-def default_generator(*_: Any) -> DefaultGenerator:
-    return DefaultGenerator()
+        return original(generator, *args)
+    if name in ("seed", "manual_seed"):
+        raise seeding_error()
+    return getattr(trackers.generators, name)(*args)
 
 
 def refuse_seeding(*_: Any, **__: Any) -> None:
@@ -54,22 +40,3 @@ def new_generator(original: Any, seed: Any = None) -> Any:
     if seed is None:
         raise python_randomness_error()
     return original(seed)
-
-
-def global_draws(module: Any) -> list[str]:
-    """The names of the functions that draw from the module's global generator."""
-    owners = {name: getattr(x, "__self__", None) for name, x in list(vars(module).items())}
-    return [x for x in owners if isinstance(owners[x], PYTHON_GENERATORS) and x not in _NOT_DRAWS]
-
-
-def checked_draw(module: Any, name: str) -> Callable[..., Any]:
-    original = getattr(module, name)
-
-    @functools.wraps(original)
-    def draw(*args: Any, **kwargs: Any) -> Any:
-        if active.recorder is not None:
-            raise python_randomness_error()
-        note_draw_elsewhere()
-        return original(*args, **kwargs)
-
-    return draw

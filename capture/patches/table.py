@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import builtins
 import math
-import random
 
 import numpy.random
 import torch
@@ -17,6 +16,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
+from torch.utils.hooks import RemovableHandle
 
 from ...ir.ops.resampling import MODES
 from .. import internals
@@ -34,12 +34,11 @@ from . import (
     tensor_values,
 )
 from .kernels import attention, composites, indexed_views, masked_selection, recurrent
-from .kinds import Attribute, Function, Global, Kernel
+from .kinds import Attribute, Callee, Function, Kernel
 
 aten = torch.ops.aten
 _CUDA = (torch.cuda, torch.cuda.random)
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
-_OPTIMIZER_TABLES = f"param_groups state {internals.OPTIMIZER_HOOKS[0]}"
 _INTERPOLATIONS = [getattr(aten, name).vec for name in MODES if hasattr(aten, name)]
 _INDEX_FILLS = [aten.index_fill.int_Tensor, aten.index_fill_.int_Tensor]
 _RANK_FORMS = ("out", "out_tol_tensor", "atol_rtol_float_out", "atol_rtol_tensor_out")
@@ -60,35 +59,31 @@ PATCHES: dict[Attribute | Kernel, str] = {
         "The original reads memory without an op, and would freeze what it finds.",
     Function(Tensor, "numpy __dlpack__ __reduce_ex__", tensor_values.refuse_export):
         "Data that leaves torch would be used where capture cannot see it.",
-    Function((torch, Tensor), "equal", tensor_values.equal):
+    Callee((torch, Tensor), "equal", tensor_values.equal):
         "Gives a symbolic bool, where the original can only return a plain one.",
-    Function((torch, Tensor), "allclose", tensor_values.allclose):
+    Callee((torch, Tensor), "allclose", tensor_values.allclose):
         "Gives a symbolic bool, where the original can only return a plain one.",
-    Function(torch, "tensor as_tensor", tensor_values.from_data):
-        "The originals would freeze symbolic numbers, tensors in lists and long-lived arrays.",
-    Function(Tensor, "new_tensor", tensor_values.new_tensor):
+    Callee(torch, "tensor as_tensor", tensor_values.from_data):
+        "The originals would freeze symbolic numbers, and tensors in lists.",
+    Callee(Tensor, "new_tensor", tensor_values.new_tensor):
         "The original would bypass the patch of torch.tensor.",
 
     # Symbolic numbers.
-    Attribute(math, number_functions.MATH_NAMES, number_functions.math_function):
+    Callee(math, number_functions.MATH_NAMES, number_functions.math_function):
         "The originals would convert a symbolic number to a float, and so freeze it.",
-    Global(math, number_functions.MATH_NAMES, number_functions.math_function):
-        "A module that says `from math import sqrt` holds the unpatched function.",
-    Global(builtins, "max min", number_functions.extreme):
+    Callee(builtins, "max min", number_functions.extreme):
         "The originals would branch on a comparison of symbolic numbers.",
-    Global(builtins, "len", number_functions.length):
-        "The original must return an int, which would fix a named dimension.",
     Attribute(SYMBOLIC, "__init__", adopting_sizes):
         "torch's C++ hands sizes to Python in its own classes, which lack our arithmetic.",
 
     # Branches on data.
     Function(Tensor, "__bool__", data_branches.truth):
         "Like float(), except that PyTorch's own `if bad: raise` becomes a check at run time.",
-    Function(torch, internals.IS_ALL_TRUE, data_branches.is_all_true):
+    Callee(torch, internals.IS_ALL_TRUE, data_branches.is_all_true):
         "Turns the argument validation of torch.distributions into a check at run time.",
-    Function(torch.compiler, "is_compiling", data_branches.is_compiling):
+    Callee(torch.compiler, "is_compiling", data_branches.is_compiling):
         "Libraries avoid branching on data when it is true.",
-    Function(internals.HIGHER_ORDER_UTILS, internals.HIGHER_ORDER_ENTRY, record_higher_order):
+    Callee(internals.HIGHER_ORDER_UTILS, internals.HIGHER_ORDER_ENTRY, record_higher_order):
         "torch.cond and torch.while_loop would hand their functions to Dynamo.",
 
     # Autograd.
@@ -100,57 +95,51 @@ PATCHES: dict[Attribute | Kernel, str] = {
         "A change of the flag is undone after capture and replayed on each call.",
     Attribute(Tensor, "data", autograd.data_property):
         "Assigning to .data would swap a real tensor's storage for one that has no data.",
-    Function(torch.autograd, internals.RUN_BACKWARD, autograd.run_backward):
+    Callee(Tensor, "register_hook register_post_accumulate_grad_hook", autograd.register_hook):
+        "A hook on a parameter must not outlive the capture, which may be abandoned.",
+    Callee(RemovableHandle, "__init__", autograd.make_handle):
+        "It counts handles in a class attribute, which would be taken for the step's own counter.",
+    Callee(torch.autograd, internals.RUN_BACKWARD, autograd.run_backward):
         "The engine writes .grad from C++, so its leaves have to be found beforehand.",
-    Function(nn.Module, "zero_grad", autograd.zero_module_grads):
+    Callee(nn.Module, "zero_grad", autograd.zero_module_grads):
         "The original tests `grad is not None`, which would make the first call a separate graph.",
-    Function(Optimizer, "zero_grad", autograd.zero_optimizer_grads):
+    Callee(Optimizer, "zero_grad", autograd.zero_optimizer_grads):
         "The original tests `grad is not None`, which would make the first call a separate graph.",
 
-    # Modules and iterators.
-    Attribute(nn.Module, "__getattribute__", objects.attribute_reader):
-        "The attributes that the step reads are guarded.",
-    Function(nn.Module, "__setattr__", objects.set_attribute):
-        "The attributes that the step assigns are replayed, even if their value did not change.",
-    Function(_LAZY, "materialize", objects.refuse_lazy_module):
+    # Modules.
+    Callee(_LAZY, "materialize", objects.refuse_lazy_module):
         "A lazy module would be left with parameters that have no data.",
-    Function(internals.BatchNorm, "forward", objects.batch_norm):
+    Callee(internals.BatchNorm, "forward", objects.batch_norm):
         "With momentum=None, the original calls float() on the count of batches.",
-    Global(builtins, "next", objects.checked_next):
-        "A batch that the step takes from an outer iterator would be frozen into the graph.",
 
     # Optimizers.
-    Attribute(Optimizer, _OPTIMIZER_TABLES, optimizers.tracking_property):
-        "The first use of an optimizer starts its tracking, however the step has reached it.",
-    Function(Optimizer, "__init__", optimizers.create):
+    Callee(Optimizer, "__init__", optimizers.create):
         "An optimizer that the step makes starts afresh on each call, and is not tracked.",
-    Function(LRScheduler, "__setattr__", optimizers.set_scheduler_attribute):
-        "A scheduler that is stepped inside the step would move only once, so that is refused.",
-    Function(LRScheduler, "get_last_lr", optimizers.last_rates):
-        "The original returns the scheduler's own copy of the rates, which would be frozen.",
-    Function(AveragedModel, "update_parameters", optimizers.update_average):
+    Callee(LRScheduler, "__init__ step", optimizers.step_scheduler):
+        "In a traced graph a scheduler would move only once, so that is refused.",
+    Callee(LRScheduler, "get_last_lr", optimizers.last_rates):
+        "The original returns the scheduler's own copy of the rates, which a graph would keep.",
+    Callee(AveragedModel, "update_parameters", optimizers.update_average):
         "The original branches on whether this is its first update.",
-    Function(GradScaler, internals.SCALER_START, grad_scaler.start):
+    Callee(GradScaler, internals.SCALER_START, grad_scaler.start):
         "Creates the scale as a real tensor, so that one graph serves the first call and the rest.",
-    Function(GradScaler, "step", grad_scaler.step):
+    Callee(GradScaler, "step", grad_scaler.step):
         "A fused optimizer would skip the step by itself, but capture records the plain update.",
-    Function(GradScaler, internals.SCALER_STEP_IF_FINITE, grad_scaler.step_if_finite):
+    Callee(GradScaler, internals.SCALER_STEP_IF_FINITE, grad_scaler.step_if_finite):
         "The original branches on whether a gradient overflowed.",
-    Function(GradScaler, "update", grad_scaler.update):
-        "Guards the scaler's settings, and leaves its bookkeeping out of the replayed writes.",
+    Callee(GradScaler, "update", grad_scaler.update):
+        "Leaves its bookkeeping out of the replayed writes, and has a graph guard its settings.",
 
     # Randomness.
-    Attribute(torch.random, "default_generator", randomness.default_generator):
+    Callee(torch.Generator, "manual_seed seed get_state set_state", randomness.generator_method):
         "Catches torch.manual_seed and torch.get_rng_state, under whatever name they are called.",
-    Function(_CUDA, "manual_seed manual_seed_all seed seed_all", randomness.refuse_seeding):
+    Callee(_CUDA, "manual_seed manual_seed_all seed seed_all", randomness.refuse_seeding):
         "Seeding would happen only once, at capture.",
-    Function(_CUDA, "get_rng_state", randomness.get_state):
+    Callee(_CUDA, "get_rng_state", randomness.get_state):
         "Checkpointing saves each device's generator, but a graph has one seed for all devices.",
-    Function(_CUDA, "set_rng_state", randomness.set_state):
+    Callee(_CUDA, "set_rng_state", randomness.set_state):
         "Checkpointing restores each device's generator, to repeat the draws of the forward pass.",
-    Attribute((random, numpy.random), randomness.global_draws, randomness.checked_draw):
-        "A draw would be frozen into the graph. Another thread's must not count as the step's.",
-    Function(numpy.random, "default_rng", randomness.new_generator):
+    Callee(numpy.random, "default_rng", randomness.new_generator):
         "The draws of a generator with no seed would be frozen into the graph.",
 
     # ATen ops that have to be caught above autograd.

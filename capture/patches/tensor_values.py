@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +12,6 @@ from ..context import current
 from ..recording.host_values import no_value
 from ..scalars.numbers import number_of
 from ..tensors.memory import current_memory
-from ..tracking.trackers import current_trackers
 
 
 def item(original: Any, tensor: Tensor) -> Any:
@@ -23,7 +21,9 @@ def item(original: Any, tensor: Tensor) -> Any:
 def convert(original: Any, tensor: Tensor) -> Any:
     if internals.is_transformed(tensor):
         return original(tensor)
-    return getattr(current_memory().number(tensor).concrete(), original.__name__)()
+    number = current_memory().number(tensor)
+    number = number.truth() if original.__name__ == "__bool__" else number
+    return getattr(number.concrete(), original.__name__)()
 
 
 def tolist(_: Any, tensor: Tensor) -> Any:
@@ -45,19 +45,14 @@ def allclose(_: Any, *args: Any, **kwargs: Any) -> Any:
 
 def new_tensor(_: Any, like: Tensor, data: Any, **options: Any) -> Tensor:
     given = {name: x for name, x in options.items() if x is not None}
-    return torch.tensor(data, **{"dtype": like.dtype, "device": like.device, **given})
+    return from_data(torch.tensor, data, **{"dtype": like.dtype, "device": like.device, **given})
 
 
 def from_data(original: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
     options = dict(zip(("dtype", "device"), args, strict=False)) | kwargs
-    is_state = isinstance(data, np.ndarray) and id(data) in current_trackers().objects.seen
-    if is_state and data.flags.writeable and min(data.strides, default=0) >= 0:
-        tensor = torch.from_numpy(data)  # A copy made here would freeze the array's contents.
-        tensor = tensor.clone() if original.__name__ == "tensor" else tensor
-    elif not isinstance(data, Tensor) and _holds_captured(data):
-        tensor = _stacked(data, options.get("dtype"))
-    else:
+    if isinstance(data, Tensor) or not _holds_captured(data):
         return original(data, *args, **kwargs)
+    tensor = _stacked(data, options.get("dtype"))
     tensor = tensor.to(options.get("device"), options.get("dtype"))
     return tensor.requires_grad_() if options.get("requires_grad") else tensor
 

@@ -38,6 +38,8 @@ class HostValues:
         self.conditions: list[Check] = []
         self._arrays: dict[Value, Array | None] = {}
         self._varying: set[Value] = set()
+        self.from_python_state: set[Value] = set()
+        """The values that depend on a number that is no optimizer's, once they have been peeked."""
         self._sized: dict[Value, set[Formula]] = {}
         """The named dimensions that a value depends on."""
 
@@ -65,6 +67,8 @@ class HostValues:
                     arrays[node] = kernel_for(static)(*(arrays[x] for x in node.operands))
                 if not self._varying.isdisjoint(node.operands):
                     self._varying.add(node)
+                    if not self.from_python_state.isdisjoint(node.operands):
+                        self.from_python_state.add(node)
         return arrays[value]
 
     def _at_example(self, node: Value) -> Value:

@@ -7,17 +7,20 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...ir import ops
-from ...ir.errors import CaptureError, NodeLimitError, ScopeCompletedError
+import torch
+
+from ...ir import errors, ops
+from ...ir.errors import CaptureError, NodeLimitError, ScopeCompletedError, WholestepError
 from ...ir.graph import Check, Graph
 from ...ir.interrupts import Uninterrupted
 from ...ir.passes import simplify
 from ...ir.passes.rewrite import Rules, rewrite
-from ...ir.source import origin
+from ...ir.source import Source, origin
 from ...ir.temporary import temporarily
 from ...ir.types import BOOL, INT64, Shape
 from ...ir.value import Value
@@ -25,6 +28,15 @@ from ...ir.verifier import verified
 from .. import internals
 from ..frames import OpSources, Owner, owner_of, raised_at, user_source
 from .host_values import HostValues, no_value
+
+_STAND_IN = re.compile(r"Captured(Float|Int|Bool|Number)")
+_MISUSES_OF_A_SCOPE = (
+    *(errors.ScopeActiveError, errors.ScopeCompletedError, errors.UnknownValueError),
+    *(errors.RepeatedValueError, errors.ComputedInputError, errors.UndeclaredInputError),
+)
+"""They leave the capture as it was, so the block may correct them."""
+_MAX_BRANCHES = 64
+_MAX_REFUSALS_CAUGHT = 1000
 
 
 class RandomStreams:
@@ -51,7 +63,15 @@ class InterruptedBetweenOps(Uninterrupted):
     Elsewhere it could strike while torch's dispatch modes are half switched.
     """
 
-    __slots__ = ()
+    __slots__ = ("_unobserved",)
+
+    def __init__(self, unobserved: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        self._unobserved = unobserved
+
+    def deliver(self) -> None:
+        if self._pending:
+            with self._unobserved():  # A handler is no part of the step.
+                super().deliver()
 
     def _hold(self, number: int, frame: Any) -> None:
         is_repeated = number in self._pending
@@ -60,17 +80,43 @@ class InterruptedBetweenOps(Uninterrupted):
             self.deliver()
 
 
+class Probe(torch.linalg.LinAlgError, IndexError, ValueError):
+    """Raised where an op fails on this call's data, to see whether the step would catch that.
+
+    It is of each class that eager raises in such a case.
+    """
+
+    def __init__(self, line: Source) -> None:
+        super().__init__("the op fails on this data")
+        self.line, self.was_raised = line, False
+
+
 class Recorder:
-    def __init__(self, max_nodes: int, sources: OpSources, has_named_sizes: bool) -> None:
+    def __init__(
+        self,
+        max_nodes: int,
+        sources: OpSources,
+        has_named_sizes: bool,
+        interrupts: InterruptedBetweenOps,
+    ) -> None:
         self.ids = itertools.count()
         """Numbers the captured tensors, for error messages."""
         self.checks: list[Check] = []
         self.host_values = HostValues()
         self.randomness = RandomStreams()
-        self.interrupts = InterruptedBetweenOps()
+        self.interrupts = interrupts
         self.symbolics: list[weakref.ref[Any]] = []
         """The symbolic numbers that user code was given. They expire when the capture ends."""
         self.completed = False
+        self.evaluate: Callable[[Value], bool] | None = None
+        """Computes a flag from this call's data. If it is set, a branch on data becomes a check."""
+        self.probe: Probe | None = None
+        self.refusal: WholestepError | None = None
+        """One that the step has caught. The capture is lost, whatever the handler does."""
+        self.shows_values = False
+        """Whether the text of a stand-in has to be that of the real value, or be refused."""
+        self._branches: dict[Value, bool] = {}
+        self._refusals_caught = 0
         self._max_nodes, self._op_count = max_nodes, 0
         self._sources, self._has_named_sizes = sources, has_named_sizes
         self._error_if_true: str | None = None
@@ -85,6 +131,7 @@ class Recorder:
 
     def begin_op(self) -> None:
         self.require_open()
+        self.require_no_refusal()
         self.interrupts.deliver()
         self._op_count += 1
         if self._op_count > self._max_nodes:
@@ -95,12 +142,87 @@ class Recorder:
             )
         origin.source = self._sources.current()
 
+    def require_no_refusal(self) -> None:
+        if self.refusal is not None:
+            raise self.refusal
+
+    def note_caught(self, error: BaseException) -> None:
+        """A handler is about to get `error`. If eager would not raise it, that is a refusal."""
+        try:
+            self.explain(error)
+            if isinstance(error, TypeError | AttributeError) and _STAND_IN.search(str(error)):
+                raise CaptureError(
+                    f"the step needs a real value where capture has none: {error}.",
+                    raised_at(error),
+                )
+        except CaptureError as explained:
+            error = explained
+        if isinstance(error, WholestepError) and not isinstance(error, _MISUSES_OF_A_SCOPE):
+            self.refusal = self.refusal or error
+            self._refusals_caught += 1
+            if self._refusals_caught > _MAX_REFUSALS_CAUGHT:  # The step retries for ever.
+                raise self.refusal
+
+    def add_check(self, check: Check) -> None:
+        probe, evaluate = self.probe, self.evaluate
+        if probe and evaluate and check.source == probe.line and not evaluate(check.passed):
+            probe.was_raised = True
+            raise probe
+        self.checks.append(check)
+
+    @property
+    def may_branch_on_data(self) -> bool:
+        return self.evaluate is not None
+
+    @property
+    def has_branched(self) -> bool:
+        return bool(self._branches)
+
     def concrete(self, value: Value, capture_id: int) -> Any:
         """The 0-d `value` as a plain number, because Python is about to depend on it."""
-        if self._error_if_true and value.dtype == BOOL and self.host_values.peek(value) is None:
-            self.checks.append(Check(~value, self._error_if_true, source=user_source()))
-            return False
+        if value.dtype == BOOL and self.host_values.peek(value) is None:
+            if self._error_if_true:
+                self.add_check(Check(~value, self._error_if_true, source=user_source()))
+                return False
+            if self.evaluate is not None:
+                return self._branch(value, self.evaluate)
         return self.host_values.decide(value, capture_id).item()
+
+    def _branch(self, flag: Value, evaluate: Callable[[Value], bool]) -> bool:
+        if flag not in self._branches:
+            if len(self._branches) == _MAX_BRANCHES:
+                raise CaptureError(
+                    f"the step branches on tensor data over {_MAX_BRANCHES} times, as a loop that "
+                    "runs until it converges does. Write that loop with torch.while_loop.",
+                    user_source(),
+                )
+            taken = self._branches[flag] = evaluate(flag)
+            self._assume(flag if taken else ~flag, "the data takes another branch")
+        return self._branches[flag]
+
+    def _assume(self, flag: Value, message: str) -> None:
+        if any(
+            check.passed.op == "result" and check.passed.operands[0].op == "foreign"
+            for check in self.checks
+        ):
+            raise CaptureError(
+                "the step branches on tensor data after a custom op, which would run twice if a "
+                "call took the other branch. Choose with torch.where or torch.cond.",
+                user_source(),
+            )
+        self.checks.append(Check(flag, message, source=user_source(), is_branch=True))
+
+    def expect(self, flag: Value, message: str) -> bool:
+        """Whether a flag that is nearly always true is so. One that depends on data is assumed."""
+        if (known := self.host_values.peek(flag)) is not None:
+            # An optimizer's own numbers stay in range, and checking them would slow every step.
+            is_checked = flag in self.host_values.from_python_state or not known
+            return self.host_values.decide(flag, 0).item() if is_checked else True
+        if self.evaluate is not None:
+            self._assume(flag, message)
+        else:
+            self.add_check(Check(flag, message, source=user_source()))
+        return True
 
     def branches_as_checks(self, message: str) -> contextlib.AbstractContextManager[None]:
         """For code whose only branches on data are `if bad: raise`. Each becomes a check."""

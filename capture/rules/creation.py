@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from ...ir import ops
@@ -73,13 +72,13 @@ def linspace(out: TensorType, start: Operand, end: Operand, steps: int, *_: Any)
 @equivalent(aten.lift_fresh)
 def literal(tensor: Tensor) -> Tensor:
     """Captures the real tensor that `torch.tensor(data)` or `torch.from_numpy` has just made."""
-    memory, arrays = current_memory(), current_trackers().objects.arrays
+    memory, python = current_memory(), current_trackers().python
     if isinstance(tensor, CapturedTensor):
         return tensor
     with suspended():
         is_borrowed = not tensor.untyped_storage().resizable()
         # An array from before the step is state, like a tensor from before it.
-        if is_borrowed and any(np.may_share_memory(tensor.numpy(), x) for x in arrays):
+        if is_borrowed and python.pin_arrays_under(tensor.numpy()):
             return tensor
         value, view = ops.constant(to_array(tensor)), Geometry.contiguous(tuple(tensor.shape))
     if is_borrowed:

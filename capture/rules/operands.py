@@ -73,7 +73,7 @@ def per_axis(setting: Sequence[int], count: int) -> Shape:
 def require_at_run_time(condition: Value | Tensor, message: str) -> None:
     """The call raises, and changes nothing, unless `condition` holds for all elements."""
     condition = current_memory().read(condition) if isinstance(condition, Tensor) else condition
-    current().checks.append(Check(ops.reduce("min", condition), message, False, user_source()))
+    current().add_check(Check(ops.reduce("min", condition), message, False, user_source()))
 
 
 def checked_index(index: Value, size: int, what: str, wraps: bool = False) -> Value:
@@ -81,7 +81,7 @@ def checked_index(index: Value, size: int, what: str, wraps: bool = False) -> Va
     index = ops.cast(index, INT64)
     low = -size if wraps else 0
     message = f"{what} is out of range: expected {low} to {size - 1}"
-    current().checks.append(Check(ops.in_range(index, low, size), message, True, user_source()))
+    current().add_check(Check(ops.in_range(index, low, size), message, True, user_source()))
     return ops.select(index < 0, index + size, index) if wraps else index
 
 

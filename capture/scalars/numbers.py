@@ -6,7 +6,6 @@ They subclass torch's symbolic types because only those pass through its C++ as 
 from __future__ import annotations
 
 import functools
-import math
 import numbers
 import operator
 import weakref
@@ -18,13 +17,14 @@ import torch
 
 from ...ir import ops
 from ...ir.errors import CaptureError
-from ...ir.program.origins import NumberOrigin, Seed
+from ...ir.program.origins import Found, NumberOrigin, Seed, is_a
 from ...ir.types import BOOL, FLOAT64, INT64, is_complex, is_float
 from ...ir.value import Value, elementwise
 from ..context import active, outside_scope
 from ..frames import user_source
 from ..recording.host_values import no_value
 from ..recording.recorder import Recorder
+from .math_functions import FUNCTIONS, TESTS
 
 SYMBOLIC = (torch.SymFloat, torch.SymInt, torch.SymBool)
 set_class = vars(object)["__class__"].__set__
@@ -246,8 +246,10 @@ class Arithmetic:
             if name in ("maximum", "minimum"):
                 pair: list[Any] = [as_number(x, self.node) for x in plain]
                 return pair[0].combine(getattr(ops, name), pair[1]).symbolic()
-            if hasattr(math, name) and ufunc.nin == 1 and name not in ("floor", "ceil", "trunc"):
-                return getattr(math, name)(*plain)
+            if 1 in FUNCTIONS.get(name, ()):
+                return self.node.function(name, FUNCTIONS[name][1]).symbolic()
+            if name in TESTS:
+                return self.node.combine(TESTS[name], to_float=True).for_comparison()
         concrete = (x.node.concrete() if number_of(x) else x for x in operands)
         return getattr(ufunc, method)(*concrete, **options)
 
@@ -284,7 +286,7 @@ class Arithmetic:
         return str(self.node.concrete())
 
     def __repr__(self) -> str:
-        return repr(self.node)
+        return repr(self.node.concrete() if self.node.recorder.shows_values else self.node)
 
     def __deepcopy__(self, memo: object) -> Any:
         return self
@@ -317,7 +319,14 @@ class NumberInputs:
         recorder, placeholder = self._recorder, ops.placeholder(origin.dtype)
         self._origins[placeholder] = origin
         recorder.host_values.offer(placeholder, ops.constant(current, origin.dtype).attrs["data"])
+        if isinstance(origin, Found):
+            recorder.host_values.from_python_state.add(placeholder)
         return Number(placeholder, recorder, next(recorder.ids))
+
+    def current(self, placeholder: Value) -> Any:
+        return (
+            self._recorder.host_values.peek(placeholder) if placeholder in self._origins else None
+        )
 
     def origins(self) -> dict[Value, NumberOrigin]:
         """Where a call finds each input, the random seed included, in the order of first use."""
@@ -341,8 +350,8 @@ def expire(symbolic: Any) -> None:
     set_class(symbolic, _expired(cls))
 
 
-def number_of(value: object) -> Number | None:
-    return value.node if isinstance(value, SYMBOLIC) and isinstance(value.node, Number) else None
+def number_of(value: Any) -> Number | None:
+    return value.node if is_a(value, SYMBOLIC) and isinstance(value.node, Number) else None
 
 
 def own_number(symbolic: Any, recorder: Recorder) -> Number:

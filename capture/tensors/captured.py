@@ -12,6 +12,8 @@ from ..recording.host_values import no_value
 from ..recording.recorder import Recorder
 from .cells import Place
 
+_OUR_ATTRIBUTES = ("place", "recorder", "capture_id", "made_at")
+
 
 class CapturedTensor(StandIn):
     """Has eager's shape, strides, type and device, takes part in autograd, and holds no data."""
@@ -32,10 +34,16 @@ class CapturedTensor(StandIn):
 
     numpy = data_ptr = __array__ = __dlpack__ = __reduce_ex__ = _unreadable
 
+    def noted(self) -> dict[str, Any]:
+        """The attributes that Python code has put on it."""
+        return {name: x for name, x in vars(self).items() if name not in _OUR_ATTRIBUTES}
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        if self.recorder.shows_values:
+            self._unreadable()
         return (
             f"CapturedTensor({self.capture_id}, shape={self.place.view.shape}, dtype={self.dtype})"
         )

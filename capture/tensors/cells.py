@@ -106,6 +106,8 @@ class External:
         self.origin, self.view = origin, view
         self.real: Tensor | None = None
         self.span: Span | None = None
+        self.fill: float = 0
+        """What it holds if there is no `real` tensor yet."""
         self.was_read = self.written = self.had_history = False
         self.read_only = view.repeats_elements() or view.interleaves()
         # The input's axes are in memory order, so that a channels-last tensor needs no copy.

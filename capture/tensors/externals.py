@@ -31,8 +31,8 @@ class Externals:
         """The external for a real tensor that the step has used directly."""
         return self._by_id.get(id(tensor))
 
-    def reach_into(self, array: np.ndarray) -> bool:
-        return bool(self._spans.overlapping(Span(*np.lib.array_utils.byte_bounds(array))))
+    def within(self, array: np.ndarray) -> list[External]:
+        return self._spans.overlapping(Span(*np.lib.array_utils.byte_bounds(array)))
 
     def add(self, external: External) -> External:
         self.all.append(external)

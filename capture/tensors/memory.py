@@ -12,7 +12,7 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.errors import CaptureError
 from ...ir.ops.strided import Geometry
-from ...ir.program.origins import Fixed, Leaf, Origin
+from ...ir.program.origins import Fixed, GradOf, Leaf, Origin
 from ...ir.sizes import Size
 from ...ir.source import origin
 from ...ir.types import Array
@@ -47,6 +47,18 @@ class TensorMemory:
         self._origins[id(real)] = real, where
         if host_readable:
             self._host_readable.add(id(real))
+
+    def is_located(self, real: Tensor) -> bool:
+        return id(real) in self._origins
+
+    def move_gradient(self, old_owner: Origin, new: GradOf) -> None:
+        """For a tensor that each call turns out to find somewhere else."""
+        for external in self.externals.all:
+            if isinstance(external.origin, GradOf) and external.origin.owner is old_owner:
+                external.origin = new
+        for key, (real, where) in self._origins.items():
+            if isinstance(where, GradOf) and where.owner is old_owner:
+                self._origins[key] = real, new
 
     def place(self, tensor: Tensor) -> Place:
         if not isinstance(tensor, CapturedTensor):

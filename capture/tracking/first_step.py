@@ -8,8 +8,8 @@ input flag selects between the two. Adam is known to need no flag, and is record
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from torch.optim import Adam, AdamW
 
 from ...ir import ops
 from ...ir.fingerprint import attr_key
-from ...ir.program.origins import Entry, IsFirstStep, OptimizerNumber, OptimizerTensor
+from ...ir.program.origins import Entry, IsFirstStep, OptimizerNumber, OptimizerTensor, tables_of
 from ...ir.types import TensorType
 from ...ir.value import Value
 from .. import internals
@@ -25,47 +25,41 @@ from ..binding.optimizers import TensorSeed, entries, number_type
 from ..dtypes import torch_dtype
 from ..scalars import numbers
 from ..tensors.cells import Cell, External
+from ..tracing.state import OuterState
 from .gradients import get_grad, set_grad
-from .objects import Table
 from .tracked_optimizer import Snapshot, TrackedOptimizer, is_host_readable
-
-PythonChanges: TypeAlias = Callable[[], list[tuple[Table, Any, Any]]]
-"""Lists the step's writes so far to Python objects other than optimizers."""
 
 
 class FirstStep:
-    def __init__(self, tracked: TrackedOptimizer, python_changes: PythonChanges) -> None:
-        self._tracked, self._memory, self._python_changes = tracked, tracked.memory, python_changes
-        parameters = [p for group in tracked.optimizer.param_groups for p in group["params"]]
-        self._stateless = {id(p) for p in parameters if not tracked.optimizer.state.get(p)}
+    def __init__(self, tracked: TrackedOptimizer, python: OuterState) -> None:
+        self._tracked, self._memory, self._python = tracked, tracked.memory, python
+        tables = tables_of(tracked.optimizer)
+        parameters = [p for group in tables["param_groups"] for p in group["params"]]
+        self._stateless = {id(p) for p in parameters if not tables["state"].get(p)}
         self._before = {entry for entry, _ in entries(tracked.optimizer)}
         self._snapshot = Snapshot(tracked.optimizer)
         self._grads = [(p, get_grad(p)) for p in parameters]
         self._places = {external: external.place for external in self._memory.externals.all}
-        self._python = None if tracked.is_builtin else python_changes()
+        self._python_writes = len(python.written)
         self._stream = self._memory.recorder.randomness.stream
         self._journal: dict[Cell, Value] = {}
         self._memory.journal = self._journal
 
     @staticmethod
-    def begin(tracked: TrackedOptimizer, python_changes: PythonChanges) -> FirstStep | None:
+    def begin(tracked: TrackedOptimizer, python: OuterState) -> FirstStep | None:
         """Call it before `step`, and `finish` after. Returns None if there is nothing to finish."""
         if type(tracked.optimizer) in (Adam, AdamW):
             tracked.memory.journal = None  # So an optimizer that wraps it is not recorded twice.
             _seed_adam(tracked)
             return None
-        return FirstStep(tracked, python_changes)
+        return FirstStep(tracked, python)
 
     def _is_repeatable(self) -> bool:
         """False if it ran another optimizer or changed an object: `_rewind` undoes neither."""
         if self._memory.journal is not self._journal:
             return False
-        if self._python is None:
-            return True
-        before, after = (
-            [(*x[:2], id(x[2])) for x in y] for y in (self._python, self._python_changes())
-        )
-        return before == after
+        own = self._python.known[id(tables_of(self._tracked.optimizer))]
+        return all(outer is own for outer, _ in self._python.written[self._python_writes :])
 
     def finish(self, args: Any, kwargs: Any) -> None:
         try:
@@ -142,7 +136,7 @@ def _seed_adam(tracked: TrackedOptimizer) -> None:
     optimizer = tracked.optimizer
     before = dict(entries(optimizer))
     with torch.no_grad():
-        for group in optimizer.param_groups:
+        for group in tables_of(optimizer)["param_groups"]:
             internals.create_adam_state(optimizer, group)
     for entry, value in list(entries(optimizer)):
         if entry not in before:
@@ -158,6 +152,7 @@ def _seeded(tracked: TrackedOptimizer, entry: Entry, value: Any, seeds: dict[Val
         start = 0 if fill is None else fill.item()
         view = place.view._replace(offset=0)
         external = External(OptimizerTensor(entry, None), view, place.dtype, place.device)
+        external.fill = start
         all_seeds[entry] = TensorSeed(view, torch_dtype(place.dtype), place.device, start)
         seeds[external.placeholder] = ops.constant(start, place.dtype)
         if is_host_readable(entry, value):

@@ -18,6 +18,7 @@ from ..internals import TensorBase
 from ..tensors.captured import CapturedTensor
 from ..tensors.cells import External
 from ..tensors.memory import TensorMemory
+from ..tracing.tracer import Tracer
 
 get_grad, set_grad = TensorBase.grad.__get__, TensorBase.grad.__set__
 
@@ -42,6 +43,8 @@ class GradRecord:
     tensor: Tensor
     owner: External
     before: Tensor | None
+    restored: Tensor | None
+    """What it is to hold after the capture: `before`, unless another thread assigns to it."""
     observed: bool = False
     """Python has seen whether the incoming gradient is None, so later calls must agree."""
     settled: bool = False
@@ -51,8 +54,13 @@ class GradRecord:
     """Stands for a gradient that is None now, but that a later call may find and add to."""
 
 
+being_captured: dict[int, GradRecord] = {}
+"""By the id of a real tensor whose `.grad` may hold a stand-in, which no other thread may see."""
+
+
 class Gradients:
-    def __init__(self, memory: TensorMemory, mode: internals.DispatchMode) -> None:
+    def __init__(self, memory: TensorMemory, mode: internals.DispatchMode, tracer: Tracer) -> None:
+        self._tracer = tracer
         self._memory, self._recorder, self._mode = memory, memory.recorder, mode
         self.records: dict[int, GradRecord] = {}
         self.flags_before: dict[int, tuple[Tensor, bool]] = {}
@@ -62,6 +70,8 @@ class Gradients:
         """The autograd nodes whose backward pass the step has run for good."""
         self.requirements: list[Callable[[], None]] = []
         """Each raises if autograd has missed something that gradients depend on."""
+        self.hooks: list[Any] = []
+        """The handles of those that the step has put on real tensors."""
         self._arguments: dict[int, External] = {}
 
     def add_argument(self, stand_in: CapturedTensor, external: External) -> None:
@@ -74,7 +84,9 @@ class Gradients:
         record = self.records.get(id(tensor))
         is_new = record is None and tensor.is_leaf and not internals.is_transformed(tensor)
         if is_new and (owner := self.find_owner(tensor)) is not None:
-            record = self.records[id(tensor)] = GradRecord(tensor, owner, get_grad(tensor))
+            grad = get_grad(tensor)
+            record = self.records[id(tensor)] = GradRecord(tensor, owner, grad, grad)
+            being_captured.setdefault(id(tensor), record)
             if record.before is not None:
                 self._memory.locate(record.before, GradOf(owner.origin))
         return record
@@ -178,6 +190,9 @@ class Gradients:
         for leaf in leaves:
             if not isinstance(leaf, CapturedTensor):
                 self.leaves[id(leaf)] = leaf
+                for table in filter(None, (getattr(leaf, x) for x in internals.TENSOR_HOOKS)):
+                    for hook in table.values():  # The engine calls it, where no instruction shows.
+                        self._tracer.note_hook(hook)
             elif (argument := self._arguments.get(id(leaf))) and internals.has_hooks(argument.real):
                 raise no_backward_error("backward() reaches an argument that has hooks.")
         return leaves
@@ -194,5 +209,9 @@ class Gradients:
         for tensor, flag in self.flags_before.values():
             if tensor.is_leaf:
                 tensor.requires_grad = flag
-        for record in self.records.values():
-            set_grad(record.tensor, record.before)
+        for key, record in self.records.items():
+            set_grad(record.tensor, record.restored)
+            if being_captured.get(key) is record:
+                del being_captured[key]
+        for handle in self.hooks:
+            handle.remove()

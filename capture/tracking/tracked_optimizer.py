@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...ir.errors import PythonWriteError
-from ...ir.program.origins import Entry, OptimizerNumber, OptimizerTensor
-from .. import internals
+from ...ir.program.origins import Entry, OptimizerNumber, OptimizerTensor, tables_of
 from ..binding.optimizers import OptimizerGuard, Seeds, entries, number_type
 from ..frames import user_source
 from ..scalars import numbers
@@ -30,22 +29,16 @@ class Snapshot:
     """The contents of an optimizer's own containers."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        attributes = vars(optimizer)
+        attributes = tables_of(optimizer)
         state, self._groups = attributes["state"], attributes["param_groups"]
         self._group_list = list(self._groups)
         tables = [attributes, state, *self._groups, *state.values()]
         self._tables = [(table, dict(table)) for table in tables if isinstance(table, dict)]
 
-    def tables(self) -> list[dict[Any, Any]]:
-        return [table for table, _ in self._tables]
-
     def restore(self) -> None:
         self._groups[:] = self._group_list
         for table, contents in self._tables:
-            # STEP_WAS_CALLED stays, or a scheduler would warn that it ran before the optimizer.
-            for key in [key for key in table if key not in contents]:
-                if not (isinstance(key, str) and key == internals.STEP_WAS_CALLED):
-                    del table[key]
+            table.clear()
             table.update(contents)
 
 
@@ -63,10 +56,10 @@ class TrackedOptimizer:
         self.given = dict(self.entries())
         """What each entry held when the step first saw it."""
         self.guard = OptimizerGuard(optimizer, self.seeds, self.given)
-        self.real = Snapshot(optimizer)
         for entry, value in self.given.items():
             self.given[entry] = entry.container()[entry.key] = self._captured(entry, value)
         self._groups = self._group_values()
+        self._parameters = [[*map(id, group["params"])] for group in self._groups]
 
     def entries(self) -> list[tuple[Entry, Any]]:
         return [x for x in entries(self.optimizer) if id(x[0].container()) not in self._shared]
@@ -83,10 +76,23 @@ class TrackedOptimizer:
         return value
 
     def _group_values(self) -> list[dict[str, Any]]:
-        return [dict(group) for group in vars(self.optimizer)["param_groups"]]
+        return [dict(group) for group in tables_of(self.optimizer)["param_groups"]]
+
+    def require_same_form(self) -> None:
+        """Refuses what no replayed write can do: taking entries away, or changing the groups."""
+        groups = tables_of(self.optimizer)["param_groups"]
+        parameters = [[*map(id, group.get("params", ()))] for group in groups]
+        kept = {entry for entry, _ in self.entries()}
+        lost = (x for x in self.given if x not in kept and x.section != "attribute")
+        if parameters != self._parameters or next(lost, None) is not None:
+            raise PythonWriteError(
+                f"the captured code changes the parameters of {type(self.optimizer).__name__}, or "
+                "removes some of its state. Do that before or after the compiled step.",
+                user_source(),
+            )
 
     def require_groups_unchanged(self) -> None:
-        """Refuses a write to `param_groups` by anything but the optimizer's own step."""
+        """For a graph: refuses a write to `param_groups` by anything but the optimizer's step."""
         now = self._group_values()
         changed = len(now) != len(self._groups) or any(
             old.keys() != new.keys() or any(old[key] is not new[key] for key in old)
@@ -102,6 +108,6 @@ class TrackedOptimizer:
 
     def note_step_of(self, stepped: TrackedOptimizer) -> None:
         """Accepts what that optimizer's own step has written to any groups that the two share."""
-        ours, theirs = (vars(x.optimizer)["param_groups"] for x in (self, stepped))
+        ours, theirs = (tables_of(x.optimizer)["param_groups"] for x in (self, stepped))
         if stepped is self or not set(map(id, ours)).isdisjoint(map(id, theirs)):
             self._groups = self._group_values()

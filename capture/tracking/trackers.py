@@ -6,28 +6,28 @@ from .. import internals
 from ..context import CurrentPart
 from ..scalars.numbers import NumberInputs
 from ..tensors.memory import TensorMemory
+from ..tracing.tracer import Tracer
 from .generators import Generators
 from .gradients import Gradients
-from .objects import ObjectWatcher
 from .optimizers import Optimizers
 
 
 class Trackers:
     def __init__(
         self,
-        objects: ObjectWatcher,
+        tracer: Tracer,
         memory: TensorMemory,
         inputs: NumberInputs,
         mode: internals.DispatchMode,
     ) -> None:
-        self.objects = objects
-        self.gradients = Gradients(memory, mode)
-        self.optimizers = Optimizers(memory, inputs, objects)
+        self.tracer, self.python = tracer, tracer.state
+        self.gradients = Gradients(memory, mode, tracer)
+        self.optimizers = Optimizers(memory, inputs, tracer)
         self.generators = Generators(memory.recorder.randomness)
 
     def restore(self) -> None:
-        for tracker in (self.optimizers, self.objects, self.gradients, self.generators):
-            tracker.restore()
+        self.optimizers.restore()
+        self.gradients.restore()
 
 
 current_trackers: CurrentPart[Trackers] = CurrentPart()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -45,6 +45,22 @@ class Store:
 
 
 @dataclass(frozen=True, eq=False)
+class Invoke:
+    """Calls a built-in function that runs none of the user's code, such as `list.append`."""
+
+    function: Callable[..., object]
+    value: Tree
+    """A tuple of the arguments."""
+    label: str
+
+    def apply(self, call: Call, value: Any) -> None:
+        self.function(*value)
+
+    def __str__(self) -> str:
+        return self.label
+
+
+@dataclass(frozen=True, eq=False)
 class Refill:
     """Replaces all that a dict or a record among the arguments holds, as after `batch.pop(key)`."""
 
@@ -69,5 +85,5 @@ def refillable(container: Any) -> MutableMapping[Any, Any] | None:
     return None if isinstance(container, list) else getattr(container, "__dict__", None)
 
 
-Effect: TypeAlias = Store | Refill
+Effect: TypeAlias = Store | Invoke | Refill
 """The caller builds each one's `value`, and then gives it to `apply`."""

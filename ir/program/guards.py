@@ -6,6 +6,7 @@ caller checks it, and saving requires it. `capture/binding/guards.py` may then b
 
 from __future__ import annotations
 
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,16 +14,22 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ..graph import Graph
-from .origins import MISSING, Leaf, Leaves, NumberOrigin, Origin, Slot, builtin_base
+from .origins import MISSING, Found, Leaf, Leaves, NumberOrigin, Origin, Slot, builtin_base
 
 
 class MismatchError(Exception):
     """A program does not fit this call, for the given reason. Nothing has been changed."""
 
 
+class OtherBranchError(MismatchError):
+    """That was found only by running it."""
+
+
 class Guard(ABC):
     is_about_objects = True
     """False for one about the caller, or about autograd, neither of which a file remembers."""
+    is_incidental = False
+    """True for one of the many on how code was looked up, which a listing only counts."""
 
     @abstractmethod
     def violation(self, leaves: Leaves) -> str | None:
@@ -43,38 +50,53 @@ def require(guards: Iterable[Guard], leaves: Leaves = ()) -> None:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Holds(Guard):
-    """A slot holds this very object, or a number or a string that equals it."""
+    """A slot holds this very object, or a plain value that equals it."""
 
     slot: Slot
     expected: Any
+    is_incidental: bool = False
 
     def violation(self, leaves: Leaves) -> str | None:
-        return self.violation_by(self.slot.fetch())
+        return self.violation_by(self.slot.fetch(leaves))
 
     def violation_by(self, found: Any) -> str | None:
-        if found is self.expected:
+        if is_same(found, self.expected):
             return None
-        if not (_is_plain(self.expected) and _is_plain(found)):
+        if not (is_plain(self.expected) and is_plain(found)) or isinstance(found, bytes):
             return f"{self.slot} was replaced"
-        old, new = repr(self.expected), repr(found)
-        return None if old == new else f"{self.slot} changed from {old} to {new}"
+        return f"{self.slot} changed from {self.expected!r} to {found!r}"
 
     def __str__(self) -> str:
-        if _is_plain(self.expected):
-            return f"{self.slot} == {self.expected!r}"
+        if is_plain(self.expected):
+            return f"{self.slot} == {reprlib.repr(self.expected)}"
         what = "unset" if self.expected is MISSING else f"the same {type(self.expected).__name__}"
         return f"{self.slot} is {what}"
 
 
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, int | float | str)
+PLAIN_TYPES = {type(None), bool, int, float, complex, str, bytes, range}
+"""Immutable, with no attributes, and equal if they print alike. Capture adds torch's own."""
+
+
+def is_plain(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(is_plain, value))
+    return type(value) in PLAIN_TYPES
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Stricter than `==`, which takes 1 for True and -0.0 for 0.0, and may run the user's code."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if type(a) is tuple:
+        return len(a) == len(b) and all(map(is_same, a, b))
+    if type(a) in (int, str, bytes):
+        return a == b
+    return type(a) in PLAIN_TYPES and repr(a) == repr(b)
 
 
 def length_of(container: Any) -> int:
     """How many items it holds, whatever a subclass's own `__len__` says."""
-    return (builtin_base(container) or type(container)).__len__(container)
+    return (builtin_base(container) or tuple).__len__(container)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,6 +104,7 @@ class HasLength(Guard):
     container: Any
     length: int
     label: str
+    is_incidental: bool = False
 
     def violation(self, leaves: Leaves) -> str | None:
         if (length := length_of(self.container)) == self.length:
@@ -129,17 +152,34 @@ class InModes(Guard):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class IsState(Guard):
-    """An argument is still the tensor that the step also reaches by itself."""
+class IsNotState(Guard):
+    """An argument is still not the tensor with which the step has compared it by `is`."""
 
     argument: Leaf
     tensor: Any
     is_about_objects = False
 
     def violation(self, leaves: Leaves) -> str | None:
+        is_state = self.argument.fetch(leaves) is self.tensor
+        return "an argument is now a tensor that the step compares it with" if is_state else None
+
+    def __str__(self) -> str:
+        return f"{self.argument} is not a certain tensor of the state"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class IsState(Guard):
+    """An argument is still the tensor that the step also reaches by itself."""
+
+    argument: Leaf | Found
+    tensor: Any
+    is_about_objects = False
+
+    def violation(self, leaves: Leaves) -> str | None:
         if self.argument.fetch(leaves) is self.tensor:
             return None
-        return "an argument that was also part of the state is another tensor"
+        kind = "tensor" if isinstance(self.argument, Leaf) else "object"
+        return f"an argument that was also part of the state is another {kind}"
 
     def __str__(self) -> str:
         return f"{self.argument} is the same tensor of the state"

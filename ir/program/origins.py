@@ -6,9 +6,9 @@ layer needs no framework. A saved program's origins refer to nothing but names.
 
 from __future__ import annotations
 
-import operator
+import threading
 from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -16,6 +16,14 @@ from ..types import INT64, DType
 
 Leaves: TypeAlias = Sequence[Any]
 """The tensors of one call, in the order in which its signature lists them."""
+
+
+class LeavesAndObjects(list[Any]):
+    """Leaves, for a program that also looks up other things on each call."""
+
+    __slots__ = ("objects",)
+    objects: list[Any]
+    """The numbers and the objects that may be other ones in each call."""
 
 
 class _Missing:
@@ -75,58 +83,116 @@ class GradOf(Attribute):
     name: str = "grad"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Slot:
-    """A rebindable place in a Python object: an item, an attribute or a closure's variable.
+@dataclass(eq=False)
+class Found:
+    """One of the call's `objects`: a counter, say, or a batch object that each call brings anew."""
 
-    Reading it bypasses a subclass's own `__getitem__`, which may compute a value or have effects.
-    """
+    index: int
+    dtype: DType = INT64
+    """For a number, the type of the graph's input."""
+    label: str = ""
 
-    container: Any
-    key: Any
-    label: str
-
-    def fetch(self, leaves: Leaves = ()) -> Any:
-        container = self.container
-        try:
-            if isinstance(container, dict):
-                return dict.get(container, self.key, MISSING)
-            if isinstance(self.key, int):
-                return builtin_base(container).__getitem__(container, self.key)
-            if isinstance(container, type):
-                return vars(container).get(self.key, MISSING)
-            return getattr(container, self.key)
-        except (IndexError, AttributeError, ValueError):
-            return MISSING
-
-    def store(self, leaves: Leaves, value: Any) -> None:
-        """A subclass's own `__setitem__` does run: it may mirror the item in an attribute."""
-        container = self.container
-        assign: Any
-        delete: Any
-        if isinstance(container, dict | list):
-            assign, delete = operator.setitem, operator.delitem
-        else:
-            base: Any = type if isinstance(container, type) else object
-            assign, delete = base.__setattr__, base.__delattr__
-        if value is not MISSING:
-            assign(container, self.key, value)
-        elif self.fetch() is not MISSING:
-            delete(container, self.key)
+    def fetch(self, leaves: Any) -> Any:
+        return leaves.objects[self.index]
 
     def __str__(self) -> str:
         return self.label
 
 
+@dataclass(frozen=True, eq=False)
+class Field:
+    """A key for anything that an object tells other than its items, such as its class."""
+
+    name: str
+    get: Callable[[Any], Any]
+    set: Callable[[Any, Any], object] | None = None
+    """Unsets the field when it is given MISSING."""
+    is_constant: bool = False
+    """Whether one object always gives the same, so that a guard on its identity is enough."""
+    is_computed: bool = False
+    """Whether each reading may give a new object, which is then compared by value."""
+    form: str = "{}.{name}"
+    """How it is written, given the name of the object."""
+
+
+def fetch(container: Any, key: Any) -> Any:
+    """Bypasses a subclass's own `__getitem__`, which may compute a value or have effects."""
+    try:
+        if type(key) is Field:
+            return key.get(container)
+        if issubclass(type(container), dict):
+            return dict.get(container, key, MISSING)
+        return (builtin_base(container) or tuple).__getitem__(container, key)
+    except (LookupError, AttributeError, ValueError, TypeError):
+        return MISSING
+
+
+def store(container: Any, key: Any, value: Any) -> None:
+    if value is MISSING and fetch(container, key) is MISSING:
+        return
+    if type(key) is Field:
+        assert key.set is not None
+        key.set(container, value)
+    elif value is MISSING:
+        builtin_base(container).__delitem__(container, key)
+    else:
+        builtin_base(container).__setitem__(container, key, value)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Slot:
+    """A place in a Python object: an item, or a Field. A variable is an item of its namespace."""
+
+    container: Any
+    """The object itself, or the Found or Leaf that gives it."""
+    key: Any
+    label: str
+
+    @property
+    def is_per_call(self) -> bool:
+        return type(self.container) in (Found, Leaf)
+
+    def _container(self, leaves: Leaves) -> Any:
+        container = self.container
+        return container.fetch(leaves) if type(container) in (Found, Leaf) else container
+
+    def fetch(self, leaves: Leaves = ()) -> Any:
+        return fetch(self._container(leaves), self.key)
+
+    def store(self, leaves: Leaves, value: Any) -> None:
+        store(self._container(leaves), self.key, value)
+
+    def __str__(self) -> str:
+        return self.label
+
+
+def is_a(value: Any, classes: Any) -> bool:
+    """`isinstance`, without asking for `value.__class__`, which can run the user's code."""
+    return issubclass(type(value), classes)
+
+
 def builtin_base(container: Any) -> Any:
     """The built-in collection that holds its items, whose methods no subclass has redefined."""
     for base in _COLLECTIONS:
-        if isinstance(container, base):
+        if issubclass(type(container), base):
             return base
     return None
 
 
 _COLLECTIONS = (OrderedDict, dict, list, deque, set)
+
+
+class _PrivateTables(threading.local):
+    def __init__(self) -> None:
+        self.by_optimizer: dict[int, dict[str, Any]] = {}
+
+
+private_tables = _PrivateTables()
+"""The copies of optimizers' attributes on which this thread's capture works."""
+
+
+def tables_of(optimizer: Any) -> dict[str, Any]:
+    return private_tables.by_optimizer.get(id(optimizer)) or vars(optimizer)
 
 
 class Entry:
@@ -143,7 +209,7 @@ class Entry:
         self._identity = (section, where if isinstance(where, int | str) else id(where), key)
 
     def container(self) -> dict[str, Any]:
-        attributes = vars(self.optimizer)
+        attributes = tables_of(self.optimizer)
         if self.section == "attribute":
             return attributes
         if self.section == "group":
@@ -226,6 +292,6 @@ class Saved:
 
 Origin: TypeAlias = Fixed | Leaf | Attribute | OptimizerTensor | Saved
 """Where a tensor is found."""
-NumberOrigin: TypeAlias = OptimizerNumber | IsFirstStep | Seed | Saved
+NumberOrigin: TypeAlias = OptimizerNumber | Found | IsFirstStep | Seed | Saved
 Target: TypeAlias = Slot | Attribute | Entry
 """Where an effect can store a value."""

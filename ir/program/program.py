@@ -37,6 +37,8 @@ class Program:
     write_backs: Sequence[WriteBack]
     effects: Sequence[Effect] = ()
     result: Tree
+    kept: Sequence[str] = ()
+    """The Python numbers that a traced graph has built in, and does not check."""
 
     def signature_at(self, sizes: Mapping[str, int]) -> Signature:
         signature = self.signature.with_shapes(lambda tensor: bind(tuple(tensor.shape), sizes))
@@ -66,7 +68,10 @@ class Program:
         yield from (f"takes {slot}: {tree}" for slot, tree in self.signature.rebound)
         yield from map(str, self.tensors)
         yield from (f"number: {origin}" for origin in self.numbers)
-        yield from (f"guard {guard}" for guard in self.guards)
+        yield from (f"keeps {number}" for number in self.kept)
+        yield from (f"guard {guard}" for guard in self.guards if not guard.is_incidental)
+        if count := sum(guard.is_incidental for guard in self.guards):
+            yield f"guard {count:,} more slots, by which code was found or which libraries read"
         yield from (f"guard against: {check.message}" for check in self.conditions.graph.checks)
         for first, second, distance in sorted(self.overlaps):
             names = self.tensors[second].name, self.tensors[first].name

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ..types import Shape
 from .guards import MismatchError
@@ -16,7 +16,7 @@ Structure: TypeAlias = tuple[list[Tree], list[tuple[str, Tree]]]
 
 
 class Rebound(NamedTuple):
-    """A slot that the step reads and then rebinds. What it holds is one more argument."""
+    """A slot that the step reads, and that it or its caller rebinds. It is one more argument."""
 
     slot: Slot
     tree: Tree
@@ -32,6 +32,10 @@ class Signature:
     """Those that each of the call's tensors had at capture."""
     needs_strides: bool = False
     """Whether a result or a write depends on how the arguments lie in memory."""
+    fixed_objects: Mapping[int, Any] | None = None
+    """Set if a call looks up objects. By id, those that the step reaches in any case.
+
+    The two kinds must stay apart, or a write through one would be missed in the other."""
 
     @property
     def parameters(self) -> dict[str, Tree]:

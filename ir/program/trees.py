@@ -6,6 +6,7 @@ kinds of node that can stand in a signature must never have equal fields.
 
 from __future__ import annotations
 
+import collections
 import copy
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -38,6 +39,16 @@ class TensorArgument(NamedTuple):
     def __str__(self) -> str:
         grad = " requiring grad" if self.autograd else ""
         return f"tensor {self.position} <{self.dtype}{list(self.shape)} on {self.device}{grad}>"
+
+
+class ObjectAt(NamedTuple):
+    """A position among the objects that each call looks up. Only their types are assumed."""
+
+    position: int
+    type: type
+
+    def __str__(self) -> str:
+        return f"any {self.type.__name__}"
 
 
 class NumberAt(NamedTuple):
@@ -133,6 +144,7 @@ class Container(NamedTuple):
 Tree: TypeAlias = (
     TensorAt
     | TensorArgument
+    | ObjectAt
     | NumberAt
     | Constant
     | Copy
@@ -143,7 +155,9 @@ Tree: TypeAlias = (
     | Container
 )
 Builder: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Any]
-"""Makes a Python value from the tensors that a call has built and the graph's outputs."""
+"""Makes a Python value from the tensors that a call has built and the graph's outputs.
+
+For an ObjectAt, the call's objects follow the tensors, in reverse."""
 _item = operator.methodcaller("item")
 
 
@@ -162,10 +176,37 @@ def map_tree(tree: Tree, change: Callable[[Tree], Tree]) -> Tree:
 
 
 def builder(tree: Tree, as_number: Callable[[Any], Any] = _item) -> Builder:
-    """Walks the tree once, so that calls need not. `as_number` is used in place of `.item()`."""
+    """Walks the tree once, so that calls need not. `as_number` is used in place of `.item()`.
+
+    A node that occurs twice in the tree gives one object, as the step did.
+    """
+    counts = collections.Counter(map(id, _made_anew(tree)))
+    shared = {key for key, count in counts.items() if count > 1}
+    build = _builder(tree, as_number, shared)
+    return (lambda tensors, outputs: build(tensors, [*outputs, {}])) if shared else build
+
+
+def _made_anew(tree: Tree) -> Iterator[Tree]:
+    if isinstance(tree, Container | Copy):
+        yield tree
+    for child in tree.children if isinstance(tree, Container) else ():
+        yield from _made_anew(child)
+
+
+def _builder(tree: Tree, as_number: Callable[[Any], Any], shared: set[int]) -> Builder:
+    if (key := id(tree)) in shared:
+        build = _builder(tree, as_number, shared - {key})
+
+        def once(tensors: Sequence[Any], outputs: Sequence[Any]) -> Any:
+            built = outputs[-1]
+            return built[key] if key in built else built.setdefault(key, build(tensors, outputs))
+
+        return once
     match tree:
         case TensorAt(position):
             return lambda tensors, outputs: tensors[position]
+        case ObjectAt(position, _):
+            return lambda tensors, outputs: tensors[~position]
         case NumberAt(position):
             return lambda tensors, outputs: as_number(outputs[position])
         case Constant(_, value):
@@ -173,6 +214,6 @@ def builder(tree: Tree, as_number: Callable[[Any], Any] = _item) -> Builder:
         case Copy(value):
             return lambda tensors, outputs: copy.copy(value)
         case Container(_, children, rebuild):
-            parts = [builder(child, as_number) for child in children]
+            parts = [_builder(child, as_number, shared) for child in children]
             return lambda tensors, outputs: rebuild([part(tensors, outputs) for part in parts])
     raise TypeError(f"{tree} can describe an argument, but cannot be built")

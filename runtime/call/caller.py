@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.graph import Role
+from ...ir.graph import OtherBranch, Role
 from ...ir.interpreter import Interpreter
 from ...ir.interrupts import Uninterrupted
 from ...ir.program.effects import Call
 from ...ir.program.environment import Environment, Transaction
-from ...ir.program.guards import MismatchError
-from ...ir.program.origins import Seed
+from ...ir.program.guards import MismatchError, OtherBranchError
+from ...ir.program.origins import Found, Seed
 from ...ir.program.program import Program
-from ...ir.program.trees import builder
+from ...ir.program.trees import Container, builder
 from ...ir.program.turns import notify, turns, wait_for, waiting
 from .checked import CheckedExecutable
 from .footprints import ProgramUse
@@ -49,8 +49,11 @@ class Caller:
         self._conditions = _ConditionChecker(program) if program.conditions.graph.checks else None
         self._number_count = len(program.graph.inputs_of(Role.NUMBER))
         self._seed = next((i for i, x in enumerate(program.numbers) if isinstance(x, Seed)), None)
-        self._result = builder(program.result)
-        self._effects = [(effect, builder(effect.value)) for effect in program.effects]
+        self._found = [(i, x.index) for i, x in enumerate(program.numbers) if isinstance(x, Found)]
+        self._finds_objects = program.signature.fixed_objects is not None
+        self._effects = [effect.apply for effect in program.effects]
+        values = [program.result, *(effect.value for effect in program.effects)]
+        self._build = builder(Container(list, values, list) if self._effects else program.result)
 
     def call(self, call: Call) -> Any:
         """Raises MismatchError, having changed nothing, if the program does not fit."""
@@ -94,22 +97,28 @@ class Caller:
     def _transact(self, transaction: Transaction, call: Call) -> Any:
         try:
             numbers = transaction.numbers()
+            for position, index in self._found:
+                numbers[position] = call.tensors.objects[index]  # type: ignore[attr-defined]
             if self._conditions is not None:
                 self._conditions.require(call, numbers, transaction)
             run, arguments = transaction.inputs(call)
             if self._seed is not None:
                 numbers[self._seed] = transaction.draw_seed()
             outputs = run(arguments, numbers[: self._number_count])
-        except BaseException:
+        except BaseException as error:
             transaction.roll_back()
+            if isinstance(error, OtherBranch):
+                raise OtherBranchError(str(error)) from None
             raise
         tensors = transaction.commit(call, outputs)
-        result = self._result(tensors, outputs)
-        if self._effects:
-            # All values are built first, so that one that fails leaves no effect half made.
-            built = [(effect, build(tensors, outputs)) for effect, build in self._effects]
-            for effect, value in built:
-                effect.apply(call, value)
+        if self._finds_objects:
+            tensors = [*tensors, *reversed(call.tensors.objects)]  # type: ignore[attr-defined]
+        if not self._effects:
+            return self._build(tensors, outputs)
+        # All values are built first, so that one that fails leaves no effect half made.
+        result, *values = self._build(tensors, outputs)
+        for apply, value in zip(self._effects, values, strict=True):
+            apply(call, value)
         return result
 
 

@@ -12,8 +12,18 @@ import numpy as np
 from ...ir.errors import WholestepError
 from ...ir.ops.strided import Geometry
 from ...ir.program.effects import Call, Refill
-from ...ir.program.origins import Attribute, Entry, Leaf, OptimizerTensor, Saved, Seed, Slot
+from ...ir.program.origins import (
+    Attribute,
+    Entry,
+    Leaf,
+    LeavesAndObjects,
+    OptimizerTensor,
+    Saved,
+    Seed,
+    Slot,
+)
 from ...ir.program.program import Program
+from ...ir.program.trees import ObjectAt, TensorArgument
 from ...ir.program.turns import Footprint, Span
 from .lock import ONE_AT_A_TIME
 
@@ -33,7 +43,6 @@ class ProgramUse:
         self._targets: list[Any] = [getattr(x, "target", x) for x in program.effects]
         """What it writes besides memory. Reading a gradient or an optimizer counts as writing."""
         self._targets += [x.origin for x in program.tensors if isinstance(x.origin, Attribute)]
-        self._targets += [slot for slot, _ in program.signature.rebound]
         self._optimizers = {id(x.optimizer) for x in program.guards if hasattr(x, "optimizer")}
         writes = self._writes_memory or self._writes_saved or self._targets or self._optimizers
         self.changes_nothing = not (writes or has_seed)
@@ -41,9 +50,10 @@ class ProgramUse:
 
     @functools.cached_property
     def _reads(self) -> frozenset[Hashable]:
-        parts = (*self._program.guards, *self._program.numbers)
+        parts = (*self._program.guards, *self._program.signature.rebound)
         slots = (getattr(part, "slot", None) for part in parts)
-        places = {(id(x.container), x.key) for x in slots if isinstance(x, Slot)}
+        found = (_place_of(x, _NoCall()) for x in slots if isinstance(x, Slot))
+        places = {(id(owner), key) for owner, key in found}
         return frozenset(places if self._saved_state is None else {id(self._saved_state)})
 
     def footprint(self, call: Call) -> Footprint:
@@ -87,7 +97,7 @@ class ProgramUse:
                     yield _held_by_optimizer(origin), is_written
                 elif isinstance(origin, Leaf) and origin.index >= len(leaves):
                     # It is among what the rebound slots hold, which only the call can flatten.
-                    yield from ((x, is_written) for x in _in_rebound_slots(self._program))
+                    yield from ((x, is_written) for x in _in_rebound_slots(self._program, call))
                 elif not isinstance(origin, Saved):
                     yield origin.fetch(leaves), is_written
 
@@ -98,7 +108,7 @@ class _NoCall:
 
 def _place_of(target: Any, call: Call) -> tuple[Any, Hashable]:
     if isinstance(target, Slot):
-        return target.container, target.key
+        return (None, _UNKNOWN_EFFECT) if target.is_per_call else (target.container, target.key)
     if isinstance(target, Attribute):
         return target.owner.fetch(call.tensors), target.name
     if isinstance(target, Entry):
@@ -117,15 +127,16 @@ def _held_by_optimizer(origin: OptimizerTensor) -> Any:
     return origin.fetch(())
 
 
-def _in_rebound_slots(program: Program) -> Iterator[Any]:
-    pending, seen = [slot.fetch() for slot, _ in program.signature.rebound], set()
-    while pending:
-        if id(value := pending.pop()) not in seen:
-            seen.add(id(value))
-            if isinstance(value, tuple | list | dict):
-                pending += dict.values(value) if isinstance(value, dict) else value
-            else:
-                yield value
+def _in_rebound_slots(program: Program, call: Call) -> Iterator[Any]:
+    leaves = LeavesAndObjects(call.tensors)
+    leaves.objects = [*getattr(call, "found", ())]
+    for slot, tree in program.signature.rebound:
+        value = slot.fetch(leaves)
+        if isinstance(tree, TensorArgument):
+            leaves.append(value)
+            yield value
+        elif isinstance(tree, ObjectAt) and tree.position == len(leaves.objects):
+            leaves.objects.append(value)
 
 
 def spans_of(tensors: Iterable[tuple[Any, bool]]) -> list[Span]:

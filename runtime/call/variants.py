@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from ...ir.program.effects import Call
-from ...ir.program.guards import MismatchError
+from ...ir.program.guards import MismatchError, OtherBranchError
 from .caller import Caller
 
 Template = TypeVar("Template")
@@ -21,6 +21,8 @@ class Variants(Generic[Template]):
         """The most recently used first. Other threads read it, so it is replaced, not changed."""
         self.templates: list[Template] = []
         """What a variant for other sizes can be made from, with no new capture."""
+        self.wasted = 0
+        """How many runs have ended in finding that the data takes another branch."""
 
     def add(self, caller: Caller) -> Caller:
         self.callers = [caller, *self.callers[: self._limit - 1]]
@@ -38,6 +40,7 @@ class Variants(Generic[Template]):
             except MismatchError as mismatch:
                 # Not the error: its context leads back to this frame, and so holds the arguments.
                 cause = cause or str(mismatch)
+                self.wasted += isinstance(mismatch, OtherBranchError)
                 continue
             if position:
                 reordered = [caller, *callers[:position], *callers[position + 1 :]]
@@ -52,6 +55,12 @@ class Variants(Generic[Template]):
             return self.call_compiled(call)
         except MismatchError as mismatch:
             cause = str(mismatch)
+        return self.call_specialized(call, specialize, cause)
+
+    def call_specialized(
+        self, call: Call, specialize: Callable[[Template, Any], Caller], cause: str
+    ) -> Any:
+        """For a call that no compiled variant fits, for this cause."""
         callers = self.callers
         for position, template in enumerate(self.templates):
             try:

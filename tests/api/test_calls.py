@@ -370,31 +370,31 @@ LEAKS = {
 
 
 @pytest.mark.parametrize("name", LEAKS)
-def test_a_captured_value_left_in_an_object_is_refused_and_taken_out(name):
+def test_a_graph_refuses_to_leave_a_captured_value_in_an_object(name):
     meter, leak = Meter(), LEAKS[name]
     with pytest.raises(errors.PythonWriteError, match="Return the value"):
-        compile_whole(lambda x: leak(meter, x.sum()), "ndarray")(torch.ones(2))
+        ws.trace(lambda x: leak(meter, x.sum()), torch.ones(2))
     assert vars(meter) == vars(Meter()) and Meter.last is None
 
 
-def test_a_list_on_a_module_that_grows_is_refused():
+def test_a_graph_refuses_a_list_on_a_module_that_grows():
     module = nn.Identity()
     module.log = []
     module.register_forward_hook(lambda m, x, y: m.log.append(y * 2))
     with pytest.raises(errors.PythonWriteError, match="log"):
-        compile_whole(module, "ndarray")(torch.ones(2))
+        ws.trace(module, torch.ones(2))
     assert module.log == []
 
 
-def test_a_python_counter_moves_once_and_is_reported(caplog):
+def test_a_graph_moves_a_python_counter_once_and_reports_it(caplog):
     meter = Meter()
 
-    @ws.compile(device="ndarray")
-    def f(x):
+    def count(x):
         meter.total += 1
         return x * meter.total
 
     with caplog.at_level(logging.WARNING, "wholestep"):
+        f = ws.compile(ws.trace(count, torch.ones(())), "ndarray")
         assert [f(torch.ones(())).item() for _ in range(3)] == [1, 1, 1]
     assert meter.total == 1 and "meter.total" in caplog.text
 

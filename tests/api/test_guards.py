@@ -290,15 +290,15 @@ def test_equal_numbers_of_different_types_are_told_apart():
         for n in 1, 1.0, True, 0.0, -0.0, np.float32(1):
             yield f(torch.tensor([True]), n)
 
-    assert_same_story(story, "ndarray", captures=6)
+    assert_same_story(story, "ndarray", captures=5)
 
 
-def test_a_global_number_is_fixed_at_capture():
+def test_a_graph_keeps_a_python_number_and_says_so():
     factor = 2
-    f = ws.compile(lambda x: x * factor, "ndarray")
-    f(torch.ones(1))
+    graph = ws.trace(lambda x: x * factor, torch.ones(1))
     factor = 3
-    assert f(torch.ones(1)).item() == 2
+    assert ws.compile(graph, "ndarray")(torch.ones(1)).item() == 2
+    assert "keeps factor = 2" in str(graph.program)
 
 
 class Holder:

@@ -412,7 +412,7 @@ def test_a_parameter_that_joins_late_has_its_own_first_step():
     assert_same_story(story, "ndarray")
 
 
-def test_a_rate_that_the_step_sets_itself_is_refused():
+def test_a_graph_refuses_a_rate_that_the_step_sets_itself():
     twin = trainer()
 
     def step(x, y):
@@ -420,7 +420,7 @@ def test_a_rate_that_the_step_sets_itself_is_refused():
         return twin.step(x, y)
 
     with pytest.raises(errors.PythonWriteError, match="param_groups"):
-        compile_whole(step, "ndarray")(*batch())
+        ws.trace(step, *batch())
     assert twin.optimizer.param_groups[0]["lr"] == 1e-3
 
 

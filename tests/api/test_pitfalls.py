@@ -421,7 +421,7 @@ def test_a_pending_eager_backward_notices_the_update(device):
             pending.backward()
 
 
-def test_a_scheduler_inside_the_step_is_refused(device):
+def test_a_graph_refuses_a_scheduler_inside_the_step():
     twin = trainer()
     scheduler = torch.optim.lr_scheduler.StepLR(twin.optimizer, 1)
     before = dict(scheduler.state_dict())
@@ -431,14 +431,14 @@ def test_a_scheduler_inside_the_step_is_refused(device):
         scheduler.step()
 
     with raises_at(errors.PythonWriteError, "a learning-rate scheduler", "scheduler.step()"):
-        compile_whole(step, device)(*batch())
+        ws.trace(step, *batch())
     assert scheduler.state_dict() == before and twin.optimizer.param_groups[0]["lr"] == 1e-3
 
 
-def test_a_loss_appended_inside_the_step_is_refused(device):
+def test_a_graph_refuses_a_loss_appended_inside_the_step():
     twin, losses = trainer(), [1.0]
     with pytest.raises(errors.PythonWriteError, match=r"losses.*Return the value"):
-        compile_whole(lambda x, y: losses.append(twin.step(x, y).item()), device)(*batch())
+        ws.trace(lambda x, y: losses.append(twin.step(x, y).item()), *batch())
     assert losses == [1.0] and not twin.optimizer.state
 
 

@@ -15,7 +15,15 @@ import torch
 from twins import assert_same_story
 
 import wholestep as ws
-from support import assert_close, assert_same_state, batch, small_model, state_of, trainer
+from support import (
+    assert_close,
+    assert_same_state,
+    batch,
+    compile_whole,
+    small_model,
+    state_of,
+    trainer,
+)
 from wholestep.compilation import MAX_CAPTURES_KEPT
 from wholestep.errors import WholestepWarning
 
@@ -162,7 +170,7 @@ def test_nothing_keeps_a_dropped_model_or_an_old_argument_alive(lowered_device):
 
 
 def test_recurring_captures_warn_once_and_are_not_all_kept():
-    f = ws.compile(torch.sum, "ndarray")
+    f = compile_whole(torch.sum, "ndarray")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert [f(torch.ones(size)) for size in range(60)] == list(range(60))

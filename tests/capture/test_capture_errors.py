@@ -39,7 +39,7 @@ READS = {
     "save": lambda x: torch.save(x + 1, io.BytesIO()),
     "format": lambda x: f"{x.sum():.3f}",
     "format_item": lambda x: f"{x.sum().item():.3f}",
-    "isnan": lambda x: math.isnan(x.sum().item()),
+    "isnan": lambda x: bool(math.isnan(x.sum().item())),
     "equal": lambda x: 1 if torch.equal(x, x + 1) else 0,
     "contains": lambda x: 1.0 in x,
     "size": lambda x: torch.ones(x.argmax().item()),

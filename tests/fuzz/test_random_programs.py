@@ -37,7 +37,7 @@ def test_a_seed_always_gives_the_same_program():
 
 def test_a_difference_is_found_in_a_batch_and_cut_down():
     setup = ("b0 = data(0, torch.float32, 3)", "a1 = b0")
-    body = ("t0 = a1 * 2", "t1 = a1 + (type(a1) is torch.Tensor)")
+    body = ("t0 = a1 * 2", "t1 = a1 + torch.compiler.is_compiling()")
     differing = Program(-1, setup, body, ("t0", "t1"))
     ((program, fault),) = faults([Program(0, setup, (), ("a1",)), differing], "cpu")
     text = report(program, fault, "ndarray")

@@ -56,5 +56,11 @@ class _Bound(BoundExecutable):
         return results[: self._output_count]
 
 
+def interpret(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The graph's roots, computed once. They may be views of the inputs."""
+    with plain_kernels():
+        return torch_interpreter(graph, [entry.value for entry in graph.inputs])(inputs)
+
+
 def create(name: str) -> Backend:
     return TchBackend()

@@ -230,13 +230,10 @@ def test_long_work_has_a_status_line_on_a_terminal_only(monkeypatch, capsys, is_
 
 STEPS = """
 import torch
-calls = 0
 def right():
     return torch.nn.Linear(4, 2), (torch.ones(3, 4),)
-def counting(x):
-    global calls
-    calls += 1
-    return x * calls
+def two_faced(x):
+    return x * 2 + torch.compiler.is_compiling()
 """
 
 
@@ -250,5 +247,5 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
     assert "<title>Linear" in (tmp_path / "page.html").read_text()
     assert main(["verify", "explained_steps.py:right"]) == 0
     assert capsys.readouterr().out.startswith("ok: ")
-    assert main(["verify", "explained_steps.py:counting", "--input", "f32[2]", "--json"]) == 1
-    assert json.loads(capsys.readouterr().out)["source"].endswith("explained_steps.py:9")
+    assert main(["verify", "explained_steps.py:two_faced", "--input", "f32[2]", "--json"]) == 1
+    assert "result" in json.loads(capsys.readouterr().out)["mismatches"][0]

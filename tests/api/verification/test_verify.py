@@ -1,4 +1,5 @@
 import contextvars
+import functools
 import itertools
 import random
 import runpy
@@ -17,7 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import wholestep as ws
-from support import assert_close, batch, state_of, trainer
+from support import assert_close, batch, state_of, trainer, unseen
 from wholestep.capture.rules import table
 from wholestep.ir import ops
 from wholestep.ir.passes.pipeline import CLEAN_UP
@@ -77,7 +78,7 @@ def test_python_objects_and_arguments_are_put_back_even_after_an_error():
         return x[index]
 
     x, states = torch.zeros(2), (random.getstate(), np.random.get_state()[1].tolist())
-    assert not ws.verify(step, x, torch.tensor([0]), device="ndarray").ok
+    assert ws.verify(step, x, torch.tensor([0]), device="ndarray").ok
     with pytest.raises(IndexError):
         ws.verify(step, x, torch.tensor([5]), device="ndarray")
     assert (log, box.calls, table.tolist(), x.tolist()) == ([0], 0, [0, 0], [0, 0])
@@ -85,7 +86,7 @@ def test_python_objects_and_arguments_are_put_back_even_after_an_error():
     assert states == (random.getstate(), np.random.get_state()[1].tolist())
 
 
-def test_a_counter_that_capture_fixed_is_named_with_the_line_that_reads_it():
+def test_a_counter_agrees_with_eager_and_is_put_back():
     calls = 0
 
     def warm_up(x):
@@ -94,13 +95,11 @@ def test_a_counter_that_capture_fixed_is_named_with_the_line_that_reads_it():
         return x.sin() * calls
 
     report = ws.verify(warm_up, torch.ones(3), device="ndarray")
-    assert (report.ok, report.steps, calls, report.reproducer) == (False, 2, 0, None)
-    assert "calls: 1, where 2 is expected" in report.mismatches
-    assert "fixed at capture" in report.cause and report.source.code == "return x.sin() * calls"
+    assert (report.ok, report.steps, calls) == (True, 3, 0) and "nothing ran" not in str(report)
 
 
 def test_state_that_cannot_be_put_back_does_not_pass_for_rounding():
-    tick = itertools.count(1).__next__
+    tick = functools.partial(unseen, itertools.count(1).__next__)
     report = ws.verify(lambda x: x * tick(), torch.randn(3), device="ndarray")
     assert not report.ok and "two eager runs" in report.cause and "tick()" in report.source.code
 
@@ -114,7 +113,7 @@ def test_a_small_error_in_an_update_is_found(monkeypatch):
 
 def test_a_compiled_function_is_tried_with_the_captures_that_it_has():
     settings = {"scale": 2.0}
-    scaled = ws.compile(lambda x: x * settings["scale"], device="ndarray")
+    scaled = ws.compile(lambda x: x * unseen(settings.get, "scale"), device="ndarray")
     scaled(torch.ones(2))
     assert ws.verify(scaled, torch.ones(2)).ok
     settings["scale"] = 3.0
@@ -228,7 +227,11 @@ def test_misuse_says_what_to_give():
 
 def test_compiled_code_in_the_step_runs_eagerly_only_on_the_verifying_thread():
     runs, call = [], ws.compile(torch.neg).__class__.__call__
-    inner = ws.compile(lambda x: (runs.append(threading.current_thread()), x + 1)[1], "ndarray")
+
+    def note_run():
+        runs.append(threading.current_thread())
+
+    inner = ws.compile(lambda x: (unseen(note_run), x + 1)[1], "ndarray")
     inner(torch.ones(1))
     runs.clear()
     with running_originals(), ThreadPoolExecutor(1) as pool:

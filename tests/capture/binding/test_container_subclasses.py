@@ -195,6 +195,6 @@ def test_state_advances_in_an_object_that_each_call_makes(wrap, unwrap):
 )
 def test_state_in_an_object_that_no_call_could_make_is_refused(wrap, unwrap):
     model = Summing(wrap, unwrap)
-    with pytest.raises(PythonWriteError, match=r"for its next call inside .*held"):
+    with pytest.raises(PythonWriteError, match="later calls could not build again"):
         compile_whole(model, "ndarray")(torch.ones(2))
     assert unwrap(model.held).tolist() == [0, 0]

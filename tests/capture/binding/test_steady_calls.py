@@ -9,6 +9,7 @@ from twins import assert_same_story
 
 import wholestep as ws
 from support import compile_whole
+from wholestep.capture.binding.fields import CELL
 from wholestep.capture.binding.slots import Unchanged, keeps_length, keeps_value
 from wholestep.errors import CaptureError, GuardError
 from wholestep.ir.program.origins import Slot
@@ -130,7 +131,7 @@ def test_only_the_watched_part_of_a_dict_counts():
 def test_a_deleted_variable_is_a_change():
     variable = object()
     (cell,) = (lambda: variable).__closure__
-    unchanged = Unchanged(keeps_value(Slot(cell, "cell_contents", "variable")))
+    unchanged = Unchanged(keeps_value(Slot(cell, CELL, "variable")))
     assert unchanged.holds()
     del cell.cell_contents
     assert not unchanged.holds()

@@ -265,7 +265,7 @@ def test_a_training_step_is_captured_once_for_all_batch_sizes(device):
     for x, y in map(batch, (8, 1, 8, 1)):
         assert_close(compiled(x, y), theirs.step(x, y).detach())
     assert_same_state(ours, theirs)
-    assert len(runs) == ws.explain(compiled).captures == 1
+    assert (len(runs), ws.explain(compiled).captures) == (4, 1)
 
 
 def test_every_case_of_a_step_shares_the_optimizer_state_that_one_creates():

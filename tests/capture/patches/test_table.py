@@ -1,6 +1,5 @@
 """The table of patches is all that a capture changes in torch, Python and NumPy."""
 
-import builtins
 import math
 import runpy
 import sys
@@ -12,14 +11,14 @@ import torch
 import wholestep as ws
 from support import batch, trainer
 from wholestep.capture import internals
-from wholestep.capture.patches.kinds import Global, Kernel
+from wholestep.capture.patches.kinds import Callee, Kernel
 from wholestep.capture.patches.table import PATCHES
 
 LIBRARIES = ("torch", "numpy", "math", "random", "builtins")
 KERNELS = [op for patch in PATCHES if isinstance(patch, Kernel) for op in patch.ops]
-GLOBALS = [x for patch in PATCHES if isinstance(patch, Global) for x in patch.targets()]
+CALLEES = [x for patch in PATCHES if isinstance(patch, Callee) for x in patch.targets()]
 ATTRIBUTES = [
-    x for patch in PATCHES if not isinstance(patch, Kernel | Global) for x in patch.targets()
+    x for patch in PATCHES if not isinstance(patch, Kernel | Callee) for x in patch.targets()
 ]
 # torch's own bookkeeping: the flags that any dispatch mode sets, and a counter of hooks.
 BOOKKEEPING = (torch.utils._python_dispatch, torch.utils.hooks.RemovableHandle)
@@ -57,7 +56,7 @@ def test_every_entry_gives_its_reason_in_a_sentence():
 
 
 def test_nothing_is_patched_twice():
-    for targets in (ATTRIBUTES, GLOBALS, KERNELS):
+    for targets in (ATTRIBUTES, CALLEES, KERNELS):
         assert targets and len(set(targets)) == len(targets)
 
 
@@ -68,29 +67,26 @@ def test_a_capture_changes_exactly_the_listed_attributes_and_restores_them(snaps
     assert snapshot.changes() == set()
 
 
-def test_an_optimizers_module_gets_only_the_listed_globals(snapshot):
+def test_only_torchs_tensors_and_symbolic_numbers_are_patched_for_the_whole_process():
+    owners = {owner for owner, _ in ATTRIBUTES}
+    assert owners == {torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool}
+
+
+def test_a_step_changes_no_more_than_an_empty_scope(snapshot):
     step, (x, y) = trainer().step, batch()
     with ws.CaptureDevice().capture_scope() as scope:
         step(x, y)
         scope.complete(inputs=[], outputs=[])
-        shadowed = snapshot.changes() - set(ATTRIBUTES)
-    assert {owner.__name__ for owner, _ in shadowed} == {"torch.optim.adam"}
-    assert {name for _, name in shadowed} <= {name for _, name in GLOBALS}
+        assert snapshot.changes() == set(ATTRIBUTES)
     assert snapshot.changes() == set()
 
 
-@pytest.mark.parametrize("dynamic", [None, {0: {0: "batch"}}])
-def test_the_steps_own_globals_are_shadowed_and_restored(dynamic):
-    namespace = {"__name__": __name__, "root": math.sqrt, "min": 3}
-    exec("def step(x): raise KeyError(dict(globals()))", namespace)
+def test_a_callee_is_replaced_under_any_name():
+    namespace = {"__name__": __name__, "root": math.sqrt}
+    exec("def step(x): return root(x.item())", namespace)
     before = dict(namespace)
-    with pytest.raises(KeyError) as raised:
-        ws.trace(namespace["step"], torch.ones(3), dynamic=dynamic)
-    during = raised.value.args[0]
-    changed = {name for name, x in during.items() if before.get(name) is not x}
-    # `min` is the module's own variable. A capture with named dimensions shadows `len` as well.
-    assert changed == {"root", "max", "next", *(["len"] if dynamic else [])}
-    assert during["root"].__wrapped__ is math.sqrt and during["max"].__wrapped__ is builtins.max
+    compiled = ws.compile(ws.trace(namespace["step"], torch.ones(())), "ndarray")
+    assert compiled(torch.tensor(9.0)) == 3
     assert namespace == before
 
 
@@ -135,5 +131,5 @@ def test_the_kernels_are_the_listed_ones_and_apply_only_during_a_capture():
 def test_the_table_prints_with_every_target_and_reason(capsys):
     runpy.run_module("wholestep.capture.patches")
     printed = capsys.readouterr().out
-    targets = [f"{owner.__name__}.{name}" for owner, name in (*ATTRIBUTES, *GLOBALS)]
+    targets = [f"{owner.__name__}.{name}" for owner, name in (*ATTRIBUTES, *CALLEES)]
     assert [x for x in (*targets, *map(str, KERNELS), *PATCHES.values()) if x not in printed] == []

@@ -87,12 +87,16 @@ def test_a_skipped_first_step_raises_where_its_state_would_be_wrong():
         assert_same_story(scaled_training(dampened, (0,)), "ndarray")
 
 
-def test_a_write_to_a_numpy_argument_is_refused():
+def test_a_write_to_a_numpy_argument_is_made_or_in_a_graph_refused():
     def step(array):
         torch.from_numpy(array).add_(1)
 
     with raises_at(ws.errors.PythonWriteError, "the step writes to a tensor that shares", "add_"):
-        compile_whole(step, device="ndarray")(np.zeros(3))
+        ws.trace(step, np.zeros(3))
+    compiled, arrays = compile_whole(step, device="ndarray"), [np.zeros(3), np.ones(3)]
+    for array in arrays:
+        compiled(array)
+    assert [x.tolist() for x in arrays] == [[1] * 3, [2] * 3] and ws.explain(compiled).captures == 1
 
 
 @pytest.mark.parametrize("size", [3, 5000])

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import wholestep as ws
-from support import assert_close, assert_same_state, batch, small_model, trainer
+from support import assert_close, assert_same_state, batch, small_model, trainer, unseen
 from wholestep.errors import WholestepError
 from wholestep.ir.program import turns
 from wholestep.runtime.backends.cpu.backend import CpuBackend
@@ -192,7 +192,7 @@ def test_warm_calls_go_on_during_a(pool, monkeypatch, stage):
     (eager, ours), (x, y), model = (trainer(), trainer()), batch(), small_model().eval()
     step, compile = warm(ours.step, x, y), CpuBackend._compile
     in_capture = run_own_action if stage == "capture" else int
-    predict = warm(torch.no_grad()(lambda x: (in_capture(), model(x))[1]), x)
+    predict = warm(torch.no_grad()(lambda x: (unseen(in_capture), model(x))[1]), x)
     monkeypatch.setattr(CpuBackend, "_compile", lambda *a: (run_own_action(), compile(*a))[1])
     with held(pool, predict, x[:2]) as cold:
         assert not waits(pool.submit(step, x, y))

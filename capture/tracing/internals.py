@@ -1,0 +1,36 @@
+"""The private names of CPython and its standard library that the tracer needs."""
+
+from __future__ import annotations
+
+import dis
+import logging
+
+OPERATOR_SYMBOLS = [symbol for _, symbol in dis._nb_ops]  # type: ignore[attr-defined]
+"""By the argument of BINARY_OP."""
+EMIT_LOG_RECORD = vars(logging.Logger)["_log"]
+IMPORT_AND_WARNING_MODULES = ("_frozen_importlib", "_frozen_importlib_external", "_py_warnings")
+PURE_C_MODULES = {
+    *("_abc", "_bisect", "_codecs", "_collections", "_contextvars", "_decimal", "_functools"),
+    *(
+        "_hashlib",
+        "_heapq",
+        "_json",
+        "_md5",
+        "_operator",
+        "_random",
+        "_sha2",
+        "_sre",
+        "_statistics",
+    ),
+    *("_string", "_struct", "_typing", "_weakref"),
+}
+PURE_C_FUNCTIONS = {
+    "sys": {"_getframe", "exc_info", "exception", "intern", "getrecursionlimit", "getsizeof"},
+    "posix": {"fspath", "getpid", "cpu_count", "_path_normpath"},
+    "nt": {"fspath", "getpid", "cpu_count", "_path_normpath"},
+    "_thread": {"allocate_lock", "RLock", "lock", "_local"},
+    "_io": {"StringIO", "BytesIO"},
+    "datetime": {"timedelta"},
+}
+"""By module. A class that is named here makes objects whose methods touch only themselves."""
+TORCH_FILE_FUNCTIONS = {"_share_memory_", "_share_fd_cpu_", "_share_filename_cpu_", "_write_file"}
