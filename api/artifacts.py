@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .ir.errors import ArtifactError, CaptureError
@@ -72,28 +70,7 @@ def load(
     `native=False`, none of it is: the program is compiled from the IR.
     """
     path, chosen = _path(path), program_device(device)
-    with _importing_kernel_loader(chosen):
-        artifact = file.read(path, with_code=bool(native))
-    return LoadedProgram(artifact, path, chosen)
-
-
-@contextlib.contextmanager
-def _importing_kernel_loader(device: Device) -> Iterator[None]:
-    """LLVM takes half as long to import as a small model to read, and reading needs no GIL."""
-    module = f"{__package__}.runtime.backends.cpu.backend"
-    if device.name != "cpu" or module in sys.modules:
-        yield
-        return
-
-    def run() -> None:
-        with contextlib.suppress(Exception):  # Using the device imports it again, and raises.
-            importlib.import_module(module)
-
-    (thread := threading.Thread(target=run, name="wholestep")).start()
-    try:
-        yield
-    finally:
-        thread.join()
+    return LoadedProgram(file.read(path, with_code=bool(native)), path, chosen)
 
 
 def _reading(program: Any) -> contextlib.AbstractContextManager[None]:
