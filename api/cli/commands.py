@@ -92,8 +92,8 @@ _INPUT = Argument(
 _TARGET = Argument(
     "--target",
     action="append",
-    help="store code for a device, for a GPU such as cuda:sm_90, or stablehlo. May be "
-    "repeated. Default: this machine's device",
+    help="store code for a device, for an instruction set such as cpu:x86-64-v3, for a GPU such as "
+    "cuda:sm_90, or stablehlo. May be repeated. Default: this machine's device",
 )
 _DYNAMIC = Argument(
     "--dynamic",
