@@ -127,6 +127,10 @@ class Backend(ABC):
         """Whether a padded attention node gets a kernel of its own."""
         return False
 
+    def computes_padding(self, node: Value) -> bool:
+        """Whether it would run a costly node at its padded sizes, so that ranges must be narrow."""
+        return False
+
     def remark(self, graph: Graph) -> str:
         """Anything about how it runs `graph` that a user would not expect. For reports."""
         return ""

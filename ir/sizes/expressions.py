@@ -69,6 +69,10 @@ _INFIX = {
 }
 
 
+class UndecidedError(TypeError):
+    """Code has looked at a named size outside a capture, where nothing can be assumed of it."""
+
+
 class _Assuming(threading.local):
     facts: Facts | None = None
 
@@ -302,7 +306,7 @@ def decide(condition: Formula | bool) -> bool:
     if isinstance(condition, bool):
         return condition
     if assuming.facts is None:
-        raise TypeError(f"whether {condition} is not known until the dimensions are bound")
+        raise UndecidedError(f"whether {condition} is not known until the dimensions are bound")
     return assuming.facts.decide(condition)
 
 

@@ -103,10 +103,12 @@ class Library(NamedTuple):
     operands: tuple[View, ...]
     results: tuple[View, ...]
     extents: tuple[Extent, ...] = ()
-    """For attention, of the axes in `ATTENTION_AXES`. The kernel must stop at them."""
+    """Attention must stop at those of `ATTENTION_AXES`. A scan or a sort may at `LINE_AXES`."""
 
 
 ATTENTION_AXES = "batch", "queries", "keys"
+LINE_AXES = "outer", "along", "inner"
+"""All axes before the one that an op works along, that one, and all after it."""
 
 
 class HostCall(NamedTuple):

@@ -50,8 +50,8 @@ class Buckets:
         self._types = [*{x.type: None for x in graph.nodes if is_symbolic(x.shape)}]
         self._assumed, self._stated = dimensions.limits(), stated
 
-    def around(self, sizes: Mapping[str, int]) -> Ranges:
-        for divide, most_bytes in _DIVISIONS:
+    def around(self, sizes: Mapping[str, int], is_narrow: bool) -> Ranges:
+        for divide, most_bytes in _DIVISIONS[-1:] if is_narrow else _DIVISIONS:
             ranges = {name: self._cut(name, n, *divide(n)) for name, n in sorted(sizes.items())}
             if (
                 self._largest_bytes({name: high for name, (_, high) in ranges.items()})

@@ -121,12 +121,17 @@ def _same_type(x: TensorType, *_: TensorType, **__: object) -> TensorType:
     return x
 
 
+def _no_flops(*_: object, **__: object) -> int:
+    return 0
+
+
 # `x` inside the box, and the 0-d fill outside it.
 define("mask", _same_type, _mask, traits=[MOVEMENT, KEEPS_AXES])
 # An argument's memory holds a dense array of `extents`, and may end there. This pads it to `shape`.
-define("unpack", _same_type, _unpack, traits=[MOVEMENT])
+# It has no traits, so that no pass moves another op between it and the argument.
+define("unpack", _same_type, _unpack, flops=_no_flops)
 # The inverse, for an output. The caller gets it as an array of `shape`.
-define("pack", _same_type, _pack, traits=[MOVEMENT])
+define("pack", _same_type, _pack, flops=_no_flops)
 # The elements at `index` along one axis. Those outside `box` are only ever picked for padding.
 define(
     "take",

@@ -17,7 +17,7 @@ from ...ir.registry import OPS
 from ...ir.sizes import Formula, Size, Symbolic, is_symbolic, names_in
 from ...ir.sizes.arithmetic import partly_bound
 from ...ir.sizes.dimensions import Ranges
-from ...ir.sizes.expressions import assuming
+from ...ir.sizes.expressions import UndecidedError, assuming
 from ...ir.sizes.facts import Facts
 from ...ir.source import built_at
 from ...ir.temporary import temporarily
@@ -46,7 +46,10 @@ class PaddedGraph:
             for condition in self.conditions:
                 if not condition.evaluate(sizes):
                     raise UnservedError(f"the code for its range needs {condition}")
-            return [number.evaluate(sizes) for number in self.numbers]
+            numbers = [number.evaluate(sizes) for number in self.numbers]
+            if any(isinstance(x, int) and x.bit_length() > 63 for x in numbers):
+                raise UnservedError("a number that follows from them needs over 64 bits")
+            return numbers
         except (ArithmeticError, ValueError) as error:
             raise UnservedError(f"a size cannot be computed: {error}") from None
 
@@ -59,6 +62,8 @@ def pad_graph(graph: Graph, ranges: Ranges, is_claimed: Callable[[Value], bool])
     padder = _Padder(graph, ranges, is_claimed)
     try:
         return padder.pad(simplify_attention(graph, padder.is_causal))
+    except UndecidedError as error:
+        raise UnservedError(f"an op depends on a named size: {error}") from None
     except InvalidGraphError as error:
         raise UnservedError(f"the graph is not valid at the end of the range: {error}") from None
 
@@ -99,6 +104,8 @@ class _Padder:
 
     def _output(self, node: Value) -> Value:
         shape, x = self._resolved(node.shape), self._padded(node)
+        if is_symbolic(shape) and not x.value.size:
+            raise UnservedError("a result is empty")
         return self.arrays.pack(x, shape) if is_symbolic(shape) else self._static(node)
 
     def _static(self, node: Value) -> Value:

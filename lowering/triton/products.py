@@ -177,15 +177,17 @@ class Products:
         return Choice(f"{likeliest.code.digest} {likeliest.programs}", forms)
 
     def _library_form(self, step: Step, kernel: Product, flops: int) -> list[Call]:
-        """The library's product, then what it has left of the epilogue as a kernel."""
+        """The library's product, then what it has left of the epilogue as a kernel.
+
+        There is none with extents, since the library would multiply the padding too.
+        """
         dtype, axes = _dtype(kernel), (kernel.batch, kernel.rows, kernel.columns)
         exprs = expressions(kernel.stores)
         result, bias = _library_result(kernel, exprs)
         left = _matrices(step, kernel, kernel.left, kernel.rows)
         right = _matrices(step, kernel, kernel.right, kernel.columns)
         gathers = any(x.args and x.indices() for x in exprs)
-        stops_short = any(x.axis not in axes for x in kernel.extents)
-        if result is None or left is None or right is None or gathers or stops_short:
+        if result is None or left is None or right is None or gathers or kernel.extents:
             return []
         right = right._replace(
             shape=(*right.shape[::2], right.shape[1]),
@@ -209,11 +211,9 @@ class Products:
         for x in exprs:
             new.setdefault(x, make(x.op, x.dtype, tuple(new[arg] for arg in x.args), x.attr))
         stores = tuple(x._replace(value=new[x.value]) for x in kernel.stores)
-        parameters = (*kernel.parameters, Parameter(dtype, False))
-        extents = tuple(x for x in kernel.extents if x.size == x.axis.size)
         moved = max(whole.bytes_moved - factor_bytes, 0) + nbytes
         rest = step._replace(
-            kernel=Loops(parameters, axes, (), stores, extents),
+            kernel=Loops((*kernel.parameters, Parameter(dtype, False)), axes, (), stores),
             places=(*step.places, self._workspace),
             work=Work(
                 whole.ops[1:], whole.sources, max(whole.flops - flops, 0), moved, whole.nodes[1:]

@@ -15,6 +15,7 @@ from ...ir.passes import bind_dims
 from ...ir.passes.direct_convolutions import direct_convolutions
 from ...ir.program.program import invalid_sizes_refused
 from ...ir.program.sized import SizedProgram
+from ...ir.sizes import is_symbolic
 from ...ir.sizes.dimensions import Dimensions, Ranges
 from ...lowering.ranges.buckets import Buckets, describe_ranges
 from ...lowering.ranges.ops import UnservedError
@@ -38,6 +39,7 @@ class RangeCode(Generic[Code]):
         self._buckets, self._winograd = Buckets(graph, dimensions, stated), winograd
         self._built: dict[tuple[object, ...], tuple[PaddedGraph, Code] | str] = {}
         """By range. A string says why that has no code."""
+        self._is_narrow: bool | None = None
 
     def at(
         self,
@@ -49,7 +51,10 @@ class RangeCode(Generic[Code]):
         """The code for these sizes, the numbers that it takes, and its range. Or UnservedError."""
         if not backend.takes_sizes:
             raise UnservedError("this device has no code that takes sizes at run time")
-        ranges = self._buckets.around(sizes)
+        if self._is_narrow is None:
+            named = (x for x in graph.nodes if any(is_symbolic(y.shape) for y in x.operands))
+            self._is_narrow = any(map(backend.computes_padding, named))
+        ranges = self._buckets.around(sizes, self._is_narrow)
         if (key := tuple(ranges.items())) not in self._built:
             try:
                 marked = graph if self._winograd else direct_convolutions(graph)

@@ -7,10 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Generic, TypeVar
 
 from ....ir.types import round_up
+from ...fusion.index import Axis
 from ...fusion.kernels import Extent, Kernel
 from ..machine import Machine
 from .builder import Module, Register
 from .scope import Scope
+from .spans import Span, nested
 
 _CACHE_LINE_BYTES = 64
 K = TypeVar("K", bound=Kernel)
@@ -53,6 +55,11 @@ class KernelWriter(Generic[K]):
         start, stop = (self.task * units) // tasks, ((self.task + 1) * units) // tasks
         with self.f.when(start < stop):
             yield start, stop
+
+    def span(self, axis: Axis, extents: Sequence[Extent], has_gaps: bool = True) -> Span:
+        """The positions of `axis` that a call needs."""
+        own = nested(extents, axis, has_gaps)
+        return Span.of(axis, own, self.extent_values(own))
 
     def extent_values(self, extents: Sequence[Extent]) -> dict[Extent, Register]:
         """Each is at least 1, since a loop's body always runs."""

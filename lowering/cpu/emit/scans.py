@@ -10,9 +10,10 @@ import math
 from ....ir.passes.rewrite import Rules
 from ....ir.types import FLOAT64, ceil_div, is_complex, is_float
 from ....ir.value import Value, apply
-from ...fusion.kernels import Library
+from ...fusion.index import Axis
+from ...fusion.kernels import LINE_AXES, Library
 from ...fusion.ops import stored
-from .builder import Register
+from .builder import Register, product
 from .elementwise import combine, compute, from_memory, memory_type, to_memory
 from .entry import KernelWriter
 
@@ -31,13 +32,24 @@ def _on_dense_memory(node: Value) -> Value | None:
 class Scan(KernelWriter[Library]):
     def write(self) -> None:
         f, axis, shape = self.f, self.kernel.node.attrs["axis"], self.kernel.node.shape
-        self.length, self.inner = shape[axis], math.prod(shape[axis + 1 :])
-        strips = ceil_div(self.inner, _COLUMNS)
-        units, (whole, rest) = math.prod(shape[:axis]) * strips, divmod(self.inner, _COLUMNS)
-        tasks = self.machine.tasks_for(units * self.length * 4)
-        with f.loop(*self.share_out(units, tasks)) as loop:
+        lines = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+        outer, along, inner = map(Axis, LINE_AXES, lines)
+        self.length, self.inner, extents = along.size, inner.size, self.kernel.extents
+        rows, self.stop = self.span(outer, extents), self.span(along, extents, False).count()
+        strips = (self.span(inner, extents, False).count() + (_COLUMNS - 1)) // _COLUMNS
+        most, (whole, rest) = (
+            outer.size * ceil_div(inner.size, _COLUMNS),
+            divmod(inner.size, _COLUMNS),
+        )
+        units, tasks = (
+            product([rows.count(), strips]),
+            self.machine.tasks_for(most * along.size * 4),
+        )
+        with self.own_share(units, most, tasks) as share, f.loop(*share) as loop:
             strip = loop.counter % strips
-            start = loop.counter // strips * (self.length * self.inner) + strip * _COLUMNS
+            start = (
+                rows.position(loop.counter // strips) * (along.size * inner.size) + strip * _COLUMNS
+            )
             if whole:
                 with f.when(strip < whole):
                     self._strip(start, _COLUMNS)
@@ -63,5 +75,5 @@ class Scan(KernelWriter[Library]):
 
         first = advance(0, None)
         if self.length > 1:
-            with self.f.loop(1, self.length, carried=[first]) as loop:
+            with self.f.loop(1, self.stop, carried=[first]) as loop:
                 loop.carried = [advance(loop.counter * self.inner, loop.carried[0])]

@@ -8,7 +8,8 @@ from ....ir import ops
 from ....ir.passes.rewrite import Rules
 from ....ir.types import INT32, INT64, DType, is_complex, is_float
 from ....ir.value import Value
-from ...fusion.kernels import Library
+from ...fusion.index import Axis
+from ...fusion.kernels import LINE_AXES, Library
 from .builder import Register
 from .elementwise import register_type
 from .entry import KernelWriter
@@ -55,9 +56,11 @@ class Sort(KernelWriter[Library]):
         (rows, length), dtype = keys.shape, self.kernel.node.operands[0].dtype
         base, self.scratch_bytes = register_type(dtype), 3 * length * INT64.itemsize
         tasks = self.machine.tasks_for(rows * length * _CYCLES_PER_KEY)
-        with f.loop(*self.share_out(rows, tasks)) as row:
+        span = self.span(Axis(LINE_AXES[0], rows), self.kernel.extents)
+        with self.own_share(span.count(), rows, tasks) as share, f.loop(*share) as number:
+            row = span.position(number.counter)
             source, order = (
-                self.pointers[view.buffer].at(row.counter * view.strides[0] + view.offset, element)
+                self.pointers[view.buffer].at(row * view.strides[0] + view.offset, element)
                 for view, element in ((keys, base), (result, "i64"))
             )
             with f.loop(0, length) as loop:

@@ -14,8 +14,8 @@ from ....ir.types import DType, ceil_div
 from ...fusion.index import Axis, Index, axes_of
 from ...fusion.kernels import Extent, Product, Strided
 from ..emit.builder import Register
+from ..emit.spans import Span, nested
 from ..machine import MAX_TASKS, Machine
-from .spans import Span, nested
 from .tiles import Depth, contiguous_run, has_contiguous_vectors, merged
 
 TILE_ROWS = 6

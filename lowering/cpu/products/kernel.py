@@ -13,10 +13,10 @@ from ..emit.builder import Module, Register, digits, product
 from ..emit.elementwise import register_type
 from ..emit.entry import KernelWriter
 from ..emit.scope import Scope
+from ..emit.spans import Span
 from ..machine import Machine
 from .blocking import SKEW, STRIP_ROWS, TILE_ROWS, Side, Summed, block_length, choose_blocking
 from .padding import leave_out_padding
-from .spans import Span, nested
 from .tiles import PER_CALL, Depth, Pack, Tile, merged
 
 
@@ -54,7 +54,7 @@ class ProductWriter(KernelWriter[Product]):
 
     def write(self) -> None:
         f, plan, batch = self.f, self.plan, self.kernel.batch
-        batches = Span.of(batch, nested(self.kernel.extents, batch, True), self.extents)
+        batches = self.span(batch, self.kernel.extents)
         height, rows, down = self._cut(plan.scalars, plan.rows, plan.row_unit)
         width, columns, across = self._cut(plan.vectors, plan.columns, plan.panel_width)
         # The result's rows vary slowest, so a thread keeps its rows from kernel to kernel.

@@ -9,7 +9,7 @@ from ...fusion.kernels import Product
 from ..emit.builder import Register
 from ..emit.elementwise import register_type
 from ..emit.scope import Scope
-from .spans import Span
+from ..emit.spans import Span
 
 Block = tuple[Register, Register]
 """The first row or column of a block of the result, and how many it has."""

@@ -12,7 +12,7 @@ from ....ir.types import Shape
 from ...fusion.index import Axis, Index, split_axis
 from ..emit.builder import Function, Register
 from ..emit.scope import Scope, masked_load
-from .spans import Span
+from ..emit.spans import Span
 
 Depth = tuple[tuple[int, int, int], ...]
 """For each summed axis, the outermost first: its size, and a stride for each of two arrays."""

@@ -16,8 +16,8 @@ from ....ir.types import Shape, strides_of
 from ....ir.value import Value, ancestors
 from ...ranges.liveness import Liveness
 from ..expr import Store
-from ..index import ZERO, Axis, Index
-from ..kernels import ATTENTION_AXES, Buffer, Extent, Place, Space, Strided, Target, slot_values
+from ..index import ZERO, Index
+from ..kernels import Buffer, Place, Space, Strided, Target, slot_values
 from ..layout import preferred_order
 from ..storage import choose_stored, under_reshapes
 from .factors import add_product, strided
@@ -244,15 +244,7 @@ class Builder:
             self._held[node], self._orders[node] = results[0], order_of(results[0].strides)
         self._reader.restart()
         written = [Strided(buffer, ZERO, strides) for buffer, strides in results]
-        extents = tuple(
-            Extent(
-                Axis(ATTENTION_AXES[x.axis], x.period),
-                1,
-                x.period,
-                self._sizes.value(x.extent * x.unit),
-            )
-            for x in self._sizes.terms(node)
-        )
+        extents = self._sizes.library_extents(node)
         self._draft.add(Piece(Domain(0), [], [], operands, written, extents=extents), node)
 
 

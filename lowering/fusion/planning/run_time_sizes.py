@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 from ....ir.sizes import Formula, Size
 from ....ir.sizes.arithmetic import content
 from ....ir.types import INT64, Shape
 from ....ir.value import Value
+from ...ranges import boxes
 from ...ranges.liveness import Liveness
 from ...ranges.ops import Box, Limit, is_leaf
 from ..expr import Bound, Expr, below, index_value, literal, make, pick
-from ..index import ZERO, Index
+from ..index import ZERO, Axis, Index
+from ..kernels import ATTENTION_AXES, LINE_AXES, Extent
 
 
 def _op(op: str, a: Expr, b: Expr) -> Expr:
@@ -55,6 +58,20 @@ class RunTimeSizes:
 
     def terms(self, node: Value) -> Box:
         return self._live.terms.get(node, ())
+
+    def library_extents(self, node: Value) -> tuple[Extent, ...]:
+        if node.op not in ("scan", "argsort"):
+            box = [
+                x._replace(unit=1, size=x.period, extent=x.extent * x.unit)
+                for x in self.terms(node)
+            ]
+            axes = {x.axis: Axis(ATTENTION_AXES[x.axis], x.size) for x in box}
+        else:
+            axis, shape = node.attrs["axis"], node.shape
+            lines = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+            box = [*boxes.reshaped(self.needed(node), shape, lines)] if node.size else []
+            axes = dict(enumerate(map(Axis, LINE_AXES, lines)))
+        return tuple(Extent(axes[x.axis], x.unit, x.size, self.value(x.extent)) for x in box)
 
     def term_sizes(self, reduction: Value, axis: int) -> list[int]:
         """A reduced axis as nested ones, the outermost first, cut where its padding repeats."""

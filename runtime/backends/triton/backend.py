@@ -7,7 +7,9 @@ import json
 import torch
 import triton
 
+from ....ir import traits
 from ....ir.graph import Graph
+from ....ir.types import FLOAT32
 from ....ir.value import Value
 from ....lowering.triton import attention
 from ....lowering.triton.target import Target
@@ -32,6 +34,10 @@ class TritonBackend(Backend):
 
     def claims(self, node: Value) -> bool:
         return attention.supports(node)
+
+    def computes_padding(self, node: Value) -> bool:
+        is_wide_product = node.op == "dot" and node.dtype != FLOAT32
+        return node.op in traits.CONVOLUTION or node.op == "argsort" or is_wide_product
 
     def tuned(self) -> Backend:
         return TritonBackend(self._target, self._machine, tune=True)

@@ -79,6 +79,14 @@ def test_a_long_sum_leaves_out_whole_parts():
     assert len(kernels) > 2 and all(x.extents for x in kernels)
 
 
+def test_scans_and_sorts_skip_the_rows_of_the_padding():
+    def lines(x):
+        return *(ops.scan("sum", x, axis) for axis in range(3)), ops.argsort(x, 2)
+
+    kernels = check(graph_of(lines, (B, N, 70)), {"b": (1, 4), "n": (1, 12)}, MACHINES[3])
+    assert [len(x.extents) for x in kernels if isinstance(x, Library)] == [2] * 4
+
+
 @pytest.mark.parametrize("channels", [3, 32])
 def test_convolutions_take_the_batch_and_the_image_size_at_run_time(channels):
     weight = torch.randint(-2, 3, (32, channels, 3, 3)).float().requires_grad_()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ....ir.types import Shape
 from ...fusion.index import Axis
 from ...fusion.kernels import Extent
-from ..emit.builder import Register, digits, product
+from .builder import Register, digits, product
 
 
 class Span(NamedTuple):
