@@ -102,6 +102,9 @@ class _Assembly:
         self.effects: list[Effect] = []
         self.rebound_entries: set[Entry] = set()
         self.moved: set[Origin] = set()
+        self.only_read: set[Origin] = set()
+        """The gradients that are arguments, since binding new state on each call costs more."""
+        self.unversioned: set[External] = set()
         self.has_grad: list[tuple[External, bool]] = []
         self.fresh: dict[External, Value] = {}
         self.absent: dict[Value, Value] = {}
@@ -126,6 +129,9 @@ class _Assembly:
         undeclared = self.boundary.undeclared
         externals = [x for x in memory.externals.all if x.placeholder not in self.absent]
         externals = [external for external in externals if external not in undeclared]
+        if self.trackers.optimizers.has_eager_gradients:
+            self.only_read = {x.origin for x in externals if not (x.changed or x in self.fresh)}
+        self.unversioned = memory.externals.running_statistics()
         updates, write_backs = self._write_backs(externals)
         outputs.values += backward.reads if backward else []
         if undeclared:
@@ -260,7 +266,7 @@ class _Assembly:
         if origin in self.moved:
             return True
         if isinstance(origin, GradOf):
-            return not isinstance(origin.owner, Fixed)
+            return origin in self.only_read or not isinstance(origin.owner, Fixed)
         if isinstance(origin, OptimizerTensor):
             return origin.entry in self.rebound_entries
         return isinstance(origin, Leaf)
@@ -339,6 +345,7 @@ class _Assembly:
             in_graph,
             external.changed or fresh,
             fresh,
+            is_versioned=external not in self.unversioned,
         )
 
     def _optimizers(self) -> list[OptimizerGuard]:

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..capture.binding.captured import CapturedGraph
 from ..capture.context import active
 from ..capture.frames import user_source
+from ..capture.tracing.code_kinds import relay
 from ..capture.tracking.trackers import current_trackers
 from ..ir.program.origins import Seed
 from ..runtime.call.caller import Caller
@@ -145,6 +146,7 @@ def share_variants(source: Whole, copy: Whole) -> None:
 
 
 def _recorded(step: Function) -> Function:
+    @relay
     def recorded_step(optimizer: Optimizer) -> Any:
         if active.recorder is None:
             return step(optimizer)

@@ -16,6 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..capture.context import active
+from ..capture.tracing.code_kinds import relay
 from . import internals
 
 Function = Callable[..., Any]
@@ -97,6 +98,7 @@ class RoutedForward:
             attributes.pop("forward", None)
         return True
 
+    @relay
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         router, forward = thread.router, self.__wrapped__
         if router is None or active.recorder is not None:
@@ -125,6 +127,7 @@ def _route_steps(hooked_step: Function) -> Function:
     step = cell.cell_contents
 
     @functools.wraps(step)
+    @relay
     def routed_step(*args: Any, **kwargs: Any) -> Any:
         if thread.router is None or active.recorder is not None:
             return step(*args, **kwargs)

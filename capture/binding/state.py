@@ -100,7 +100,7 @@ class StateLayout:
         self.named = [i for i, x in state.items() if not _is_buffered_gradient(x)]
         self.bound = [i for i, x in state.items() if x.in_graph]
         self.orders = [inputs[i].order for i in self.bound]
-        self.written = [i for i in self.bound if inputs[i].written]
+        self.versioned = [i for i in self.bound if inputs[i].written and inputs[i].is_versioned]
         self.located = [i for i, x in state.items() if not x.fresh]
         """Those that may share memory with another."""
         self.are_written = [inputs[i].written for i in self.located]
@@ -133,7 +133,7 @@ class BoundState:
         written = sorted(itertools.compress(zip(starts, ends, strict=True), layout.are_written))
         self._written_starts = [start for start, _ in written]
         self._written_reach = [*itertools.accumulate([end for _, end in written], max)]
-        self.written = [*itertools.filterfalse(Tensor.is_inference, self._pick(layout.written))]
+        self.written = [*itertools.filterfalse(Tensor.is_inference, self._pick(layout.versioned))]
 
     def _pick(self, indices: list[int]) -> list[Tensor]:
         return [*map(self._state.__getitem__, indices)]

@@ -61,6 +61,19 @@ class Externals:
         sharing = [] if external.span is None else self._spans.overlapping(external.span)
         return [other for other in sharing if other is not external]
 
+    def running_statistics(self) -> set[External]:
+        """Those that only batch norm has written, which does not raise their version counters.
+
+        Eager saves them for backward, and would take a raised counter for a forbidden write.
+        """
+        found = set()
+        for tensor, version, _ in self._autograd_state:
+            external = self._by_id[id(tensor)]
+            source = external.cell.contents.source if external.written else None
+            if source and "batch_norm" in source.op and internals.version(tensor) == version:
+                found.add(external)
+        return found
+
     def restore(self) -> None:
         """Undoes the version bumps and `grad_fn`s of in-place ops, which never really ran."""
         for tensor, version, had_no_history in reversed(self._autograd_state):

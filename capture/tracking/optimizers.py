@@ -17,6 +17,7 @@ from ..frames import user_source
 from ..internals import OPTIMIZER_HOOKS
 from ..scalars.numbers import NumberInputs
 from ..tensors.memory import TensorMemory
+from ..tracing.code_kinds import relay
 from ..tracing.natives import EVERY_KEY
 from ..tracing.state import has_state
 from ..tracing.tracer import Tracer
@@ -32,6 +33,8 @@ class Optimizers:
         self._memory, self._inputs, self._python = memory, inputs, tracer.state
         self._containers = tracer.containers
         tracer.state.on_optimizer = self.track
+        self.has_eager_gradients = False
+        """Whether eager autograd makes the gradients, so that each call finds new tensors."""
         self.tracked: dict[int, TrackedOptimizer] = {}
         self.temporary: dict[int, Optimizer] = {}
         """Those that the step makes itself, which start afresh on every call."""
@@ -95,8 +98,10 @@ class Optimizers:
             python.known[id(table)].unwatched = {_OUR_HOOK}
         after.move_to_end(_OUR_HOOK, last=False)
 
+    @relay
     def step_without_hooks(self, optimizer: Optimizer, step: Any) -> Any:
         """Records `step(optimizer)`, for a caller that runs the user's hooks itself."""
+        self.has_eager_gradients = True
         self.track(optimizer)
         tracked = self.tracked[id(optimizer)]
         self._before_step(tracked, optimizer, (optimizer,), {})

@@ -57,6 +57,8 @@ class TensorInput:
     written: bool
     fresh: bool = False
     """Whether it is a gradient that the step makes anew, so that only its memory is an input."""
+    is_versioned: bool = True
+    """Whether a write raises its version counter."""
 
     def __str__(self) -> str:
         role = ("written " * self.written) + ("argument" if self.per_call else "state")

@@ -389,3 +389,23 @@ model.compile(backend=backend)
 model(x)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_an_optimizer_of_the_users_own_reads_python_state_and_writes_its_gradients():
+    def story(wrap):
+        settings = {"sign": 1.0}
+
+        class Signed(torch.optim.Optimizer):
+            def __init__(self, parameters, lr):
+                super().__init__(parameters, {"lr": lr})
+
+            @torch.no_grad()
+            def step(self):
+                for p in self.param_groups[0]["params"]:
+                    p.sub_(p.grad.mul_(settings["sign"]) if p.dim() > 1 else p.grad)
+
+        for seen in training(network, squared, Signed, calls=4)(wrap):
+            settings["sign"] *= -0.5
+            yield seen
+
+    assert_in_pieces(story, pieces=2)

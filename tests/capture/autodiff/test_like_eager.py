@@ -108,6 +108,7 @@ def penalty(model, x):
 
 CRITICS = {
     "plain": network,
+    "batch norm": lambda: nn.Sequential(network(), nn.BatchNorm1d(4), nn.Linear(4, 1)),
     "spectral norm": lambda: nn.Sequential(nn.utils.spectral_norm(nn.Linear(64, 4)), nn.Tanh()),
 }
 
