@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import operator
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,7 @@ from .assemble import Boundary, assemble
 from .autodiff.recording import BackwardRecording
 from .binding.captured import CapturedGraph
 from .binding.slots import contents
-from .binding.trees import LooselyFlattened, can_be_loose, is_number, plain_attributes, split
+from .binding.trees import LooselyFlattened, is_number, plain_attributes, split
 from .context import suspended
 from .frames import user_source
 from .session import Adaptation, Session
@@ -80,16 +81,20 @@ def _flattened(args: Any, kwargs: dict[str, Any], history: History | None) -> Lo
     history.symbolic.clear()
     loose = history.loose_arguments
     call = LooselyFlattened(args, kwargs, loose)
-    opened = set(map(id, call.containers))
+    compared = {*map(id, call.objects), *map(id, call.found)}
     for ordinal, part in enumerate(call.parts):
         if is_number(part):
             (loose.add if history.varies(_argument_path(ordinal), part) else loose.discard)(ordinal)
         # Looking up an array or a handle costs no more than comparing it.
-        elif (id(part) not in opened and can_be_loose(part)) and (
-            history.varies(_argument_path(ordinal), part) or has_hidden_state(type(part))
+        elif (id(part) in compared or isinstance(part, np.ndarray | set | types.MethodType)) and (
+            history.varies(_argument_path(ordinal), part) or _is_handle(part)
         ):
             loose.add(ordinal)
     return LooselyFlattened(args, kwargs, loose)
+
+
+def _is_handle(value: Any) -> bool:
+    return has_hidden_state(type(value)) and not callable(value)
 
 
 class _Recording:
@@ -141,7 +146,7 @@ class _Recording:
         if not isinstance(tree, Container):
             if has_state(value) and not is_plain(value) and not isinstance(value, np.ndarray):
                 label = type(value).__name__ if isinstance(value, nn.Module) else name
-                state.root(value, label, is_argument=True)
+                state.root(value, label, _argument_path(ordinal))
             return value
         branch, position = split(value), len(self._copies)
         assert branch is not None

@@ -28,6 +28,10 @@ def behind_proxy(proxy: Any) -> Any:
     return gc.get_referents(proxy)[0]
 
 
+def behind_weak_proxy(proxy: Any) -> Any:
+    return proxy.__getattribute__.__self__
+
+
 @functools.cache
 def attribute(name: str, is_constant: bool = False) -> Field:
     """An attribute that C code keeps, such as a function's `__defaults__`."""

@@ -59,7 +59,7 @@ def can_be_loose(value: Any) -> bool:
     if cls in PLAIN_TYPES or cls is frozenset or issubclass(cls, _BY_IDENTITY):
         return False
     if cls is types.FunctionType:
-        return value.__closure__ is not None
+        return "<" in value.__qualname__  # A lambda or a nested function is made again and again.
     is_native_function = callable(value) and not isinstance(cls.__call__, types.FunctionType)
     return not is_native_function or issubclass(cls, _WRAPPERS)
 

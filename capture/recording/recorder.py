@@ -36,7 +36,7 @@ _MISUSES_OF_A_SCOPE = (
 )
 """They leave the capture as it was, so the block may correct them."""
 _MAX_BRANCHES = 64
-_MAX_REFUSALS_CAUGHT = 1000
+_MAX_REFUSALS_CAUGHT = 200
 
 
 class RandomStreams:
@@ -160,8 +160,11 @@ class Recorder:
         if isinstance(error, WholestepError) and not isinstance(error, _MISUSES_OF_A_SCOPE):
             self.refusal = self.refusal or error
             self._refusals_caught += 1
-            if self._refusals_caught > _MAX_REFUSALS_CAUGHT:  # The step retries for ever.
-                raise self.refusal
+
+    def require_progress(self) -> None:
+        """Ends a loop that tries a refused op again and again."""
+        if self._refusals_caught > _MAX_REFUSALS_CAUGHT:
+            self.require_no_refusal()
 
     def add_check(self, check: Check) -> None:
         probe, evaluate = self.probe, self.evaluate

@@ -99,7 +99,7 @@ class Attributes:
         return lambda: self._with_fallback(lookup, fallback, owner, name)
 
     def behind(self, proxy: Any) -> Any:
-        return proxy.__getattribute__.__self__ if type(proxy) in _PROXIES else proxy
+        return fields.behind_weak_proxy(proxy) if type(proxy) in _PROXIES else proxy
 
     @relay
     def _with_fallback(self, lookup: Answer, fallback: Any, owner: Any, name: str) -> Any:

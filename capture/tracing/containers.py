@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import enum
 import itertools
+import numbers
 import types
 from typing import Any
 
@@ -20,6 +21,7 @@ from ..frames import user_source
 from ..scalars.numbers import number_of
 from ..tensors.memory import current_memory
 from . import natives
+from .lookalikes import value_number
 from .outer import Outer, contents_of, refill, stored_items
 from .state import OuterState, has_state
 
@@ -31,6 +33,7 @@ _CHANGING = {
     *("popitem", "popleft", "remove", "reverse", "rotate", "setdefault", "sort", "update"),
     *("symmetric_difference_update", "__missing__"),
 }
+_MAX_KEYS_SEARCHED = 64
 _MAX_ITEMS = 200_000
 _MAX_ARRAY_BYTES = 1 << 20
 """Past these sizes, comparing data before each call would take longer than most steps."""
@@ -115,6 +118,16 @@ class Containers:
                 known.is_pinned = True
         return key
 
+    def _is_searchable(self, keyed: Any, key: Any) -> bool:
+        return value_number(key) is not None and length_of(keyed) <= _MAX_KEYS_SEARCHED
+
+    def among(self, keys: Any, key: Any) -> Any:
+        """A plain key with the same answer to `in`. Hashing a counter would guard its value."""
+        if value_number(key) is None or len(keys) > _MAX_KEYS_SEARCHED:
+            return key
+        listed = (builtin_base(keys) or frozenset).__iter__(keys)
+        return next((x for x in listed if is_a(x, numbers.Real) and key == x), object())
+
     def _on_dict(self, outer: Outer, name: str, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         state = self._state
         if name in ("update", "__ior__") and len(args) == 1 and type(args[0]) is dict:
@@ -123,6 +136,8 @@ class Containers:
             return ({},)
         if not args or name not in natives.KEYED_METHODS:
             return None
+        if name in ("__contains__", "get") and self._is_searchable(outer.current, args[0]):
+            return self.among(self.read_whole(outer), args[0]), *args[1:]
         key, *others = self._key(outer, args[0]), *args[1:]
         if name == "__setitem__":
             self._assign(outer, key, *others)
@@ -150,6 +165,8 @@ class Containers:
             added = [self._key(outer, args[0])] if is_set else [*args]
         elif len(args) == 1 and name in ("extend", "__iadd__") and type(args[0]) in (list, tuple):
             args = (added := list(self.expose(args[0], deep=False)),)
+        elif name == "__contains__" and is_set and self._is_searchable(outer.current, *args):
+            return (self.among(self.read_whole(outer), *args),)
         elif name == "__contains__" and is_set and not outer.appended:
             key = self._key(outer, *args)
             state.read(outer, fields.computed("an entry of {}", lambda x: set.__contains__(x, key)))

@@ -6,10 +6,13 @@ arguments and the globals of the code that it runs. All other objects are the st
 
 from __future__ import annotations
 
+import collections
 import functools
 import threading
 import types
+import weakref
 from collections.abc import Callable, Container, Iterator
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
@@ -27,6 +30,7 @@ from ..frames import Owner, owner_of, user_source
 from ..internals import MODULE_TABLES
 from ..scalars.numbers import SYMBOLIC, NumberInputs
 from .history import History, child
+from .natives import native_base
 from .outer import Outer, stored_items
 
 _PARTS: dict[type, tuple[Field, ...]] = {
@@ -43,7 +47,14 @@ _PARTS: dict[type, tuple[Field, ...]] = {
 }
 """What C code takes out of these objects where no instruction shows it."""
 _PARTS[types.MappingProxyType] = (Field("mapping", fields.behind_proxy, None, True, form="{}"),)
+_PROXIED = Field("referent", fields.behind_weak_proxy, form="{}")
+_PARTS[weakref.ProxyType] = _PARTS[weakref.CallableProxyType] = (_PROXIED,)
 _CLOSURE, _GLOBALS = (fields.attribute(x, is_constant=True) for x in ("__closure__", "__globals__"))
+_TRANSPARENT = (
+    *(dict, list, tuple, set, collections.deque, types.SimpleNamespace, np.ndarray, Tensor),
+    *(types.CellType, types.FunctionType, weakref.ref, threading.local, ContextVar, *_PARTS),
+)
+"""The built-in classes all of whose uses the tracer sees."""
 _ENDS_CONTEXT = (type, types.ModuleType, types.FunctionType)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -107,11 +118,13 @@ class OuterState:
             return self.root(value, getattr(value, "__name__", "module"))
         return None
 
-    def root(self, value: Any, label: str, is_argument: bool = False) -> Outer:
+    def root(self, value: Any, label: str, argument_path: int | None = None) -> Outer:
         """Notes an outer object that is the same in every call, with no guard to say so."""
         if id(value) not in self.known and is_a(value, Tensor):
             self.unnamed.add(id(value))
-        outer = self.known.get(id(value)) or self._add(value, label, id(value), None, is_argument)
+        outer = self.known.get(id(value)) or self._add(
+            value, label, argument_path or id(value), None, argument_path is not None
+        )
         outer.is_pinned = True
         return outer
 
@@ -204,7 +217,9 @@ class OuterState:
             self._name_parts(value, label)
         elif issubclass(cls, type | types.ModuleType):
             label = getattr(value, "__name__", label)
-        is_pinned = not can_be_loose(value)
+        # C code may use a native object anywhere. An argument gets this far without being touched.
+        is_opaque = parent is not None and not (native_base(cls) is object or issubclass(cls, _TRANSPARENT))
+        is_pinned = is_opaque or not can_be_loose(value)
         outer = Outer(value, self.labels.get(id(value), label), id(value) if is_pinned else path)
         self.known[id(value)], outer.is_pinned = outer, is_pinned
         if parent is not None and not issubclass(cls, _ENDS_CONTEXT):
@@ -239,7 +254,7 @@ class OuterState:
     def _read_function(self, outer: Outer) -> None:
         function = outer.value
         is_frameworks = owner_of(function.__code__.co_filename) is Owner.FRAMEWORK
-        if is_frameworks and not function.__closure__:
+        if is_frameworks and outer.is_pinned and not function.__closure__:
             return
         if function.__globals__.get("__name__", "").startswith("wholestep."):
             outer.is_pinned = True
@@ -261,7 +276,8 @@ class OuterState:
     def read_plain(self, outer: Outer, key: Any) -> Any:
         """For a key that C code is about to read by itself, and where it finds no symbolic."""
         if is_a(seen := self.read(outer, key), SYMBOLIC):
-            return seen.node.concrete()
+            number = seen.node
+            return number.recorder.concrete(number.value, number.capture_id)
         if type(seen) is not type(stored := outer.reads.get(key, seen)) or seen is stored:
             return seen
         for index in list(getattr(self.known.get(id(stored)), "seen", ())):

@@ -298,6 +298,8 @@ class Tracer:
             self._on_array(operands, name, depths, self.state.known[id(receiver)], args)
         elif name == "__contains__" or not is_a(receiver, (*COLLECTIONS, tuple)):
             self._expose(operands, depths, deep=not is_a(receiver, dict | set))
+        else:
+            self._expose(operands, depths[1:2], deep=False)
 
     def _on_array(
         self, operands: Operands, name: str, depths: Sequence[int], outer: Outer, args: Any
@@ -325,6 +327,8 @@ class Tracer:
         self._on_method(operands, "__setitem__", (3,), slice(operands[2], operands[1]), operands[4])
 
     def _contains(self, _: FrameType, __: Instruction, operands: Operands) -> None:
+        if type(keys := operands[1]) in (frozenset, set, dict) and not self.containers.find(keys):
+            operands[2] = self.containers.among(keys, operands[2])
         self._on_method(operands, "__contains__", (1, 2))
 
     # Operands that C code reads.
@@ -431,6 +435,7 @@ class Tracer:
             operands[place] = functools.partial(self.calls.call, callee)
 
     def _repeat(self, *_: Any) -> None:
+        self._recorder.require_progress()
         if self.state.reader_is_user:
             self._recorder.interrupts.deliver()
 

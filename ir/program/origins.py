@@ -123,7 +123,7 @@ def fetch(container: Any, key: Any) -> Any:
         if issubclass(type(container), dict):
             return dict.get(container, key, MISSING)
         return (builtin_base(container) or tuple).__getitem__(container, key)
-    except (LookupError, AttributeError, ValueError, TypeError):
+    except (LookupError, AttributeError, ValueError, TypeError, ReferenceError):
         return MISSING
 
 

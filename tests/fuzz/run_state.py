@@ -17,8 +17,8 @@ import torch
 
 import wholestep as ws
 
-sys.path.insert(0, str(Path(__file__).parent))
-from state_programs import PRELUDE, generate
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from fuzz.state_programs import PRELUDE, generate
 
 CALLS = 10
 REFUSED_WHOLE = ("has no initialized value", "divided by zero", "and then NumPy reads it")
