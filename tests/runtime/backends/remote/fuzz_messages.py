@@ -3,7 +3,7 @@
     PYTHONPATH=tests python tests/runtime/backends/remote/fuzz_messages.py --rounds 20000 --seed 1
 
 Each has to be answered, or to end its session with a reason. No worker may crash, the server may
-log no traceback, and another client's training has to go on exactly as it does without the server.
+log no traceback, and another client's training has to go on exactly as it did undisturbed.
 """
 
 import argparse
@@ -131,8 +131,10 @@ def fuzz(server, device, rounds, seed):
     files = sorted(FIXTURE.parent.glob("*.wstep")) if device == "ndarray" else [FIXTURE]
     graphs = [without_checks(file.read(str(path)).traced.graph) for path in files]
     conversations = list(map(conversation, graphs))
-    there, here = (ws.load(FIXTURE, name, native=False) for name in (server.device, device))
-    inputs = [np.ones(x.metadata.shape, x.metadata.dtype) for x in here.arguments]
+    undisturbed, other = (ws.load(FIXTURE, server.device) for _ in range(2))
+    inputs = [np.ones(x.metadata.shape, x.metadata.dtype) for x in other.arguments]
+    checked = [*range(0, rounds - 1, 50), rounds - 1]
+    expected = {number: undisturbed.named_results(inputs) for number in checked}
     client, outcomes = Client(server), collections.Counter()
     for number in range(rounds):
         rng = random.Random(f"{seed} {number}")
@@ -143,8 +145,8 @@ def fuzz(server, device, rounds, seed):
                 outcomes[kind, damaged_connection(server, rng)] += 1
             else:
                 outcomes[kind, one_round(kind, client, requests, rng)] += 1
-            if number % 50 == 0 or number == rounds - 1:
-                np.testing.assert_equal(there.named_results(inputs), here.named_results(inputs))
+            if number in expected:
+                np.testing.assert_equal(other.named_results(inputs), expected[number])
                 assert "Traceback" not in server.log(), server.log()
         except BaseException as error:
             error.add_note(f"in round {number} of seed {seed}, of the kind {kind}")
