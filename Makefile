@@ -8,7 +8,7 @@ AARCH64 ?= build/aarch64
 
 .PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding bench-startup
 .PHONY: bench-revision strain conformance fuzz fuzz-files fuzz-sizes test-long test-browser
-.PHONY: test-remote fuzz-remote bench-remote test-libraries bench-pieces bench-sizes
+.PHONY: test-remote fuzz-remote bench-remote test-libraries bench-pieces bench-sizes fuzz-state
 .PHONY: gpu-check gpu-plan gpu-compile test-triton test-newest test-oldest test-aarch64
 
 # pip compiles nothing below, so Python has to keep the bytecode of what it imports.
@@ -17,7 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # No measurement or sweep is served by the user's cache, or fills it.
 bench-autograd bench-pieces bench-sharding strain conformance: export WHOLESTEP_CACHE_MB = 0
 test-remote fuzz-remote bench-remote: export WHOLESTEP_CACHE_MB = 0
-fuzz fuzz-files fuzz-sizes gpu-check: export WHOLESTEP_CACHE_MB = 0
+fuzz fuzz-files fuzz-sizes fuzz-state gpu-check: export WHOLESTEP_CACHE_MB = 0
 
 # Each stamp is remade when the dependencies change.
 .venv/.base: pyproject.toml
@@ -98,6 +98,10 @@ conformance: .venv/.dev
 
 fuzz: .venv/.dev
 	$(BIN)/python tests/fuzz/run.py $(ARGS)
+
+# Programs over Python state, each against eager over ten calls.
+fuzz-state: .venv/.dev
+	$(BIN)/python tests/fuzz/run_state.py $(ARGS)
 
 fuzz-files: .venv/.dev
 	$(BIN)/python tests/runtime/artifact/fuzz_reader.py $(ARGS)

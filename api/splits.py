@@ -5,8 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .ir.errors import WholestepError
+from .ir.errors import UninitializedValueError, WholestepError
 from .ir.source import Source
+
+_NEEDS_A_VALUE = (
+    "Python needs a tensor's value here, to print it, convert it or branch on it. To compile the "
+    "step whole, return the tensor or its .item(), or choose by data with torch.where."
+)
 
 
 class Split(NamedTuple):
@@ -20,6 +25,8 @@ class Split(NamedTuple):
     @classmethod
     def of(cls, refusal: WholestepError) -> Split:
         message, source = str(refusal), refusal.source
+        if isinstance(refusal, UninitializedValueError):  # Its own words say that nothing can run.
+            return cls(_NEEDS_A_VALUE, source)
         return cls(message.removesuffix(f"\n{source.quote()}") if source else message, source)
 
     def __str__(self) -> str:

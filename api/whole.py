@@ -22,11 +22,13 @@ from .compilation import MAX_CAPTURES_KEPT, Compilation
 from .ir.errors import (
     CaptureError,
     CheckFailedError,
+    DeviceError,
     IndexOutOfRangeError,
     UnsupportedOpError,
     WholestepError,
     WholestepWarning,
 )
+from .ir.graph import BeyondGraphError
 from .ir.program.guards import Guard, MismatchError
 from .ir.program.trees import TensorArgument, leaves_of
 from .ir.source import Source
@@ -88,7 +90,8 @@ class Whole(Compilation):
                     self._require_budget(cause, call)
                 return self._capture_and_call(args, kwargs, cause, call)
         except _FAILED_CHECKS as failed:
-            if self.settings.is_whole or not (self.is_piece or self._catches(failed, args, kwargs)):
+            needs_python = self.is_piece or isinstance(failed, BeyondGraphError)
+            if self.settings.is_whole or not (needs_python or self._catches(failed, args, kwargs)):
                 raise
             raise NotWhole(Split.of(failed)) from None
         except CaptureError as refusal:  # An argument that no graph takes.
@@ -157,7 +160,7 @@ class Whole(Compilation):
                 return self._record(args, kwargs, failure.note)
             except (MismatchError, *_FAILED_CHECKS):
                 raise
-            except (CaptureError, UnsupportedOpError) as refusal:
+            except (CaptureError, DeviceError, UnsupportedOpError) as refusal:
                 history.pinned = pinned
                 if self.settings.is_whole:
                     raise

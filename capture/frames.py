@@ -34,6 +34,8 @@ def _folders(*paths: str) -> tuple[str, ...]:
 _api_file = sys.modules[__name__.partition(".")[0]].__file__ or __file__
 _FRAMEWORK = _folders(*map(os.path.dirname, (_api_file, __file__, ir.__file__, torch.__file__)))
 _PACKAGES = _folders(*site.getsitepackages(), site.getusersitepackages())
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+"""Another environment's packages may be on the path too."""
 _STANDARD = (*_folders(sysconfig.get_path("stdlib")), "<frozen ")
 _MODULE_CALL = torch.nn.Module.__call__.__code__
 
@@ -42,7 +44,7 @@ _MODULE_CALL = torch.nn.Module.__call__.__code__
 def owner_of(file: str) -> Owner:
     if file.startswith(_FRAMEWORK):
         return Owner.FRAMEWORK
-    if file.startswith(_PACKAGES):
+    if file.startswith(_PACKAGES) or not _PACKAGE_FOLDERS.isdisjoint(file.split(os.sep)):
         return Owner.LIBRARY
     return Owner.FRAMEWORK if file.startswith(_STANDARD) else Owner.USER
 

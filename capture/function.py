@@ -7,6 +7,7 @@ import itertools
 import operator
 import types
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -85,12 +86,19 @@ def _flattened(args: Any, kwargs: dict[str, Any], history: History | None) -> Lo
     for ordinal, part in enumerate(call.parts):
         if is_number(part):
             (loose.add if history.varies(_argument_path(ordinal), part) else loose.discard)(ordinal)
+        elif type(part) is list and part and all(map(_is_name, part)):
+            if history.varies(_argument_path(ordinal), tuple(map(str, part))):
+                loose.add(ordinal)  # A batch's file names matter only if the step reads them.
         # Looking up an array or a handle costs no more than comparing it.
         elif (id(part) in compared or isinstance(part, np.ndarray | set | types.MethodType)) and (
             history.varies(_argument_path(ordinal), part) or _is_handle(part)
         ):
             loose.add(ordinal)
     return LooselyFlattened(args, kwargs, loose)
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str | PurePath)
 
 
 def _is_handle(value: Any) -> bool:

@@ -266,8 +266,14 @@ def unhooked_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
 @contextlib.contextmanager
 def outside_dispatch() -> Iterator[None]:
     """Runs real ops from within capture, unseen by it and by autocast."""
-    with without_dispatch_modes(), _C._DisableAutocast():
-        yield
+    was_included = _C._dispatch_tls_is_dispatch_key_included(_SPARE_KEY)
+    try:
+        # A kernel in Python would be given plain numbers in place of torch's wrapped ones.
+        _C._dispatch_tls_set_dispatch_key_included(_SPARE_KEY, False)
+        with without_dispatch_modes(), _C._DisableAutocast():
+            yield
+    finally:
+        _C._dispatch_tls_set_dispatch_key_included(_SPARE_KEY, was_included)
 
 
 def reasons_about_sizes(module_name: str) -> bool:

@@ -39,12 +39,19 @@ class Check:
     source: Source | None = None
     is_branch: bool = False
     """Whether it stands for a branch that Python took on data. Then failing is no error."""
+    is_limit: bool = False
+    """Whether eager may well succeed on the data that fails it, where only a graph cannot."""
 
     def error(self, detail: str = "") -> Exception:
         if self.is_branch:
             return OtherBranch(self)
         kind = IndexOutOfRangeError if self.about_index else CheckFailedError
+        kind = BeyondGraphError if self.is_limit else kind
         return kind(f"{self.message}{detail}. The call changed no state.", self.source)
+
+
+class BeyondGraphError(CheckFailedError):
+    """A check that `is_limit` has failed."""
 
 
 class OtherBranch(Exception):

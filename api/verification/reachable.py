@@ -25,6 +25,7 @@ from ..capture.binding.fields import CELL
 from ..capture.binding.slots import contents, slot_values
 from ..capture.frames import Owner, owner_of
 from ..capture.internals import MODULE_TABLES
+from ..capture.tracing.outer import stored_items
 from ..ir.program.origins import MISSING, builtin_base, fetch
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, np.number)
@@ -155,7 +156,7 @@ class Reachable:
             if builtin_base(value).__len__(value) <= _MAX_ITEMS_COPIED:
                 self._copy(value, place, functools.partial(_item, place))
         elif isinstance(value, tuple | frozenset):
-            self._reach(items_of(value)[:_MAX_ITEMS_ENTERED], place)
+            self._reach(stored_items(value)[:_MAX_ITEMS_ENTERED], place)
         elif isinstance(value, types.FunctionType):
             self._enter_function(value, place)
         elif isinstance(value, types.MethodType):
@@ -220,12 +221,6 @@ class Reachable:
             self._copy(value, place, attribute)
         if isinstance(fields := getattr(value, "__dict__", None), dict):
             self._copy(fields, place, attribute)
-
-
-def items_of(value: tuple[Any, ...] | frozenset[Any]) -> list[Any]:
-    """No method of a subclass is called."""
-    base: Any = tuple if isinstance(value, tuple) else frozenset
-    return list(base.__iter__(value))
 
 
 def _attribute(owner: str, name: Any) -> str:

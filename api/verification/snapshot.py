@@ -16,8 +16,9 @@ from torch.optim import Optimizer
 from ..capture import internals
 from ..capture.binding.optimizers import entries
 from ..capture.binding.slots import contents
+from ..capture.tracing.outer import stored_items
 from ..ir.program.origins import MISSING
-from .reachable import ATOMS, GENERATORS, Reachable, Table, items_of
+from .reachable import ATOMS, GENERATORS, Reachable, Table
 
 
 class SavedTensor:
@@ -169,7 +170,7 @@ def _rewinder(generator: Any) -> Callable[[], None]:
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, tuple):
-        for index, item in enumerate(items_of(value)):
+        for index, item in enumerate(stored_items(value)):
             yield from _leaves(f"{name}[{index}]", item)
     elif value is not MISSING and (isinstance(value, (*ATOMS, np.ndarray)) or _has_contents(value)):
         yield name, value

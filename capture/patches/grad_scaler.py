@@ -94,6 +94,7 @@ def step_if_finite(_: Any, __: Any, optimizer: Any, state: Any, *args: Any, **kw
             ops.eq(flag.value, 0) | ~skipped,
             f"GradScaler skips the very first step of {type(optimizer).__name__}, whose state "
             "cannot be created without a step. Run the step eagerly until one is taken",
+            is_limit=True,
         )
 
 

@@ -15,7 +15,7 @@ from ...ir.graph import Check
 from ...ir.interpreter import kernel_for
 from ...ir.sizes.expressions import Formula, as_size, assuming, dims_in, example_of, substitute
 from ...ir.source import Source
-from ...ir.types import Array
+from ...ir.types import BOOL, Array
 from ...ir.value import Value, apply
 from ..frames import user_source
 
@@ -38,8 +38,8 @@ class HostValues:
         self.conditions: list[Check] = []
         self._arrays: dict[Value, Array | None] = {}
         self._varying: set[Value] = set()
-        self.from_python_state: set[Value] = set()
-        """The values that depend on a number that is no optimizer's, once they have been peeked."""
+        self.from_python_state: dict[Value, str] = {}
+        """For each peeked value that depends on a number that is no optimizer's, the name of one."""
         self._sized: dict[Value, set[Formula]] = {}
         """The named dimensions that a value depends on."""
 
@@ -67,8 +67,8 @@ class HostValues:
                     arrays[node] = kernel_for(static)(*(arrays[x] for x in node.operands))
                 if not self._varying.isdisjoint(node.operands):
                     self._varying.add(node)
-                    if not self.from_python_state.isdisjoint(node.operands):
-                        self.from_python_state.add(node)
+                    for operand in self.from_python_state.keys() & node.operands:
+                        self.from_python_state[node] = self.from_python_state[operand]
         return arrays[value]
 
     def _at_example(self, node: Value) -> Value:
@@ -97,6 +97,9 @@ class HostValues:
             as_size(dim).fixed()
         if value in self._varying:
             same = ops.reduce("min", ops.eq(value, ops.constant(array, value.dtype)))
-            message = "a hyperparameter or step counter now takes another branch"
+            name = self.from_python_state.get(value, "a hyperparameter or step counter")
+            message = f"{name} now takes another branch"
+            if value.dtype != BOOL and value in self.from_python_state:
+                message = f"{name} has changed, and is needed as a plain number, as an index is"
             self.conditions.append(Check(same, message, source=user_source()))
         return array

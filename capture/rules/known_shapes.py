@@ -59,9 +59,11 @@ def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> An
         return counted
     if x.ndim != 1 or x.is_floating_point() or x.is_complex() or x.dtype == torch.bool:
         raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
+    values = ops.cast(current_memory().read(x), INT64)
+    outside = "bincount got a value outside [0, minlength)"
+    require_at_run_time(values >= 0, f"{outside}, and counts no negative ones")
     require_at_run_time(
-        ops.in_range(ops.cast(current_memory().read(x), INT64), 0, minlength),
-        "bincount got a value outside [0, minlength), and a graph's shapes are fixed",
+        values < minlength, f"{outside}, and a graph's shapes are fixed", is_limit=True
     )
     if weights is None:
         weights = torch.ones_like(x, dtype=torch.int64)

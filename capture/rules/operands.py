@@ -70,10 +70,14 @@ def per_axis(setting: Sequence[int], count: int) -> Shape:
     return tuple(setting) * (count if len(setting) == 1 else 1)
 
 
-def require_at_run_time(condition: Value | Tensor, message: str) -> None:
-    """The call raises, and changes nothing, unless `condition` holds for all elements."""
+def require_at_run_time(condition: Value | Tensor, message: str, is_limit: bool = False) -> None:
+    """The call raises, and changes nothing, unless `condition` holds for all elements.
+
+    If that `is_limit` of graphs and not of PyTorch, a compiled function runs in pieces instead.
+    """
     condition = current_memory().read(condition) if isinstance(condition, Tensor) else condition
-    current().add_check(Check(ops.reduce("min", condition), message, False, user_source()))
+    passed = ops.reduce("min", condition)
+    current().add_check(Check(passed, message, source=user_source(), is_limit=is_limit))
 
 
 def checked_index(index: Value, size: int, what: str, wraps: bool = False) -> Value:

@@ -127,7 +127,8 @@ def least_squares(a: Value, b: Value, rcond: float | None, driver: str | None) -
     has_residuals = a.shape[-2] > a.shape[-1] and driver != "gelsy"
     if driver == "gels" or has_residuals:
         # Eager's other drivers would then leave out the residuals, which changes a shape.
-        require_at_run_time(kept, "linalg.lstsq: use driver='gelsy' for a matrix of low rank")
+        remedy = "linalg.lstsq: use driver='gelsy' for a matrix of low rank"
+        require_at_run_time(kept, remedy, is_limit=True)
     projected = ops.matmul(*batched_alike(adjoint(left), columns))
     inverse = scaled_columns(adjoint(right), ops.select(kept, 1 / values, 0))
     x = ops.matmul(*batched_alike(inverse, projected))

@@ -320,7 +320,7 @@ class NumberInputs:
         self._origins[placeholder] = origin
         recorder.host_values.offer(placeholder, ops.constant(current, origin.dtype).attrs["data"])
         if isinstance(origin, Found):
-            recorder.host_values.from_python_state.add(placeholder)
+            recorder.host_values.from_python_state[placeholder] = origin.label
         return Number(placeholder, recorder, next(recorder.ids))
 
     def current(self, placeholder: Value) -> Any:

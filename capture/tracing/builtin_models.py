@@ -40,6 +40,8 @@ class BuiltinModels:
 
     def __init__(self, state: OuterState, containers: Containers, attributes: Attributes) -> None:
         self.state, self.containers, self.attributes = state, containers, attributes
+        self.kept_items: list[str] = []
+        """The numbers and the like that a graph has taken from iterators, and keeps."""
         models: dict[Any, Callable[..., Any]] = {
             getattr: self._get,
             hasattr: self._has,
@@ -169,6 +171,8 @@ class BuiltinModels:
             is_data = Flattened((item,), {}).tensors or is_a(item, np.ndarray)
         if is_data:
             raise iterator_error(self.state.known[id(iterator)])
+        if self.state.reader_is_user:
+            self.kept_items.append(f"next({self.state.known[id(iterator)].label}) = {item!r}")
         return item
 
     def require_nothing_captured(self, values: Any, where: str) -> None:
@@ -181,22 +185,30 @@ class BuiltinModels:
 
     def _from_array(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """An outer array's memory is read on each call, like a tensor's."""
-        array = args[0] if args else None
+        if not args or (tensor := self._tensor_over(args[0])) is MISSING:
+            expose = self.containers.expose
+            return invoke(original, *map(expose, args), **{k: expose(x) for k, x in kwargs.items()})
+        options = dict(zip(("dtype", "device"), args[1:], strict=False)) | kwargs
+        if getattr(original, "args", [original])[0] is torch.tensor:
+            tensor = tensor.clone()
+        tensor = tensor.to(options.get("device"), options.get("dtype"))
+        return tensor.requires_grad_() if options.get("requires_grad") else tensor
+
+    def _tensor_over(self, array: Any) -> Any:
+        """MISSING unless it is an outer array whose memory torch can share."""
         outer = self.state.known.get(id(array)) if type(array) is np.ndarray else None
-        if outer is not None and outer.value.flags.writeable:
-            with suspended():
-                tensor = self.state.read(outer, fields.AS_TENSOR)
-            if tensor is not MISSING:
-                options = dict(zip(("dtype", "device"), args[1:], strict=False)) | kwargs
-                tensor = (
-                    tensor.clone()
-                    if getattr(original, "args", [original])[0] is torch.tensor
-                    else tensor
-                )
-                tensor = tensor.to(options.get("device"), options.get("dtype"))
-                return tensor.requires_grad_() if options.get("requires_grad") else tensor
-        expose = self.containers.expose
-        return invoke(original, *map(expose, args), **{k: expose(x) for k, x in kwargs.items()})
+        if outer is None or not array.flags.writeable:
+            return MISSING
+        with suspended():
+            return self.state.read(outer, fields.AS_TENSOR)
+
+    def tensor_index(self, index: Any) -> Any:
+        """Makes the outer arrays of positions into tensors, so that each call may bring others."""
+        if type(index) is tuple and id(index) not in self.state.known:
+            return tuple(x if type(x) is tuple else self.tensor_index(x) for x in index)
+        is_positions = type(index) is np.ndarray and index.ndim and index.dtype in _POSITIONS
+        tensor = self._tensor_over(index) if is_positions else MISSING
+        return index if tensor is MISSING else tensor
 
     def array_item(self, outer: Outer, index: Any) -> Any:
         """Reads one element, or takes a view and reads nothing."""
@@ -244,3 +256,4 @@ class BuiltinModels:
 
 
 _BASIC_INDICES = (int, np.int64, slice, type(None), type(...))
+_POSITIONS = (np.dtype(np.int64), np.dtype(np.int32))

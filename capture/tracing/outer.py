@@ -16,17 +16,8 @@ class Outer:
 
     __slots__ = (
         *("value", "label", "path", "holder", "is_namespace", "in_module", "is_argument"),
-        *(
-            "reads",
-            "read_by_user",
-            "given",
-            "seen",
-            "writes",
-            "written_by_user",
-            "appended",
-            "is_refilled",
-            "is_read_whole",
-        ),
+        *("reads", "read_by_user", "given", "seen", "writes", "written_by_user"),
+        *("appended", "is_refilled", "is_read_whole"),
         *("shadow", "_snapshot", "is_pinned", "unwatched"),
     )
 
@@ -85,9 +76,8 @@ class Outer:
             store(self.shadow, key, value)
 
     def final(self, key: Any) -> Any:
-        return (
-            self.seen[key] if type(key) is Field and key in self.seen else fetch(self.current, key)
-        )
+        is_in_shadow = self.shadow is not None and type(key) is not Field
+        return self.seen[key] if key in self.seen and not is_in_shadow else fetch(self.current, key)
 
     def label_of(self, key: Any) -> str:
         if type(key) is Field:

@@ -30,7 +30,7 @@ from ..frames import Owner, owner_of, user_source
 from ..internals import MODULE_TABLES
 from ..scalars.numbers import SYMBOLIC, NumberInputs
 from .history import History, child
-from .natives import native_base
+from .natives import has_hidden_state
 from .outer import Outer, stored_items
 
 _PARTS: dict[type, tuple[Field, ...]] = {
@@ -189,7 +189,8 @@ class OuterState:
         if varies:
             self.varying.add((parent, key))
         if id(value) not in self.known:
-            self._add(value, parent.label_of(key), path, parent, key=key)
+            label = parent.label_of(key)
+            self._add(value, "self" if label == "__self__" else label, path, parent, key=key)
         elif id(value) in self.unnamed:
             self.unnamed.remove(id(value))
             self.known[id(value)].label = parent.label_of(key)
@@ -218,7 +219,7 @@ class OuterState:
         elif issubclass(cls, type | types.ModuleType):
             label = getattr(value, "__name__", label)
         # C code may use a native object anywhere. An argument gets this far without being touched.
-        is_opaque = parent is not None and not (native_base(cls) is object or issubclass(cls, _TRANSPARENT))
+        is_opaque = parent is not None and has_hidden_state(cls) and not is_a(value, _TRANSPARENT)
         is_pinned = is_opaque or not can_be_loose(value)
         outer = Outer(value, self.labels.get(id(value), label), id(value) if is_pinned else path)
         self.known[id(value)], outer.is_pinned = outer, is_pinned
@@ -237,8 +238,6 @@ class OuterState:
         value, cls = outer.value, type(outer.value)
         for part in _PARTS.get(cls, ()):
             self.read(outer, part)
-        if cls is types.MethodType and not outer.label:
-            self.relabel(value.__self__, "self")
         if issubclass(cls, tuple):
             self.read(outer, fields.LENGTH)
             for index in range(tuple.__len__(value)):
@@ -296,10 +295,6 @@ class OuterState:
                     self._name_parts(part, f"{label}.{name}".lstrip("."))
                 elif part is not None:
                     self.labels[id(part)] = f"{label}.{name}".lstrip(".")
-
-    def relabel(self, value: Any, label: str) -> None:
-        if (outer := self.known.get(id(value))) is not None and id(value) not in self.modules:
-            outer.label = label
 
     def pin_arrays_under(self, view: np.ndarray) -> bool:
         """For a view of which the graph will read the memory. Returns whether there are any."""

@@ -80,8 +80,8 @@ class Tracer:
         self._recorder, self.state = recorder, state
         self.containers = Containers(state)
         self._attributes = Attributes(state, self.containers, patched_attributes)
-        self._models = BuiltinModels(state, self.containers, self._attributes)
-        self.calls = Calls(self._models, patches)
+        self.models = BuiltinModels(state, self.containers, self._attributes)
+        self.calls = Calls(self.models, patches)
         self.arguments: dict[int, tuple[Leaf, Tensor]] = {}
         """By the id of each stand-in for an argument, its position and the real tensor."""
         self.guards: list[Guard] = []
@@ -280,6 +280,9 @@ class Tracer:
         """`depths` has the place of the receiver, and then those of the arguments, or `args`."""
         receiver = operands[depths[0]]
         method = self._attributes.on_class(type(receiver), name)
+        is_subscript = name in ("__getitem__", "__setitem__") and len(depths) > 1
+        if is_subscript and is_a(receiver, Tensor) and not self.state.is_for_graph:
+            operands[depths[1]] = self.models.tensor_index(operands[depths[1]])
         if not (method is MISSING or is_a(method, types.FunctionType) or is_usual(method, name)):
             if name != "__getitem__" and self.state.find(receiver) and not self.state.is_for_graph:
                 self.state.refuse(
@@ -287,7 +290,7 @@ class Tracer:
                     "another, and capture cannot follow it. Define it with def."
                 )
             self.containers.expose_attributes(receiver)
-        if (outer := self._models.native_container(receiver, name)) is not None:
+        if (outer := self.models.native_container(receiver, name)) is not None:
             given = args or tuple(map(operands.__getitem__, depths[1:]))
             replaced = self.containers.before_method(outer, name, given)
             for depth, value in zip(depths, replaced, strict=False):
@@ -305,7 +308,7 @@ class Tracer:
         self, operands: Operands, name: str, depths: Sequence[int], outer: Outer, args: Any
     ) -> None:
         if name == "__getitem__":
-            item = self._models.array_item(outer, *args or [operands[1]])
+            item = self.models.array_item(outer, *args or [operands[1]])
             operands[depths[0]] = _forwarder(lambda: item)
         else:
             self._expose(operands, depths)
@@ -373,7 +376,7 @@ class Tracer:
 
     def _test(self, _: FrameType, __: Instruction, operands: Operands) -> None:
         if type(value := operands[1]) not in PLAIN_TYPES:
-            operands[1] = self._models.truth_operand(value)
+            operands[1] = self.models.truth_operand(value)
 
     def _operator(self, frame: FrameType, instruction: Instruction, operands: Operands) -> None:
         symbol, left, right = OPERATOR_SYMBOLS[instruction.arg], operands[2], operands[1]

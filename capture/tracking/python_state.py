@@ -186,7 +186,8 @@ class PythonState:
         else:
             written = (change.outer for change in self._replayed)
             policy.note_used([*filter(None, (state.known.get(id(x)) for x in used)), *written])
-        guards, kept = [*self._argument_guards, *self._tracer.guards], []
+        guards = [*self._argument_guards, *self._tracer.guards]
+        kept = [*self._tracer.models.kept_items]
         for outer, key in state.log:
             if (outer, key) in self._looked_up or self._is_implied(outer, key):
                 continue

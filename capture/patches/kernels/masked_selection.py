@@ -117,9 +117,8 @@ class Selection(CapturedTensor):
         if mask.shape != self.mask.shape:
             raise copy.copy(self.refusal)
         if mask is not self.mask:
-            require_at_run_time(
-                mask == self.mask, "x[mask] is combined with a selection under another mask"
-            )
+            problem = "x[mask] is combined with a selection under another mask"
+            require_at_run_time(mask == self.mask, problem, is_limit=True)
 
     def _operand(self, operand: Any) -> Any:
         """Sets the unselected rows to 1, so that they cannot send a NaN into any gradient."""

@@ -156,3 +156,46 @@ def test_a_failure_that_no_handler_takes_still_changes_nothing():
         with pytest.raises(ws.errors.IndexOutOfRangeError):
             step(x, y + 7)
     assert_same_state(ours, theirs)
+
+
+def _scaled_step():
+    weight = torch.nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.SGD([weight], 0.1, momentum=0.9, dampening=0.5)
+    scaler = torch.amp.GradScaler("cpu")
+
+    def step(x):
+        optimizer.zero_grad()
+        scaler.scale((weight * x).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return weight.detach().clone()
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("make", "beyond", "within", "cause"),
+    [
+        (lambda: lambda x: x.bincount(minlength=2), [0, 3], [0, 1], "shapes are fixed"),
+        (_scaled_step, [torch.inf, 1.0], [2.0, 1.0], "skips the very first step"),
+        (lambda: lambda x: (x[x > 1] * x[x > 2 - x[0]]).sum(), [1.0, 2.0], [1.0, 3.0], None),
+        (lambda: lambda x: (x[x > 0] * x[x.flip(0) > 0]).sum(), [-1.0, 2.0], [1.0, 3.0], "mask"),
+    ],
+)
+def test_data_that_only_a_graph_cannot_take(told_twice, make, beyond, within, cause):
+    def story(wrap):
+        step = wrap(make())
+        for values in (beyond, within, within):
+            yield step(torch.tensor(values))
+
+    assert told_twice(story, captures=2, split=cause).pieces == 1
+
+
+def test_the_cause_names_a_counter_that_is_needed_as_an_index():
+    def story(wrap):
+        rates = [1 / (1 + i) for i in range(12)]
+        step = wrap(lambda x, epoch: x * rates[epoch])
+        return (step(torch.ones(2), epoch) for epoch in range(12))
+
+    with pytest.warns(ws.errors.WholestepWarning, match="epoch has changed, and is needed as a"):
+        assert [x[0].item() for x in story(ws.compile)][-1] == pytest.approx(1 / 12)

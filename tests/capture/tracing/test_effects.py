@@ -40,7 +40,9 @@ def effects(out):
         "enters lock": locked,
         "calls print, which": lambda x: list(map(print, ["a"])) and None,
         "calls print, which has": lambda x: x.register_hook(print) and x.sum().backward(),
-        "leaves a mode on": lambda x: torch.set_grad_enabled(True) and torch.set_default_dtype(torch.float64),
+        "leaves a mode on": lambda x: (
+            torch.set_grad_enabled(True) and torch.set_default_dtype(torch.float64)
+        ),
     }
 
 

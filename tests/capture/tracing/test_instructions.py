@@ -27,11 +27,15 @@ def all_code(module):
 def test_decoding_agrees_with_dis_and_with_the_compilers_stack_size(module):
     for code in all_code(module):
         decoded, variables = decode(code), len(variables_of(code))
-        listed = {(x.opname, x.argval) for x in dis.get_instructions(code) if x.opcode in dis.hasname}
+        listed = {
+            (x.opname, x.argval) for x in dis.get_instructions(code) if x.opcode in dis.hasname
+        }
         assert {(x.opname, x.name) for x in decoded if x.name} <= listed
         depths = [x.used - variables for x in decoded]
         assert min(depths) == 0 and max(depths) <= code.co_stacksize + 1, code
-        returns = [depth for x, depth in zip(decoded, depths, strict=True) if "RETURN_V" in x.opname]
+        returns = [
+            depth for x, depth in zip(decoded, depths, strict=True) if "RETURN_V" in x.opname
+        ]
         assert set(returns) <= {1}, code
 
 

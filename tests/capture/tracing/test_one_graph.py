@@ -214,9 +214,18 @@ def test_a_rebound_tensor_a_fresh_array_and_a_fresh_closure(told_twice):
         step = wrap(lambda array, scale: scale(torch.as_tensor(array).float() - target))
         for call in range(8):
             target = torch.randn(3)
-            yield step(np.full(3, call), lambda x, by=call, far=target: x * by + far + target)
+            yield step(np.full(3, call), lambda x, far=target: x * call + far + target)  # noqa: B023
 
     told_twice(story, captures=2)
+
+
+def test_a_default_that_changes_is_guarded(told_twice):
+    def story(wrap):
+        step = wrap(lambda x, scale: scale(x))
+        for call in range(5):
+            yield step(torch.ones(2), lambda x, by=call, *, plus=(call, 1): x * by + plus[0])
+
+    told_twice(story, captures=5)
 
 
 def test_numbers_as_arguments(told_twice):
@@ -447,3 +456,36 @@ def test_assigning_to_data_leaves_the_old_memory_to_its_views(told_twice, device
             yield step(torch.full((3,), 2.0)), weight, backup
 
     told_twice(story, device=device)
+
+
+def test_minibatches_that_numpy_has_shuffled(told_twice):
+    def story(wrap):
+        observations, visits = torch.randn(16, 3), torch.zeros(16, 2)
+        order, rng = np.arange(16), np.random.default_rng(0)
+
+        @wrap
+        def step(chosen):
+            visits[chosen, 1] += 1
+            return observations[chosen]
+
+        for _ in range(8):
+            rng.shuffle(order)
+            yield step(order[:6]), step(order[6:12]), visits
+
+    told_twice(story, captures=2)
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_the_file_names_in_a_batch(told_twice, is_read):
+    def story(wrap):
+        step = wrap(lambda batch: batch["x"] * (len(batch["names"][0]) if is_read else 2))
+        for call in range(6):
+            yield step({"names": ["a" * call, "b"], "x": torch.randn(2)})
+
+    told_twice(story, captures=6 if is_read else 2)
+
+
+def test_a_graph_says_that_it_keeps_a_number_from_an_iterator():
+    numbers = iter(range(7, 9))
+    graph = ws.trace(lambda x: x + next(numbers), torch.zeros(2))
+    assert "keeps next(numbers) = 7" in str(graph.program)
