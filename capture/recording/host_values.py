@@ -39,7 +39,7 @@ class HostValues:
         self._arrays: dict[Value, Array | None] = {}
         self._varying: set[Value] = set()
         self.from_python_state: dict[Value, str] = {}
-        """For each peeked value that depends on a number that is no optimizer's, the name of one."""
+        """Each peeked value that depends on a number that is no optimizer's, with its name."""
         self._sized: dict[Value, set[Formula]] = {}
         """The named dimensions that a value depends on."""
 

@@ -76,7 +76,9 @@ def test_generators_patterns_classes_and_deletions(told_twice):
             settings["gone"] = 1
             del settings["gone"]
             Base.gain += 1
-            return Derived().apply(x) + sum(numbers()) + Local.offset + [n for n in (count,)][0]
+            return (
+                Derived().apply(x) + sum(numbers()) + Local.offset + max([n + 1 for n in (count,)])
+            )
 
         for call in range(6):
             settings["mode"] = "scale", 1.0 + call // 3
