@@ -20,7 +20,7 @@ class Refusal(NamedTuple):
     structure: object
     """That of the call that was refused."""
     reads: Guard | None
-    """What the capture had read by then. None if the data has played a part too."""
+    """What the capture had read by then. None if data or a counter has played a part too."""
 
 
 class Budget:

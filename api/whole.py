@@ -243,7 +243,9 @@ class _Failure:
 
     def note(self, session: Session) -> None:
         self.rollback = Rollback(session)
-        self.reads = None if session.recorder.has_branched else reads_so_far(session.tracer.state)
+        recorder = session.recorder
+        if not (recorder.has_branched or recorder.host_values.has_decided_by_state):
+            self.reads = reads_so_far(session.tracer.state)
 
 
 def _shapes(structure: Any) -> list[Any]:

@@ -77,8 +77,8 @@ class Outputs:
             index, _ = self._tensors.setdefault(id(value), (len(self._tensors), value))
             return TensorAt(index)
         if number_of(value) is not None:
-            position = self.add(own_number(value, self._memory.recorder).value)
-            return NumberAt(position)
+            number = own_number(value, self._memory.recorder)
+            return NumberAt(self.add(number.value), number.python_type if number.is_numpy else None)
         if isinstance(value, torch.Size) and any(map(number_of, value)):
             return Container(tuple, [*map(self.tree, value)], torch.Size)
         if is_plain(value) or value is MISSING:

@@ -121,6 +121,8 @@ class Session:
             )
         if (changed := self.tracer.calls.settings.restore()) is not None:
             state.refuse(f"the step leaves torch's {changed} changed. Set it outside the step.")
+        if (changed := state.scripted.restore()) is not None:
+            state.refuse(f"the step changes '{changed}' of a scripted module. Use the original.")
         if (problem := self.modes_guard.violation(())) is not None:
             state.refuse(f"the step leaves a mode on: {problem}. Use a with statement.")
         if any(handle.id in internals.handle_table(handle) for handle in gradients.hooks):
@@ -143,6 +145,7 @@ class Session:
         state = self.tracer.state
         if not state.is_for_graph:
             self.tracer.calls.settings.restore()
+            state.scripted.restore()
             restore_modes(self.modes_guard)
         elif not self.is_assembled:
             self.is_assembled = True

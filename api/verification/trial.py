@@ -13,10 +13,13 @@ from torch import Tensor
 from ..capture.binding.optimizers import optimizer_guards
 from ..capture.binding.trees import split
 from ..capture.function import capture_call
+from ..capture.session import Adaptation
+from ..capture.tracing.history import History
 from ..ir.errors import CaptureError, UnsupportedOpError
 from ..ir.program.origins import Fixed, Seed
 from ..pieces.draws import GraphDraws
 from ..pieces.running import running_originals
+from ..runtime.backends.torch.tch import interpret
 from ..whole import Whole
 from .compare import BLUR_SHARES, Mismatch, Values, mismatches
 from .eager_modes import OtherRounding, blur
@@ -51,8 +54,9 @@ class Trial:
     def _reached_by_capture(self) -> dict[str, Any]:
         """Capture also finds what none of the user's references leads to, as in a library."""
         limit = self.settings.options.max_nodes
-        try:
-            program = capture_call(self.function, self._args, self._kwargs, limit).program
+        call = self.function, self._args, self._kwargs, limit
+        try:  # The capture of a graph would let the step's effects through.
+            program = capture_call(*call, adaptation=Adaptation(History(), interpret)).program
         except (CaptureError, UnsupportedOpError):
             return {}
         reached: dict[str, Any]

@@ -16,7 +16,8 @@ from ..tracking.trackers import current_trackers
 def generator_method(original: Any, generator: torch.Generator, *args: Any) -> Any:
     trackers, name = current_trackers(), original.__name__
     if not internals.same_generator(generator, torch.default_generator):
-        if id(generator) in trackers.python.known and not trackers.python.is_for_graph:
+        differs_by_call = id(generator) in trackers.python.known or name == "seed"
+        if differs_by_call and not trackers.python.is_for_graph:
             raise seeding_error()
         return original(generator, *args)
     if name in ("seed", "manual_seed"):

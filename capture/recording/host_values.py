@@ -40,6 +40,8 @@ class HostValues:
         self._varying: set[Value] = set()
         self.from_python_state: dict[Value, str] = {}
         """Each peeked value that depends on a number that is no optimizer's, with its name."""
+        self.has_decided_by_state = False
+        """Whether any of the conditions is on one of those."""
         self._sized: dict[Value, set[Formula]] = {}
         """The named dimensions that a value depends on."""
 
@@ -97,6 +99,7 @@ class HostValues:
             as_size(dim).fixed()
         if value in self._varying:
             same = ops.reduce("min", ops.eq(value, ops.constant(array, value.dtype)))
+            self.has_decided_by_state |= value in self.from_python_state
             name = self.from_python_state.get(value, "a hyperparameter or step counter")
             message = f"{name} now takes another branch"
             if value.dtype != BOOL and value in self.from_python_state:

@@ -33,6 +33,9 @@ set_class = vars(object)["__class__"].__set__
 class Number:
     """A 0-d float64, int64 or bool value. Its methods are the protocol of torch's SymNode."""
 
+    is_numpy = False
+    """Whether eager has one of NumPy's scalars here."""
+
     def __init__(self, value: Value, recorder: Recorder, capture_id: int) -> None:
         if is_complex(value.dtype):
             raise CaptureError(
@@ -52,6 +55,10 @@ class Number:
         symbolic = _CLASSES[self.kind](self)
         self.recorder.symbolics.append(weakref.ref(symbolic))
         return symbolic
+
+    @property
+    def python_type(self) -> type:
+        return self.value.dtype.type if self.is_numpy else self.kind
 
     def concrete(self, *_: object) -> Any:
         """A plain number, at the cost of a guard. Raises if it depends on tensor data."""
@@ -213,13 +220,29 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
         if other is None:
             return NotImplemented
         result = getattr(other, name)(self.node) if reflected else getattr(self.node, name)(other)
-        return result.for_comparison() if result.is_bool() else result.symbolic()
+        if result.is_bool():
+            return result.for_comparison()
+        return _as_numpy(result.symbolic(), _is_numpy(self) or _is_numpy(operand))
 
     return recorded
 
 
+def _is_numpy(value: Any) -> bool:
+    number = number_of(value)
+    return isinstance(value, np.generic) if number is None else number.is_numpy
+
+
+def _as_numpy(symbolic: Any, is_numpy: bool = True) -> Any:
+    if is_numpy and (number := number_of(symbolic)) is not None and not number.fits_in_shape():
+        number.is_numpy = True
+    return symbolic
+
+
 def unary_operator(name: str) -> Callable[[Arithmetic], Any]:
-    return lambda self: getattr(self.node, name)().symbolic()
+    keeps_type = name in ("neg", "abs")
+    return lambda self: _as_numpy(
+        getattr(self.node, name)().symbolic(), keeps_type and _is_numpy(self)
+    )
 
 
 _UFUNCS: dict[str, Callable[..., Any]] = {
@@ -242,12 +265,12 @@ class Arithmetic:
         plain = [x.item() if isinstance(x, np.generic) else x for x in operands]
         if method == "__call__" and not options and all(as_number(x, self.node) for x in plain):
             if name in _UFUNCS:
-                return _UFUNCS[name](*plain)
+                return _as_numpy(_UFUNCS[name](*plain))
             if name in ("maximum", "minimum"):
                 pair: list[Any] = [as_number(x, self.node) for x in plain]
-                return pair[0].combine(getattr(ops, name), pair[1]).symbolic()
+                return _as_numpy(pair[0].combine(getattr(ops, name), pair[1]).symbolic())
             if 1 in FUNCTIONS.get(name, ()):
-                return self.node.function(name, FUNCTIONS[name][1]).symbolic()
+                return _as_numpy(self.node.function(name, FUNCTIONS[name][1]).symbolic())
             if name in TESTS:
                 return self.node.combine(TESTS[name], to_float=True).for_comparison()
         concrete = (x.node.concrete() if number_of(x) else x for x in operands)

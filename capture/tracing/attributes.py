@@ -25,6 +25,7 @@ from ..scalars.numbers import SYMBOLIC
 from . import lookalikes
 from .code_kinds import invoke, relay
 from .containers import Containers
+from .internals import VERSION_COUNTER
 from .outer import Outer
 from .state import OuterState, is_builtin_class, is_ours
 
@@ -163,6 +164,9 @@ class Attributes:
 
     def _tensor(self, tensor: Tensor, name: str, inherited: Any) -> Outer | None:
         """A tensor's record, if the lookup concerns Python's attributes and not the tensor's."""
+        state = self._state
+        if name == VERSION_COUNTER and not (state.reader_is_framework or state.is_for_graph):
+            state.refuse("the step reads a tensor's version counter. Read it outside the step.")
         if is_a(tensor, StandIn):
             return None
         if (outer := self._state.known.get(id(tensor))) is not None:

@@ -17,7 +17,7 @@ from ...ir.sizes.expressions import assuming
 from ...ir.temporary import temporarily
 from ..binding import fields
 from ..binding.trees import Flattened
-from ..context import current, suspended
+from ..context import StandIn, current, suspended
 from . import lookalikes
 from .attributes import Attributes
 from .code_kinds import invoke
@@ -50,6 +50,7 @@ class BuiltinModels:
             vars: self._vars,
             len: self._length,
             bool: self._truth,
+            id: self._identity,
             type: self._type,
             isinstance: self._is_instance,
             float: self._convert,
@@ -59,6 +60,7 @@ class BuiltinModels:
             torch.from_numpy: self._from_array,
             torch.as_tensor: self._from_array,
             torch.tensor: self._from_array,
+            **dict.fromkeys(_TYPED_CONSTRUCTORS, self._construct_tensor),
         }
         self.table = {id(function): model for function, model in models.items()}
         self.methods: dict[str, Callable[..., Any]] = {
@@ -136,6 +138,13 @@ class BuiltinModels:
     def _truth(self, _: Any, value: Any = False) -> bool:
         return invoke(bool, self.truth_operand(value))
 
+    def _identity(self, _: Any, value: Any) -> int:
+        if (outer := self.state.known.get(id(value))) is not None:
+            value = outer.value  # Not its shadow.
+        if outer is not None or is_a(value, StandIn):
+            self.state.identified[id(value)] = value
+        return id(value)
+
     def _type(self, _: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1:
             return self.make_class(type, *map(self.containers.expose, args), **kwargs)
@@ -161,7 +170,7 @@ class BuiltinModels:
             converted = lookalikes.converted(kind, args[0], current().may_branch_on_data)
             if converted is not None:
                 return converted
-        return invoke(kind, *map(self.containers.expose, args), **kwargs)
+        return self.call_exposed(kind, *args, **kwargs)
 
     def _next(self, _: Any, iterator: Any, *default: Any) -> Any:
         if not (self.state.is_for_graph and id(iterator) in self.state.known):
@@ -186,13 +195,27 @@ class BuiltinModels:
     def _from_array(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """An outer array's memory is read on each call, like a tensor's."""
         if not args or (tensor := self._tensor_over(args[0])) is MISSING:
-            expose = self.containers.expose
-            return invoke(original, *map(expose, args), **{k: expose(x) for k, x in kwargs.items()})
+            return self.call_exposed(original, *args, **kwargs)
         options = dict(zip(("dtype", "device"), args[1:], strict=False)) | kwargs
         if getattr(original, "args", [original])[0] is torch.tensor:
             tensor = tensor.clone()
         tensor = tensor.to(options.get("device"), options.get("dtype"))
         return tensor.requires_grad_() if options.get("requires_grad") else tensor
+
+    def _construct_tensor(self, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_plain_call = len(args) == 1 and not kwargs and not self.state.is_for_graph
+        if (
+            not is_plain_call
+            or (tensor := self._tensor_over(args[0])) is MISSING
+            or not tensor.ndim
+        ):
+            return self.call_exposed(cls, *args, **kwargs)
+        return tensor.to(torch.get_default_dtype() if cls is torch.Tensor else cls.dtype)
+
+    def call_exposed(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls C code that may read all that it is given."""
+        expose = self.containers.expose
+        return invoke(function, *map(expose, args), **{k: expose(x) for k, x in kwargs.items()})
 
     def _tensor_over(self, array: Any) -> Any:
         """MISSING unless it is an outer array whose memory torch can share."""
@@ -257,3 +280,7 @@ class BuiltinModels:
 
 _BASIC_INDICES = (int, np.int64, slice, type(None), type(...))
 _POSITIONS = (np.dtype(np.int64), np.dtype(np.int32))
+_TYPED_CONSTRUCTORS = (
+    *(torch.Tensor, torch.FloatTensor, torch.DoubleTensor, torch.HalfTensor),
+    *(torch.LongTensor, torch.IntTensor, torch.ByteTensor, torch.BoolTensor),
+)

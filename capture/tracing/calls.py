@@ -27,7 +27,7 @@ from ..binding import fields
 from ..binding.trees import map_leaves
 from ..context import active, suspended
 from ..frames import user_source
-from . import natives, torch_settings
+from . import natives, scripted, torch_settings
 from .builtin_models import BuiltinModels
 from .code_kinds import Kind, followed, invoke, kind_of
 from .containers import COLLECTIONS, plain
@@ -41,7 +41,11 @@ _RANDOM = (random.Random, np.random.RandomState, np.random.Generator, np.random.
 _CACHE = type(functools.cache(len))
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _LOOKUPS = (operator.attrgetter, operator.itemgetter, operator.methodcaller)
-_QUERIES = {*map(id, (logging.Logger.isEnabledFor, logging.getLogger, threading.get_ident))}
+_GIVING_A_FUNCTION = (property, staticmethod, classmethod, functools.partialmethod)
+_QUERIES = {
+    *map(id, (logging.Logger.isEnabledFor, logging.getLogger, threading.get_ident)),
+    id(torch.initial_seed),
+}
 _LOGGING = {*map(id, (EMIT_LOG_RECORD, logging.Logger.handle, logging.basicConfig))}
 _IMPORTS = {*map(id, (importlib.import_module, __import__))}
 _SEE_ATTRIBUTES = {"__reduce_ex__", "__reduce__", "__getstate__", "__dir__", "dir", "format"}
@@ -64,7 +68,7 @@ class Calls:
         """`patches` has what capture calls in place of a function, by that function's id."""
         self._models, self._patches = models, patches
         self._state, self._containers = models.state, models.containers
-        self._attributes = models.attributes
+        self._attributes, self._exposed = models.attributes, models.call_exposed
         self._attributes.call = self.call
         self.settings = torch_settings.TorchSettings(self._state)
         self._decided: dict[int, tuple[Any, Any]] = {}
@@ -108,10 +112,6 @@ class Calls:
         if has_effect:
             self._effect(f"enters {outer.label}", method)
 
-    def _exposed(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        expose = self._containers.expose
-        return invoke(function, *map(expose, args), **{k: expose(x) for k, x in kwargs.items()})
-
     def _decide(self, callee: Any, cls: type) -> Any:
         key, bind = id(callee), functools.partial
         if key in natives.BLIND:
@@ -138,6 +138,14 @@ class Calls:
             self._attributes.outer_of(callee)
             inner = self.replacement(cls.__call__)
             return inner if inner in (None, EXPOSE) else types.MethodType(inner, callee)
+        if is_a(found := self._attributes.on_class(cls, "__call__"), _GIVING_A_FUNCTION):
+            self._attributes.outer_of(callee)
+            return lambda *args, **kwargs: self.call(
+                invoke(found.__get__, callee, cls), *args, **kwargs
+            )
+        if issubclass(cls, scripted.CALLABLES):
+            effect = bind(self._effect, "calls scripted code that prints", callee)
+            return effect if scripted.prints(callee) else EXPOSE
         if issubclass(cls, weakref.ref):
             return bind(self._models.referent, callee)
         return self._for_native(callee) if callable(callee) else None
@@ -297,6 +305,8 @@ class Calls:
 
     def _numpy(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """NumPy would keep a symbolic number as an object."""
+        if any(type(x) is str and x in ("now", "today") for x in args):
+            return self._effect("asks NumPy for the time", function, *args, **kwargs)
         exposed = tuple(map(self._containers.expose, args))
         if any(True for _ in captured_within(exposed, ())):
             exposed = map_leaves(exposed, plain)

@@ -105,16 +105,18 @@ class Containers:
         return count + len(outer.appended) if outer.appended else count
 
     def _key(self, outer: Outer, key: Any) -> Any:
-        if is_plain(key := plain(key)):
+        if type(key) is str:
             return key
-        hash(key)
+        hash(key := plain(key))
         for part in key if type(key) is tuple else (key,):
+            if type(part) is int:
+                part = self._state.identified.get(part, part)
             if is_a(part, StandIn) and not self._state.is_for_graph:
                 self._state.refuse(
                     f"the step uses one of its own tensors as a key of {outer.label}, and which "
                     "tensor that is differs from call to call. Use a name or a number as the key."
                 )
-            if (known := self._state.known.get(id(part))) is not None:
+            if not is_plain(part) and (known := self._state.known.get(id(part))) is not None:
                 known.is_pinned = True
         return key
 

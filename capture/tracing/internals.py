@@ -1,9 +1,12 @@
-"""The private names of CPython and its standard library that the tracer needs."""
+"""The private names of CPython, its standard library and torch that the tracer needs."""
 
 from __future__ import annotations
 
 import dis
 import logging
+from typing import Any
+
+import torch
 
 OPERATOR_SYMBOLS = [symbol for _, symbol in dis._nb_ops]  # type: ignore[attr-defined]
 """By the argument of BINARY_OP."""
@@ -11,18 +14,8 @@ EMIT_LOG_RECORD = vars(logging.Logger)["_log"]
 IMPORT_AND_WARNING_MODULES = ("_frozen_importlib", "_frozen_importlib_external", "_py_warnings")
 PURE_C_MODULES = {
     *("_abc", "_bisect", "_codecs", "_collections", "_contextvars", "_decimal", "_functools"),
-    *(
-        "_hashlib",
-        "_heapq",
-        "_json",
-        "_md5",
-        "_operator",
-        "_random",
-        "_sha2",
-        "_sre",
-        "_statistics",
-    ),
-    *("_string", "_struct", "_typing", "_weakref"),
+    *("_hashlib", "_heapq", "_json", "_md5", "_operator", "_random", "_sha2", "_sre"),
+    *("_statistics", "_string", "_struct", "_typing", "_weakref"),
 }
 PURE_C_FUNCTIONS = {
     "sys": {"_getframe", "exc_info", "exception", "intern", "getrecursionlimit", "getsizeof"},
@@ -34,3 +27,15 @@ PURE_C_FUNCTIONS = {
 }
 """By module. A class that is named here makes objects whose methods touch only themselves."""
 TORCH_FILE_FUNCTIONS = {"_share_memory_", "_share_fd_cpu_", "_share_filename_cpu_", "_write_file"}
+VERSION_COUNTER = "_version"
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    return tensor._cdata
+
+
+def scripted_attributes(module: Any) -> list[tuple[Any, str]]:
+    """Each C++ module under this one, paired with the name of each of its attributes."""
+    listing: Any = torch._C._jit_debug_module_iterators  # type: ignore[attr-defined]
+    owners = (owner for _, owner in listing(module)["named_modules"])
+    return [(owner, name) for owner in owners for name, _ in listing(owner)["named_attributes"]]

@@ -39,11 +39,11 @@ def type_of(value: Any) -> type:
     if issubclass(cls, StandIn):
         return nn.Parameter if internals.is_marked_as_parameter(value) else Tensor
     number = number_of(value) if issubclass(cls, _SYMBOLIC) else None
-    return cls if number is None else number.kind
+    return cls if number is None else number.python_type
 
 
 def is_instance(value: Any, classes: Any) -> bool:
-    if (number := value_number(value)) is not None and issubclass(number.kind, classes):
+    if (number := value_number(value)) is not None and issubclass(number.python_type, classes):
         return True
     return isinstance(value, classes)
 

@@ -41,7 +41,7 @@ COMPARING_METHODS = {
 """They look into the items of their container."""
 
 BLIND = {
-    *map(id, (callable, id, issubclass, super, slice, object, property, staticmethod, classmethod)),
+    *map(id, (callable, issubclass, super, slice, object, property, staticmethod, classmethod)),
     *map(id, (functools.partial, types.MethodType, types.SimpleNamespace, object.__new__)),
     *map(id, (types.MappingProxyType, object.__init__, vars(types.FunctionType)["__get__"])),
     *map(id, (locals, globals, eval, exec, sys._getframe)),
@@ -65,7 +65,7 @@ _PURE_MODULES = {
     *PURE_C_MODULES,
 }
 _IMPURE_NAMES = {
-    *("print", "input", "open", "breakpoint", "tofile", "fromfile", "dump"),
+    *("print", "input", "open", "breakpoint", "tofile", "fromfile", "dump", "initial_seed"),
     *("PyTorchFileWriter", "PyTorchFileReader", *TORCH_FILE_FUNCTIONS),
 }
 WAITING_MODULES = {"threading", "queue", "concurrent", "multiprocessing", "asyncio", "subprocess"}

@@ -18,7 +18,7 @@ class Outer:
         *("value", "label", "path", "holder", "is_namespace", "in_module", "is_argument"),
         *("reads", "read_by_user", "given", "seen", "writes", "written_by_user"),
         *("appended", "is_refilled", "is_read_whole"),
-        *("shadow", "_snapshot", "is_pinned", "unwatched"),
+        *("shadow", "_snapshot", "is_pinned", "unwatched", "is_only_globals"),
     )
 
     def __init__(self, value: Any, label: str, path: int) -> None:
@@ -47,6 +47,8 @@ class Outer:
         self._snapshot = value
         self.is_pinned = False
         """Whether each call must find this very object, and not just one like it."""
+        self.is_only_globals = False
+        """Whether it was first met as some code's globals, and so may be the step's own dict."""
         self.unwatched: Any = ()
         """The keys that an optimizer's tracker looks after."""
 

@@ -29,6 +29,8 @@ from ..context import StandIn
 from ..frames import Owner, owner_of, user_source
 from ..internals import MODULE_TABLES
 from ..scalars.numbers import SYMBOLIC, NumberInputs
+from . import scripted
+from .events import Unobserved
 from .history import History, child
 from .natives import has_hidden_state
 from .outer import Outer, stored_items
@@ -89,6 +91,9 @@ class OuterState:
         self.arrays: list[np.ndarray] = []
         self.made: dict[int, Any] = {}
         """The step's own cells, classes and modules. Any other of those kinds is outer."""
+        self.scripted = scripted.ScriptedModules()
+        self.identified: dict[int, Any] = {}
+        """The objects for whose `id` the step has asked."""
         self.class_being_made: str | None = None
         self.unnamed: set[int] = set()
         """The ids of the tensors whose labels stand until the step reads them by a name."""
@@ -138,7 +143,9 @@ class OuterState:
         assert self.history is not None
         self.history.symbolic.add(path)
         origin.dtype = INT64 if type(value) is int else FLOAT64
-        return self._numbers.add(origin, value).symbolic()
+        number = self._numbers.add(origin, value)
+        number.is_numpy = isinstance(value, np.generic)
+        return number.symbolic()
 
     def read(self, outer: Outer, key: Any) -> Any:
         """What the step finds at `key`, which is MISSING if nothing is there."""
@@ -249,6 +256,9 @@ class OuterState:
             self._read_function(outer)
         elif issubclass(cls, np.ndarray):
             self.arrays.append(value)
+        elif issubclass(cls, scripted.HOLDERS) and not self.is_for_graph:
+            with Unobserved():
+                self.read_shallow(outer, self.scripted.field_for(value))
 
     def _read_function(self, outer: Outer) -> None:
         function = outer.value
@@ -313,6 +323,7 @@ class OuterState:
             is_users = owner_of(str(namespace.get("__file__"))) is Owner.USER
             is_users &= namespace.get("__name__") != "builtins"
             outer = self.root(namespace, "" if is_users else str(namespace.get("__name__")))
+            outer.is_only_globals = True
         outer.is_namespace = outer.is_pinned = True
         return outer
 

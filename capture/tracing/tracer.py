@@ -199,19 +199,25 @@ class Tracer:
         return not is_own
 
     def _load_name(self, frame: FrameType, instruction: Instruction, _: Operands) -> None:
-        if frame.f_locals is frame.f_globals or instruction.name not in frame.f_locals:
-            table, value = self._read_global(frame, instruction.name)
-            self._result = value if instruction.name in table.seen else MISSING
+        name, names = instruction.name, frame.f_locals
+        if names is not frame.f_globals and (given := self.containers.find(names)) is not None:
+            self.containers.read_in_place(given)  # As in `eval(text, {}, settings)`.
+        if names is frame.f_globals or name not in names:
+            table, value = self._read_global(frame, name)
+            self._result = value if name in table.seen else MISSING
 
     def _store_name(self, frame: FrameType, instruction: Instruction, operands: Operands) -> None:
-        if frame.f_locals is not frame.f_globals:
-            return
-        table = self.state.globals_of(frame.f_globals)
-        is_modules = frame.f_globals.get("__name__") in sys.modules
-        if is_modules and not self.state.is_for_graph:
+        names, is_global = frame.f_locals, frame.f_locals is frame.f_globals
+        known = self.containers.find(names)
+        is_outer = known is not None and not known.is_only_globals
+        is_outer |= is_global and names.get("__name__") in sys.modules
+        if is_outer and not self.state.is_for_graph:
             self.state.refuse(
                 f"the step assigns to {instruction.name} through exec. Assign to it directly."
             )
+        if not is_global:
+            return
+        table = self.state.globals_of(names)
         table.unwatched = {*table.unwatched, instruction.name}
         self._store_variable(frame, table, instruction.name, instruction, operands)
 

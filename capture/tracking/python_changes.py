@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
 from operator import is_not
 from typing import Any, NamedTuple
@@ -67,11 +68,11 @@ Change = Assignment | Update
 def changes_of(state: OuterState) -> Iterator[Change]:
     """In the order of each object's first write."""
     written = dict.fromkeys(outer for outer, _ in state.written)
-    written |= {x: None for x in state.records() if x.is_read_whole and _was_changed_unseen(x)}
-    for outer in written:
+    unseen = dict.fromkeys(filter(_was_changed_unseen, state.records()))
+    for outer in written | unseen:
         if outer.unwatched is EVERY_KEY:
             continue
-        if outer.is_refilled or not outer.is_written:
+        if outer.is_refilled or outer in unseen or not outer.is_written:
             yield from _whole_change(state, outer)
         else:
             yield from _assignments(state, outer, outer.writes)
@@ -119,12 +120,21 @@ def _whole_change(state: OuterState, outer: Outer) -> Iterator[Change]:
 
 def _was_changed_unseen(outer: Outer) -> bool:
     """Whether C code that was only expected to read the shadow, such as `heappush`, has written."""
-    if outer.is_written or outer.unwatched or isinstance(outer.value, set):
+    if outer.is_refilled or outer.unwatched or not outer.is_read_whole:
         return False
     keys = outer.reads.get(fields.KEYS) or range(outer.reads[fields.LENGTH])
-    expected = [outer.given.get(key, outer.reads.get(key)) for key in keys]
-    now = stored_items(outer.shadow)
-    return len(now) != len(expected) or any(map(is_not, now, expected))
+    if isinstance(outer.value, set):
+        return {*stored_items(outer.shadow)} != {*keys, *outer.appended}
+    expected = {key: outer.given.get(key, outer.reads.get(key)) for key in keys}
+    if not isinstance(outer.value, dict):
+        limit = outer.value.maxlen if isinstance(outer.value, deque) else None
+        expected = dict(enumerate(deque([*expected.values(), *outer.appended], limit)))
+    before, now = (
+        [pair for pair in table.items() if pair[0] not in outer.writes]
+        for table in (expected, contents(outer.shadow))
+    )
+    pairs = zip(before, now, strict=False)
+    return len(before) != len(now) or any(a[1] is not b[1] or a[:1] != b[:1] for a, b in pairs)
 
 
 def real_form(state: OuterState, value: Any) -> Any:

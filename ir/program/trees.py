@@ -55,6 +55,8 @@ class NumberAt(NamedTuple):
     """The graph's output at this position, as a Python number."""
 
     position: int
+    numpy_type: type | None = None
+    """Set if it is to be one of NumPy's scalars. A file has only plain numbers."""
 
     def __str__(self) -> str:
         return f"output {self.position}.item()"
@@ -207,8 +209,10 @@ def _builder(tree: Tree, as_number: Callable[[Any], Any], shared: set[int]) -> B
             return lambda tensors, outputs: tensors[position]
         case ObjectAt(position, _):
             return lambda tensors, outputs: tensors[~position]
-        case NumberAt(position):
+        case NumberAt(position, None):
             return lambda tensors, outputs: as_number(outputs[position])
+        case NumberAt(position, type() as numpy_type):
+            return lambda tensors, outputs: numpy_type(as_number(outputs[position]))
         case Constant(_, value):
             return lambda tensors, outputs: value
         case Copy(value):

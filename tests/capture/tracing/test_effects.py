@@ -30,7 +30,7 @@ def effects(out):
     return {
         "calls print": lambda x: print("step", file=out),
         "calls out.write": lambda x: out.write("step"),
-        "capture tensor": lambda x: out.write(f"{x}"[:7] + repr(x.sum().item())[:3]),
+        "tensor": lambda x: out.write(f"{x}"[:7] + repr(x.sum().item())[:3]),
         "logs a message": lambda x: logger.warning("step"),
         "calls time.time": lambda x: time.time() > 0,
         "from an iterator": lambda x: next(items),
