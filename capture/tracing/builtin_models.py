@@ -204,11 +204,8 @@ class BuiltinModels:
 
     def _construct_tensor(self, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_plain_call = len(args) == 1 and not kwargs and not self.state.is_for_graph
-        if (
-            not is_plain_call
-            or (tensor := self._tensor_over(args[0])) is MISSING
-            or not tensor.ndim
-        ):
+        tensor = self._tensor_over(args[0]) if is_plain_call else MISSING
+        if tensor is MISSING or not tensor.ndim:
             return self.call_exposed(cls, *args, **kwargs)
         return tensor.to(torch.get_default_dtype() if cls is torch.Tensor else cls.dtype)
 

@@ -62,7 +62,7 @@ def test_a_new_weight_in_a_traced_module(told_twice):
             model.weight = nn.Parameter(torch.full((3, 3), float(call)), requires_grad=False)
             yield step(torch.ones(3)), step(torch.ones(3))
 
-    told_twice(story, captures=3)
+    told_twice(story, captures=4)  # The first call stores the module's `forward`.
 
 
 class Counting(nn.Module):
