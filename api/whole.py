@@ -22,9 +22,7 @@ from .compilation import MAX_CAPTURES_KEPT, Compilation
 from .ir.errors import (
     CaptureError,
     CheckFailedError,
-    DeviceError,
     IndexOutOfRangeError,
-    UnsupportedOpError,
     WholestepError,
     WholestepWarning,
 )
@@ -36,6 +34,7 @@ from .runtime.backends.torch.tch import interpret
 from .runtime.cache.compiler import Compiler
 from .runtime.call.lock import compiling
 from .runtime.progress import progress
+from .runtime.releases import moved_names_explained
 from .settings import Settings
 from .splits import Doubtful, NotWhole, Split
 
@@ -157,10 +156,11 @@ class Whole(Compilation):
         pinned = set(history.pinned)
         while True:
             try:
-                return self._record(args, kwargs, failure.note)
+                with moved_names_explained():
+                    return self._record(args, kwargs, failure.note)
             except (MismatchError, *_FAILED_CHECKS):
                 raise
-            except (CaptureError, DeviceError, UnsupportedOpError) as refusal:
+            except WholestepError as refusal:
                 history.pinned = pinned
                 if self.settings.is_whole:
                     raise

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...ir.errors import CaptureError, SideEffectError
+from ...ir.program import turns
 from ...ir.program.guards import PLAIN_TYPES, is_plain, is_same
 from ...ir.program.origins import MISSING, Field, Found, Leaf, is_a
 from ...ir.types import FLOAT64, INT64
@@ -159,6 +160,7 @@ class OuterState:
             if (now := outer.stored(key)) is not outer.reads[key] and has_state(now):
                 self.root(now, outer.label_of(key))  # Another thread's doing. The guard will fail.
             return now
+        turns.watch(outer.value, key)
         value = outer.reads[key] = outer.stored(key)
         self.log.append((outer, key))
         if (seen := self._arrived(outer, key, value)) is not value:

@@ -189,13 +189,13 @@ def capturing() -> Iterator[None]:
         _capture.watches = None
 
 
-def watch(value: object) -> None:
-    """Keeps other threads' calls from changing this tensor or optimizer during this capture.
+def watch(value: object, *key: Hashable) -> None:
+    """Keeps other threads' calls from changing `value`, or this key of it, during this capture.
 
     Call it before looking into the object, since it waits for a call that is changing it now.
     """
     if (watches := _capture.watches) is not None:
-        added: set[Hashable] = {id(value)}
+        added: set[Hashable] = {(id(value), *key) if key else id(value)}
         watches |= added
         thread = threading.get_ident()
         if any(turn[1] != thread and turn[0].may_block for turn in turns.copy().values()):

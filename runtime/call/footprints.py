@@ -63,7 +63,7 @@ class ProgramUse:
             with contextlib.suppress(*_NOT_THERE):
                 owner, key = _place_of(target, call)
                 writes.add((id(owner), key))
-                changes.add(id(owner))
+                changes |= {id(owner), (id(owner), key)}
         if self._writes_memory:
             changes.update(id(x) for x, is_written in self._tensors(call) if is_written)
         if self._writes_saved:

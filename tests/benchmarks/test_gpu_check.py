@@ -74,7 +74,7 @@ def test_jobs_that_hang_or_die_cost_only_their_own_results(tmp_path, monkeypatch
 @pytest.mark.parametrize("name", gpu_jobs.BEHAVIOURS)
 def test_each_behaviour_passes_and_can_fail(name, monkeypatch):
     gpu_jobs.check(name, DEVICE, "cpu")
-    monkeypatch.setattr(ws, "compile", lambda *_: lambda x, *_: torch.ones(()).double())
+    monkeypatch.setattr(ws, "compile", lambda *_, **__: lambda x, *_: torch.ones(()).double())
     with pytest.raises((AssertionError, RuntimeError)):
         gpu_jobs.check(name, DEVICE, "cpu")
 

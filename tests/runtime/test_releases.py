@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import wholestep as ws
+from support import compile_whole
+from wholestep.capture.patches import installer
 from wholestep.runtime.releases import TESTED
 
 MESSAGE = rf"private name.*This is torch \d.*tested with torch {TESTED['torch'][0]} to .*pip"
@@ -26,11 +28,14 @@ def test_a_name_that_is_read_on_import():
     ids=["called", "patched"],
 )
 def test_a_name_that_capture_uses(owner, name, monkeypatch):
-    double = ws.compile(lambda x: x * 2)
+    double = compile_whole(lambda x: x * 2)
     with monkeypatch.context() as patch:
         patch.delattr(owner, name)
+        installer.callees.cache_clear()
         with pytest.raises(ws.errors.WholestepError, match=MESSAGE):
             double(torch.ones(2))
+        with pytest.warns(ws.errors.WholestepWarning, match=MESSAGE):
+            assert ws.compile(lambda x: x * 2)(torch.ones(2)).tolist() == [2, 2]
     assert double(torch.ones(2)).tolist() == [2, 2]
 
 

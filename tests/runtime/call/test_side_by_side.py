@@ -293,4 +293,5 @@ def test_many_threads_on_loaded_programs(pool, tmp_path, device):
     assert not any(map(np.any, pool.map(writer, inputs)))
     (name,) = writer.state.store.held
     assert (writer.state.read(name) == sum(x.sum() for x in inputs)).all()
-    assert ws.explain(reader).compilations == ws.explain(writer).compilations == 2
+    # One piece of code may serve both sizes.
+    assert 1 <= ws.explain(reader).compilations == ws.explain(writer).compilations <= 2

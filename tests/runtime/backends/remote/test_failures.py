@@ -149,7 +149,7 @@ def test_graphs_past_a_limit_are_refused_and_the_session_goes_on(server):
         (lambda x: (x + torch.arange(10**9)).sum(), "needs more memory.*max-memory-mb"),
     ]:
         with pytest.raises(OutOfMemoryError if "memory" in limit else DeviceError, match=limit):
-            ws.compile(function, device=server.device)(ONE)
+            ws.compile(ws.trace(function, ONE), device=server.device)(ONE)
         assert small(ONE) == -1
     assert server.log().count("connected") == sessions
 
