@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from pieces_support import expects_pieces
 from torch import nn
 
 import wholestep as ws
@@ -29,9 +30,12 @@ def prose(page):
     return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page", [x for x in PAGES if "```python" in x.read_text()], ids=lambda page: page.stem
-)
+def with_examples(page):
+    """On any other page, the warning that a function has split is an error."""
+    return pytest.param(page, id=page.stem, marks=[expects_pieces] * (page.stem == "pieces"))
+
+
+@pytest.mark.parametrize("page", [with_examples(x) for x in PAGES if "```python" in x.read_text()])
 def test_the_examples_run_and_print_what_the_page_says(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
@@ -82,3 +86,9 @@ def test_the_reference_has_every_public_name_option_and_command():
     reference = (ROOT / "docs" / "api.md").read_text()
     wanted = [f"ws.{name}" for name in ws.__all__] + [f"wholestep {name}" for name in COMMANDS]
     assert [name for name in [*wanted, *vars(ws.Options())] if f"`{name}" not in reference] == []
+
+
+def test_the_page_of_errors_has_every_class():
+    page = (ROOT / "docs" / "errors.md").read_text()
+    classes = [name for name, x in vars(ws.errors).items() if isinstance(x, type)]
+    assert [name for name in classes if name.endswith("Error") and f"`{name}`" not in page] == []
