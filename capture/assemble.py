@@ -247,10 +247,22 @@ class _Assembly:
             done.update(map(id, pending))
             for tensor in (x for x in pending if isinstance(x, CapturedTensor)):
                 before = self.boundary.attributes.get(id(tensor), {})
-                for name, value in tensor.noted().items():
+                for name, value in (tensor.noted() | self._own_gradient(tensor)).items():
                     if before.get(name, MISSING) is not value:
                         arguments = self.outputs.tree((tensor, name, value))
                         self.effects.append(Invoke(setattr, arguments, f"a tensor's {name} is set"))
+
+    def _own_gradient(self, tensor: Tensor) -> dict[str, Tensor]:
+        """The `.grad` of a tensor that the step has made, as for a saliency map."""
+        is_given = id(tensor) in self.boundary.stand_ins
+        is_observed = internals.has_hooks(tensor) or tensor.retains_grad
+        if is_observed and (is_given or tensor.is_leaf):
+            self.trackers.python.refuse(
+                "the step leaves a hook or retain_grad() on an argument, or on a leaf that "
+                "outlives it. Do that outside the step."
+            )
+        grad = get_grad(tensor) if tensor.is_leaf or tensor.retains_grad else None
+        return {} if is_given or grad is None else {"grad": grad}
 
     def _data_writes(self) -> None:
         """`p.data = new` gives the tensor other memory, and leaves the old to whoever views it."""

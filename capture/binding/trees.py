@@ -60,7 +60,9 @@ def can_be_loose(value: Any) -> bool:
         return False
     if cls is types.FunctionType:
         return "<" in value.__qualname__  # A lambda or a nested function is made again and again.
-    is_native_function = callable(value) and not isinstance(cls.__call__, types.FunctionType)
+    is_native_function = callable(value) and not isinstance(
+        cls.__call__, types.FunctionType | property
+    )
     return not is_native_function or issubclass(cls, _WRAPPERS)
 
 

@@ -33,7 +33,7 @@ from .code_kinds import Kind, followed, invoke, kind_of
 from .containers import COLLECTIONS, plain
 from .events import Unobserved
 from .held import captured_within
-from .internals import EMIT_LOG_RECORD
+from .internals import EMIT_LOG_RECORD, behind_dynamo
 
 EXPOSE: Any = object()
 """In place of a replacement: the function is pure, but may read all that it is given."""
@@ -156,6 +156,9 @@ class Calls:
             return functools.partial(self._effect, "logs a message", function)
         if package in natives.WAITING_MODULES and function.__name__ not in natives.NOT_WAITING:
             return functools.partial(self._between_threads, function)
+        if (original := behind_dynamo(function)) is not None:
+            self._state.root(original, getattr(original, "__name__", type(original).__name__))
+            return functools.partial(self.call, original)
         is_skipped = kind_of(function.__code__, function.__globals__) is Kind.SKIPPED
         return EXPOSE if is_skipped else None
 
@@ -207,6 +210,8 @@ class Calls:
         if not natives.is_pure(module, name):
             what = name if name in vars(builtins) else f"{module.lstrip('_')}.{name}"
             return bind(self._effect, f"calls {what}", function)
+        if natives.is_from_pybind(function) and not natives.ONLY_TELLING.fullmatch(name):
+            return bind(self._bound_by_pybind, function, target)
         if key in natives.CALLING or key in natives.SHALLOW:
             return bind(self._over_items, function, target)
         if is_class and issubclass(function, dict):
@@ -261,6 +266,14 @@ class Calls:
             return invoke(function, *args, **kwargs)
         if name == "sort":
             kwargs = {key: self._callback(x) for key, x in kwargs.items()}
+        return self._exposed(target, *args, **kwargs)
+
+    def _bound_by_pybind(self, function: Any, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A method of one of torch's C++ objects may change it, as those of DDP's reducer do."""
+        outer, name = self._state.known.get(id(args[0])) if args else None, function.__name__
+        method = outer and getattr(getattr(type(outer.value), name, None), "__func__", None)
+        if outer is not None and method is function and not is_a(args[0], scripted.HOLDERS):
+            return self._effect(f"calls {outer.label}.{name}", function, *args, **kwargs)
         return self._exposed(target, *args, **kwargs)
 
     def _operator(self, name: str, function: Any, receiver: Any, *args: Any) -> Any:

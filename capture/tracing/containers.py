@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import functools
 import itertools
 import numbers
 import types
@@ -293,6 +294,8 @@ class Containers:
             self._expose_array(outer)
         elif type(value) is types.SimpleNamespace:
             self.expose_attributes(value)
+        elif type(value) is functools.partial:  # Its parts have been read, so any like it will do.
+            self._expose_items((value.args, value.keywords), set())
         elif not is_a(value, tuple | enum.Enum) and natives.has_hidden_state(type(value)):
             outer.is_pinned = True
             # PyTorch numbers the classes that it makes, and no result depends on those numbers.

@@ -39,3 +39,9 @@ def scripted_attributes(module: Any) -> list[tuple[Any, str]]:
     listing: Any = torch._C._jit_debug_module_iterators  # type: ignore[attr-defined]
     owners = (owner for _, owner in listing(module)["named_modules"])
     return [(owner, name) for owner in owners for name, _ in listing(owner)["named_attributes"]]
+
+
+def behind_dynamo(function: Any) -> Any:
+    """The original, if this is a wrapper from `torch.compile` or `torch.compiler.disable`."""
+    is_dynamos = function.__globals__.get("__name__") == "torch._dynamo.eval_frame"
+    return getattr(function, "_torchdynamo_orig_callable", None) if is_dynamos else None

@@ -71,6 +71,8 @@ _IMPURE_NAMES = {
 WAITING_MODULES = {"threading", "queue", "concurrent", "multiprocessing", "asyncio", "subprocess"}
 """Their objects are shared with other threads, so a write to one is an effect at once."""
 NOT_WAITING = {"is_set", "current_thread", "main_thread", "current_process"}
+ONLY_TELLING = re.compile(r"_?(get|is|has|num)_\w+|rank|size|name|contains|getattr|items|keys")
+"""The names of the methods of torch's C++ objects that leave them as they were."""
 _INERT = (
     *(type, tuple, frozenset, str, bytes, int, float, slice, BaseException, re.Pattern, property),
     *(np.dtype, np.generic, np.ufunc, weakref.ref, functools.partial, staticmethod, classmethod),
@@ -95,6 +97,12 @@ def is_pure(module: str, name: str) -> bool:
     if name in _IMPURE_NAMES:
         return False
     return module.partition(".")[0] in _PURE_MODULES or name in PURE_C_FUNCTIONS.get(module, ())
+
+
+def is_from_pybind(function: Any) -> bool:
+    """Such a method looks like a plain function, which is bound to a record of pybind11's."""
+    record = type(getattr(function, "__self__", None))
+    return record.__module__ == "pybind11_builtins" or record.__name__ == "PyCapsule"
 
 
 def native_base(cls: type) -> type:

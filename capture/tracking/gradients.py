@@ -68,6 +68,8 @@ class Gradients:
         """Real leaves that a backward pass reached. Their hooks are part of the graph."""
         self._differentiated: set[Any] = set()
         """The autograd nodes whose backward pass the step has run for good."""
+        self._retained: set[Any] = set()
+        """Those for which it has run it with `retain_graph=True`."""
         self.requirements: list[Callable[[], None]] = []
         """Each raises if autograd has missed something that gradients depend on."""
         self.hooks: list[Any] = []
@@ -135,8 +137,8 @@ class Gradients:
         self._recorder.require_open()
         self._require_complete_history()
         # After autograd.grad(create_graph=True), the caller may differentiate all of it again.
-        is_final = accumulates or not keeps_graph
-        leaves = self._walk([root for root in roots if isinstance(root, Tensor)], is_final)
+        run = self._differentiated if not keeps_graph else self._retained if accumulates else set()
+        leaves = self._walk([root for root in roots if isinstance(root, Tensor)], run)
         records = filter(None, map(self._record, leaves if accumulates else []))
         waiting = []
         for record in records:
@@ -171,8 +173,8 @@ class Gradients:
             self._memory.write(record.carried, ops.constant(0, home.dtype))
         set_grad(record.tensor, record.carried)
 
-    def _walk(self, roots: Sequence[Tensor], is_final: bool) -> list[Tensor]:
-        """The leaves under `roots`. Refuses to run into an autograd graph from outside."""
+    def _walk(self, roots: Sequence[Tensor], run: set[Any]) -> list[Tensor]:
+        """The leaves under `roots`. Adds the other nodes to `run`, and refuses any from outside."""
         outside = {
             external.real.grad_fn
             for external in self._memory.externals.all
@@ -184,8 +186,8 @@ class Gradients:
                 raise no_backward_error("backward() reaches a tensor computed before the step.")
             if (leaf := internals.accumulated_leaf(node)) is not None:
                 leaves.append(leaf)
-            elif is_final:
-                self._differentiated.add(node)
+            else:
+                run.add(node)
         leaves = [leaf for leaf in leaves if not internals.is_transformed(leaf)]
         for leaf in leaves:
             if not isinstance(leaf, CapturedTensor):
@@ -203,7 +205,13 @@ class Gradients:
         with self._mode:  # Reading `grad_fn` repeats the view ops if the base was written.
             root = tensor.grad_fn
         done = self._differentiated
+        # Once a weight has been updated, eager cannot run a retained graph again either.
+        if self._retained and (self._tracer.state.is_for_graph or self._has_updated_a_leaf()):
+            done = done | self._retained
         return tensor.requires_grad and (not done or done.isdisjoint(autograd_nodes([root])))
+
+    def _has_updated_a_leaf(self) -> bool:
+        return any(self._memory.external(leaf).written for leaf in self.leaves.values())
 
     def restore(self) -> None:
         for tensor, flag in self.flags_before.values():

@@ -1,10 +1,13 @@
 import lightning
+import pytest
 import stable_baselines3
 import torch
 import torch.nn.functional as F
 import torchmetrics
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+
+import wholestep as ws
 
 
 class Classifier(lightning.LightningModule):
@@ -41,6 +44,19 @@ def test_lightning(compare):
         return trainer.callback_metrics, module.state_dict()
 
     compare(job)
+
+
+def test_a_lightning_step_that_logs_settles_as_one_graph():
+    module, captures = Classifier(), []
+    step = module.training_step = ws.compile(module.training_step)
+    module.on_train_epoch_end = lambda: captures.append(ws.explain(step).captures)
+    data = TensorDataset(torch.randn(192, 32), torch.randint(3, (192,)))
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=4, logger=False, enable_checkpointing=False
+    )
+    with pytest.warns(ws.errors.WholestepWarning, match="for its next call"):  # It makes meters.
+        trainer.fit(module, DataLoader(data, batch_size=32))
+    assert captures[1] == captures[-1] and not ws.explain(step).splits
 
 
 def test_ppo(compare):

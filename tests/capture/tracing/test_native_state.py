@@ -8,6 +8,7 @@ import io
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import wholestep as ws
@@ -201,3 +202,62 @@ def test_verify_has_each_steps_effects_once():
     out = io.StringIO()
     assert ws.verify(lambda x: print(x.sum(), file=out), torch.ones(2), device="ndarray")
     assert out.getvalue() == "tensor(2.)\n" * 3
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("wrapped", ["model", "step"])
+def test_ddp_reduces_in_every_step(told_twice, one_rank, wrapped):
+    def story(wrap):
+        model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+
+        def halve(_, bucket):
+            (future := torch.futures.Future()).set_result(bucket.buffer() / 2)
+            return future
+
+        model.register_comm_hook(None, halve)
+        for _ in range(3):  # Past the rebuilding of its buckets.
+            model(torch.ones(2)).sum().backward()
+        forward = wrap(model) if wrapped == "model" else model
+
+        def step(x):
+            model.zero_grad()
+            forward(x).sum().backward()
+
+        step = wrap(step) if wrapped == "step" else step
+        for _ in range(5):
+            yield step(torch.randn(2)), model.module.weight.grad
+
+    report = told_twice(story, split="which has an effect")
+    assert report.pieces == 1 and report.compiled_share > 0.5
+
+
+def test_a_rank_is_only_read_and_a_store_is_written(told_twice, one_rank):
+    def ranked(wrap):
+        yield wrap(lambda x: x * dist.get_world_size() + dist.get_rank())(torch.ones(2))
+
+    def counting(wrap):
+        store = dist.HashStore()
+        step = wrap(lambda x: x * store.add("calls", 1))
+        return (step(torch.ones(2)) for _ in range(3))
+
+    told_twice(ranked)
+    told_twice(counting, split="calls store.add")
+
+
+def test_a_module_under_torch_compile_is_part_of_the_graph(told_twice):
+    def story(wrap):
+        layers = nn.Sequential(nn.Linear(2, 2), nn.LeakyReLU(0.1))
+        model = torch.compile(layers, backend="eager")
+        step = wrap(lambda x: model(x).detach())
+        for slope in (0.1, 0.1, 0.5):
+            layers[1].negative_slope = slope
+            yield step(torch.randn(8, 2))
+
+    told_twice(story, captures=2)
