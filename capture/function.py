@@ -23,7 +23,7 @@ from .assemble import Boundary, assemble
 from .autodiff.recording import BackwardRecording
 from .binding.captured import CapturedGraph
 from .binding.slots import contents
-from .binding.trees import LooselyFlattened, is_number, plain_attributes, split
+from .binding.trees import LooselyFlattened, is_number, plain_attributes, split, split_object
 from .context import suspended
 from .frames import user_source
 from .session import Adaptation, Session
@@ -220,8 +220,7 @@ class _Recording:
 
 
 def _entries(container: Any) -> tuple[Any, list[Any]]:
-    branch = split(container)
-    assert branch is not None
+    branch = split(container) or split_object(container)  # A batch may have lost its last tensor.
     return branch.kind, list(branch.children)
 
 

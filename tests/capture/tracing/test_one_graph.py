@@ -489,3 +489,20 @@ def test_a_graph_says_that_it_keeps_a_number_from_an_iterator():
     numbers = iter(range(7, 9))
     graph = ws.trace(lambda x: x + next(numbers), torch.zeros(2))
     assert "keeps next(numbers) = 7" in str(graph.program)
+
+
+def test_an_argument_whose_last_tensor_the_step_takes_away(told_twice):
+    class Carry:
+        value = None
+
+    def story(wrap):
+        @wrap
+        def step(x, carry):
+            y = x if carry.value is None else x + carry.value
+            carry.value = x + 1 if carry.value is None else None
+            return y
+
+        carry = Carry()
+        return ((step(torch.randn(2), carry), carry.value) for _ in range(6))
+
+    told_twice(story, captures=3)
