@@ -89,7 +89,8 @@ def _device_for(captured: CapturedGraph, settings: Settings) -> Device:
         device = ShardedDevice(device, settings.shard)
     reachable = device.backend.tensor_devices
     for place in places:
-        if place.type not in reachable:
+        is_moved_by_step = place.type == "cpu" and bool(gpus)
+        if place.type not in reachable and not is_moved_by_step:
             raise DeviceError(
                 f"the '{device}' device cannot reach tensors on {place}. Move the model and its "
                 f"inputs with .to('{reachable[-1]}'), or choose another device.",

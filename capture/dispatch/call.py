@@ -22,6 +22,13 @@ from ..shapes.meta import Argument, Meta
 from ..tensors.memory import TensorMemory
 
 _META, _HOST = torch.device("meta"), torch.device("cpu")
+_ON_ONE_DEVICE = {
+    getattr(torch.ops.aten, name)
+    for name in (
+        *("mm", "bmm", "addmm", "baddbmm", "convolution", "embedding", "cat", "gather"),
+        *("index_select", "scatter", "scatter_add", "nll_loss_forward", "native_layer_norm"),
+    )
+}
 
 
 class Call:
@@ -74,9 +81,20 @@ class Call:
             raise
 
     def device(self) -> torch.device:
-        if self.kwargs.get("device") is not None:
-            return self.kwargs["device"]
+        if (device := self.kwargs.get("device")) is not None:
+            is_current = device.type == "cuda" and device.index is None
+            return torch.device("cuda", torch.cuda.current_device()) if is_current else device
         return next((x.device for x in self.tensors() if not x.is_cpu), _HOST)
+
+    def require_one_device(self) -> None:
+        """Raises as eager does. A graph has no devices, so it would compute with them all."""
+        if torch.Tag.pointwise in self.op.tags or self.op.overloadpacket in _ON_ONE_DEVICE:
+            devices = {x.device for x in self.tensors() if x.ndim or not x.is_cpu}
+            if len(devices) > 1:
+                raise RuntimeError(
+                    "Expected all tensors to be on the same device, but found at least two "
+                    f"devices, {' and '.join(sorted(map(str, devices)))}"
+                )
 
     def for_rule(self, value: Any) -> Any:
         if isinstance(value, Tensor):

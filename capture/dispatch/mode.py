@@ -48,7 +48,10 @@ class RecordingMode(internals.DispatchMode):
             return op(*args, **kwargs or {})
         with Unobserved():
             self._recorder.begin_op()
-            return self._record(Call(self._memory, op, args, kwargs or {}))
+            call = Call(self._memory, op, args, kwargs or {})
+            if torch.cuda.is_initialized():
+                call.require_one_device()
+            return self._record(call)
 
     def _record(self, call: Call) -> Any:
         """Tries each way to give the op a meaning, in the order that `rules/table.py` gives."""

@@ -35,3 +35,7 @@ def batch_norm(original: Callable[..., Tensor], module: Any, input: Tensor) -> T
     module.running_mean.data.lerp_(mean, share)
     module.running_var.data.lerp_(variance, share)
     return output
+
+
+def keep_weights_apart(*_: Any) -> None:
+    """Where the weights lie changes no result."""

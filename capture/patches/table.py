@@ -111,6 +111,8 @@ PATCHES: dict[Attribute | Kernel, str] = {
         "A lazy module would be left with parameters that have no data.",
     Callee(internals.BatchNorm, "forward", objects.batch_norm):
         "With momentum=None, the original calls float() on the count of batches.",
+    Callee(nn.RNNBase, "flatten_parameters", objects.keep_weights_apart):
+        "On a GPU, the original moves the weights into one buffer for cuDNN.",
 
     # Optimizers.
     Callee(Optimizer, "__init__", optimizers.create):

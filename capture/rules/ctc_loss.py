@@ -14,7 +14,7 @@ from ...ir import ops
 from ...ir.types import FLOAT32, FLOAT64, INT64
 from ...ir.value import Value
 from .operands import checked_index, require_at_run_time
-from .table import aten, self_typed
+from .table import aten, equivalent, self_typed
 
 Lengths = Value | list[int]
 
@@ -117,3 +117,12 @@ def ctc_loss_backward(grad: Value, scores: Value, *arguments: Any) -> Value:
         impossible, 0 if zero_infinity else math.nan, result * ops.along(grad, 1, 3)
     )
     return ops.select(ops.positions(scores.shape, 0) < lattice.input_lengths, result, 0)
+
+
+_VENDOR_CHOICES = [f"_use_{library}_ctc_loss" for library in ("cudnn", "miopen")]
+
+
+@equivalent(*(getattr(aten, name) for name in _VENDOR_CHOICES if hasattr(aten, name)))
+def uses_vendors_kernel(*_: Any) -> bool:
+    """The answer depends on the lengths' contents, and either kernel gives the same loss."""
+    return False

@@ -7,10 +7,12 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from ...ir import ops
 from ...ir.types import INT64, TensorType
 from ...ir.value import Value
-from .table import aten, rule
+from .table import aten, equivalent, rule
 
 LINEAR, NEAREST, CUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)
@@ -131,3 +133,17 @@ def grid_sample_backward(
             pull = ops.reduce_sum(grad * _read(x, corner), [-1], keep=True)
             grid_grad = grid_grad + pull * ops.concat(slopes, -1)
     return x_grad, grid_grad
+
+
+@equivalent(aten.cudnn_grid_sampler)
+def cudnn_grid_sampler(x: Tensor, grid: Tensor) -> Tensor:
+    return aten.grid_sampler_2d(x, grid, *_CUDNN_SETTINGS)
+
+
+@equivalent(aten.cudnn_grid_sampler_backward)
+def cudnn_grid_sampler_backward(x: Tensor, grid: Tensor, grad: Tensor) -> Any:
+    return aten.grid_sampler_2d_backward(grad, x, grid, *_CUDNN_SETTINGS, [True, True])
+
+
+_CUDNN_SETTINGS = 0, 0, True
+"""Bilinear, zeros outside the image, and aligned corners: all that cuDNN's kernel does."""

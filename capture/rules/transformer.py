@@ -52,8 +52,9 @@ def multi_head_attention(
         )
     )
     weights = None
-    if mask is None and not need_weights:
-        mixed = F.scaled_dot_product_attention(query, key, value)
+    if mask is None and not need_weights and query.numel():
+        # Below autograd, `scaled_dot_product_attention` would pick one of a GPU's own kernels.
+        mixed = aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]
     else:
         scores = (query * (width // heads) ** -0.5) @ key.mT
         weights = (

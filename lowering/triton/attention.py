@@ -14,7 +14,7 @@ from ...ir.types import FLOAT32, DType, ceil_div, strides_of, widened
 from ...ir.value import Value
 from ..fusion.kernels import ATTENTION_AXES, Library, Place, PlacedView, Step, Work
 from .batches import used_parameters
-from .code import INT32_LIMIT, Code, Writer, all_of, linear, load, next_power_of_two, store
+from .code import INT32_LIMIT, Code, Writer, all_of, dot, linear, load, next_power_of_two, store
 from .expressions import Expressions, filled
 from .program import KernelCall, Settings, kernel_call
 from .scalars import literal, type_name
@@ -103,7 +103,7 @@ class _Kernel:
             axis: max(16, min(limits[axis], next_power_of_two(size)))
             for axis, size in self.sizes.items()
         }
-        self.precision = "tf32" if settings.tf32 and self.dtype == FLOAT32 else "ieee"
+        self._tf32 = settings.tf32 and self.dtype == FLOAT32
         out = Expressions(self.write, {}, wide=False)
         names = dict(zip(ATTENTION_AXES, ("batch", "rows", "columns"), strict=True))
         self.ends = {names[x.axis.name]: out.extent(x) for x in kernel.extents}
@@ -179,7 +179,7 @@ class _Kernel:
         return value if dtype == FLOAT32 else f"({value}).to({type_name(dtype)})"
 
     def dot(self, *operands: str) -> str:
-        return f'tl.dot({", ".join(operands)}, input_precision="{self.precision}")'
+        return dot(*operands, tf32=self._tf32)
 
     def zeros(self, *axes: str) -> str:
         return f"tl.full({[self.tile[axis] for axis in axes]}, 0.0, tl.float32)"

@@ -18,10 +18,13 @@ import triton.language as tl
 from triton.language.extra import libdevice
 """
 _HELPERS = {
-    "nan_max": "tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
-    "nan_min": "tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
-    "plus": "a + b",
-    "times": "a * b",
+    "nan_max(a, b)": "tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "nan_min(a, b)": "tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "plus(a, b)": "a + b",
+    "times(a, b)": "a * b",
+    # Adding half of the last kept bit could turn a NaN into a zero.
+    "nearest_tf32(a)": "tl.where(a == a, ((a.to(tl.int32, bitcast=True) + 4096) & -8192)"
+    ".to(tl.float32, bitcast=True), a)",
 }
 _MAX_LINES_NAMED = 12
 INT32_LIMIT = 2**31 - 2**20
@@ -61,9 +64,9 @@ class Code:
 def definitions(codes: Sequence[Code]) -> str:
     """The source of the kernels, preceded by the helpers that they call."""
     helpers = [
-        f"@triton.jit\ndef {name}(a, b):\n    return {result}\n"
-        for name, result in _HELPERS.items()
-        if any(re.search(rf"\b{name}\b", code.body) for code in codes)
+        f"@triton.jit\ndef {head}:\n    return {result}\n"
+        for head, result in _HELPERS.items()
+        if any(re.search(rf"\b{head.partition('(')[0]}\b", code.body) for code in codes)
     ]
     return "\n\n".join([*helpers, *(code.text() for code in codes)])
 
@@ -98,6 +101,13 @@ def linear(terms: Mapping[str, int]) -> str:
         name if factor == 1 else f"{name} * {factor}" for name, factor in terms.items() if factor
     ]
     return " + ".join(parts) or "0"
+
+
+def dot(left: str, right: str, *total: str, tf32: bool) -> str:
+    """Tensor cores cut off the bits that TF32 lacks, which would shrink every product."""
+    factors = (f"nearest_tf32({x})" if tf32 else x for x in (left, right))
+    precision = "tf32" if tf32 else "ieee"
+    return f'tl.dot({", ".join([*factors, *total])}, input_precision="{precision}")'
 
 
 def load(address: str, mask: str | None) -> str:

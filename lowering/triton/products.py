@@ -10,7 +10,7 @@ from ..fusion.expr import Access, Expr, expressions, indices_of, make
 from ..fusion.index import Axis, Index, of, unflatten, weighted_sum
 from ..fusion.kernels import Loops, Parameter, Place, PlacedView, Product, Step, Strided, Work
 from .batches import Batcher, kernel_name, updates_in_place, used_parameters
-from .code import Code, Writer, all_of, load, next_power_of_two
+from .code import Code, Writer, all_of, dot, load, next_power_of_two
 from .expressions import Expressions, filled, needs_64_bits
 from .program import Call, Choice, LibraryCall, Settings, kernel_call
 
@@ -137,8 +137,7 @@ def _body(kernel: Product, tiling: Tiling, tf32: bool, in_place: bool) -> str:
         ):
             address = f"p{factor.buffer} + ({out.index(offset, axes)})"
             write(f"{name} = {load(address, all_of(masks[axis] for axis in axes))}")
-        precision = "tf32" if tf32 and _dtype(kernel) == FLOAT32 else "ieee"
-        write(f'total = tl.dot(left, right, total, input_precision="{precision}")')
+        write("total = " + dot("left", "right", "total", tf32=tf32 and _dtype(kernel) == FLOAT32))
     out.names[make("product", FLOAT32)] = "total"
     out.masks = {batch: None, rows: masks[rows], columns: masks[columns]}
     out.store(kernel.stores, (rows, columns), in_place)

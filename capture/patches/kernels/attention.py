@@ -51,6 +51,13 @@ def _autocast(x: Any) -> Any:
     return x
 
 
+def _may_fuse(query: Tensor) -> bool:
+    """Ours stands for whichever fused kernel `sdpa_kernel` allows. A CPU has only the first."""
+    cuda = torch.backends.cuda
+    others = query.is_cuda and (cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled())
+    return cuda.flash_sdp_enabled() or others
+
+
 def _fits(operands: list[Any], rate: float, causal: bool, options: dict[str, Any]) -> bool:
     """Anything else, a mistake included, is for PyTorch's own definition."""
     query, key, value, mask = operands
@@ -58,7 +65,7 @@ def _fits(operands: list[Any], rate: float, causal: bool, options: dict[str, Any
     if (
         not all(x.device == query.device for x in tensors)
         or not 0 <= rate <= 1
-        or not torch.backends.cuda.flash_sdp_enabled()
+        or not _may_fuse(query)
         or internals.any_transform_active()
         or any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
         or not (query.ndim == key.ndim == value.ndim == 4 and key.shape == value.shape)

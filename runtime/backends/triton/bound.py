@@ -131,8 +131,8 @@ class Bound(BoundExecutable):
         self._host_writes = [(pack.arrays[x], on_host[x]) for x in on_host if x[1] in written]
 
     def _require_reachable(self, tensor: Tensor) -> None:
-        """Refuses a tensor on another device. A 0-d host tensor goes with any, as in eager."""
-        if not self._machine.reaches(tensor) and (tensor.ndim or not tensor.is_cpu):
+        """Refuses a tensor on another GPU. One on the host is copied by each call."""
+        if not (self._machine.reaches(tensor) or tensor.is_cpu):
             device = self._machine.device
             raise DeviceError(
                 f"the '{device}' device cannot reach tensors on {tensor.device}. Move the model "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import subprocess
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -39,9 +40,17 @@ class Gpu(Machine):
 
     def load(self, codes: Iterable[Code], stored: Any = None) -> dict[str, Any]:
         kernels = binaries.build(codes, self.target, stored)
-        with torch.cuda.device(self.device):
-            for kernel in kernels.values():
-                kernel[1, 1, 1]  # Indexing loads the binary, which must not fail in mid-step.
+        try:
+            with torch.cuda.device(self.device):
+                for kernel in kernels.values():
+                    kernel[1, 1, 1]  # Indexing loads the binary, which must not fail in mid-step.
+        except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+            if isinstance(error, RuntimeError) and "compiler" not in str(error):
+                raise
+            raise DeviceError(
+                f"Triton cannot build its launcher, which stored kernels need too: {error} "
+                "Install gcc or clang and Python's headers, or name a C compiler in CC."
+            ) from error
         return kernels
 
     @contextlib.contextmanager

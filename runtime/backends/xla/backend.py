@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from typing import Any
 
 import jax
@@ -47,6 +48,8 @@ class XlaBackend(Backend):
 
 
 def create(name: str) -> Backend:
+    if name != "xla:cpu":  # JAX would take three quarters of a GPU's memory away from torch.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     platform = jax.default_backend() if name == "xla" else name.removeprefix("xla:")
     if platform == "cpu":
         return XlaBackend(name)

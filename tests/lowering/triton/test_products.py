@@ -48,6 +48,21 @@ def test_tf32_is_used_only_while_torch_allows_it():
         torch.set_float32_matmul_precision("highest")
 
 
+def test_tf32_factors_are_rounded_to_the_nearest():
+    step = 2.0**-10
+    x = torch.tensor([1 + 0.75 * step, 1 + 0.25 * step, -1 - 0.75 * step, torch.inf]).repeat(4)
+    nan = torch.tensor([2**31 - 1], dtype=torch.int32).view(torch.float32)  # As a GPU makes it.
+    left, right = torch.cat([x[:15], nan])[:, None].expand(16, 16), torch.full((16, 16), 1 / 16)
+    expected = torch.tensor([1 + step, 1, -1 - step, torch.inf]).repeat(4)
+    expected[15] = torch.nan
+    try:
+        torch.set_float32_matmul_precision("high")
+        found = ws.compile(torch.mm, DEVICE)(left.contiguous(), right)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    torch.testing.assert_close(found[:, 0], expected, rtol=0, atol=0, equal_nan=True)
+
+
 def attention_inputs(length=40, keys=40, key_heads=4, width=12):
     return torch.randn(1, 4, length, width), *torch.randn(2, 1, key_heads, keys, width)
 

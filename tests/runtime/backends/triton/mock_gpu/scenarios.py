@@ -2,12 +2,18 @@
 
 import functools
 import gc
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
+from conformance.opinfo_entries import entries, shuffled_samples
 from mock_gpu.device import MockGpu
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import gpu_check
@@ -15,6 +21,7 @@ import wholestep as ws
 from agreement import Reference, results
 from gpu_workloads import build
 from support import assert_close, batch, small_model, trainer
+from wholestep.ir import ops
 from wholestep.runtime.backends.triton.gpu import Gpu
 
 pytestmark = pytest.mark.filterwarnings("error::wholestep.errors.WholestepWarning")
@@ -137,6 +144,143 @@ def test_a_layer_that_has_its_own_gpu_kernel(gpu, name):
 @pytest.mark.parametrize("form", ["fused", "capturable"])
 def test_an_optimizer_that_keeps_its_counters_on_the_gpu(gpu, form):
     assert_trains_as_on_the_cpu(small_model, torch.optim.AdamW, {form: True})
+
+
+def attended(layer, x):
+    return layer(x, x, x, need_weights=False)[0]
+
+
+def aligned_loss(layer, x):
+    scores = layer(x).log_softmax(2).transpose(0, 1)
+    labels = torch.ones(8, 2, dtype=torch.int32, device=x.device).cumsum(1)
+    return F.ctc_loss(scores, labels, [5] * 8, [2] * 8, reduction="none")[:, None] * x[:, 0]
+
+
+def warped(layer, x):
+    return F.grid_sample(x[:, None], layer(x).view(8, 5, 4, 2).tanh(), align_corners=True)
+
+
+REACHING_CUDNN = {
+    "ctc": lambda: Through(nn.Linear(8, 4), aligned_loss),
+    "grid": lambda: Through(nn.Linear(8, 8), warped),
+    "flattened": lambda: Through(
+        nn.LSTM(8, 4, batch_first=True), lambda layer, x: (layer.flatten_parameters(), layer(x))[1]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REACHING_CUDNN)
+def test_an_op_for_which_pytorch_would_pick_cudnn(gpu, name):
+    optimizer = functools.partial(torch.optim.SGD, lr=0.01)
+    assert_trains_as_on_the_cpu(REACHING_CUDNN[name], optimizer, {})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_encoder", [False, True])
+def test_the_fast_path_of_torchs_attention_layers(gpu, dtype, is_encoder):
+    encoder = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).eval().to(dtype)
+    x = torch.randn(2, 5, 16, dtype=dtype)
+
+    @torch.no_grad()
+    def infer(x):
+        return encoder(x) if is_encoder else attended(encoder.self_attn, x)
+
+    expected, compiled = infer(x), ws.compile(infer)
+    encoder.cuda()
+    tolerance = 1e-5 if dtype is torch.float32 else 0.05
+    assert_close(compiled(x.cuda()).cpu(), expected, atol=tolerance, rtol=tolerance)
+    assert ws.explain(compiled).fallbacks == [] and "def attention_" in ws.explain(compiled).code
+
+
+@pytest.mark.parametrize("backend", ["CUDNN_ATTENTION", "EFFICIENT_ATTENTION"])
+def test_attention_stores_no_scores_under_any_fused_back_end(gpu, backend):
+    def attend(x):
+        with sdpa_kernel(getattr(SDPBackend, backend)):
+            return F.scaled_dot_product_attention(x, x, x)
+
+    compiled, x = ws.compile(attend), torch.randn(1, 2, 20, 8)
+    assert_close(compiled(x.cuda()).cpu(), F.scaled_dot_product_attention(x, x, x))
+    assert "def attention_" in ws.explain(compiled).code
+
+
+def test_the_step_moves_host_tensors_by_itself(gpu):
+    mask, weight, seen = torch.rand(16, 16) > 0.5, torch.randn(16, 16) / 8, torch.zeros(16)
+    expected_seen = seen.clone()
+
+    def step(x, rows, weight, seen):
+        y = chain(x.to(weight.device) @ weight) * mask.to(weight.device)
+        seen += y.sum(0).cpu()
+        return y[rows]
+
+    on_gpu = weight.cuda()
+    compiled = ws.compile(lambda x, rows: step(x, rows, on_gpu, seen))
+    for _ in range(3):
+        x, rows = torch.randn(16, 16) / 4, torch.randint(16, (3,))
+        mask.logical_not_()
+        assert_close(compiled(x, rows).cpu(), step(x, rows, weight, expected_seen))
+    assert_close(seen, expected_seen)
+    assert (ws.explain(compiled).device, ws.explain(compiled).captures) == ("cuda", 1)
+    with pytest.raises(RuntimeError, match="same device"):
+        ws.trace(lambda x: x * mask, on_gpu)
+
+
+def test_a_missing_c_compiler_is_named(compiling, tmp_path):
+    ws.save(ws.trace(chain, torch.ones(8, 8)), tmp_path / "chain.wstep", targets=["cuda:sm_90"])
+    script = "from scenarios import *; MockGpu(); ws.load(sys.argv[1], 'cuda')"
+    bare = {"CC": "/no/compiler", "TRITON_CACHE_DIR": str(tmp_path)}
+    bare["PYTHONPATH"] = os.pathsep.join([os.path.dirname(__file__), *sys.path])
+    command = [sys.executable, "-c", script, tmp_path / "chain.wstep"]
+    done = subprocess.run(command, env=os.environ | bare, capture_output=True, text=True)
+    assert "name a C compiler in CC" in done.stderr.splitlines()[-1], done.stderr
+
+
+def _outcome(entry, sample, place, is_autocast):
+    """The ops that have no lowering, or the error of the capture."""
+
+    def moved(x):
+        return x.detach().to(place).requires_grad_(x.requires_grad)
+
+    def run(*args, **kwargs):
+        with torch.autocast(place, torch.bfloat16, is_autocast):
+            results = tree_leaves(entry.op(*args, **kwargs))
+        results = [x for x in results if isinstance(x, torch.Tensor) and x.requires_grad]
+        wanting = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor) and x.requires_grad]
+        total = sum(x.real.sum() for x in results)
+        return results and wanting and torch.autograd.grad(total, wanting, allow_unused=True)
+
+    args, kwargs = tree_map_only(torch.Tensor, moved, ((sample.input, *sample.args), sample.kwargs))
+    kwargs = {**kwargs, "device": place} if "device" in kwargs else kwargs
+    try:
+        graph = ws.trace(run, *args, kwargs=kwargs).ir
+    except Exception as error:
+        return [f"{type(error).__name__}: {error}"[:200]]
+    return [str(node.attrs["target"]) for node in ops.foreign_nodes(graph.nodes)]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_opinfo_is_captured_on_gpu_tensors_wherever_it_is_on_the_host(gpu):
+    worse = {}
+    for name, entry in entries().items():
+        if torch.float32 not in entry.supported_dtypes("cpu") & entry.supported_dtypes("cuda"):
+            continue
+        samples = shuffled_samples(entry, torch.float32, entry.supports_autograd, seed=0)[:2]
+        for sample, is_autocast in zip(samples, (False, True), strict=False):
+            found = _outcome(entry, sample, "cuda", is_autocast)
+            if found and not _outcome(entry, sample, "cpu", is_autocast):
+                worse[name, is_autocast] = found
+    gpu.faults.clear()  # Some entries make their samples with eager kernels, which the mock lacks.
+    # Eager refuses the first three under a GPU's autocast, and moving the last loses its base.
+    excused = {"nn.functional.binary_cross_entropy", "svd_lowrank", "pca_lowrank"}
+    assert {name for name, _ in worse} <= {*excused, "as_strided.partial_views"}, worse
+
+
+def test_a_tensor_made_on_cuda_is_on_the_current_gpu(gpu):
+    def step(x):
+        window = torch.signal.windows.hann(4, device="cuda")
+        return x * window, window.device == x.device
+
+    found, is_same = ws.compile(step)(torch.ones(4).cuda())
+    assert_close((found.cpu(), is_same), (torch.signal.windows.hann(4), True))
 
 
 def test_products_are_tuned_and_launches_are_timed(gpu, monkeypatch):
