@@ -161,12 +161,15 @@ class Whole(Compilation):
             except (MismatchError, *_FAILED_CHECKS):
                 raise
             except WholestepError as refusal:
+                if history.stop_looking_up():
+                    continue
                 history.pinned = pinned
                 if self.settings.is_whole:
                     raise
                 raise self._refused(refusal, cause, call, failure.reads) from None
             except Exception as error:
-                if history.pin_numbers():  # It may be one that only a symbolic number causes.
+                # It may be one that only a symbolic number causes.
+                if history.stop_looking_up() or history.pin_numbers():
                     continue
                 history.pinned = pinned
                 if self.settings.is_whole:

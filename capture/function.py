@@ -80,6 +80,7 @@ def _flattened(args: Any, kwargs: dict[str, Any], history: History | None) -> Lo
     if history is None:
         return LooselyFlattened(args, kwargs, ())
     history.symbolic.clear()
+    history.has_looked_up = False
     loose = history.loose_arguments
     call = LooselyFlattened(args, kwargs, loose)
     compared = {*map(id, call.objects), *map(id, call.found)}

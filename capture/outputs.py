@@ -23,6 +23,7 @@ from ..ir.program.trees import Constant, Container, Copy, NumberAt, TensorAt, Tr
 from ..ir.value import Value
 from .binding.trees import split, split_object
 from .frames import user_source
+from .patches.kernels.indexed_views import IndexedView
 from .scalars.numbers import number_of, own_number
 from .tensors.captured import CapturedTensor
 from .tensors.cells import Cell
@@ -140,6 +141,8 @@ class Outputs:
         if id(tensor) in self._stand_ins:
             return TensorRecipe(self._stand_ins[id(tensor)], autograd="base's")
         cell, view, dtype, _ = memory.place(tensor)
+        if isinstance(cell, IndexedView) and memory.recorder.host_values.left_to_graph:
+            raise CaptureError("a view at a counter's position would leave the step as a copy.")
         autograd: Literal["none", "leaf", "refuses", "base's"] = "none"
         if self._trackers.gradients.awaits_backward(tensor):
             autograd = "leaf" if tensor.is_leaf else "refuses"

@@ -40,6 +40,8 @@ class HostValues:
         self._varying: set[Value] = set()
         self.from_python_state: dict[Value, str] = {}
         """Each peeked value that depends on a number that is no optimizer's, with its name."""
+        self.left_to_graph: set[Value] = set()
+        """Positions that the host knows, but that change too often to be guarded."""
         self.has_decided_by_state = False
         """Whether any of the conditions is on one of those."""
         self._sized: dict[Value, set[Formula]] = {}

@@ -10,6 +10,8 @@ from ...ir.program.guards import is_plain, is_same
 from ...ir.program.origins import MISSING, Field
 from ..binding.trees import is_number
 
+_FIXED_INDICES = 2
+
 
 @dataclass
 class History:
@@ -25,6 +27,11 @@ class History:
     """Those that the latest capture has made symbolic."""
     loose_arguments: set[int] = field(default_factory=set)
     """The parts of the arguments that vary, numbered as `LooselyFlattened` does."""
+    _indexed: dict[Hashable, set[Hashable]] = field(default_factory=dict)
+    """For each subscript in the step's code, the values that counters have had there."""
+    has_looked_up: bool = False
+    """Whether the latest capture has left such an index to the graph."""
+    _may_look_up: bool = True
     _last: dict[int, Any] = field(default_factory=dict)
 
     def varies(self, path: int, value: Any) -> bool:
@@ -40,6 +47,21 @@ class History:
             if type(old) is type(new) is tuple:
                 self._last.update({child(path, i): item for i, item in enumerate(old)})
         return path in self.varying and path not in self.pinned
+
+    def looks_up(self, subscript: Hashable, values: Hashable) -> bool:
+        """A few values get a capture each, in which the index costs nothing."""
+        seen = self._indexed.setdefault(subscript, set())
+        if len(seen) <= _FIXED_INDICES:
+            seen.add(values)
+        is_left = self._may_look_up and len(seen) > _FIXED_INDICES
+        self.has_looked_up |= is_left
+        return is_left
+
+    def stop_looking_up(self) -> bool:
+        """Fixes each index in later captures. False if the latest has done so too."""
+        had, self.has_looked_up = self.has_looked_up, False
+        self._may_look_up &= not had
+        return had
 
     def pin_numbers(self) -> bool:
         """Makes the latest capture's symbolic numbers plain in the next. False if it had none."""

@@ -21,7 +21,7 @@ from ..context import StandIn, suspended
 from ..frames import Owner, owner_of
 from ..recording.recorder import Recorder
 from ..scalars.numbers import SYMBOLIC
-from . import events, lookalikes
+from . import events, lookalikes, lookups
 from .attributes import Attributes, is_usual
 from .builtin_models import BuiltinModels
 from .calls import EXPOSE, Calls
@@ -319,10 +319,30 @@ class Tracer:
         else:
             self._expose(operands, depths)
 
-    def _get_item(self, _: FrameType, __: Instruction, operands: Operands) -> None:
+    def _index_by_counter(self, frame: FrameType, operands: Operands, is_read: bool) -> None:
+        table, index, history = operands[2], operands[1], self.state.history
+        parts = index if type(index) is tuple else (index,)
+        counters = [*map(lookups.counter_in, parts)]
+        if history is None or not any(counters) or self.state.reader_is_framework:
+            return
+        peek = self._recorder.host_values.peek
+        values = tuple(int(peek(x.value)) for x in counters if x)  # type: ignore[arg-type]
+        if not history.looks_up((frame.f_code, frame.f_lasti), values):
+            return
+        if is_a(table, Tensor):
+            pairs = zip(parts, counters, strict=True)
+            operands[1] = tuple(x if n is None else lookups.as_position(n) for x, n in pairs)
+        elif is_read and (counter := lookups.counter_in(index)) is not None:
+            entry = lookups.table_entry(self.containers, table, counter)
+            if entry is not None:
+                operands[2], operands[1] = [entry], 0
+
+    def _get_item(self, frame: FrameType, _: Instruction, operands: Operands) -> None:
+        self._index_by_counter(frame, operands, is_read=True)
         self._on_method(operands, "__getitem__", (2, 1))
 
-    def _set_item(self, _: FrameType, __: Instruction, operands: Operands) -> None:
+    def _set_item(self, frame: FrameType, _: Instruction, operands: Operands) -> None:
+        self._index_by_counter(frame, operands, is_read=False)
         self._on_method(operands, "__setitem__", (2, 1, 3))
 
     def _delete_item(self, _: FrameType, __: Instruction, operands: Operands) -> None:

@@ -144,9 +144,10 @@ def _unknown_position(position: Any) -> Tensor | None:
         return None if is_known else torch.full((), position, dtype=torch.int64)
     if not isinstance(position, Tensor) or position.ndim or position.dtype not in _INDEX_TYPES:
         return None
-    known = current().host_values
-    is_unknown = are_plain(position) and known.peek(current_memory().read(position)) is None
-    return position if is_unknown else None
+    if not are_plain(position):
+        return None
+    known, value = current().host_values, current_memory().read(position)
+    return position if value in known.left_to_graph or known.peek(value) is None else None
 
 
 def _is_indexable(x: Tensor) -> bool:

@@ -193,8 +193,7 @@ def test_data_that_only_a_graph_cannot_take(told_twice, make, beyond, within, ca
 
 def test_the_cause_names_a_counter_that_is_needed_as_an_index():
     def story(wrap):
-        rates = [1 / (1 + i) for i in range(12)]
-        step = wrap(lambda x, epoch: x * rates[epoch])
+        step = wrap(lambda x, epoch: x / sum(1 for _ in range(epoch + 1)))
         return (step(torch.ones(2), epoch) for epoch in range(12))
 
     with pytest.warns(ws.errors.WholestepWarning, match="epoch has changed, and is needed as a"):
