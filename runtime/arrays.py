@@ -56,6 +56,12 @@ def to_array(value: Tensor | Array) -> Array:
     return as_array(value if value.is_cpu else value.cpu())
 
 
+def to_tensor(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    return tensor_at(value.ctypes.data, TensorType(value.dtype, value.shape), value)
+
+
 def aligned_empty(type: TensorType) -> Array:
     """An uninitialized array that XLA can use in place. It silently copies unaligned memory."""
     raw = np.empty(type.nbytes + ALIGNMENT, np.uint8)

@@ -9,8 +9,8 @@ import numpy as np
 
 from ...ir.errors import DeviceError, GuardError
 from ...ir.program.tensors import require_memory
-from ...ir.types import DTYPES, Array, DType, TensorType, is_integer, kind
-from ..arrays import as_array, tensor_at, to_array, torch_dtype
+from ...ir.types import DTYPES, Array, DType, is_integer, kind
+from ..arrays import as_array, to_array, torch_dtype
 
 
 def is_tensor(value: Any) -> bool:
@@ -86,9 +86,3 @@ def write_back(target: Any, value: Any) -> None:
         target.detach().copy_(value)
     else:
         target[...] = to_array(value)
-
-
-def to_tensor(value: Any) -> Any:
-    if not isinstance(value, np.ndarray):
-        return value
-    return tensor_at(value.ctypes.data, TensorType(value.dtype, value.shape), value)

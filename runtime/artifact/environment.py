@@ -10,10 +10,10 @@ from ...ir.program.environment import Run
 from ...ir.program.guards import MismatchError
 from ...ir.program.origins import Origin, Saved, Seed
 from ...ir.program.program import Program
-from ..arrays import to_array
+from ..arrays import to_array, to_tensor
 from ..call.checked import CheckedExecutable
 from .arguments import ArrayArguments
-from .conversion import to_tensor, write_back
+from .conversion import write_back
 from .state import SavedState
 
 

@@ -12,7 +12,7 @@ from ...ir.program.file_form.contents import Contents
 from ...ir.program.origins import Saved
 from ...ir.types import FLOAT64, Array
 from ..devices import Device
-from .store import LocalStore, torch_place
+from ..local_store import LocalStore, torch_place
 
 
 class SavedState:

@@ -33,10 +33,10 @@ from ....ir.program.file_form.text import MalformedError, expect, label
 from ....ir.types import UINT8, Array, TensorType
 from ....ir.value import ancestors
 from ...arrays import aligned_empty, to_array
-from ...artifact.store import LocalStore
 from ...cache.compiler import Compiler
 from ...call.checked import CheckedExecutable
 from ...devices import Device
+from ...local_store import LocalStore
 from . import messages
 from .limits import Limits
 from .messages import Message, type_of

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ...ir.types import Array
-from ..arrays import to_array
-from ..backend import ArrayCall, Executable, Store
-from ..devices import Device
-from .conversion import to_tensor
+from ..ir.types import Array
+from .arrays import to_array, to_tensor
+from .backend import ArrayCall, Executable, Store
+from .devices import Device
 
 
 def torch_place(device: Device) -> str:
