@@ -161,7 +161,7 @@ class Whole(Compilation):
             except (MismatchError, *_FAILED_CHECKS):
                 raise
             except WholestepError as refusal:
-                if history.stop_looking_up():
+                if history.generalize_less():
                     continue
                 history.pinned = pinned
                 if self.settings.is_whole:
@@ -169,7 +169,7 @@ class Whole(Compilation):
                 raise self._refused(refusal, cause, call, failure.reads) from None
             except Exception as error:
                 # It may be one that only a symbolic number causes.
-                if history.stop_looking_up() or history.pin_numbers():
+                if history.generalize_less() or history.pin_numbers():
                     continue
                 history.pinned = pinned
                 if self.settings.is_whole:

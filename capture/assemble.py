@@ -191,12 +191,10 @@ class _Assembly:
         for tracked in self.trackers.optimizers.tracked.values():
             if self.trackers.python.is_for_graph:
                 tracked.require_groups_unchanged()
-            tracked.require_same_form()
-            for entry, value in tracked.entries():
-                if entry not in tracked.given or tracked.given[entry] is not value:
-                    writes.append((entry, value))
-                    self.rebound_entries.add(entry)
-                    tracked.guard.written.append(entry)
+            tracked.require_same_form(self.trackers.python)
+            tracked.guard_reads(self.trackers.python)
+            writes += tracked.writes()
+        self.rebound_entries.update(entry for entry, _ in writes)
         return writes
 
     def _gradient_writes(self) -> None:
@@ -261,7 +259,7 @@ class _Assembly:
                 "the step leaves a hook or retain_grad() on an argument, or on a leaf that "
                 "outlives it. Do that outside the step."
             )
-        grad = get_grad(tensor) if tensor.is_leaf or tensor.retains_grad else None
+        grad = get_grad(tensor) if internals.keeps_its_gradient(tensor) else None
         return {} if is_given or grad is None else {"grad": grad}
 
     def _data_writes(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
 import itertools
 import operator
@@ -28,9 +29,11 @@ from .context import suspended
 from .frames import user_source
 from .session import Adaptation, Session
 from .shapes.named_sizes import NamedSizes
+from .tracing.held import reachable
 from .tracing.history import History, child
 from .tracing.natives import has_hidden_state
 from .tracing.state import has_state
+from .tracking.python_changes import changes_of
 from .tracking.python_state import learn_counters
 
 
@@ -134,7 +137,7 @@ class _Recording:
             result = tracer.calls.call(function, *values[: len(args)], **named)
         session.recorder.require_no_refusal()
         session.require_nothing_left()
-        self._note_changed_arguments()
+        self._note_changed_arguments(result)
         self._pin_arguments_in_state()
         if not state.is_for_graph and learn_counters(tracer):
             raise _StartAgain
@@ -198,24 +201,39 @@ class _Recording:
         if len(self._pinned) > len(self._boundary.pinned):
             raise _StartAgain
 
-    def _note_changed_arguments(self) -> None:
-        history = self._state.history
+    def _kept_objects(self, result: Any) -> set[int]:
+        """The ids of all that the step has returned or stored. A graph keeps copies."""
+        state = self._state
+        if state.is_for_graph or all(isinstance(copy, tuple) for _, copy, _ in self._copies):
+            return set()
+        stored = [change.new for change in changes_of(state)]
+        return {*map(id, reachable([result, stored], state.known))}
+
+    def _note_changed_arguments(self, result: Any) -> None:
+        history, kept = self._state.history, self._kept_objects(result)
+        uses = collections.Counter(map(id, self._call.containers))
         for position, (ordinal, copy, before) in enumerate(self._copies):
             original = self._call.containers[position]
             outer = self._state.known.get(id(original))
             is_changed = _differs(before, _entries(copy))
-            if not is_changed and not (outer is not None and self._state.is_changed(outer)):
+            is_changed |= outer is not None and self._state.is_changed(outer)
+            is_kept = id(copy) in kept and not isinstance(copy, tuple)
+            if not is_changed and not is_kept:
                 continue
-            if (table := refillable(copy)) is not None and outer is None:
+            is_shared = is_kept or outer is not None or uses[id(original)] > 1
+            if (table := refillable(copy)) is not None and not is_shared:
                 stored = contents(table) if isinstance(table, dict) else dict(table)
                 self._boundary.refills[position] = stored
             elif history is not None and self._session.memory.named_sizes is None:
-                history.loose_arguments.add(ordinal)  # The step gets the container itself.
+                # The step gets the container itself, and so each other that it may be.
+                alike = (x for x, other, _ in self._copies if type(other) is type(copy))
+                history.loose_arguments.update(alike if is_changed else [ordinal])
                 raise _StartAgain
             else:
                 raise PythonWriteError(
-                    f"the step changes a {type(copy).__name__} that it was given as an argument. "
-                    "Return the value from the step instead, and store it outside.",
+                    f"the step {'changes' if is_changed else 'keeps'} a {type(copy).__name__} that "
+                    "it was given as an argument. Return the value from the step instead, and "
+                    "store it outside.",
                     user_source(),
                 )
 

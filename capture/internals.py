@@ -309,3 +309,9 @@ def finish_lazy_setup() -> None:
     torch.overrides.get_default_nowrap_functions()
     if torch.__version__ < "2.14":  # Its meta kernels import Dynamo, which scans torch.
         import torch._dynamo as _  # noqa: F401
+
+
+def keeps_its_gradient(tensor: Tensor) -> bool:
+    """Asks no view with a history for `is_leaf`, which may record that view again."""
+    has_history = tensor._base is not None and tensor._base.requires_grad
+    return tensor.retains_grad or (not has_history and tensor.is_leaf)

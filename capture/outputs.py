@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import dis
 import enum
 import functools
 import types
@@ -17,7 +18,7 @@ from torch import Tensor
 from ..ir.errors import CaptureError, PythonWriteError
 from ..ir.ops import strided
 from ..ir.program.guards import is_plain
-from ..ir.program.origins import MISSING, Leaf
+from ..ir.program.origins import MISSING, Leaf, is_a
 from ..ir.program.tensors import TensorRecipe
 from ..ir.program.trees import Constant, Container, Copy, NumberAt, TensorAt, Tree
 from ..ir.value import Value
@@ -28,6 +29,7 @@ from .scalars.numbers import number_of, own_number
 from .tensors.captured import CapturedTensor
 from .tensors.cells import Cell
 from .tensors.memory import TensorMemory
+from .tracing.calls import RANDOM_GENERATORS
 from .tracing.held import is_captured, reachable
 from .tracing.natives import native_base
 from .tracking.python_state import PythonState
@@ -42,6 +44,18 @@ def _can_be_rebuilt(value: Any) -> bool:
 
 
 _OPEN_CLASSES = (object, dict, list, set, collections.OrderedDict, types.SimpleNamespace)
+_GENERATORS = (*RANDOM_GENERATORS, torch.Generator)
+_KEEPING_STATE = (types.FunctionType, types.MethodType, types.BuiltinMethodType, *_GENERATORS)
+_MUTABLE = (list, dict, set, collections.deque, bytearray, np.ndarray, *_GENERATORS)
+
+
+def _can_change(value: Any) -> bool:
+    """Whether using it can change it, so that each call of the step has to make its own."""
+    if not is_a(value, types.FunctionType):
+        return is_a(value, _MUTABLE)
+    code = value.__code__
+    stores = (x.argval for x in dis.get_instructions(code) if x.opname == "STORE_DEREF")
+    return not set(code.co_freevars).isdisjoint(stores)
 
 
 class Outputs:
@@ -113,7 +127,9 @@ class Outputs:
         if branch is not None and not any(map(is_captured, keys)):
             return branch._replace(children=[*map(self.tree, branch.children)])
         is_iterator = hasattr(type(value), "__next__") and not state.is_for_graph
-        if differs or is_iterator:
+        own = [x for x in (value, *held) if id(x) not in state.known]
+        has_own_state = is_a(value, _KEEPING_STATE) and any(map(_can_change, own))
+        if differs or is_iterator or (has_own_state and not state.is_for_graph):
             raise PythonWriteError(
                 f"the step {self.purpose}, a {type(value).__name__}, which later calls could not "
                 "build again. Keep its tensors in an attribute, a list or a dict.",

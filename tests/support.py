@@ -3,6 +3,7 @@
 import copy
 from types import SimpleNamespace
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -83,3 +84,8 @@ def state_of(twin):
 
 def assert_same_state(actual, expected, **tolerances):
     assert_close(state_of(actual), state_of(expected), **tolerances)
+
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this release of torch makes no TorchScript"
+)

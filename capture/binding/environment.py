@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor
 
+from ...ir.program.effects import Refill
 from ...ir.program.environment import Executable, Run
 from ...ir.program.guards import MismatchError
 from ...ir.program.origins import Origin
@@ -46,6 +47,7 @@ class LiveObjects:
         self._captured, self.structure = captured, program.signature.structure
         self.another = functools.partial(LiveObjects, captured, executable, any_strides, link)
         self._checks_strides = program.signature.needs_strides or not any_strides
+        self._refilled = [x.position for x in program.effects if isinstance(x, Refill)]
         self.state, self.arguments = StateCache(program, executable), Arguments(program)
         self.builders, self.link = [*map(tensor_builder, program.recipes)], link
         with torch.inference_mode(False):
@@ -65,6 +67,10 @@ class LiveObjects:
                     self._reject(difference(slot.label, expected, found))
             if call.found and not signature.fixed_objects.keys().isdisjoint(map(id, call.found)):  # type: ignore[union-attr]
                 self._reject("an object that the step looks up is one that it also reaches itself")
+        if self._refilled and len(call.containers) > 1:
+            for position in self._refilled:
+                if sum(x is call.containers[position] for x in call.containers) > 1:
+                    self._reject("a container that the step changes is passed twice")
         if self._checks_strides and call.strides != signature.strides:
             self._reject("the strides of an argument changed")
         return call

@@ -58,6 +58,7 @@ def _contents(array: np.ndarray) -> tuple[Any, ...]:
     return array.shape, array.dtype.str, array.tobytes()
 
 
+SUBCLASSES = computed("the subclasses of {}", lambda cls: tuple(map(id, type.__subclasses__(cls))))
 CLASS = Field("class", type, form="the class of {}")
 NAMESPACE = Field("__dict__", vars, form="{}")
 HIDDEN_NAMESPACE = Field("__dict__", lambda x: object.__getattribute__(x, "__dict__"), form="{}")

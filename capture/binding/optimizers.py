@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Container, Hashable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Container, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor
@@ -42,6 +42,13 @@ def entries(optimizer: Optimizer) -> Iterator[tuple[Entry, Any]]:
             yield Entry(optimizer, "attribute", None, key), value
 
 
+def own_tables(optimizer: Optimizer) -> list[Any]:
+    """The containers that `load_state_dict` replaces."""
+    attributes = vars(optimizer)
+    groups, state = attributes["param_groups"], attributes["state"]
+    return [groups, *groups, state, *(x for x in state.values() if isinstance(x, dict))]
+
+
 def number_type(entry: Entry, value: object) -> DType | None:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return None
@@ -66,13 +73,21 @@ Seeds: TypeAlias = dict[Entry, Any]
 """The state that the first call creates: a TensorSeed, or the value itself."""
 
 
+def has_inputs_as_items(entry: Entry, value: object) -> TypeGuard[Sequence[Any]]:
+    """True of a hyperparameter such as `betas`. Any other list is the tracer's to follow."""
+    if entry.section != "group" or not isinstance(value, tuple | list):
+        return False
+    is_flat = all(isinstance(x, (numbers.Real, *_VARYING)) for x in value)
+    return isinstance(value, tuple) or (bool(value) and is_flat)
+
+
 def _kind(entry: Entry, value: object) -> Hashable:
     """What the graph assumes of a value: all but the contents of numbers and tensors."""
     if isinstance(value, Tensor | TensorSeed):
         return "a tensor"
     if (dtype := number_type(entry, value)) is not None:
         return "a float" if dtype == FLOAT64 else "an int"
-    if isinstance(value, tuple | list) and entry.section == "group":
+    if has_inputs_as_items(entry, value):
         return tuple(_kind(entry, item) for item in value)
     return (
         repr(value) if value is None or isinstance(value, bool | str) else f"object {id(value):#x}"
@@ -90,6 +105,13 @@ class OptimizerGuard(Guard):
         self.optimizer, self.seeds = optimizer, seeds
         self.is_first_step = 0
         self.written: list[Entry] = []
+        self.looked_for: list[Entry] = []
+        """The entries that the step has asked for in vain."""
+        self.listed_groups: set[int] = set()
+        """The positions of the groups of which the step has seen all keys."""
+        self.aliased_tables: list[Any] | None = None
+        """Its `own_tables`, if the step also holds one of them by a name of its own."""
+        self.step_changes_kinds = False
         self._kinds = {entry: _kind(entry, value) for entry, value in held.items()}
         # Holding the values stops Python from reusing the ids that `_kinds` names.
         self._held = [value for value in held.values() if not isinstance(value, Tensor)]
@@ -104,7 +126,11 @@ class OptimizerGuard(Guard):
         expected = self._kinds
         if not self._lacks_state():
             expected = expected | {entry: _kind(entry, x) for entry, x in self.seeds.items()}
-        for entry in (*expected, *self.written, *(x for x in found if x.section == "state")):
+        tables = self.aliased_tables
+        if tables and [*map(id, tables)] != [*map(id, own_tables(self.optimizer))]:
+            return f"{type(self.optimizer).__name__} has new tables, and the step holds an old one"
+        listed = (x for x in found if x.section == "state" or x.where in self.listed_groups)
+        for entry in (*expected, *self.written, *self.looked_for, *listed):
             old, new = expected.get(entry, "nothing"), found.get(entry, "nothing")
             if old != new and entry not in self._guarded_elsewhere:
                 return f"{entry} changed from {old} to {new}"
@@ -133,12 +159,16 @@ class OptimizerGuard(Guard):
 
     def while_unchanged(self, rebound: Container[Entry]) -> Iterator[Guard]:
         """Cheaper guards on the optimizer as it is now. While they hold, so does this one."""
+        if self.step_changes_kinds:
+            yield self
         attributes = vars(self.optimizer)
         groups, state = attributes["param_groups"], attributes["state"]
         for key in ("param_groups", "state"):
             yield from keeps_value(Slot(attributes, key, key))
         yield keeps_length(state, "state")
-        for entry in self.written:
+        for position in self.listed_groups:
+            yield keeps_length(groups[position], "group")
+        for entry in (*self.written, *self.looked_for):
             if entry.section != "state":
                 yield keeps_length(entry.container(), entry.section)
         for owner, table in state.items():

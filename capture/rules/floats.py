@@ -13,6 +13,7 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.types import FLOAT64, INT64, TensorType, is_complex, is_float
 from ...ir.value import Value
+from .. import internals
 from .operands import as_value, promoted
 from .table import aten, equivalent, promoting, rule
 
@@ -95,12 +96,18 @@ def hypot(a: Value, b: Value) -> Value:
     return ops.select(either_infinite, math.inf, ops.sqrt(x * x + y * y) / scale)
 
 
+with internals.outside_dispatch():
+    _MINUS_ZERO_HAS_AN_ANGLE = bool(torch.tensor(-0.0, device="cpu").angle())
+"""Releases of torch differ in this."""
+
+
 @rule(aten.angle)
 def angle(out: TensorType, x: Value) -> Value:
     if is_complex(x.dtype):
         return ops.atan2(ops.imag(x), ops.real(x))
     (x,) = promoted(out.dtype, x)
-    return ops.select(ops.is_nan(x), x, ops.cast(x < 0, x.dtype) * math.pi)
+    is_negative = (x < 0) | (1 / x < 0) if _MINUS_ZERO_HAS_AN_ANGLE else x < 0
+    return ops.select(ops.is_nan(x), x, ops.cast(is_negative, x.dtype) * math.pi)
 
 
 @rule(aten.complex)

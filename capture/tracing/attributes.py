@@ -22,10 +22,11 @@ from ...ir.program.origins import MISSING, Field, is_a
 from ..binding import fields
 from ..context import StandIn
 from ..scalars.numbers import SYMBOLIC
+from ..tensors.memory import current_memory
 from . import lookalikes
 from .code_kinds import invoke, relay
 from .containers import Containers
-from .internals import VERSION_COUNTER
+from .internals import VERSION_COUNTER, VIEW_BASE
 from .outer import Outer
 from .state import OuterState, is_builtin_class, is_ours
 
@@ -167,6 +168,10 @@ class Attributes:
         state = self._state
         if name == VERSION_COUNTER and not (state.reader_is_framework or state.is_for_graph):
             state.refuse("the step reads a tensor's version counter. Read it outside the step.")
+        if name == VIEW_BASE and state.reader_is_user and not state.is_for_graph:
+            state.refuse("the step asks what a tensor is a view of. Ask that outside the step.")
+        if name == "storage_offset" and is_a(tensor, StandIn) and not state.reader_is_framework:
+            current_memory().note_absolute_view(tensor)
         if is_a(tensor, StandIn):
             return None
         if (outer := self._state.known.get(id(tensor))) is not None:

@@ -69,6 +69,7 @@ class BuiltinModels:
             "__delattr__": self._set_natively,
             "__set__": self._set_by_descriptor,
             "__delete__": self._set_by_descriptor,
+            "__subclasses__": self._subclasses,
         }
         """By name, for the methods of any built-in class."""
 
@@ -234,7 +235,8 @@ class BuiltinModels:
         """Reads one element, or takes a view and reads nothing."""
         index, array = plain(self.containers.expose(index)), outer.value
         parts = index if type(index) is tuple else (index,)
-        if array.dtype.hasobject or any(type(x) not in _BASIC_INDICES for x in parts):
+        is_compound = array.dtype.hasobject or array.dtype.names  # A record is a view, too.
+        if is_compound or any(type(x) not in _BASIC_INDICES for x in parts):
             return self.containers.expose(array)[index]
         is_view = is_a(array[index], np.ndarray)
         if not is_view:
@@ -243,6 +245,11 @@ class BuiltinModels:
         return self.state.read(
             outer, Field(form, lambda x: x[index], None, is_view, not is_view, form)
         )
+
+    def _subclasses(self, function: Any, cls: type) -> list[type]:
+        if (outer := self.state.find(cls)) is not None:
+            self.state.read(outer, fields.SUBCLASSES)
+        return function(cls)  # type: ignore[no-any-return]
 
     def referent(self, reference: Any) -> Any:
         outer = self.state.known.get(id(reference))

@@ -26,8 +26,9 @@ from ...ir.program.origins import MISSING, is_a
 from ..binding import fields
 from ..binding.trees import map_leaves
 from ..context import active, suspended
-from ..frames import user_source
-from . import natives, scripted, torch_settings
+from ..frames import Owner, owner_of, user_source
+from ..tensors.memory import current_memory
+from . import caches, natives, scripted, torch_settings
 from .builtin_models import BuiltinModels
 from .code_kinds import Kind, followed, invoke, kind_of
 from .containers import COLLECTIONS, plain
@@ -37,7 +38,9 @@ from .internals import EMIT_LOG_RECORD, behind_dynamo
 
 EXPOSE: Any = object()
 """In place of a replacement: the function is pure, but may read all that it is given."""
-_RANDOM = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+RANDOM_GENERATORS = (
+    *(random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator),
+)
 _CACHE = type(functools.cache(len))
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _LOOKUPS = (operator.attrgetter, operator.itemgetter, operator.methodcaller)
@@ -245,7 +248,7 @@ class Calls:
         if (outer := self._state.known.get(id(receiver))) is not None:
             if owner is contextvars.ContextVar and name in ("get", "set", "reset"):
                 return getattr(models, f"context_{name}")(outer, *args[1:])
-            if is_a(receiver, _RANDOM) and name not in ("getstate", "get_state"):
+            if is_a(receiver, RANDOM_GENERATORS) and name not in ("getstate", "get_state"):
                 raise python_randomness_error()
             is_harmless = is_a(receiver, np.ndarray) or natives.is_inert(type(receiver))
             is_harmless |= is_a(receiver, _LOCKS) and not self._state.reader_is_user
@@ -370,16 +373,36 @@ class Calls:
         records = [*map(self._state.find, objects)]
         if None in records:  # The step's own objects are new in each call, and never remembered.
             return self._call_unremembered(function, *args, **kwargs)
-        self._for_real(function, *args, **kwargs)
+        ask = function
+        if type(function) is _CACHE and self._could_miss_differently(function):
+            ask = functools.partial(caches.remembered, function)
+        self._for_real(ask, *args, **kwargs)
         for record in filter(None, records):
             record.is_pinned = True
         parts = (id(x) if not is_plain(x) else (type(x), x) for x in (*args, *kwargs.values()))
         field = self._queries.setdefault(
             (id(function), *kwargs, *parts),
-            fields.computed("{}(...)", lambda function: function(*args, **kwargs)),
+            fields.computed("{}(...)", lambda _: ask(*args, **kwargs)),
         )
         outer = self._state.root(function, getattr(function, "__qualname__", "a cache"))
-        return self._for_real(self._state.read, outer, field)
+        if (answer := self._for_real(self._state.read, outer, field)) is MISSING:
+            self._state.refuse(
+                f"the step has {outer.label} add to its cache, which cannot be done ahead of the "
+                "step. To compile the step whole, call that function before it."
+            )
+        return answer
+
+    def _could_miss_differently(self, cached: Any) -> bool:
+        """Whether a miss would evict an answer, or overlook what the step has written so far."""
+        state, code = self._state, caches.code_behind(cached)
+        if state.is_for_graph or code is None or owner_of(code.co_filename) is not Owner.USER:
+            return False
+        usage = cached.cache_info()
+        return (
+            usage.currsize == usage.maxsize
+            or any(outer.written_by_user or key is MISSING for outer, key in state.written)
+            or any(external.changed for external in current_memory().externals.all)
+        )
 
     def _call_unremembered(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(function) is not _CACHE:

@@ -9,7 +9,7 @@ from types import CodeType
 from typing import Any, TypeVar
 
 from .. import internals
-from .internals import IMPORT_AND_WARNING_MODULES
+from .internals import IMPORT_AND_WARNING_MODULES, READING_ATTRIBUTES
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -56,5 +56,7 @@ def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def kind_of(code: CodeType, namespace: dict[str, Any]) -> Kind:
     module = str(namespace.get("__name__"))
     if f"{module}.".startswith(_SKIPPED_PREFIXES):
+        if (module, code.co_qualname.partition(".<locals>")[0]) in READING_ATTRIBUTES:
+            return Kind.HELPER
         return _marked.get(code, Kind.SKIPPED)
     return Kind.HELPER if module.partition(".")[0] in _HELPERS else Kind.FOLLOWED

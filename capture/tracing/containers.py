@@ -74,7 +74,13 @@ class Containers:
     def before_method(self, outer: Outer, name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Notes what the built-in method will do. Returns the arguments to call it with."""
         handle = self._on_dict if is_a(outer.value, dict) else self._on_sequence
-        if outer.unwatched is natives.EVERY_KEY or outer.is_refilled:
+        is_keyed = is_a(outer.value, dict) and name in natives.KEYED_METHODS and bool(args)
+        if outer.unwatched is natives.EVERY_KEY and is_keyed:
+            key = plain(args[0])
+            if not any(x is key for x in outer.looked_for[-_MAX_KEYS_SEARCHED:]):
+                outer.looked_for += (key,)
+            handled: tuple[Any, ...] | None = (key, *args[1:])
+        elif outer.unwatched is natives.EVERY_KEY or outer.is_refilled:
             handled = None
         elif name == "__bool__":
             handled = self._truth(outer)
@@ -100,6 +106,7 @@ class Containers:
     def length(self, outer: Outer) -> Any:
         """`len`, which is a symbolic number if the container grows from call to call."""
         is_simple = not outer.appended or is_a(outer.value, list)
+        is_simple &= outer.unwatched is not natives.EVERY_KEY
         if outer.is_read_whole or not is_simple or (outer.writes and is_a(outer.value, dict)):
             return length_of(self.read_whole(outer))
         count = self._state.read(outer, fields.COUNT)
@@ -206,9 +213,9 @@ class Containers:
         """Returns the shadow, so that an iterator over it sees the step's later writes."""
         state = self._state
         state.shadow_for(outer)
-        if outer.is_read_whole or outer.unwatched is natives.EVERY_KEY:
+        was_read, outer.is_read_whole = outer.is_read_whole, True
+        if was_read or outer.unwatched is natives.EVERY_KEY:
             return outer.shadow
-        outer.is_read_whole = True
         if (length := state.read(outer, fields.LENGTH)) > _MAX_ITEMS:
             if state.is_for_graph:
                 return outer.shadow

@@ -32,6 +32,9 @@ class History:
     has_looked_up: bool = False
     """Whether the latest capture has left such an index to the graph."""
     _may_look_up: bool = True
+    unseeded: set[int] = field(default_factory=set)
+    """The ids of the optimizers whose first step needs a capture of its own."""
+    _has_new_unseeded: bool = False
     _last: dict[int, Any] = field(default_factory=dict)
 
     def varies(self, path: int, value: Any) -> bool:
@@ -57,8 +60,15 @@ class History:
         self.has_looked_up |= is_left
         return is_left
 
-    def stop_looking_up(self) -> bool:
-        """Fixes each index in later captures. False if the latest has done so too."""
+    def stop_seeding(self, optimizer: object) -> None:
+        self.unseeded.add(id(optimizer))
+        self._has_new_unseeded = True
+
+    def generalize_less(self) -> bool:
+        """After a failed capture. False if the next one would be the same."""
+        if self._has_new_unseeded:
+            self._has_new_unseeded = False
+            return True
         had, self.has_looked_up = self.has_looked_up, False
         self._may_look_up &= not had
         return had

@@ -12,6 +12,12 @@ OPERATOR_SYMBOLS = [symbol for _, symbol in dis._nb_ops]  # type: ignore[attr-de
 """By the argument of BINARY_OP."""
 EMIT_LOG_RECORD = vars(logging.Logger)["_log"]
 IMPORT_AND_WARNING_MODULES = ("_frozen_importlib", "_frozen_importlib_external", "_py_warnings")
+READING_ATTRIBUTES = {
+    *(("inspect", name) for name in ("getmembers", "_getmembers", "getattr_static")),
+    *(("inspect", name) for name in ("_check_instance", "_check_class")),
+    ("typing", "_ProtocolMeta.__instancecheck__"),
+}
+"""The functions of modules that are otherwise skipped which look into the user's objects."""
 PURE_C_MODULES = {
     *("_abc", "_bisect", "_codecs", "_collections", "_contextvars", "_decimal", "_functools"),
     *("_hashlib", "_heapq", "_json", "_md5", "_operator", "_random", "_sha2", "_sre"),
@@ -27,7 +33,7 @@ PURE_C_FUNCTIONS = {
 }
 """By module. A class that is named here makes objects whose methods touch only themselves."""
 TORCH_FILE_FUNCTIONS = {"_share_memory_", "_share_fd_cpu_", "_share_filename_cpu_", "_write_file"}
-VERSION_COUNTER = "_version"
+VERSION_COUNTER, VIEW_BASE = "_version", "_base"
 
 
 def address_of(tensor: torch.Tensor) -> int:

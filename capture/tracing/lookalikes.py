@@ -18,6 +18,7 @@ from ..context import StandIn
 from ..scalars.numbers import Number, as_number, number_of
 from ..scalars.sizes import SizeNumber
 from ..tensors.memory import current_memory
+from .code_kinds import invoke
 
 
 def is_thread_local(value: Any) -> bool:
@@ -45,7 +46,7 @@ def type_of(value: Any) -> type:
 def is_instance(value: Any, classes: Any) -> bool:
     if (number := value_number(value)) is not None and issubclass(number.python_type, classes):
         return True
-    return isinstance(value, classes)
+    return invoke(isinstance, value, classes)  # type: ignore[no-any-return]
 
 
 def converted(kind: type, value: Any, may_be_data: bool) -> Any:

@@ -18,7 +18,7 @@ class Outer:
         *("value", "label", "path", "holder", "is_namespace", "in_module", "is_argument"),
         *("reads", "read_by_user", "given", "seen", "writes", "written_by_user"),
         *("appended", "is_refilled", "is_read_whole"),
-        *("shadow", "_snapshot", "is_pinned", "unwatched", "is_only_globals"),
+        *("shadow", "_snapshot", "is_pinned", "unwatched", "looked_for", "is_only_globals"),
     )
 
     def __init__(self, value: Any, label: str, path: int) -> None:
@@ -51,6 +51,8 @@ class Outer:
         """Whether it was first met as some code's globals, and so may be the step's own dict."""
         self.unwatched: Any = ()
         """The keys that an optimizer's tracker looks after."""
+        self.looked_for: tuple[Any, ...] = ()
+        """Those of them that the step has asked a dict for."""
 
     @property
     def is_written(self) -> bool:

@@ -9,13 +9,14 @@ input flag selects between the two. Adam is known to need no flag, and is record
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW
 
 from ...ir import ops
+from ...ir.errors import CaptureError
 from ...ir.fingerprint import attr_key
 from ...ir.program.origins import Entry, IsFirstStep, OptimizerNumber, OptimizerTensor, tables_of
 from ...ir.types import TensorType
@@ -23,11 +24,12 @@ from ...ir.value import Value
 from .. import internals
 from ..binding.optimizers import TensorSeed, entries, number_type
 from ..dtypes import torch_dtype
+from ..frames import user_source
 from ..scalars import numbers
 from ..tensors.cells import Cell, External
 from ..tracing.state import OuterState
 from .gradients import get_grad, set_grad
-from .tracked_optimizer import Snapshot, TrackedOptimizer, is_host_readable
+from .tracked_optimizer import Snapshot, TrackedOptimizer, form_of, is_host_readable
 
 
 class FirstStep:
@@ -36,7 +38,7 @@ class FirstStep:
         tables = tables_of(tracked.optimizer)
         parameters = [p for group in tables["param_groups"] for p in group["params"]]
         self._stateless = {id(p) for p in parameters if not tables["state"].get(p)}
-        self._before = {entry for entry, _ in entries(tracked.optimizer)}
+        self._before = dict(entries(tracked.optimizer))
         self._snapshot = Snapshot(tracked.optimizer)
         self._grads = [(p, get_grad(p)) for p in parameters]
         self._places = {external: external.place for external in self._memory.externals.all}
@@ -48,6 +50,12 @@ class FirstStep:
     @staticmethod
     def begin(tracked: TrackedOptimizer, python: OuterState) -> FirstStep | None:
         """Call it before `step`, and `finish` after. Returns None if there is nothing to finish."""
+        if python.history is not None:
+            state = python.known[id(tables_of(tracked.optimizer)["state"])]
+            has_seen_state = state.is_read_whole or state.looked_for
+            if has_seen_state or id(tracked.optimizer) in python.history.unseeded:
+                tracked.memory.journal = None
+                return None  # The first call gets a capture of its own.
         if type(tracked.optimizer) in (Adam, AdamW):
             tracked.memory.journal = None  # So an optimizer that wraps it is not recorded twice.
             _seed_adam(tracked)
@@ -71,7 +79,9 @@ class FirstStep:
                 and (not isinstance(entry.where, Tensor) or id(entry.where) in self._stateless)
             }
             # State of any other form is left to a second capture.
-            if created and all(map(_can_be_seeded, created.values())) and self._is_repeatable():
+            can_seed = created and all(map(_can_be_seeded, created.values()))
+            kept = {entry: value for entry, value in after.items() if entry in self._before}
+            if can_seed and _forms(kept) == _forms(self._before) and self._is_repeatable():
                 self._record_again(after, created, args, kwargs)
         finally:
             self._memory.journal = None
@@ -89,6 +99,9 @@ class FirstStep:
             seeded = _seeded(self._tracked, entry, value, seeds)
             self._tracked.given[entry] = entry.container()[entry.key] = seeded
         internals.unhooked_step(optimizer)(*args, **kwargs)
+        later_forms = _forms(dict(entries(optimizer)))
+        if any(later_forms.get(entry) != form for entry, form in _forms(after).items()):
+            self._refuse_merging()
 
         # Read all values before writing any, because several tensors may share one cell.
         merge = _Merger(self._tracked, seeds)
@@ -112,6 +125,16 @@ class FirstStep:
             elif merged is not later_value:
                 number = numbers.Number(merged, memory.recorder, next(memory.recorder.ids))
                 entry.container()[entry.key] = number.symbolic()
+
+    def _refuse_merging(self) -> NoReturn:
+        optimizer = self._tracked.optimizer
+        if (history := self._python.history) is not None:
+            history.stop_seeding(optimizer)
+        raise CaptureError(
+            f"the state of {type(optimizer).__name__} has another form after its second step than "
+            "after its first, so no one graph serves both. Use ws.compile, which captures each.",
+            user_source(),
+        )
 
     def _rewind(self) -> None:
         for cell, contents in self._journal.items():
@@ -168,6 +191,10 @@ def _seeded(tracked: TrackedOptimizer, entry: Entry, value: Any, seeds: dict[Val
     number = tracked.inputs.add(OptimizerNumber(entry, None, dtype), 0)
     seeds[number.value] = ops.constant(0, dtype)
     return number.symbolic()
+
+
+def _forms(held: dict[Entry, Any]) -> dict[Entry, Any]:
+    return {entry: form_of(value) for entry, value in held.items()}
 
 
 def _can_be_seeded(value: Any) -> bool:

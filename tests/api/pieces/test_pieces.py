@@ -384,7 +384,9 @@ graphs, x = [], torch.ones(2)
 backend = lambda graph, _: graphs.append(graph) or graph
 torch.compile(model, backend=backend, fullgraph=True)(x).sum().backward()
 torch.compile(optimizer.step, backend=backend)()
-assert len(graphs) == 2 and torch.equal(torch.jit.script(model)(x), model(x))
+assert len(graphs) == 2
+if hasattr(torch.jit, "script"):
+    assert torch.equal(torch.jit.script(model)(x), model(x))
 model.compile(backend=backend)
 model(x)
 """

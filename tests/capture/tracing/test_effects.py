@@ -14,7 +14,15 @@ import torch
 from torch import nn
 
 import wholestep as ws
-from support import assert_same_state, batch, compile_whole, state_of, trainer, unseen
+from support import (
+    assert_same_state,
+    batch,
+    compile_whole,
+    needs_torchscript,
+    state_of,
+    trainer,
+    unseen,
+)
 from wholestep import errors
 
 
@@ -217,6 +225,7 @@ def test_another_threads_writes_during_a_capture_are_not_the_steps():
     assert len(server.jobs) == ws.explain(step).captures == 1
 
 
+@needs_torchscript
 def test_other_threads_see_no_stand_in_and_no_patch_during_a_capture():
     twin, losses, n, seen = trainer(), [], 0, []
     twin.step(*batch())

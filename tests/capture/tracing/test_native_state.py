@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import wholestep as ws
+from support import needs_torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 WRITES = {
@@ -44,6 +45,7 @@ class Scaled(nn.Module):
         return self.norm(x) * self.gains[1]
 
 
+@needs_torchscript
 def test_the_mode_and_the_attributes_of_a_scripted_module(told_twice):
     def story(wrap):
         model = torch.jit.script(Scaled())
@@ -55,6 +57,7 @@ def test_the_mode_and_the_attributes_of_a_scripted_module(told_twice):
     told_twice(story, captures=3)
 
 
+@needs_torchscript
 def test_a_new_weight_in_a_traced_module(told_twice):
     def story(wrap):
         model = torch.jit.trace(nn.Linear(3, 3).requires_grad_(False), torch.ones(3))
@@ -76,6 +79,7 @@ class Counting(nn.Module):
         return x * self.count
 
 
+@needs_torchscript
 def test_a_scripted_module_that_counts(told_twice):
     def story(wrap):
         model = torch.jit.script(Counting())
@@ -91,6 +95,7 @@ def announced(x):
     return x + 1
 
 
+@needs_torchscript
 def test_scripted_code_that_prints(capfd):
     scripted = torch.jit.script(announced)
     step = ws.compile(lambda x: scripted(x), "ndarray")
