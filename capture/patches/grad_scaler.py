@@ -13,7 +13,12 @@ from ...ir.errors import CaptureError
 from ...ir.value import Value, ancestors
 from ..context import suspended
 from ..frames import user_source
-from ..internals import SCALER_OPTIMIZER_STATES, SCALER_TENSORS, STEP_SKIPS_OVERFLOW
+from ..internals import (
+    SCALER_OPTIMIZER_STATES,
+    SCALER_TENSORS,
+    STEP_SKIPS_OVERFLOW,
+    STEP_WAS_CALLED,
+)
 from ..rules.operands import require_at_run_time
 from ..scalars import numbers
 from ..tensors.cells import Cell, External
@@ -76,8 +81,17 @@ def step_if_finite(_: Any, __: Any, optimizer: Any, state: Any, *args: Any, **kw
         raise _refusal(optimizer, "is made inside the step")
     entries = dict(tracked.entries())
     before = {x: x.place.read() for x in memory.externals.all}
+    python = current_trackers().python
+    writes_before = len(python.written)
     if _step(optimizer, *args, **kwargs) is not None:
         raise _refusal(optimizer, "returns a value from step()")
+    if any(key != STEP_WAS_CALLED for _, key in python.written[writes_before:]):
+        require_at_run_time(
+            ~skipped,
+            f"GradScaler skips a step of {type(optimizer).__name__}, whose hooks or whose "
+            "step() change Python objects. Call scaler.step eagerly",
+            is_limit=True,
+        )
     after = {x: x.place.read() for x in memory.externals.all if x.changed}
     for external, new in after.items():
         old = before[external] if external in before else _initial(external)

@@ -100,7 +100,11 @@ class HostValues:
         for dim in sorted(self._sized.get(value, ()), key=str):
             as_size(dim).fixed()
         if value in self._varying:
-            same = ops.reduce("min", ops.eq(value, ops.constant(array, value.dtype)))
+            expected = ops.constant(array, value.dtype)
+            is_equal = ops.eq(value, expected)
+            if value.dtype.kind == "f" and not array.all():  # Zero has a sign.
+                is_equal &= ops.eq(1 / value, 1 / expected)
+            same = ops.reduce("min", is_equal)
             self.has_decided_by_state |= value in self.from_python_state
             name = self.from_python_state.get(value, "a hyperparameter or step counter")
             message = f"{name} now takes another branch"

@@ -139,7 +139,8 @@ class _ConditionChecker:
             numbers[place] if type(place) is int else transaction.read(call, place).tolist()
             for place in self._places
         ]
-        if values == self._last_passed:
+        last = self._last_passed
+        if values == last and (0 not in values or repr(values) == repr(last)):  # Zero has a sign.
             return
         arrays = [
             np.array(value, x.dtype).reshape(x.shape) if x.shape else x.dtype.type(value)

@@ -161,7 +161,8 @@ def test_a_selection_that_is_stored_is_refused_and_taken_back():
 
 
 def test_selections_under_different_masks_are_not_combined():
-    compiled = ws.compile(lambda x: (x[x > 0] + x[x < 0]).sum(), device="ndarray")
+    graph = ws.trace(lambda x: (x[x > 0] + x[x < 0]).sum(), torch.ones(2))
+    compiled = ws.compile(graph, device="ndarray")
     with pytest.raises(ws.errors.CheckFailedError, match="another mask"):
         compiled(torch.tensor([1.0, -1.0]))
 

@@ -161,8 +161,9 @@ def test_code_that_needs_an_equivalent(function):
 
 
 def test_a_count_beyond_minlength_raises():
+    graph = ws.trace(lambda x: x.bincount(minlength=2), torch.tensor([0, 1]))
     with pytest.raises(ws.errors.CheckFailedError, match="minlength"):
-        ws.compile(lambda x: x.bincount(minlength=2), device="ndarray")(torch.tensor([0, 2]))
+        ws.compile(graph, device="ndarray")(torch.tensor([0, 2]))
 
 
 def test_a_sparse_gradient_is_refused():

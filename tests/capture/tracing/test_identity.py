@@ -165,3 +165,11 @@ def test_where_an_argument_lies(told_twice, read, split):
         yield [step(data[start : start + 2]) for start in range(3)]
 
     told_twice(story, captures=3, split=split)
+
+
+def test_a_zero_keeps_its_sign(told_twice):
+    def story(wrap):
+        step = wrap(lambda value: repr(value))
+        yield [step(value) for value in (1.0, -0.0, 0.0, -0.0)]
+
+    told_twice(story, captures=3)

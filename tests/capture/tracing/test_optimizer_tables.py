@@ -188,3 +188,23 @@ def test_nested_lists_in_a_group(told_twice):
             yield weight, optimizer.param_groups[0]["memo"]
 
     told_twice(story)
+
+
+def test_a_step_that_the_scaler_skips_has_no_python_effect(told_twice):
+    def story(wrap):
+        weight, optimizer, _ = training()
+        scaler, taken = torch.amp.GradScaler("cpu"), []
+        optimizer.register_step_post_hook(lambda *_: taken.append(1))
+
+        def scaled(x):
+            optimizer.zero_grad()
+            scaler.scale((weight * x).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        step = wrap(scaled)
+        for x in (1.0, 1.0, float("inf"), 1.0):
+            step(torch.tensor(x))
+            yield weight, len(taken), scaler.get_scale()
+
+    told_twice(story, split="change Python objects")
