@@ -11,7 +11,7 @@ From the bottom up. Each part imports only those before it:
     tracking      state outside tensor memory: objects, gradients, optimizers, generators
     rules         the meaning of each ATen op in the IR
     dispatch      intercepts ATen calls and picks their rule
-    control_flow  torch.cond and torch.while_loop
+    control_flow  torch.cond, torch.while_loop and scan
     patches       intercepts all that is not an ATen call
     work          counts the FLOPs of a call that is partly eager
     session       joins these for one capture, and starts and stops it

@@ -214,7 +214,8 @@ def tree_node(value: object) -> Any:
 
 def higher_order_name(operator: Callable[..., Any]) -> str:
     """The public name, such as "cond", of what is passed to `HIGHER_ORDER_ENTRY`."""
-    return operator.__name__.removesuffix("_wrapper").removesuffix("_op").strip("_")
+    name = operator.__name__.removeprefix("run_flattened_")
+    return name.removesuffix("_wrapper").removesuffix("_op").strip("_")
 
 
 def redefines_functions(cls: type[Tensor]) -> bool:

@@ -70,6 +70,11 @@ class Graph:
     """For each state input that the program writes, its contents after the call."""
     checks: Sequence[Check] = ()
 
+    @staticmethod
+    def of(arguments: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+        """A graph with only arguments and outputs, such as a loop's body."""
+        return Graph([Input(x, Role.ARGUMENT, f"in{n}") for n, x in enumerate(arguments)], outputs)
+
     @property
     def roots(self) -> list[Value]:
         return [*self.outputs, *self.updates.values(), *(check.passed for check in self.checks)]
@@ -102,6 +107,13 @@ class Graph:
             {state: new(value) for state, value in self.updates.items()},
             [replace(check, passed=new(check.passed)) for check in self.checks],
         )
+
+    def applied_to(self, operands: Sequence[Value]) -> list[Value]:
+        """The outputs of a copy of the graph, which reads `operands` in place of its inputs."""
+        copies = dict(zip((entry.value for entry in self.inputs), operands, strict=True))
+        for node in self.nodes:
+            copies[node] = node.with_operands(tuple(copies[x] for x in node.operands))
+        return [copies[output] for output in self.outputs]
 
     def __str__(self) -> str:
         names = {entry.value: f"%{entry.name}" for entry in self.inputs}

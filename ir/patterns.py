@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from . import traits
 from .graph import Graph
 from .value import Value
@@ -43,3 +45,11 @@ def is_matrix_product(node: Value) -> bool:
 def inner_graphs(node: Value) -> dict[str, Graph]:
     """The graphs that the node holds, such as a loop's body, by the name of their attribute."""
     return {name: attr for name, attr in node.attrs.items() if isinstance(attr, Graph)}
+
+
+def nested_nodes(graph: Graph) -> Iterator[Value]:
+    """The graph's nodes, and those of the graphs that they hold."""
+    for node in graph.nodes:
+        yield node
+        for inner in inner_graphs(node).values() if node.parts else ():
+            yield from nested_nodes(inner)

@@ -34,5 +34,8 @@ CONVOLUTION: Trait = set()
 ATTENTION: Trait = set()
 """Attention or its gradient, with or without dropout. `operand_names` tells its operands apart."""
 
+CONTROL_FLOW: Trait = set()
+"""A branch or a loop. Its attributes hold the graphs that it runs."""
+
 DEFERRED: Trait = set()
 """Exists only while sizes are named: `bind_dims` expands it, and no back end sees it."""

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..ir import cost
+from ..ir import cost, traits
 from ..ir.fingerprint import attr_key
 from ..ir.graph import Graph, Role
 from ..ir.interpreter import Interpreter
-from ..ir.patterns import inner_graphs
+from ..ir.ops import may_never_end
 from ..ir.slicing import neighbourhood
 from ..ir.source import Source
 from ..ir.types import Array, TensorType, kind
@@ -28,7 +28,7 @@ K = TypeVar("K")
 OUTSIDE_MODULES = "(outside any module)"
 NO_LINE = "(added by the compiler)"
 # Never timed: on made-up data a loop may not end, and a foreign kernel may do anything.
-_NOT_RUN = ("while", "cond", "foreign", *RANGE_OPS)
+_NOT_RUN = (*traits.CONTROL_FLOW, "foreign", *RANGE_OPS)
 _REPEATS, _ENOUGH_SECONDS = 3, 0.02
 
 
@@ -62,7 +62,7 @@ def module_of(source: Source | None) -> str:
 
 
 def measure(graph: Graph, executable: Executable) -> Timing:
-    may_run = bool(executable.launches) and not _has_loop(graph)
+    may_run = bool(executable.launches) and not any(map(may_never_end, graph.nodes))
     if may_run and (seconds := executable.time_launches()) is not None:
         shares = [
             x for pair in zip(executable.launches, seconds, strict=True) for x in _split(*pair)
@@ -74,11 +74,6 @@ def measure(graph: Graph, executable: Executable) -> Timing:
         method += f"; leaves out {', '.join(skipped)} ops"
     shares = [Share(node.source, x) for node, x in zip(graph.nodes, seconds, strict=True)]
     return Timing(method, shares, seconds, False)
-
-
-def _has_loop(graph: Graph) -> bool:
-    inner = (x for node in graph.nodes for x in inner_graphs(node).values())
-    return any(node.op == "while" for node in graph.nodes) or any(map(_has_loop, inner))
 
 
 def _split(launch: Launch, seconds: float) -> list[Share]:

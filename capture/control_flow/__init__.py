@@ -1,1 +1,1 @@
-"""Records `torch.cond` and `torch.while_loop` as nested graphs."""
+"""Records torch's `cond`, `while_loop` and `scan` as nested graphs."""

@@ -1,4 +1,4 @@
-"""`torch.cond` and `torch.while_loop`, as the IR's own branch and loop."""
+"""torch's `cond`, `while_loop` and `scan`, as the IR's own branch and loops."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...ir import ops
-from ...ir.errors import CaptureError, UncapturedRandomnessError, UnsupportedOpError
-from ...ir.graph import Check
+from ...ir.errors import CaptureError, UnsupportedOpError
+from ...ir.ops import LoopInputs
 from ...ir.ops.strided import Geometry
 from ...ir.types import BOOL
 from ...ir.value import Value
@@ -23,10 +22,11 @@ from ..recording.recorder import Recorder
 from ..scalars.numbers import SYMBOLIC, Number, own_number
 from ..tensors.memory import TensorMemory, current_memory
 from ..tracking.trackers import current_trackers
-from .regions import Enclosure, Region, as_graphs
+from .gradients import attached, gradients
+from .regions import Enclosure, Region, as_graphs, refusing_draws, require_checks
+from .scan import Tensors, scan
 
 Function = Callable[..., Any]
-Backward = Callable[[Sequence[Tensor | None]], Sequence[Tensor]]
 
 
 def record_higher_order(_: Any, operator: Function, args: Sequence[Any], kwargs: Any = None) -> Any:
@@ -38,9 +38,11 @@ def record_higher_order(_: Any, operator: Function, args: Sequence[Any], kwargs:
         return _cond(memory, *args)
     if name == "while_loop":
         return _while_loop(memory, *args[:3])
+    if name == "scan":
+        return _scan(memory, *args)
     raise UnsupportedOpError(
         f"the higher-order op {name} cannot be captured. Write it as a Python loop, which is "
-        "unrolled, or with torch.cond or torch.while_loop.",
+        "unrolled, or with torch.cond, torch.while_loop or scan.",
         user_source(),
     )
 
@@ -74,14 +76,14 @@ def _cond(
         derived = [Region(list(region.spans)) for region in regions]
         for region, outputs in zip(derived, returned, strict=True):
             with region.recording(recorder):
-                found = _gradients(outputs, [leaf for _, leaf in sources], grads)
+                found = gradients(outputs, [leaf for _, leaf in sources], grads)
                 region.outputs = list(map(memory.read, found))
         pairs = zip(sources, _choose(recorder, chosen, derived), strict=True)
         return [_like(memory, leaf, value) for (_, leaf), value in pairs]
 
     needs_grad = [any(map(_requires_grad, pair)) for pair in zip(*returned, strict=True)]
-    attached = iter(_attached(results, needs_grad, [outer for outer, _ in sources], backward))
-    return map_leaves(result, lambda x: None if x is None else next(attached))
+    tied = iter(attached(results, needs_grad, [outer for outer, _ in sources], backward))
+    return map_leaves(result, lambda x: None if x is None else next(tied))
 
 
 def _choose(recorder: Recorder, chosen: Value, regions: Sequence[Region]) -> Sequence[Value]:
@@ -96,24 +98,8 @@ def _choose(recorder: Recorder, chosen: Value, regions: Sequence[Region]) -> Seq
         whole.append(replace(region, outputs=[*region.outputs, *flags]))
     operands, graphs = as_graphs(whole)
     values = ops.cond(chosen, operands, *graphs)
-    _require(recorder, [check for _, check in checks], values[count:])
+    require_checks(recorder, [check for _, check in checks], values[count:])
     return values[:count]
-
-
-def _require(recorder: Recorder, checks: Sequence[Check], flags: Sequence[Value]) -> None:
-    for check, flag in zip(checks, flags, strict=True):
-        recorder.add_check(replace(check, passed=flag))
-
-
-def _gradients(
-    outputs: Sequence[Any], leaves: Sequence[Tensor], grads: Sequence[Tensor | None]
-) -> Sequence[Tensor]:
-    pairs = zip(outputs, grads, strict=True)
-    live = [(output, grad) for output, grad in pairs if grad is not None and output.requires_grad]
-    if not live:
-        return list(map(torch.zeros_like, leaves))
-    roots, seeds = zip(*live, strict=True)
-    return torch.autograd.grad(roots, leaves, seeds, retain_graph=True, materialize_grads=True)
 
 
 def _while_loop(
@@ -124,8 +110,8 @@ def _while_loop(
     enter = _flag(memory, cond_fn(*initial)) & all_passed(recorder.checks)
     first = [_value(memory, x) for x in initial]
     carried = [ops.placeholder(value.dtype, value.shape) for value in first]
-    body, stream = Region(), recorder.randomness.stream
-    with body.recording(recorder):
+    body = Region()
+    with body.recording(recorder), refusing_draws(recorder, "torch.while_loop"):
         given = [_like(memory, x, value) for x, value in zip(initial, carried, strict=True)]
         enclosure = Enclosure(memory, current_trackers().python, "torch.while_loop")
         returned = _leaves(enclosure.run(body_fn, given))
@@ -138,12 +124,6 @@ def _while_loop(
             )
         body.outputs = [_value(memory, x) for x in returned]
         again = _flag(memory, enclosure.run(cond_fn, returned))
-    if recorder.randomness.stream != stream:
-        raise UncapturedRandomnessError(
-            "torch.while_loop draws random numbers, and every iteration would get the same ones. "
-            "Draw them before the loop, and index them by its counter.",
-            user_source(),
-        )
     with body.recording(recorder):
         flags = [check.passed for check in body.checks]
         body.outputs = [again & all_passed(body.checks), *body.outputs, *flags]
@@ -152,7 +132,7 @@ def _while_loop(
     _, *values = ops.while_loop(
         [enter, *first, *[ops.constant(True)] * len(flags), *operands], graph
     )
-    _require(recorder, body.checks, values[len(first) :])
+    require_checks(recorder, body.checks, values[len(first) :])
 
     source = user_source()
 
@@ -166,38 +146,28 @@ def _while_loop(
     results = [_like(memory, x, value) for x, value in zip(initial, values, strict=False)]
     sources = [*filter(_requires_grad, initial), *(x for x, _ in enclosure.sources_of(returned))]
     floats = [isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in results]
-    return tuple(_attached(results, floats, sources, backward))
+    return tuple(attached(results, floats, sources, backward))
 
 
-class _WithGradient(torch.autograd.Function):
-    """Returns `results` with a `grad_fn` that leads to the trailing tensors through `backward`."""
+def _scan(
+    memory: TensorMemory, combine: Function, initial: list[Tensor], sequences: list[Tensor]
+) -> Any:
+    trees = []
 
-    @staticmethod
-    def forward(ctx: Any, results: Any, needs_grad: Any, backward: Backward, *_: Tensor) -> Any:
-        ctx.derive = backward
-        ctx.set_materialize_grads(False)
-        pairs = zip(results, needs_grad, strict=True)
-        ctx.mark_non_differentiable(*(x for x, y in pairs if isinstance(x, Tensor) and not y))
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        if torch.is_grad_enabled():
-            raise UnsupportedOpError(
-                "create_graph=True cannot be captured through torch.cond or torch.while_loop. "
-                "Compute both sides, and choose with torch.where.",
+    def step(carried: Tensors, rows: Tensors, _: Tensors) -> Tensors:
+        carry, output = combine(*carried, *rows)
+        trees.extend(map_leaves(tree, lambda x: x is not None) for tree in (carry, output))
+        leaves = _leaves((carry, output))
+        if len(_leaves(carry)) != len(carried) or not all(isinstance(x, Tensor) for x in leaves):
+            raise CaptureError(
+                "the function given to scan has to return a carry like the one that it takes, "
+                "and an output, both made of tensors.",
                 user_source(),
             )
-        return None, None, None, *ctx.derive(grads)
+        return leaves
 
-
-def _attached(
-    results: list[Any], needs_grad: Sequence[bool], sources: Sequence[Tensor], backward: Backward
-) -> Sequence[Any]:
-    if not sources:
-        return results
-    # `view_as` lets an outer Enclosure substitute its leaves, since it cannot intercept `apply`.
-    return _WithGradient.apply(results, needs_grad, backward, *(x.view_as(x) for x in sources))
+    found = iter(scan(memory, step, LoopInputs(initial, sequences, [])))
+    return map_leaves(tuple(trees), lambda is_tensor: next(found) if is_tensor else None)
 
 
 def _requires_grad(leaf: Any) -> bool:

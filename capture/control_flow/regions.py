@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...ir import ops
-from ...ir.errors import CaptureError, PythonWriteError
-from ...ir.graph import Check, Graph, Input, Role
+from ...ir.errors import CaptureError, PythonWriteError, UncapturedRandomnessError
+from ...ir.graph import Check, Graph
 from ...ir.temporary import temporarily
 from ...ir.value import Value
 from .. import internals
@@ -45,35 +45,58 @@ class Region:
         self.checks += recorder.checks[first_check:]
         del recorder.checks[first_check:]
 
-    def _owns(self, value: Value) -> bool:
-        return value.op != "input" and any(value.serial in span for span in self.spans)
+    def walk(
+        self, is_given: Callable[[Value], bool] = lambda _: False
+    ) -> tuple[list[Value], list[Value]]:
+        """Its values that the outputs need, in order, and the outer or given ones that they read."""
 
-    def walk(self) -> tuple[list[Value], list[Value]]:
-        """Its values that the outputs need, in order, and the outer ones that those read."""
+        def owns(value: Value) -> bool:
+            is_inside = value.op != "input" and any(value.serial in span for span in self.spans)
+            return is_inside and not is_given(value)
+
         seen = set(self.outputs)
-        pending = list(filter(self._owns, seen))
+        pending = list(filter(owns, seen))
         while pending:
             fresh = set(pending.pop().operands) - seen
             seen |= fresh
-            pending += filter(self._owns, fresh)
+            pending += filter(owns, fresh)
         ordered = sorted(seen, key=lambda value: value.serial)
-        return list(filter(self._owns, ordered)), [x for x in ordered if not self._owns(x)]
+        return list(filter(owns, ordered)), [x for x in ordered if not owns(x)]
 
 
 def as_graphs(
     regions: Sequence[Region], leading: Sequence[Value] = ()
 ) -> tuple[list[Value], list[Graph]]:
     """The outer values that the regions read, and graphs that take `leading` and then those."""
-    walks = [region.walk() for region in regions]
-    read = dict.fromkeys(x for _, outer in walks for x in outer if x not in leading)
+    given = set(leading)
+    walks = [region.walk(given.__contains__) for region in regions]
+    read = dict.fromkeys(x for _, outer in walks for x in outer if x not in given)
     graphs = []
     for region, (nodes, _) in zip(regions, walks, strict=True):
         copies = {x: ops.placeholder(x.dtype, x.shape) for x in (*leading, *read)}
-        inputs = [Input(x, Role.ARGUMENT, f"in{i}") for i, x in enumerate(copies.values())]
+        inputs = [*copies.values()]
         for node in nodes:
             copies[node] = node.with_operands(tuple(copies[x] for x in node.operands))
-        graphs.append(current().simplified(Graph(inputs, [copies[x] for x in region.outputs])))
+        graphs.append(current().simplified(Graph.of(inputs, [copies[x] for x in region.outputs])))
     return list(read), graphs
+
+
+def require_checks(recorder: Recorder, checks: Sequence[Check], flags: Sequence[Value]) -> None:
+    """Adds a region's checks to the enclosing graph, where `flags` tell whether they passed."""
+    for check, flag in zip(checks, flags, strict=True):
+        recorder.add_check(replace(check, passed=flag))
+
+
+@contextlib.contextmanager
+def refusing_draws(recorder: Recorder, construct: str) -> Iterator[None]:
+    stream = recorder.randomness.stream
+    yield
+    if recorder.randomness.stream != stream:
+        raise UncapturedRandomnessError(
+            f"{construct} draws random numbers, and every iteration would get the same ones. "
+            "Draw them before the loop, and give each iteration its row of them.",
+            user_source(),
+        )
 
 
 class Enclosure(TorchFunctionMode):

@@ -84,7 +84,7 @@ PATCHES: dict[Attribute | Kernel, str] = {
     Callee(torch.compiler, "is_compiling", data_branches.is_compiling):
         "Libraries avoid branching on data when it is true.",
     Callee(internals.HIGHER_ORDER_UTILS, internals.HIGHER_ORDER_ENTRY, record_higher_order):
-        "torch.cond and torch.while_loop would hand their functions to Dynamo.",
+        "torch.cond, torch.while_loop and scan would hand their functions to Dynamo.",
 
     # Autograd.
     Attribute(Tensor, "grad", autograd.grad_property):
@@ -162,7 +162,7 @@ PATCHES: dict[Attribute | Kernel, str] = {
     Kernel(_INTERPOLATIONS, composites.interpolate, takes_op=True):
         "The originals compute the output size with plain ints, which would fix a named dimension.",
     Kernel(list(recurrent.CELLS), recurrent.layers, takes_op=True):
-        "The originals would fix a named batch size, and cuDNN reads the addresses of the weights.",
+        "The originals unroll time or fix its length, and cuDNN reads the addresses of the weights.",
     Kernel([aten.scaled_dot_product_attention.default], attention.attention):
         "Keeps attention one op on a GPU and with dropout, where the original would split it up.",
     Kernel([aten.index.Tensor], masked_selection.index):

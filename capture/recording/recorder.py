@@ -19,6 +19,7 @@ from ...ir.errors import CaptureError, NodeLimitError, ScopeCompletedError, Whol
 from ...ir.graph import Check, Graph
 from ...ir.interrupts import Uninterrupted
 from ...ir.passes import simplify
+from ...ir.passes.loops import prune_loops
 from ...ir.passes.rewrite import Rules, rewrite
 from ...ir.source import Source, origin
 from ...ir.temporary import temporarily
@@ -234,7 +235,7 @@ class Recorder:
     def simplified(self, graph: Graph, fixed: Mapping[Value, Value] | None = None) -> Graph:
         """Most rewrites compare sizes, so they wait until any named dimensions have values."""
         if self._has_named_sizes:
-            return verified("capture", rewrite(graph, Rules(), fixed), graph)
+            return verified("capture", prune_loops(rewrite(graph, Rules(), fixed)), graph)
         return simplify(graph, fixed)
 
     def explain(self, error: BaseException | None) -> None:

@@ -11,6 +11,7 @@ from .fft import *
 from .foreign import *
 from .indexing import *
 from .linalg import *
+from .loop import *
 from .movement import *
 from .normalization import *
 from .pooling import *

@@ -9,7 +9,9 @@ from typing import Any
 from ..graph import Graph
 from ..interpreter import Interpreter
 from ..interrupts import deliver_held
+from ..patterns import inner_graphs
 from ..registry import define, require
+from ..traits import CONTROL_FLOW
 from ..types import BOOL, TensorType
 from ..value import Value, apply, results
 
@@ -17,7 +19,7 @@ _FLAG = TensorType(BOOL, ())
 _interpreters: weakref.WeakKeyDictionary[Graph, Interpreter] = weakref.WeakKeyDictionary()
 
 
-def _output_types(graph: Graph, operands: Sequence[TensorType]) -> list[TensorType]:
+def inner_output_types(graph: Graph, operands: Sequence[TensorType]) -> list[TensorType]:
     require(not graph.updates and not graph.checks, "an inner graph has updates or checks")
     require(
         [x.value.type for x in graph.inputs] == list(operands), "an inner graph's inputs differ"
@@ -30,26 +32,26 @@ def _infer_cond(
     predicate: TensorType, *operands: TensorType, if_true: Graph, if_false: Graph
 ) -> list[TensorType]:
     require(predicate == _FLAG, "the predicate is not a bool[]")
-    types = _output_types(if_true, operands)
-    require(types == _output_types(if_false, operands), "the branches return different types")
+    types = inner_output_types(if_true, operands)
+    require(types == inner_output_types(if_false, operands), "the branches return different types")
     return types
 
 
 def _infer_while(*operands: TensorType, body: Graph) -> list[TensorType]:
-    types = _output_types(body, operands)
+    types = inner_output_types(body, operands)
     require(types[0] == _FLAG, "the first carried value is not a bool[]")
     require(types == list(operands[: len(types)]), "the body changes the carried types")
     return types
 
 
-def _interpreter(graph: Graph) -> Interpreter:
+def inner_interpreter(graph: Graph) -> Interpreter:
     if graph not in _interpreters:
         _interpreters[graph] = Interpreter([x.value for x in graph.inputs], graph.outputs)
     return _interpreters[graph]
 
 
 def _cond(predicate: Any, *operands: Any, if_true: Graph, if_false: Graph) -> list[Any]:
-    return _interpreter(if_true if predicate else if_false)(operands)
+    return inner_interpreter(if_true if predicate else if_false)(operands)
 
 
 def iterate(body: Callable[[list[Any]], list[Any]], carried: int, *operands: Any) -> list[Any]:
@@ -61,11 +63,12 @@ def iterate(body: Callable[[list[Any]], list[Any]], carried: int, *operands: Any
     return values[:carried]
 
 
-define("cond", _infer_cond, _cond)
+define("cond", _infer_cond, _cond, traits=[CONTROL_FLOW])
 define(
     "while",
     _infer_while,
-    lambda *operands, body: iterate(_interpreter(body), len(body.outputs), *operands),
+    lambda *operands, body: iterate(inner_interpreter(body), len(body.outputs), *operands),
+    traits=[CONTROL_FLOW],
 )
 
 
@@ -79,3 +82,11 @@ def cond(
 def while_loop(operands: Sequence[Value], body: Graph) -> tuple[Value, ...]:
     """While the first operand is true, the outputs of `body` replace the leading operands."""
     return results(apply("while", *operands, body=body))
+
+
+def may_never_end(node: Value) -> bool:
+    """Whether it is a `while`, or a branch or a loop that holds one."""
+    if node.op not in CONTROL_FLOW:
+        return False
+    inner = (x for graph in inner_graphs(node).values() for x in graph.nodes)
+    return node.op == "while" or any(map(may_never_end, inner))

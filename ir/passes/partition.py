@@ -35,18 +35,11 @@ ExecutorFor = Callable[[Value], Executor | None]
 """Who runs a node, or None if the back end does so itself."""
 
 
-def _inline(*operands: Value, graph: Graph, **_: object) -> list[Value]:
-    copies = dict(zip((entry.value for entry in graph.inputs), operands, strict=True))
-    for node in graph.nodes:
-        copies[node] = node.with_operands(tuple(copies[x] for x in node.operands))
-    return [copies[output] for output in graph.outputs]
-
-
 # `target` names the op that the call is made for, and the node has that op's source line.
 define(
     "host_call",
     lambda *_, graph, executor, target: [output.type for output in graph.outputs],
-    expand=_inline,
+    expand=lambda *operands, graph, **_: graph.applied_to(operands),
 )
 
 

@@ -13,6 +13,7 @@ from ..sizes.expressions import assuming, is_symbolic
 from ..temporary import temporarily
 from ..value import Value
 from . import algebra, constants, views
+from .loops import prune_loops
 from .rewrite import Rules, rewrite
 from .watch import after_pass
 
@@ -41,14 +42,14 @@ def simplify(graph: Graph, fixed: Mapping[Value, Value] | None = None) -> Graph:
 def drop_dead_code(graph: Graph) -> Graph:
     """Drops writes that change nothing, and checks that cannot fail or that repeat another.
 
-    A graph only ever holds what its roots need, so the ops behind them go too.
+    A graph only ever holds what its roots need, so the ops behind them go too, in loops as well.
     """
     checks: dict[Value, Check] = {}
     for check in graph.checks:
         if not ops.uniform_constant(check.passed):
             checks.setdefault(check.passed, check)
     updates = {state: new for state, new in graph.updates.items() if new is not state}
-    return replace(graph, updates=updates, checks=list(checks.values()))
+    return prune_loops(replace(graph, updates=updates, checks=list(checks.values())))
 
 
 def as_recorded() -> contextlib.AbstractContextManager[None]:

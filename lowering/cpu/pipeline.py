@@ -15,6 +15,7 @@ from ...ir.value import Value
 from ..fusion import complex_numbers
 from ..fusion import rules as shared
 from ..fusion.kernels import Plan, Target
+from ..fusion.nested_graphs import Bodies
 from ..fusion.pipeline import Pipeline
 from ..fusion.planner import plan
 from ..fusion.planning.building import is_planned
@@ -35,6 +36,10 @@ rules = Rules(pooling.rules, attention.rules, scans.rules, sorting.rules)
 def _multiply_widely(node: Value) -> Value | None:
     a, b = (ops.cast(x, node.dtype) for x in node.operands)
     return None if a is node.operands[0] else ops.dot(a, b, **node.attrs)
+
+
+def _is_claimed(node: Value) -> bool:
+    return node.op == "loop" or attention.is_claimed(node)
 
 
 def _is_library(node: Value) -> bool:
@@ -68,10 +73,15 @@ def prepare(graph: Graph, has_half: bool = True) -> Graph:
     def has_type(dtype: DType) -> bool:
         return not is_complex(dtype) and (has_half or dtype != FLOAT16)
 
+    bodies = Bodies(lambda body: prepare(body, has_half))
+
     def executor_for(node: Value, is_final: bool = True) -> Executor | None:
         if has_foreign_op(node):
             return Executor.PYTORCH
-        is_known = _has_kernel(node) or (not is_final and _will_be_rewritten(node))
+        if node.op in traits.CONTROL_FLOW:
+            is_known = bodies.have_kernels(node)
+        else:
+            is_known = _has_kernel(node) or (not is_final and _will_be_rewritten(node))
         has_types = all(has_type(x.dtype) for x in (node, *node.operands))
         return None if is_known and has_types else Executor.XLA
 
@@ -82,10 +92,8 @@ def prepare(graph: Graph, has_half: bool = True) -> Graph:
         "partition as captured": lambda x: partition(x, as_captured, has_type),
         "convolutions as products": _convolutions_as_products,
     }
-    last_passes = {"widen short axes": widen_short_axes}
-    pipeline = Pipeline(
-        executor_for, attention.is_claimed, rules, first_passes, last_passes, has_type
-    )
+    last_passes = {"prepare bodies": bodies.put_in_place, "widen short axes": widen_short_axes}
+    pipeline = Pipeline(executor_for, _is_claimed, rules, first_passes, last_passes, has_type)
     return pipeline.prepare(graph)
 
 

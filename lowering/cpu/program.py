@@ -6,12 +6,13 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from ...ir.fingerprint import attr_key, fingerprint
-from ..fusion.kernels import HostCall, Kernel, Library, Plan, Product
+from ..fusion.kernels import HostCall, Kernel, Library, Nested, Plan, Product
 from .attention.backward import Backward
 from .attention.forward import Forward
 from .emit.builder import Module
 from .emit.entry import KernelWriter
 from .emit.loops import LoopWriter
+from .emit.nested import NestedWriter
 from .emit.scans import Scan
 from .emit.scheduler import write_scheduler
 from .emit.sorting import Sort
@@ -35,27 +36,37 @@ class Program(NamedTuple):
     kernels: list[tuple[str, int]]
     """For each step, its function and its number of tasks."""
     thread_scratch_bytes: int
+    most_tasks: int
+    """Of any step, those in branches and loops included."""
 
 
 def write_program(plan: Plan, machine: Machine) -> Program:
     module = Module(machine.vector_bytes)
     writers: dict[Hashable, KernelWriter[Any]] = {}
-    kernels = []
-    for kernel in (step.kernel for step in plan.steps):
-        if (key := _identity(kernel)) not in writers:
-            kind = _kind(kernel)
-            writers[key] = _WRITERS[kind](module, f"{kind}{len(writers)}", kernel, machine)
-            writers[key].write()
-        kernels.append((writers[key].f.name, writers[key].tasks))
     most_parameters = max((len(step.places) for step in plan.steps), default=1)
     write_scheduler(module, most_parameters, machine.is_x86)
+
+    def writer_for(kernel: Kernel) -> KernelWriter[Any]:
+        if (key := _identity(kernel)) not in writers:
+            name = f"{_kind(kernel)}{len(writers)}"
+            if isinstance(kernel, Nested):
+                writers[key] = NestedWriter(module, name, kernel, machine, writer_for)
+            else:
+                writers[key] = _WRITERS[_kind(kernel)](module, name, kernel, machine)
+            writers[key].write()
+        return writers[key]
+
+    kernels = [(x.f.name, x.tasks) for x in (writer_for(step.kernel) for step in plan.steps)]
     scratch_bytes = max((x.scratch_bytes for x in writers.values()), default=0)
-    return Program(str(module), kernels, scratch_bytes)
+    most_tasks = max([1, *(x.tasks for x in writers.values())])
+    return Program(str(module), kernels, scratch_bytes, most_tasks)
 
 
 def _identity(kernel: Kernel) -> Hashable:
     if isinstance(kernel, HostCall):
         return kernel.executor, kernel.target, fingerprint(kernel.graph)
+    if isinstance(kernel, Nested):
+        return kernel.node.op, attr_key(kernel.node), kernel.parameters, *kernel[3:]
     if isinstance(kernel, Library):
         return kernel.node.op, attr_key(kernel.node), kernel.parameters, *kernel[2:]
     return kernel
@@ -64,6 +75,6 @@ def _identity(kernel: Kernel) -> Hashable:
 def _kind(kernel: Kernel) -> str:
     if isinstance(kernel, HostCall):
         return "host_call"
-    if isinstance(kernel, Library):
+    if isinstance(kernel, Library | Nested):
         return kernel.node.op
     return "product" if isinstance(kernel, Product) else "reduction" if kernel.inner else "loops"

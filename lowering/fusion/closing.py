@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from ...ir.types import DType, is_complex, strides_of
+from ...ir.types import DType, Shape, TensorType, is_complex, strides_of
+from ...ir.value import Value
 from .complex_numbers import on_real_numbers
 from .expr import INNER, Access, Expr, Rewriter, Store, indices_of, make, with_axes
 from .extents import coarsened, common_extents, loop_extents
 from .index import Axis, Index, of, split_axis, weighted_sum
-from .kernels import Buffer, HostCall, Kernel, Library, Loops, Parameter, Product, Strided, View
+from .kernels import Buffer, HostCall, Kernel, Library, Loops, Nested, Parameter, Product, Strided, View
 from .planning.bodies import Body
 from .planning.pieces import ROWS
 
@@ -58,13 +59,15 @@ def close(body: Body, shared: dict[Hashable, Kernel]) -> Closed:
     arguments = list(zip(owners, lowest, strict=True))
     if main.results:
         node = main.nodes[0]
-        types = [*(x.type for x in node.operands), *(node.parts or [node.type])]
+        count = len(main.operands)
+        shapes = _shapes(node.operands, main.operands) + _shapes(node.parts or [node], main.results)
         views = tuple(
-            View(x.buffer, type.shape, x.strides, x.offset.constant)
-            for x, type in zip(factors, types, strict=True)
+            View(x.buffer, shape, x.strides, x.offset.constant)
+            for x, shape in zip(factors, shapes, strict=True)
         )
-        count = len(node.operands)
         sides = views[:count], views[count:]
+        if main.plans:
+            return Closed(Nested(parameters, node, main.plans, *sides), arguments)
         if main.is_host_call:
             call = HostCall(parameters, **node.attrs, operands=sides[0], results=sides[1])
             return Closed(call, arguments)
@@ -88,6 +91,11 @@ def close(body: Body, shared: dict[Hashable, Kernel]) -> Closed:
         has_complex = any(is_complex(x.dtype) for x in body.exprs)
         shared[key] = on_real_numbers(kernel) if has_complex else kernel
     return Closed(shared[key], arguments)
+
+
+def _shapes(values: Sequence[Value | TensorType], held: Sequence[Strided]) -> list[Shape]:
+    """A nested step has more buffers than its node has values, and takes those as vectors."""
+    return [*(x.shape for x in values), *((x.buffer.size,) for x in held[len(values) :])]
 
 
 def _loops(

@@ -6,6 +6,7 @@ equal kernels compare equal.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ...ir.graph import Graph, Role
 from ...ir.passes.partition import Executor
+from ...ir.patterns import inner_graphs
 from ...ir.source import Source
 from ...ir.types import Array, DType, Order, Shape
 from ...ir.value import Value
@@ -127,7 +129,50 @@ class HostCall(NamedTuple):
     results: tuple[View, ...]
 
 
-Kernel: TypeAlias = Loops | Product | Library | HostCall
+class Nested(NamedTuple):
+    """A branch or a loop, with a plan for each of its graphs. Its views are all dense.
+
+    The operands are the node's, and then the plans' constants. The results are the node's, and then
+    the plans' scratch memory. A loop first copies what it carries into its results, and those are
+    the state of its plan. A plan writes no state of its own until its last `while` has ended.
+    """
+
+    parameters: tuple[Parameter, ...]
+    node: Value
+    plans: tuple[Plan, ...]
+    operands: tuple[View, ...]
+    results: tuple[View, ...]
+
+    @property
+    def graph_names(self) -> list[str]:
+        return [*inner_graphs(self.node)]
+
+    def slots(self, number: int) -> dict[Slot, tuple[View, int]]:
+        """The memory of plan `number`: a view, and the bytes that it moves by from row to row."""
+        node, count = self.node, carried_count(self.node)
+        first_constant = len(node.operands) + sum(len(x.constants) for x in self.plans[:number])
+        spaces = {
+            Space.STATE: self.results[:count],
+            Space.ARGUMENT: self.operands[(node.op != "while") + count : len(node.operands)],
+            Space.OUTPUT: self.results[count:-1],
+            Space.CONSTANT: self.operands[first_constant:],
+            Space.SCRATCH: self.results[-1:],
+        }
+        found = {}
+        for space, views in spaces.items():
+            for n, view in enumerate(views):
+                is_scanned = space is Space.ARGUMENT and n < node.attrs.get("scanned", 0)
+                moves = is_scanned or (space is Space.OUTPUT and node.op == "loop")
+                width = self.parameters[view.buffer].dtype.itemsize
+                found[space, n] = view, math.prod(view.shape[1:]) * width * moves
+        return found
+
+
+def carried_count(node: Value) -> int:
+    return len(node.parts) if node.op == "while" else node.attrs.get("carried", 0)
+
+
+Kernel: TypeAlias = Loops | Product | Library | HostCall | Nested
 
 
 class Space(StrEnum):

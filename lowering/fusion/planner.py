@@ -23,7 +23,7 @@ from .verifier import verify_plan
 def plan(graph: Graph, target: Target) -> Plan:
     """Plans a graph that `Pipeline.prepare` has made ready."""
     graph, live = find_liveness(graph, target.stops_short)
-    draft = Builder(graph, target, live).build()
+    draft = Builder(graph, target, live, lambda inner: plan(inner, target)).build()
     bodies = build_bodies(group_pieces(draft.pieces))
     shared: dict[Hashable, Kernel] = {}
     closed = [close(body, shared) for body in bodies]
@@ -72,6 +72,7 @@ def _step(body: Body, closed: Closed, after: list[int]) -> Step:
     pieces = [body.main, *(piece for _, piece, _ in body.group.pieces)]
     nodes = [node for piece in pieces for node in piece.nodes]
     shown = nodes[0].attrs["graph"].nodes if body.main.is_host_call else nodes
+    shown = [*shown, *(x for p in body.main.plans for step in p.steps for x in step.work.nodes)]
     rows, length, _ = body.group.domain
     flops = sum(
         rows * length if x.op == "reduce" else math.prod(axis.size for axis in x.axes)

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterable, Sequence
 
 from ...ir.types import short_name
 from .expr import Bound, Expr, roots_of, walk
 from .index import Axis, of
-from .kernels import HostCall, Kernel, Library, Product
+from .kernels import HostCall, Kernel, Library, Nested, Product
 
 
 def format_kernel(kernel: Kernel) -> str:
     parameters = ", ".join(f"p{n}: {short_name(x.dtype)}" for n, x in enumerate(kernel.parameters))
     if isinstance(kernel, HostCall):
         return f"({parameters}):\n# {kernel.executor} runs {kernel.target}"
+    if isinstance(kernel, Nested):
+        lines = [f"({parameters}): {kernel.node.op}"]
+        for name, plan in zip(kernel.graph_names, kernel.plans, strict=True):
+            lines += [textwrap.indent(name + format_kernel(x.kernel), "  ") for x in plan.steps]
+        return "\n".join(lines)
     if isinstance(kernel, Library):
         return f"({parameters}): {kernel.node.op}"
     if isinstance(kernel, Product):

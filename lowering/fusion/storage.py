@@ -51,7 +51,8 @@ def choose_stored(graph: Graph, target: Target, always: Container[str]) -> set[V
     reads: defaultdict[Value, float] = defaultdict(float)
     stored = {under_reshapes(root) for root in graph.roots}
     for node in reversed(graph.nodes):
-        if node.op in ("dot", "padded_dot", "host_call") or target.is_library(node):
+        is_whole = node.op in traits.CONTROL_FLOW or target.is_library(node)
+        if is_whole or node.op in ("dot", "padded_dot", "host_call"):
             stored.add(node)
             stored.update(map(under_views, node.operands))
         elif node.op in always or len(node.operands) > MAX_INLINED_PARTS:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from ...ir import traits
 from ...ir.errors import InvalidGraphError
 from ...ir.graph import Graph
+from ...ir.ops import may_never_end
 from ...ir.registry import require
 from ...ir.types import Shape
 from ...ir.value import Value
@@ -20,6 +21,7 @@ from .kernels import (
     HostCall,
     Kernel,
     Library,
+    Nested,
     Place,
     Plan,
     Product,
@@ -57,8 +59,8 @@ class _Checker:
         self._writable = {SCRATCH, *outputs, *(slots[x] for x in graph.updates)}
         changed = (slots[x] for x, new in graph.updates.items() if _contents(new) is not x)
         self.unwritten = {slot for slot in (*outputs, *changed) if self._sizes[slot]}
-        calls = (n for n, step in enumerate(plan.steps) if isinstance(step.kernel, HostCall))
-        self._last_host_call = max(calls, default=-1)
+        calls = (n for n, step in enumerate(plan.steps) if _may_raise(step.kernel))
+        self._last_to_raise = max(calls, default=-1)
         self._writers: dict[Buffer, int] = {}
         self._memory = _Memory()
         self._spans: dict[int, list[_Span]] = {}
@@ -70,8 +72,8 @@ class _Checker:
         for parameter, buffer, place in used:
             if parameter.written:
                 require(place[:2] in self._writable, f"writes {place.space} {place.number}")
-                is_early = buffer.is_state and number <= self._last_host_call
-                require(not is_early, "writes state before a host call has returned")
+                is_early = buffer.is_state and number <= self._last_to_raise
+                require(not is_early, "writes state before a host call has returned or a loop has ended")
                 self.unwritten.discard(place[:2])
             if buffer in self._writers:
                 require(buffer in self._memory.live, "uses a buffer that another has overwritten")
@@ -88,7 +90,7 @@ class _Checker:
         """A step may reuse an operand's memory only element for element, in a loop."""
         for old in (x for x in lost if x in step.buffers):
             is_alike = (old.place, old.size, old.dtype) == (new.place, new.size, new.dtype)
-            is_loop = not isinstance(step.kernel, Library | HostCall)
+            is_loop = not isinstance(step.kernel, Library | HostCall | Nested)
             require(is_alike and is_loop and self._writers[old] < number, "has overlapping buffers")
 
     def _check_bounds(self, step: Step) -> None:
@@ -129,6 +131,10 @@ class _Memory:
         return lost
 
 
+def _may_raise(kernel: Kernel) -> bool:
+    return isinstance(kernel, HostCall) or (isinstance(kernel, Nested) and may_never_end(kernel.node))
+
+
 def _place_of(buffer: Buffer) -> Place:
     assert buffer.place is not None
     return buffer.place
@@ -146,7 +152,7 @@ def _contents(value: Value) -> Value:
 def _spans(kernel: Kernel) -> Iterator[_Span]:
     """The range of each access whose range is exact, which it is with no guard and no division."""
     accesses: list[tuple[int, Index, Shape, Shape]]
-    if isinstance(kernel, Library | HostCall):
+    if isinstance(kernel, Library | HostCall | Nested):
         views = (*kernel.operands, *kernel.results)
         accesses = [(x.buffer, Index(x.offset), x.shape, x.strides) for x in views if all(x.shape)]
     else:

@@ -28,6 +28,8 @@ _MIN_COPIED_ELEMENTS = 1 << 16
 
 
 def is_claimed(node: Value) -> bool:
+    if node.op == "loop":
+        return node.attrs["length"] > 0
     if node.op == "sum_pool":
         return math.prod(node.attrs["window"].size) > _MAX_EXPANDED_TAPS
     return is_float_convolution(node) and _is_too_large_to_expand(node)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array, lax, named_scope
 
 from ...ir.graph import Graph
+from ...ir.ops import LoopInputs
 from .pipeline import prepare
 from .primitives import LOWERINGS, lowers
 from .quotients import divider, sensitive_quotients
@@ -48,3 +50,21 @@ def _while(*operands: Array, body: Graph) -> list[Array]:
         lambda carried: step(*carried, *operands[count:]),
         list(operands[:count]),
     )
+
+
+@lowers("loop")
+def _loop(
+    trips: Array, *operands: Array, body: Graph, length: int, reverse: bool, **counts: int
+) -> list[Array]:
+    step, (first, sequences, shared) = _inner_function(body), LoopInputs.of(operands, **counts)
+    count, trips = len(first), jnp.minimum(trips, length)
+
+    def trip(number: Array, values: list[Array]) -> list[Array]:
+        row = trips - 1 - number if reverse else number
+        rows = (lax.dynamic_index_in_dim(x, row, keepdims=False) for x in sequences)
+        found = step(*values[:count], *rows, *shared)
+        pairs = zip(values[count:], found[count:], strict=True)
+        return [*found[:count], *(lax.dynamic_update_index_in_dim(*x, row, 0) for x in pairs)]
+
+    stacks = [jnp.zeros((length, *x.shape), x.dtype) for x in body.outputs[count:]]
+    return lax.fori_loop(0, trips, trip, [*first, *stacks])

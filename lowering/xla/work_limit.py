@@ -18,13 +18,7 @@ _WORK_PER_PASS = 1000
 
 
 def has_loops(graph: Graph) -> bool:
-    return any(map(_holds_a_loop, graph.nodes))
-
-
-def _holds_a_loop(node: Value) -> bool:
-    if node.op == "cond":
-        return has_loops(node.attrs["if_true"]) or has_loops(node.attrs["if_false"])
-    return node.op == "while"
+    return any(map(ops.may_never_end, graph.nodes))
 
 
 def with_work_limit(graph: Graph) -> Graph:
@@ -50,11 +44,9 @@ def _limited(graph: Graph, limit: Value, work: Value) -> tuple[dict[Value, Value
             copies[node] = replaced[node.operands[0]][node.attrs["index"]]
             continue
         operands = tuple(copies[x] for x in node.operands)
-        if _holds_a_loop(node):
+        if ops.may_never_end(node):
             with built_at(node.source):
-                *replaced[node], work = (_loop if node.op == "while" else _branch)(
-                    node, operands, limit, work
-                )
+                *replaced[node], work = _LIMITED[node.op](node, operands, limit, work)
         else:
             copies[node] = node.with_operands(operands)
     return copies, work
@@ -75,7 +67,7 @@ def _branch(node: Value, operands: Sequence[Value], limit: Value, work: Value) -
     return ops.cond(operands[0], [*operands[1:], work, limit], *branches)
 
 
-def _loop(node: Value, operands: Sequence[Value], limit: Value, work: Value) -> Sequence[Value]:
+def _while(node: Value, operands: Sequence[Value], limit: Value, work: Value) -> Sequence[Value]:
     body: Graph = node.attrs["body"]
     count, (before, own_limit, added) = len(body.outputs), _own_inputs()
     copies, within = _limited(body, own_limit, before)
@@ -90,3 +82,21 @@ def _loop(node: Value, operands: Sequence[Value], limit: Value, work: Value) -> 
     )
     starts = operands[0] & ops.ne(work, STOPPED)
     return ops.while_loop([starts, *operands[1:count], work, *operands[count:], limit], limited)
+
+
+def _loop(node: Value, operands: Sequence[Value], limit: Value, work: Value) -> Sequence[Value]:
+    body: Graph = node.attrs["body"]
+    count, (before, own_limit, added) = node.attrs["carried"], _own_inputs()
+    copies, after = _limited(body, own_limit, before)
+    outputs = [copies[output] for output in body.outputs]
+    limited = Graph(
+        [*body.inputs[:count], added[0], *body.inputs[count:], added[1]],
+        [*outputs[:count], after, *outputs[count:]],
+    )
+    first, sequences, shared = ops.LoopInputs.of(operands[1:], **node.attrs)
+    given = ops.LoopInputs([*first, work], sequences, [*shared, limit])
+    found = ops.loop(given, limited, node.attrs["length"], node.attrs["reverse"], operands[0])
+    return [*found[:count], *found[count + 1 :], found[count]]
+
+
+_LIMITED = {"cond": _branch, "while": _while, "loop": _loop}

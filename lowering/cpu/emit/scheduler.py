@@ -14,6 +14,8 @@ from .builder import Function, Module, Register
 _LINE_WORDS = 16
 _SPINS_BEFORE_YIELDING = 4096
 _TIME_UTC = 1
+LEADS = 0
+"""In place of a number of tasks: the kernel has steps of its own, and gets the call as its scratch."""
 
 
 class Call(IntEnum):
@@ -34,7 +36,13 @@ class Call(IntEnum):
     THREAD_NUMBER = 7
     TIMES = 8
     """If not 0, where a `timespec` is written at the start and after each step."""
-    BUFFERS = 9
+    POLL = 9
+    """A function that a `while` loop calls now and then. It may set `STOPPED`."""
+    WORK = 10
+    """What such loops have done since the last poll."""
+    STOPPED = 11
+    """If not 0, no further step runs."""
+    BUFFERS = 12
 
 
 class Board(IntEnum):
@@ -55,13 +63,18 @@ class Board(IntEnum):
 def write_scheduler(module: Module, most_parameters: int, is_x86: bool) -> None:
     _claim(module.function("claim", ["ptr", "i64", "i64", "i64"]))
     _help(module.function("help", ["ptr", "i64", "i64"]), is_x86)
-    _lead(module.function("lead", ["ptr"]), most_parameters, is_x86)
+    _dispatch(module.function("dispatch", ["ptr", "ptr", "i64", "ptr"]), is_x86)
+    _lead(module.function("lead", ["ptr"]), most_parameters)
     _member(module.function("member", ["ptr"]))
     _run(module.function("run", ["ptr"]))
 
 
-def _word(words: Register, number: Register | int, base: str = "i64") -> Register:
+def word(words: Register, number: Register | int, base: str = "i64") -> Register:
     return words.at(number, "i64").load(base)
+
+
+def is_running(call: Register) -> Register:
+    return word(call, Call.STOPPED).compare("eq", 0)
 
 
 def _observe(words: Register, number: Register | int) -> Register:
@@ -98,11 +111,11 @@ def _claim(f: Function) -> None:
             f.when(_observe(board, claim) < announced),
             f.when(_update("max", board, claim, announced) < announced),
         ):
-            start = thread * _word(board, Board.THREAD_SCRATCH_BYTES)
-            scratch = _word(board, Board.THREAD_SCRATCH, "ptr").at(start, "i8")
+            start = thread * word(board, Board.THREAD_SCRATCH_BYTES)
+            scratch = word(board, Board.THREAD_SCRATCH, "ptr").at(start, "i8")
             f.call(
-                _word(board, Board.KERNEL, "ptr").name,
-                [_word(board, Board.POINTERS, "ptr"), task, scratch],
+                word(board, Board.KERNEL, "ptr").name,
+                [word(board, Board.POINTERS, "ptr"), task, scratch],
             )
             _update("add", board, Board.FINISHED, f.constant(1))
 
@@ -121,36 +134,42 @@ def _help(f: Function, is_x86: bool) -> None:
         loop.carried = [announced, is_new.choose(0, spins + 1)]
 
 
-def _lead(f: Function, most_parameters: int, is_x86: bool) -> None:
-    (call,), zero = f.parameters, f.constant(0)
-    board, threads, times = (
-        _word(call, Call.BOARD, "ptr"),
-        _word(call, Call.THREADS),
-        _word(call, Call.TIMES),
-    )
-    scratch, pointers = _word(call, Call.THREAD_SCRATCH, "ptr"), f.allocate("ptr", most_parameters)
-    board.at(Board.POINTERS, "i64").store(pointers)
-    board.at(Board.THREAD_SCRATCH, "i64").store(scratch)
-    board.at(Board.THREAD_SCRATCH_BYTES, "i64").store(_word(call, Call.THREAD_SCRATCH_BYTES))
-    _note_time(times, zero)
-    with f.loop(0, _word(call, Call.STEP_COUNT), carried=[_word(call, Call.STEPS, "ptr")]) as steps:
-        (step,) = steps.carried
-        kernel, tasks, count = _word(step, 0, "ptr"), _word(step, 1), _word(step, 2)
-        with f.loop(0, count) as parameter:
-            entry = step.at(parameter.counter * 2 + 3, "i64")
-            pointer = _word(call, _word(entry, 0), "ptr").at(_word(entry, 1), "i8")
-            pointers.at(parameter.counter, "ptr").store(pointer)
-        is_shared = (tasks > 1) & (threads > 1)
-        with f.when(is_shared ^ 1), f.loop(0, tasks) as task:
-            f.call(kernel.name, [pointers, task.counter, scratch])
+def _dispatch(f: Function, is_x86: bool) -> None:
+    """Runs one step to its end, unless the call has been stopped."""
+    (call, kernel, tasks, pointers), zero = f.parameters, f.constant(0)
+    board, threads = word(call, Call.BOARD, "ptr"), word(call, Call.THREADS)
+    leads, is_shared = tasks.compare("eq", LEADS), (tasks > 1) & (threads > 1)
+    with f.when(is_running(call)):
+        with f.when(leads):
+            f.call(kernel.name, [pointers, zero, call])
+        with f.when((leads | is_shared) ^ 1), f.loop(0, tasks) as task:
+            f.call(kernel.name, [pointers, task.counter, word(call, Call.THREAD_SCRATCH, "ptr")])
         with f.when(is_shared):
             board.at(Board.KERNEL, "i64").store(kernel)
+            board.at(Board.POINTERS, "i64").store(pointers)
             _publish(board, Board.FINISHED, zero)
-            announced = (_word(board, Board.ANNOUNCED) | MAX_TASKS) + 1 + tasks
+            announced = (word(board, Board.ANNOUNCED) | MAX_TASKS) + 1 + tasks
             _publish(board, Board.ANNOUNCED, announced)
             f.call("claim", [board, announced, zero, threads])
             with f.loop(0, lambda: _observe(board, Board.FINISHED) < tasks) as waiting:
                 _pause(waiting.counter, is_x86)
+
+
+def _lead(f: Function, most_parameters: int) -> None:
+    (call,), zero = f.parameters, f.constant(0)
+    board, times = word(call, Call.BOARD, "ptr"), word(call, Call.TIMES)
+    pointers = f.allocate("ptr", most_parameters)
+    board.at(Board.THREAD_SCRATCH, "i64").store(word(call, Call.THREAD_SCRATCH, "ptr"))
+    board.at(Board.THREAD_SCRATCH_BYTES, "i64").store(word(call, Call.THREAD_SCRATCH_BYTES))
+    _note_time(times, zero)
+    with f.loop(0, word(call, Call.STEP_COUNT), carried=[word(call, Call.STEPS, "ptr")]) as steps:
+        (step,) = steps.carried
+        kernel, tasks, count = word(step, 0, "ptr"), word(step, 1), word(step, 2)
+        with f.loop(0, count) as parameter:
+            entry = step.at(parameter.counter * 2 + 3, "i64")
+            pointer = word(call, word(entry, 0), "ptr").at(word(entry, 1), "i8")
+            pointers.at(parameter.counter, "ptr").store(pointer)
+        f.call("dispatch", [call, kernel, tasks, pointers])
         _note_time(times, steps.counter + 1)
         steps.carried = [step.at(count * 2 + 3, "i64")]
     _publish(board, Board.OPEN, zero)
@@ -165,19 +184,19 @@ def _note_time(times: Register, number: Register) -> None:
 
 def _member(f: Function) -> None:
     (call,) = f.parameters
-    thread = f.call(_word(call, Call.THREAD_NUMBER, "ptr").name, [], "i32").convert("zext", "i64")
+    thread = f.call(word(call, Call.THREAD_NUMBER, "ptr").name, [], "i32").convert("zext", "i64")
     with f.when(thread.compare("eq", 0)):
         f.call("lead", [call])
     with f.when(thread > 0):
-        f.call("help", [_word(call, Call.BOARD, "ptr"), thread, _word(call, Call.THREADS)])
+        f.call("help", [word(call, Call.BOARD, "ptr"), thread, word(call, Call.THREADS)])
 
 
 def _run(f: Function) -> None:
     (call,) = f.parameters
-    threads, start_team = _word(call, Call.THREADS), _word(call, Call.START_TEAM)
+    threads, start_team = word(call, Call.THREADS), word(call, Call.START_TEAM)
     uses_openmp = (threads > 1) & start_team.compare("ne", 0)
     with f.when(uses_openmp):
-        _publish(_word(call, Call.BOARD, "ptr"), Board.OPEN, threads)
+        _publish(word(call, Call.BOARD, "ptr"), Board.OPEN, threads)
         # A size of 0 starts the whole team, as PyTorch's ops do. OpenMP would end the threads that
         # a smaller one leaves out, and create them again for the next op.
         whole_team = no_flags = f.constant(0, "i32")

@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 from ....ir import traits
 from ....ir.graph import Graph
-from ....ir.passes.partition import host_calls
 from ....ir.passes.substitute import use_counts
 from ....ir.patterns import producer
 from ....ir.types import Shape, strides_of
@@ -22,7 +21,8 @@ from ..layout import preferred_order
 from ..storage import choose_stored, under_reshapes
 from .factors import add_product, strided
 from .mixing import mix_all
-from .pieces import Domain, Draft, Piece, every_position, order_of, row_of
+from .nesting import Planner, add_nested
+from .pieces import Domain, Draft, Piece, every_position, may_raise, order_of, row_of
 from .reading import INLINED, Held, Position, load
 from .reductions import add_reduction
 
@@ -35,7 +35,9 @@ def is_planned(node: Value) -> bool:
 
 
 class Builder:
-    def __init__(self, graph: Graph, target: Target, live: Liveness) -> None:
+    def __init__(self, graph: Graph, target: Target, live: Liveness, plan: Planner) -> None:
+        """`plan` is for the graphs that branches and loops hold."""
+        self._plan = plan
         self._draft = Draft(live)
         self._sizes = self._draft.sizes
         self._reader, self._orders = self._draft.reader, self._draft.orders
@@ -51,8 +53,8 @@ class Builder:
 
     def build(self) -> Draft:
         ends = self._destinations()
-        # What a host call needs comes first, and writes no state: the call may raise.
-        self._before_host_calls = early = set(ancestors(host_calls(self._graph)))
+        # What a step that may raise needs comes first, and writes no state.
+        self._early = early = set(ancestors(filter(may_raise, self._graph.nodes)))
         # These roots are computed straight into their destination, with no copy.
         self._homes = {
             x: end
@@ -104,7 +106,8 @@ class Builder:
         self._reader.restart()
         domain, at = every_position(value.shape, None)
         read = self._reader.read(value, at) if held is None else load(held, at)
-        self._draft.add(Piece(domain, [Store(end, row_of(domain), read)], [], early=True), value)
+        write = self._draft.store(value, at, end, row_of(domain), read)
+        self._draft.add(Piece(domain, [write], [], early=True), value)
 
     def _allocate(self, node: Value) -> Held:
         if node in self._roots or self._orders[node] is None:
@@ -121,7 +124,9 @@ class Builder:
         return self._held[node]
 
     def _store(self, node: Value) -> None:
-        if node.op == "host_call" or self._target.is_library(node):
+        if node.op in traits.CONTROL_FLOW:
+            self._nested(node)
+        elif node.op == "host_call" or self._target.is_library(node):
             self._whole(node)
         elif node.op == "concat":
             self._concat(node)
@@ -223,8 +228,15 @@ class Builder:
         if base.op == "input":
             new = self._graph.updates.get(base)
             is_update = new is not None and under_reshapes(new) is node
-            return is_update and node not in self._before_host_calls
+            return is_update and node not in self._early
         return held.buffer.place is None and node not in self._homes
+
+    def _nested(self, node: Value) -> None:
+        self._library_results[node] = results = [
+            Held(self._result_homes.get((node, n)) or Buffer(x.dtype, x.size), strides_of(x.shape))
+            for n, x in enumerate(node.parts)
+        ]
+        add_nested(self._draft, node, results, self._plan)
 
     def _whole(self, node: Value) -> None:
         """Adds a library call or a host call."""

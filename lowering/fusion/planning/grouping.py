@@ -63,7 +63,7 @@ def group_pieces(pieces: list[Piece]) -> list[Group]:
     writers: defaultdict[Buffer, list[Group]] = defaultdict(list)
     readers: defaultdict[Buffer, list[Group]] = defaultdict(list)
     ticks = itertools.count(-1, -1)
-    last_host_call: Group | None = None
+    last_to_raise: Group | None = None
     for group in groups:
         reads, written = group.reads(), group.written()
         for buffer in reads:
@@ -71,11 +71,11 @@ def group_pieces(pieces: list[Piece]) -> list[Group]:
                 writers[buffer] = [_last_of(writers[buffer])]
         earlier = [x for buffer in reads for x in writers[buffer]]
         earlier += [x for buffer in written if buffer.replaces for x in readers[buffer.replaces]]
-        # Host calls keep their order, and each write of state follows all of them.
-        if last_host_call and (group.main.is_host_call or any(x.is_state for x in written)):
-            earlier.append(last_host_call)
-        if group.main.is_host_call:
-            last_host_call = group
+        # Steps that may raise keep their order, and each write of state follows all of them.
+        if last_to_raise and (group.main.may_raise or any(x.is_state for x in written)):
+            earlier.append(last_to_raise)
+        if group.main.may_raise:
+            last_to_raise = group
         group.before = {x.current() for x in earlier}
         for other in group.before:
             other.after.add(group)

@@ -22,8 +22,8 @@ def plan_memory(bodies: Sequence[Body], times: Sequence[int], alignment: int) ->
             last[buffer] = time
             uses_at[buffer, time] += 1
 
-    host_calls = (time for time, body in zip(times, bodies, strict=True) if body.main.is_host_call)
-    last_host_call = max(host_calls, default=-1)
+    raising = (time for time, body in zip(times, bodies, strict=True) if body.main.may_raise)
+    last_to_raise = max(raising, default=-1)
     writers = Counter(buffer for body in bodies for buffer in body.written)
     successor: dict[Buffer, Buffer] = {}
     for time, body in zip(times, bodies, strict=True):
@@ -32,8 +32,8 @@ def plan_memory(bodies: Sequence[Body], times: Sequence[int], alignment: int) ->
                 continue
             for old in candidates:
                 is_last_use = last[old] == time and uses_at[old, time] == 1
-                # `old` takes the place of `new`, so it must not write state before a host call.
-                is_too_early = new.is_state and first[old] <= last_host_call
+                # `old` takes the place of `new`, so it must not write state while a step may yet raise.
+                is_too_early = new.is_state and first[old] <= last_to_raise
                 if is_last_use and not is_too_early and old.place is None and old not in successor:
                     successor[old], first[new] = new, first[old]
                     break

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ....ir.ops import may_never_end
 from ....ir.types import Order, Shape, strides_of
 from ....ir.value import Value
 from ...ranges.liveness import Liveness
 from ..expr import Expr, Store
 from ..index import ZERO, Axis, Index, of, unflatten
-from ..kernels import Buffer, Extent, Strided
+from ..kernels import Buffer, Extent, Plan, Strided
 from .reading import Held, Position, Reader
 
 ROWS = "i"
@@ -45,10 +46,21 @@ class Piece:
     """Whether it is a reduction whose last part is short, and so has positions past its terms."""
     extents: tuple[Extent, ...] = ()
     """Where the terms of a product or of attention end."""
+    plans: tuple[Plan, ...] = ()
+    """Those of a branch or a loop."""
 
     @property
     def is_host_call(self) -> bool:
         return self.nodes[0].op == "host_call"
+
+    @property
+    def may_raise(self) -> bool:
+        return may_raise(self.nodes[0])
+
+
+def may_raise(node: Value) -> bool:
+    """Whether a call can end in its step: in a host call, or by a signal in an endless loop."""
+    return node.op == "host_call" or may_never_end(node)
 
 
 class Draft:

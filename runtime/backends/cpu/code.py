@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ....ir.graph import Graph
 from ....ir.passes.partition import host_calls
+from ....ir.patterns import nested_nodes
 from ....ir.source import built_at
 from ....lowering.cpu.machine import Machine
 from ....lowering.fusion.kernels import Plan, Space
@@ -29,6 +30,7 @@ class Code(NamedTuple):
     """A function, its tasks and its parameters' places. All constants are one buffer."""
     scratch_bytes: int
     thread_scratch_bytes: int
+    most_tasks: int
     object_code: bytes
     constants: bytes
     host_calls: Sequence[bytes] = ()
@@ -65,7 +67,7 @@ def prepared(graph: Graph, machine: Machine | None = None) -> Graph:
 
     ready = prepare(graph, (machine or host_machine()).has_half)
     for call in host_calls(ready):
-        if any(node.op in RANGE_OPS for node in call.attrs["graph"].nodes):
+        if any(node.op in RANGE_OPS for node in nested_nodes(call.attrs["graph"])):
             with built_at(call.source):
                 raise UnservedError(f"XLA runs {call.attrs['target']}")
     return ready
@@ -98,6 +100,6 @@ def generate(
         ]
         steps.append((name, tasks, places))
     object_code = compile(program.text, machine.instruction_set)
-    scratch_bytes = plan.scratch_bytes, program.thread_scratch_bytes
+    needs = plan.scratch_bytes, program.thread_scratch_bytes, program.most_tasks
     made_for = machine.instruction_set, machine.threads
-    return Code(*made_for, steps, *scratch_bytes, object_code, bytes(constants))
+    return Code(*made_for, steps, *needs, object_code, bytes(constants))

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ....ir.graph import Graph, Role
+from ....ir.ops import may_never_end
 from ....ir.types import is_float, round_up
 from ....lowering.cpu.emit.scheduler import Call
 from ....lowering.fusion.kernels import Space
 from ...cores import core_count, shared_cores
 from .code import Code
 from .llvm import Library
+from .polling import Poller
 from .team import PAGE, Block, team
 
 if TYPE_CHECKING:
@@ -43,8 +45,8 @@ class Loaded:
         self.steps = np.array(words, np.int64)
         self.step_addresses = (self.steps.ctypes.data + 8 * np.array(starts, np.int64)).tolist()
         self.constants = np.frombuffer(code.constants, np.uint8)
-        most_tasks = max([1, *(tasks for _, tasks, _ in code.steps)])
-        self.max_threads = min(most_tasks, core_count())
+        self.max_threads = min(code.most_tasks, core_count())
+        self.polls = any(map(may_never_end, graph.nodes))
         self.per_thread = round_up(code.thread_scratch_bytes, PAGE)
         nbytes = self.max_threads * self.per_thread + code.scratch_bytes
         self.scratch = team.scratch(nbytes)
@@ -73,6 +75,7 @@ class Frame:
             words[first[Space.NUMBER] + number] = ctypes.addressof(self._numbers) + 8 * number
         self._address = ctypes.addressof(words)
         self._own_threads = 0
+        self._poller = Poller(words) if loaded.polls else None
 
     def _use_scratch(self, block: Block) -> None:
         """The threads' own scratch memory comes first in the block, and then the plan's."""
@@ -106,6 +109,9 @@ class Frame:
             raise
 
     def _run(self, arguments: Sequence[Tensor]) -> None:
+        return self._run_steps() if self._poller is None else self._poller.run(self._run_steps)
+
+    def _run_steps(self) -> None:
         loaded, count = self._loaded, self._own_threads
         if not count:
             return loaded.run(self._address)

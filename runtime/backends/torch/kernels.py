@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....ir import interpreter, ops, types
+from ....ir import interpreter, ops, traits, types
 from ....ir.graph import Graph
 from ....ir.interpreter import Interpreter, Kernel
 from ....ir.passes import expand_composites
@@ -33,9 +33,8 @@ STORAGE_ONLY = {np.dtype(name) for name in ("uint16", "uint32", "uint64")}
 
 def torch_interpreter(graph: Graph, inputs: Sequence[Value]) -> Function:
     """From tensors for `inputs` to tensors for the graph's roots."""
-    return Interpreter(
-        inputs, expand_composites(Graph(graph.inputs, graph.roots)).outputs, kernel_for
-    )
+    expanded = expand_composites(Graph(graph.inputs, graph.roots), lambda x: x.op == "loop")
+    return Interpreter(inputs, expanded.outputs, kernel_for)
 
 
 def kernel_for(node: Value) -> Kernel:
@@ -63,10 +62,19 @@ def _interpreted(graph: Graph) -> Function:
 
 
 def _control_flow(node: Value, compile: Callable[[Graph], Function] = _interpreted) -> Kernel:
+    if node.op == "loop":
+        return functools.partial(_loop, compile(node.attrs["body"]), **node.attrs)
     if node.op == "while":
         return functools.partial(ops.iterate, compile(node.attrs["body"]), len(node.parts))
     if_true, if_false = compile(node.attrs["if_true"]), compile(node.attrs["if_false"])
     return lambda predicate, *operands: (if_true if predicate else if_false)(operands)
+
+
+def _loop(step: Function, trips: Tensor, *operands: Tensor, **attrs: Any) -> list[Tensor]:
+    def zeros(type: types.TensorType) -> Tensor:
+        return trips.new_zeros(type.shape, dtype=torch_dtype(type.dtype))
+
+    return ops.run_loop(step, zeros, trips, *operands, **attrs)
 
 
 def host_function(graph: Graph, compile: Callable[[Graph], Function] = _interpreted) -> Function:
@@ -219,7 +227,6 @@ KERNELS |= {
 NODE_KERNELS: dict[str, Callable[[Value], Kernel]] = {
     "constant": _constant,
     "foreign": ForeignKernel,
-    "cond": _control_flow,
-    "while": _control_flow,
+    **dict.fromkeys(traits.CONTROL_FLOW, _control_flow),
 }
 """For the ops that prepare something once: from the node to its kernel."""
