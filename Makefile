@@ -7,7 +7,7 @@ OLDEST_PYTHON ?= 3.11
 AARCH64 ?= build/aarch64
 
 .PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding bench-startup
-.PHONY: bench-revision strain conformance fuzz fuzz-files fuzz-sizes test-long test-browser
+.PHONY: bench-revision strain conformance fuzz fuzz-files fuzz-sizes test-long test-browser bench-loops
 .PHONY: test-remote fuzz-remote bench-remote test-libraries bench-pieces bench-sizes fuzz-state
 .PHONY: gpu-check gpu-plan gpu-compile test-triton test-newest test-oldest test-aarch64
 
@@ -86,6 +86,9 @@ bench-startup: .venv/.bench
 
 bench-remote: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/remote.py $(ARGS)
+
+bench-loops: .venv/.dev
+	$(BIN)/python benchmarks/loops.py $(ARGS)
 
 bench-sizes: .venv/.bench
 	$(BIN)/python benchmarks/sizes.py $(ARGS)

@@ -94,7 +94,7 @@ def main() -> None:
     for length in LENGTHS if "first" in options.parts else ():
         with tempfile.TemporaryDirectory() as empty:  # A new process, with an empty kernel cache.
             command = [sys.executable, *sys.argv, f"--length={length}"]
-            subprocess.run(command, env=os.environ | {"WHOLESTEP_CACHE": empty}, check=True)
+            subprocess.run(command, env=os.environ | {"WHOLESTEP_CACHE_DIR": empty}, check=True)
     return None
 
 

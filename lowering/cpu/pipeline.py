@@ -22,6 +22,7 @@ from ..fusion.planning.building import is_planned
 from .emit import scans, sorting
 from .emit.elementwise import SUPPORTED
 from .passes import attention, convolution, pooling
+from .passes.loop_weights import pack_loop_weights
 from .passes.short_axes import widen_short_axes
 
 _LONG_ROW, _ROW_CHUNK = 32768, 8192
@@ -73,7 +74,7 @@ def prepare(graph: Graph, has_half: bool = True) -> Graph:
     def has_type(dtype: DType) -> bool:
         return not is_complex(dtype) and (has_half or dtype != FLOAT16)
 
-    bodies = Bodies(lambda body: prepare(body, has_half))
+    bodies = Bodies(lambda body: prepare(body, has_half), pack_loop_weights)
 
     def executor_for(node: Value, is_final: bool = True) -> Executor | None:
         if has_foreign_op(node):

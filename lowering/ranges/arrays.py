@@ -135,6 +135,12 @@ class Arrays:
         fill = fill if isinstance(fill, Value) else ops.constant(fill, x.value.dtype)
         return self._sized("mask", [x.value, fill], tuple(x.extent for x in box), box=box)
 
+    def trimmed(self, x: Padded) -> Value:
+        """`x`, marked so that nothing computes its padding for a reader that takes it whole."""
+        box = self.box(x, range(len(x.axes)))
+        extents = tuple(limit.extent for limit in box)
+        return self._sized("trim", [x.value], extents, box=box) if box else x.value
+
     def indices(self, factors: Factors) -> Value:
         """For each position of a padded axis, the index of the real element that lies there."""
         sizes = self.capacities_of(factors)

@@ -73,7 +73,7 @@ def find_liveness(graph: Graph, stops_short: Container[str]) -> tuple[Graph, Liv
     live, new = Liveness(numbers=numbers), {entry.value: entry.value for entry in graph.inputs}
     for node in graph.nodes:
         made = new[node] = _rebuilt(node, [new[x] for x in node.operands], needed[node])
-        if node.op == "mask" and made is new[node.operands[0]]:
+        if node.op in ("mask", "trim") and made is new[node.operands[0]]:
             continue
         live.needed[made], live.terms[made] = at_run_time(needed[node]), terms.get(node, ())
     return graph.map_roots(new.__getitem__), live
@@ -81,6 +81,8 @@ def find_liveness(graph: Graph, stops_short: Container[str]) -> tuple[Graph, Liv
 
 def _rebuilt(node: Value, operands: list[Value], needed: Box) -> Value:
     attrs = node.attrs
+    if node.op == "trim":
+        return operands[0]
     if node.op in SIZED:
         operands = operands[: 2 if node.op == "mask" else 1]
     if node.op == "mask":
@@ -174,7 +176,7 @@ def _read(node: Value, position: int, needed: Box, terms: Box) -> Box:
         (axis,) = others
         length = x.shape[axis]
         found += boxes.limit(axis, 1, length, boxes.extent_along(needed, axis, length))
-    elif node.op in ("mask", "take") and not position:
+    elif node.op in ("mask", "trim", "take") and not position:
         return boxes.intersection(found, attrs["box"])
     elif node.op in _PRODUCTS:
         contract = attrs["contract"]

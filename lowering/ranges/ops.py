@@ -22,7 +22,7 @@ from ...ir.traits import KEEPS_AXES, MOVEMENT
 from ...ir.types import BOOL, INT64, Array, DType, Shape, TensorType
 from ...ir.value import Value
 
-SIZED = ("mask", "unpack", "pack")
+SIZED = ("mask", "trim", "unpack", "pack")
 RANGE_OPS = (*SIZED, "take")
 
 
@@ -95,6 +95,10 @@ def _mask(x: Array, fill: Array, *numbers: Array, box: Box, leaves: Sequence[For
     return x
 
 
+def _trim(x: Array, *numbers: Array, **attrs: Any) -> Array:
+    return _mask(x, _unspecified((), x.dtype), *numbers, **attrs)
+
+
 def _unpack(
     x: Array, *numbers: Array, extents: Shape, shape: Shape, leaves: Sequence[Formula]
 ) -> Array:
@@ -127,6 +131,8 @@ def _no_flops(*_: object, **__: object) -> int:
 
 # `x` inside the box, and the 0-d fill outside it.
 define("mask", _same_type, _mask, traits=[MOVEMENT, KEEPS_AXES])
+# `x` inside the box, and anything outside it. Liveness takes the hint, and drops the op.
+define("trim", _same_type, _trim, traits=[MOVEMENT, KEEPS_AXES])
 # An argument's memory holds a dense array of `extents`, and may end there. This pads it to `shape`.
 # It has no traits, so that no pass moves another op between it and the argument.
 define("unpack", _same_type, _unpack, flops=_no_flops)

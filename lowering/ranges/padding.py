@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...ir import ops
+from ...ir import ops, traits
 from ...ir.errors import InvalidGraphError
 from ...ir.graph import Graph, Input, Role
 from ...ir.passes import simplify
 from ...ir.passes.attention_forms import is_causal, simplify_attention
 from ...ir.passes.bind_dims import rebuilt
-from ...ir.patterns import inner_graphs
 from ...ir.registry import OPS
 from ...ir.sizes import Formula, Size, Symbolic, is_symbolic, names_in
 from ...ir.sizes.arithmetic import partly_bound
@@ -25,6 +24,7 @@ from ...ir.types import Shape
 from ...ir.value import Value
 from ...ir.verifier import verified
 from .arrays import Arrays, Padded, plain
+from .control_flow import pad_control_flow
 from .ops import UnservedError
 from .rules import RULES
 
@@ -144,15 +144,18 @@ class _Padder:
                     self._done[node] = self._build(node)
         return self._done[root]
 
+    def _inside(self, outputs: Sequence[Value], inputs: Mapping[Value, Padded]) -> list[Padded]:
+        with temporarily(self, "_done", dict(inputs)):
+            return [*map(self._padded, outputs)]
+
     def _build(self, node: Value) -> Padded | Sequence[Padded]:
         operands = [self._done[x] for x in node.operands]
         if node.op == "result":
             return operands[0][node.attrs["index"]]
         attrs = {name: self._resolved(attr) for name, attr in node.attrs.items()}
         self.op, self.shape = node.op, self._resolved(node.shape)
-        for inner in inner_graphs(node).values():
-            if any(names_in((x.shape, *x.attrs.values())) for x in inner.nodes):
-                raise UnservedError(f"the body of {node.op} has a named size")
+        if node.op in traits.CONTROL_FLOW:
+            return pad_control_flow(node, operands, self.arrays, self._resolved, self._inside)
         if not names_in((*(x.axes for x in operands), *attrs.values())):
             new = rebuilt(node.op, [x.value for x in operands], attrs)
             found = [Padded(x, plain(x.shape)) for x in (ops.results(new) if node.parts else [new])]

@@ -31,7 +31,8 @@ _SPARE_ELEMENTS = 48
 
 def is_planned(node: Value) -> bool:
     """Whether the planner makes kernels of it. Elementwise ops are up to the back end."""
-    return node.op in traits.VIEW or node.op in INLINED or node.op in _ALWAYS_STORED
+    is_free = node.op in traits.VIEW or node.op == "trim"
+    return is_free or node.op in INLINED or node.op in _ALWAYS_STORED
 
 
 class Builder:
