@@ -13,7 +13,7 @@ Finish = Callable[[Mapping[Value, Value], Mapping[Value, Value]], Value]
 
 
 class GradientSums:
-    """A weight's gradient is a sum of thin products, which is one product of the stacked factors."""
+    """A weight's gradient is a sum of thin products, and so one product of their factors."""
 
     def __init__(self, varying: Container[Value]) -> None:
         self._varying = varying

@@ -48,7 +48,7 @@ class Region:
     def walk(
         self, is_given: Callable[[Value], bool] = lambda _: False
     ) -> tuple[list[Value], list[Value]]:
-        """Its values that the outputs need, in order, and the outer or given ones that they read."""
+        """Its values that the outputs need, in order, and the outer or given ones they read."""
 
         def owns(value: Value) -> bool:
             is_inside = value.op != "input" and any(value.serial in span for span in self.spans)
@@ -106,7 +106,8 @@ class Enclosure(TorchFunctionMode):
     closed and can be differentiated by itself, however the code came by that tensor.
     """
 
-    def __init__(self, memory: TensorMemory, python: OuterState, construct: str) -> None:
+    def __init__(self, memory: TensorMemory, python: OuterState | None, construct: str) -> None:
+        """`python` is None if the code is our own, which stores nothing in Python objects."""
         super().__init__()
         self._memory, self._python, self._construct = memory, python, construct
         self._first_id = next(memory.recorder.ids)
@@ -139,7 +140,7 @@ class Enclosure(TorchFunctionMode):
 
     def run(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         """Calls `function`, and refuses any effect of it but its result."""
-        writes = len(self._python.written)
+        writes = 0 if self._python is None else len(self._python.written)
         with self:
             # Each tensor is cloned, so that it has an autograd node of its own inside.
             result = map_leaves(
@@ -152,6 +153,8 @@ class Enclosure(TorchFunctionMode):
                 "Return the new value instead, and store it afterwards.",
                 user_source(),
             )
+        if self._python is None:
+            return result
         for label, new in self._python.changes_since(writes):
             kept = (x for x in captured_within(new, self._python.known) if isinstance(x, Tensor))
             stored = "a tensor" if any(map(self._is_inner, kept)) else "a value"

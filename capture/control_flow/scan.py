@@ -38,7 +38,8 @@ def scan(
 
     A step that `is_closed` reads only its arguments, so it can run again for a second derivative.
     """
-    loop = _Loop(memory, step, given, reverse)
+    enclosure = Enclosure(memory, None if is_closed else current_trackers().python, "scan")
+    loop = _Loop(memory, enclosure, step, given, reverse)
     sources = [outer for outer, _ in loop.sources]
     twice = functools.partial(_differentiable, step, given, reverse, sources) if is_closed else None
     needs_grad = [x.requires_grad for x in loop.returned]
@@ -83,14 +84,18 @@ def _varying(nodes: Sequence[Value], starts: Sequence[Value]) -> dict[Value, Non
 
 class _Loop:
     def __init__(
-        self, memory: TensorMemory, step: Step, given: LoopInputs[Tensor], reverse: bool
+        self,
+        memory: TensorMemory,
+        enclosure: Enclosure,
+        step: Step,
+        given: LoopInputs[Tensor],
+        reverse: bool,
     ) -> None:
         self._memory, self._reverse, recorder = memory, reverse, memory.recorder
         first, sequences = ([*map(memory.read, own)] for own in given[:2])
         self._length, count = sequences[0].shape[0], len(first)
         carried = [ops.placeholder(x.dtype, x.shape) for x in first]
         rows = [ops.placeholder(x.dtype, x.shape[1:]) for x in sequences]
-        enclosure = Enclosure(memory, current_trackers().python, "scan")
         self._region = region = Region()
         with region.recording(recorder), refusing_draws(recorder, "scan"), _no_outer_hooks():
             self._state = [*map(self._tensor, carried, given.carried)]
@@ -114,7 +119,8 @@ class _Loop:
         self.sources = self.sources if torch.is_grad_enabled() else []
         self.sources += enclosure.sources_of(self.returned)
         self._rows = row_tensors
-        saved = self._saved([*carried, *rows]) if self.sources else []
+        with region.recording(recorder):
+            saved = self._saved([*carried, *rows]) if self.sources else []
         finals, stacks = self._emit(
             region,
             [*zip(carried, first, region.outputs, strict=False)],

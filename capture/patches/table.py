@@ -33,7 +33,14 @@ from . import (
     randomness,
     tensor_values,
 )
-from .kernels import attention, composites, indexed_views, masked_selection, recurrent
+from .kernels import (
+    attention,
+    composites,
+    indexed_views,
+    masked_selection,
+    packed_sequences,
+    recurrent,
+)
 from .kinds import Attribute, Callee, Function, Kernel
 
 aten = torch.ops.aten
@@ -113,6 +120,10 @@ PATCHES: dict[Attribute | Kernel, str] = {
         "With momentum=None, the original calls float() on the count of batches.",
     Callee(nn.RNNBase, "flatten_parameters", objects.keep_weights_apart):
         "On a GPU, the original moves the weights into one buffer for cuDNN.",
+    Callee((nn.LSTM, nn.GRU, nn.RNN), "forward", packed_sequences.forward):
+        "The originals read the batch size of a packed sequence from its data.",
+    Callee(nn.utils.rnn, "pad_packed_sequence", packed_sequences.pad):
+        "The original reads the lengths through their address.",
 
     # Optimizers.
     Callee(Optimizer, "__init__", optimizers.create):
@@ -162,7 +173,9 @@ PATCHES: dict[Attribute | Kernel, str] = {
     Kernel(_INTERPOLATIONS, composites.interpolate, takes_op=True):
         "The originals compute the output size with plain ints, which would fix a named dimension.",
     Kernel(list(recurrent.CELLS), recurrent.layers, takes_op=True):
-        "The originals unroll time or fix its length, and cuDNN reads the addresses of the weights.",
+        "The originals unroll time or fix its length, and cuDNN reads the weights' addresses.",
+    Kernel([aten._pack_padded_sequence.default], packed_sequences.pack):
+        "The number of packed rows depends on the lengths, so they are held as x[mask] is.",
     Kernel([aten.scaled_dot_product_attention.default], attention.attention):
         "Keeps attention one op on a GPU and with dropout, where the original would split it up.",
     Kernel([aten.index.Tensor], masked_selection.index):

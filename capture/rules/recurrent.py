@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ir.errors import DataDependentShapeError
-from ..frames import user_source
 from .table import aten, equivalent
 
 
@@ -86,12 +84,3 @@ def lstm_cell_backward(
     ]
     gates = torch.cat(parts, 1)
     return _like(cell, gates, total * f, gates.sum(0) if has_bias else None)
-
-
-@equivalent(aten._pack_padded_sequence)
-def pack_padded_sequence(*_: Any) -> None:
-    raise DataDependentShapeError(
-        "the shape of a packed sequence depends on its lengths, and a graph's shapes are fixed. "
-        "Run the layer on the padded batch, and mask or gather its outputs by the lengths.",
-        user_source(),
-    )

@@ -11,7 +11,18 @@ from .complex_numbers import on_real_numbers
 from .expr import INNER, Access, Expr, Rewriter, Store, indices_of, make, with_axes
 from .extents import coarsened, common_extents, loop_extents
 from .index import Axis, Index, of, split_axis, weighted_sum
-from .kernels import Buffer, HostCall, Kernel, Library, Loops, Nested, Parameter, Product, Strided, View
+from .kernels import (
+    Buffer,
+    HostCall,
+    Kernel,
+    Library,
+    Loops,
+    Nested,
+    Parameter,
+    Product,
+    Strided,
+    View,
+)
 from .planning.bodies import Body
 from .planning.pieces import ROWS
 

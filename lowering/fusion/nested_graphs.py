@@ -39,5 +39,9 @@ class Bodies:
         for node in (x for x in graph.nodes if x.op in traits.CONTROL_FLOW):
             with built_at(node.source):
                 new = apply(node.op, *node.operands, **node.attrs | self._prepared(node))
-                replacements[node] = new if node.op == "cond" else hoist_invariants(self._for_loop(new))
-        return merge_common_subexpressions(substitute(graph, replacements)) if replacements else graph
+                replacements[node] = (
+                    new if node.op == "cond" else hoist_invariants(self._for_loop(new))
+                )
+        return (
+            merge_common_subexpressions(substitute(graph, replacements)) if replacements else graph
+        )

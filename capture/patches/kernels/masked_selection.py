@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -58,10 +58,10 @@ class Selection(CapturedTensor):
     mask: Tensor
     refusal: DataDependentShapeError
 
-    @staticmethod
-    def of(rows: Tensor, mask: Tensor, refusal: DataDependentShapeError) -> Selection:
+    @classmethod
+    def of(cls, rows: Tensor, mask: Tensor, refusal: DataDependentShapeError) -> Self:
         selection = internals.wrapper_tensor(
-            Selection,
+            cls,
             (0,),
             dtype=rows.dtype,
             device=rows.device,
@@ -90,6 +90,8 @@ class Selection(CapturedTensor):
     def _apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if getattr(getattr(func, "__self__", None), "__name__", "") in _KNOWN_ATTRIBUTES:
             return func(self.rows) if func.__name__ == "__get__" else NotImplemented
+        if func is Tensor.dim or (func is Tensor.size and args[1:] and args[1] % self.rows.ndim):
+            return func(self.rows, *args[1:])
         if func in _POINTWISE and not kwargs.get("inplace"):
             return self._pointwise(func, args, kwargs)
         if func in _CASTS:
@@ -113,7 +115,7 @@ class Selection(CapturedTensor):
         mask = self.mask.view(-1, *[1] * (values.ndim - 1))
         return torch.where(mask, values, values.new_full((), others))
 
-    def _require_same_mask(self, mask: Tensor) -> None:
+    def require_same_mask(self, mask: Tensor) -> None:
         if mask.shape != self.mask.shape:
             raise copy.copy(self.refusal)
         if mask is not self.mask:
@@ -123,7 +125,7 @@ class Selection(CapturedTensor):
     def _operand(self, operand: Any) -> Any:
         """Sets the unselected rows to 1, so that they cannot send a NaN into any gradient."""
         if isinstance(operand, Selection) and operand.rows.ndim == self.rows.ndim:
-            self._require_same_mask(operand.mask)
+            self.require_same_mask(operand.mask)
             return self._chosen(operand.rows, 1)
         if not isinstance(operand, Tensor):
             return operand
@@ -162,7 +164,7 @@ class Selection(CapturedTensor):
         if reduction not in ("none", "sum", "mean") or any(x is not None for x in legacy):
             return NotImplemented
         if func in _CLASS_LOSSES and not target.rows.is_floating_point():
-            scores._require_same_mask(target.mask)
+            scores.require_same_mask(target.mask)
             labels = target._chosen(target.rows.long(), arguments.get("ignore_index", -100))
             losses = func(scores._chosen(scores.rows, 0), labels, **arguments, reduction=reduction)
             return Selection.of(losses, self.mask, self.refusal) if reduction == "none" else losses
@@ -180,7 +182,7 @@ class Selection(CapturedTensor):
         fits = part.shape[: mask.ndim] == mask.shape and part.dtype == self.rows.dtype
         if not fits or part.ndim - mask.ndim != self.rows.ndim - 1:
             return NotImplemented
-        self._require_same_mask(mask.flatten())
+        self.require_same_mask(mask.flatten())
         rows = self.rows.unflatten(0, mask.shape)
         part.copy_(torch.where(mask[(..., *[None] * (part.ndim - mask.ndim))], rows, part))
         return None

@@ -1,4 +1,4 @@
-"""`nn.LSTM`, `nn.GRU` and `nn.RNN`: one product for all inputs of a layer, then a loop over time."""
+"""`nn.LSTM`, `nn.GRU` and `nn.RNN`: one product for a layer's inputs, then a loop over time."""
 
 from __future__ import annotations
 

@@ -32,7 +32,9 @@ class NestedWriter(KernelWriter[Nested]):
         for first, result, part in zip(firsts, self.kernel.results, node.parts, strict=False):
             sides = self._address(result), self._address(first)
             not_volatile = self.f.constant(False, "i1")
-            self.f.call("llvm.memcpy.p0.p0.i64", [*sides, self.f.constant(part.nbytes), not_volatile])
+            self.f.call(
+                "llvm.memcpy.p0.p0.i64", [*sides, self.f.constant(part.nbytes), not_volatile]
+            )
         {"cond": self._branch, "loop": self._loop, "while": self._while}[node.op]()
 
     def _address(self, view: View) -> Register:

@@ -15,7 +15,7 @@ _LINE_WORDS = 16
 _SPINS_BEFORE_YIELDING = 4096
 _TIME_UTC = 1
 LEADS = 0
-"""In place of a number of tasks: the kernel has steps of its own, and gets the call as its scratch."""
+"""In place of a number of tasks: the kernel has steps of its own, and its scratch is the call."""
 
 
 class Call(IntEnum):

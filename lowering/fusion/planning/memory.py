@@ -32,7 +32,7 @@ def plan_memory(bodies: Sequence[Body], times: Sequence[int], alignment: int) ->
                 continue
             for old in candidates:
                 is_last_use = last[old] == time and uses_at[old, time] == 1
-                # `old` takes the place of `new`, so it must not write state while a step may yet raise.
+                # `old` takes the place of `new`, so it must not write state while a step may raise.
                 is_too_early = new.is_state and first[old] <= last_to_raise
                 if is_last_use and not is_too_early and old.place is None and old not in successor:
                     successor[old], first[new] = new, first[old]
