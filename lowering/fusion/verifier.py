@@ -73,9 +73,7 @@ class _Checker:
             if parameter.written:
                 require(place[:2] in self._writable, f"writes {place.space} {place.number}")
                 is_early = buffer.is_state and number <= self._last_to_raise
-                require(
-                    not is_early, "writes state before a host call or a loop has ended"
-                )
+                require(not is_early, "writes state before a host call or a loop has ended")
                 self.unwritten.discard(place[:2])
             if buffer in self._writers:
                 require(buffer in self._memory.live, "uses a buffer that another has overwritten")
