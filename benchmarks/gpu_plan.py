@@ -22,7 +22,14 @@ import wholestep as ws
 from gpu_check import WORKLOADS as NINE
 from gpu_workloads import build
 from wholestep.lowering.triton.pipeline import lower
-from wholestep.lowering.triton.program import Call, Choice, KernelCall, Program, Settings
+from wholestep.lowering.triton.program import (
+    Call,
+    Choice,
+    KernelCall,
+    Program,
+    Settings,
+    with_bodies,
+)
 from wholestep.lowering.triton.target import Target
 from wholestep.runtime.backends.triton import binaries, internals
 from wholestep.runtime.call.checked import without_checks
@@ -84,7 +91,9 @@ def kernels_of(program: Program, every_form: bool) -> list[KernelCall]:
         calls += (
             [x for form in step.forms.values() for x in form] if isinstance(step, Choice) else []
         )
-    return list({x.code.digest: x for x in calls if isinstance(x, KernelCall)}.values())
+    return list(
+        {x.code.digest: x for x in with_bodies(calls) if isinstance(x, KernelCall)}.values()
+    )
 
 
 class Resources(NamedTuple):

@@ -182,6 +182,8 @@ class Space(StrEnum):
     OUTPUT = "output"
     CONSTANT = "constant"
     SCRATCH = "scratch"
+    ROW = "row"
+    """In no plan. A back end may use it for the row of a sequence that a loop has come to."""
 
 
 Slot: TypeAlias = tuple[Space, int]

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 
 from ...ir import traits
 from ...ir.graph import Graph
 from ...ir.passes import simplify
+from ...ir.passes.partition import Executor
 from ...ir.passes.rewrite import merge_common_subexpressions, rewrite
 from ...ir.patterns import inner_graphs
+from ...ir.value import Value
 from ..fusion import kernels, planner
-from ..fusion.kernels import HostCall, Library, Place, Product, Space, Step
+from ..fusion.kernels import HostCall, Library, Nested, Place, Product, Space, Step
+from ..fusion.nested_graphs import Bodies
 from ..fusion.pipeline import Pipeline
 from . import attention, loops, rules
 from .batches import Batcher
 from .products import Products
 from .program import Call, Choice, LibraryCall, Program, Settings
+from .repeats import Repeats
 from .scan import scan
 
 _SCRATCH_ALIGNMENT = 256
@@ -26,15 +29,26 @@ def _choose_what_to_store(graph: Graph) -> Graph:
     return merge_common_subexpressions(rules.widen_late(rules.store_early(graph)))
 
 
-def lower(graph: Graph, settings: Settings) -> Program:
+def _prepare(graph: Graph, settings: Settings) -> Graph:
+    bodies = Bodies(lambda body: _prepare(body, settings))
+
+    def executor_for(node: Value) -> Executor | None:
+        if node.op == "loop" and bodies.have_kernels(node):
+            return None
+        return rules.executor_for(node, settings.deterministic)
+
     pipeline = Pipeline(
-        executor_for=functools.partial(rules.executor_for, deterministic=settings.deterministic),
+        executor_for=executor_for,
         is_claimed=rules.is_claimed,
         rules=rules.rules,
         first_passes={"cancel transposes": lambda x: rewrite(simplify(x), rules.views)},
-        last_passes={"store early": _choose_what_to_store},
+        last_passes={"prepare bodies": bodies.put_in_place, "store early": _choose_what_to_store},
     )
-    graph, batcher = pipeline.prepare(graph), Batcher()
+    return pipeline.prepare(graph)
+
+
+def lower(graph: Graph, settings: Settings) -> Program:
+    graph, batcher = _prepare(graph, settings), Batcher()
     target = kernels.Target(
         is_library=rules.is_library,
         chunk=loops.partial_sum_length,
@@ -47,14 +61,19 @@ def lower(graph: Graph, settings: Settings) -> Program:
     plan = planner.plan(graph, target)
     constants, workspace = list(plan.constants), Place(Space.SCRATCH, 0, plan.scratch_bytes)
     products = Products(settings, batcher, workspace)
-    steps: list[Call | Choice] = []
-    for batch in _batches(plan.steps, batcher):
-        if isinstance(batch[0].kernel, Library | HostCall):
-            steps += _whole_op(batch[0], settings, workspace)
-        elif isinstance(batch[0].kernel, Product):
-            steps.append(products.lower(batch[0]))
-        else:
-            steps.append(batcher.call(batch, constants))
+    repeats = Repeats(lambda step: calls_of([step]))
+
+    def calls_of(batch: Sequence[Step]) -> Sequence[Call | Choice]:
+        first = batch[0]
+        if isinstance(first.kernel, Nested):
+            return [repeats.lower(first, first.kernel)]
+        if isinstance(first.kernel, Library | HostCall):
+            return _whole_op(first, settings, workspace)
+        if isinstance(first.kernel, Product):
+            return [products.lower(first)]
+        return [batcher.call(batch, constants)]
+
+    steps = [call for batch in _batches(plan.steps, batcher) for call in calls_of(batch)]
     return Program(steps, constants, plan.scratch_bytes, list(dict.fromkeys(_fallbacks(graph))))
 
 

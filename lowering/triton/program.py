@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
@@ -77,7 +77,39 @@ class LibraryCall(NamedTuple):
         return [x.place for x in (*self.operands, *self.results)]
 
 
-Call: TypeAlias = KernelCall | LibraryCall
+class Repeat(NamedTuple):
+    """A loop. With a known number of trips it can be recorded in a CUDA graph."""
+
+    calls: Sequence[Call]
+    trips: int | PlacedView
+    length: int
+    reverse: bool
+    rows: Sequence[tuple[Place, Place, int]]
+    """A place that the calls use, where its first row lies, and the bytes from row to row."""
+    carried: Sequence[tuple[PlacedView, PlacedView]]
+    """Where each value is carried, and the first value, which is copied there."""
+    places: tuple[Place, ...]
+    written: tuple[Place, ...]
+    work: Work
+
+    @property
+    def name(self) -> str:
+        return "loop"
+
+    @property
+    def workspace(self) -> int:
+        return max((call.workspace for call in self.calls), default=0)
+
+
+Call: TypeAlias = KernelCall | LibraryCall | Repeat
+
+
+def with_bodies(calls: Iterable[Call]) -> Iterator[Call]:
+    """The calls, and after each loop those of one trip."""
+    for call in calls:
+        yield call
+        if isinstance(call, Repeat):
+            yield from with_bodies(call.calls)
 
 
 class Choice(NamedTuple):

@@ -49,7 +49,9 @@ def is_claimed(node: Value) -> bool:
     """Whether a composite stays whole."""
     if node.op in traits.ATTENTION:
         return attention.supports(node)
-    return node.op == "library_conv" or (node.op in traits.CONVOLUTION and _fits_the_library(node))
+    if node.op in traits.CONVOLUTION:
+        return _fits_the_library(node)
+    return node.op in ("library_conv", "loop")
 
 
 def is_fallback(node: Value) -> bool:

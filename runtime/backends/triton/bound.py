@@ -17,7 +17,7 @@ from ....ir.graph import Graph
 from ....ir.types import Array, Order, TensorType
 from ....lowering.fusion.kernels import SCRATCH, Place, Slot, Space
 from ....lowering.ranges.ops import output_shapes
-from ....lowering.triton.program import Call, Settings
+from ....lowering.triton.program import Call, Repeat, Settings
 from ....lowering.triton.target import Target
 from ...arrays import overlapping, state_array, state_tensor
 from ...backend import BoundExecutable
@@ -90,7 +90,7 @@ class Bound(BoundExecutable):
         else:
             frame.put(SCRATCH, frame.empty(SCRATCH))
         self._place_state()
-        self._is_static = machine.can_record and len(loaded.calls) >= MIN_RECORDED_CALLS
+        self._is_static = machine.can_record and _launches(loaded.calls) >= MIN_RECORDED_CALLS
         for slot in frame.types if self._is_static else ():
             if slot[0] in _PER_CALL:
                 frame.put(slot, frame.empty(slot))
@@ -228,7 +228,7 @@ class Bound(BoundExecutable):
         try:
             for is_recordable, run in itertools.groupby(self._loaded.calls, can_be_recorded):
                 calls, replay = list(run), None
-                if is_recordable and len(calls) > 1:
+                if is_recordable and _launches(calls) > 1:
                     replay = self._machine.record(functools.partial(self._issue, calls))
                 runs.append(_Run(calls, replay, self._writes_state(calls)))
         except RuntimeError as error:
@@ -254,6 +254,10 @@ class Bound(BoundExecutable):
         for number in self._written.intersection(self._staged):
             # Through `.data`, since version counters are for the caller to move.
             self._state_view(number).data.copy_(tensors[Space.STATE, number])
+
+
+def _launches(calls: Sequence[Call]) -> int:
+    return sum(x.length * _launches(x.calls) if isinstance(x, Repeat) else 1 for x in calls)
 
 
 def _start_of(buffer: Tensor, shape: torch.Size) -> Tensor:

@@ -18,7 +18,14 @@ from ....ir.types import UINT8, Order, TensorType
 from ....lowering.fusion.kernels import SCRATCH, Slot, Space, slot_values
 from ....lowering.triton.code import Code, module_text
 from ....lowering.triton.pipeline import lower
-from ....lowering.triton.program import Choice, KernelCall, Settings
+from ....lowering.triton.program import (
+    Choice,
+    KernelCall,
+    LibraryCall,
+    Repeat,
+    Settings,
+    with_bodies,
+)
 from ....lowering.triton.target import Target
 from ...arrays import new_tensor
 from ...backend import BoundExecutable, Executable, Launch
@@ -72,7 +79,7 @@ class TritonExecutable(Executable):
                     types = _types(graph, program.scratch_bytes(itertools.chain(*forms)))
                     picks = pick_forms(program, Frame(machine, {}, library, types, constants))
         calls = program.calls(picks)
-        codes = [call.code for call in calls if isinstance(call, KernelCall)]
+        codes = [call.code for call in with_bodies(calls) if isinstance(call, KernelCall)]
         if machine is None:
             kernels = binaries.build(codes, target)
         else:
@@ -82,7 +89,7 @@ class TritonExecutable(Executable):
         self.calls, self.kernels, self._picks, self._inner = calls, kernels, picks, inner
         self._stored, self.fallbacks = stored.get("kernels", {}), program.fallbacks
         self.launches = [
-            Launch(x.name, library=not isinstance(x, KernelCall), **x.work._asdict()) for x in calls
+            Launch(x.name, library=isinstance(x, LibraryCall), **x.work._asdict()) for x in calls
         ]
         self.scratch_bytes = program.scratch_bytes(calls)
         shares_scratch = not (self._is_inner or any(map(has_foreign_op, graph.nodes)))
@@ -106,11 +113,14 @@ class TritonExecutable(Executable):
     def listing(self) -> str:
         named: dict[str, Code] = {}
         order = []
-        for call in self.calls:
+        for call in with_bodies(self.calls):
             if isinstance(call, KernelCall):
                 numbered = replace(call.code, name=f"{call.name}_{len(named)}")
                 code = named.setdefault(call.code.digest, numbered)
                 order.append(f"{code.name}, {call.programs} programs")
+            elif isinstance(call, Repeat):
+                count = len([*with_bodies(call.calls)])
+                order.append(f"loop over up to {call.length} rows, of the next {count} calls")
             else:
                 order.append(f"library call {call.name!a}")
         plan = "".join(f"# {number}. {line}\n" for number, line in enumerate(order, 1))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ....ir.types import INT64, Array, TensorType, round_up
 from ....lowering.fusion.kernels import Place, PlacedView, Slot, Space
-from ....lowering.triton.program import ALIGNMENT, Call, KernelCall, Table
+from ....lowering.triton.program import ALIGNMENT, Call, KernelCall, Repeat, Table
 from ...arrays import as_array, torch_dtype
 from .library import Library
 from .machine import Machine, Span
@@ -81,10 +81,27 @@ class Frame:
             ]
             kernel = self.kernels[call.code.digest]
             self.machine.launch(kernel, call.programs, addresses, lambda: self._spans(call))
+        elif isinstance(call, Repeat):
+            self._repeat(call)
         else:
             self.library.run(
                 call, *(list(map(self._view, x)) for x in (call.operands, call.results))
             )
+
+    def _repeat(self, loop: Repeat) -> None:
+        for held, first in loop.carried:
+            self._view(held).copy_(self._view(first))
+        trips = loop.trips if isinstance(loop.trips, int) else int(self._view(loop.trips))
+        rows = [(row[:2], self._address(start), nbytes) for row, start, nbytes in loop.rows]
+        self.tensors |= {row[:2]: self.tensors[start[:2]] for row, start, _ in loop.rows}
+        try:
+            for number in range(min(trips, loop.length))[:: -1 if loop.reverse else 1]:
+                self._addresses |= {slot: first + number * nbytes for slot, first, nbytes in rows}
+                for call in loop.calls:
+                    self.issue(call)
+        finally:
+            for slot, _, _ in rows:  # They would keep this call's arguments and results alive.
+                del self.tensors[slot]
 
     def _spans(self, call: KernelCall) -> list[Span]:
         tensors = [self.tensors[slot] for slot in {place[:2] for place in call.places}]

@@ -219,3 +219,12 @@ def test_bad_lengths_raise(lengths, message):
         compile_whole(torch.no_grad()(forward), "ndarray")(
             torch.ones(2, 5, 3), torch.tensor(lengths)
         )
+
+
+def test_triton_issues_the_kernels_of_one_trip_again_for_each_row():
+    step = with_gradients(nn.LSTM(3, 3))  # Its rows are not multiples of 16 bytes.
+    compiled = compile_whole(step, "triton:interpret", dynamic={0: {0: "length"}})
+    for x in torch.randn(3, 1, 3), torch.randn(2, 1, 3):
+        assert_close(compiled(x), step(x), **CLOSE)
+    assert ws.explain(compiled).compilations == 1
+    assert ws.explain(compiled).code.count("loop over") == 2

@@ -35,7 +35,9 @@ def whitened(h):
 
 def branching(h):
     with torch.no_grad():
-        scale = torch.cond(h.sum() > 0, lambda x: x.cos().mean(), lambda x: x.sin().mean(), (h,))
+        scale = torch.cond(
+            h.sum() > 0, lambda x: spectral(x).mean(), lambda x: x.sin().mean(), (h,)
+        )
     return h * scale
 
 
