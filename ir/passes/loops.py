@@ -75,11 +75,12 @@ def _varying_inputs(node: Value) -> int:
 
 
 def varying_values(node: Value) -> set[Value]:
-    """Those in the body of a `loop` or a `while` that can differ from trip to trip."""
+    """Those in the body of a `loop` or a `while` that each trip has to compute."""
     body: Graph = node.attrs["body"]
     varying = {entry.value for entry in body.inputs[: _varying_inputs(node)]}
     for x in body.nodes:
-        if not varying.isdisjoint(x.operands):
+        # One that may never end must not run before a loop that has no trips.
+        if not varying.isdisjoint(x.operands) or ops.may_never_end(x):
             varying.add(x)
     return varying
 

@@ -9,6 +9,7 @@ import threading
 import jax
 import pytest
 import torch
+from torch._higher_order_ops import scan
 
 import wholestep as ws
 from support import assert_close, assert_same_state, batch, trainer
@@ -94,12 +95,16 @@ def nested(x):
     return torch.while_loop(lambda i, y: i < 3, body, (torch.tensor(0), x))[1]
 
 
+def scanned(x):
+    return scan(lambda y, row: (halved(y + row), row), x, torch.ones(2, 3))[0]
+
+
 def soon(number):
     threading.Timer(0.3, os.kill, (os.getpid(), number)).start()
 
 
 @pytest.mark.parametrize("device", ["cpu", "xla:cpu", "ndarray", "tch"])
-@pytest.mark.parametrize("loop", [halved, nested])
+@pytest.mark.parametrize("loop", [halved, nested, scanned])
 def test_ctrl_c_ends_an_endless_loop_and_nothing_changes(device, loop):
     small, large = torch.zeros(3), torch.zeros(4096)
 

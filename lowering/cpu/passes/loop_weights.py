@@ -31,7 +31,8 @@ def pack_loop_weights(loop: Value) -> Value:
 
 def _as_panels(weight: Value) -> Value:
     """The same matrix, held as panels of a few columns."""
-    (depth, columns), width = weight.shape, _PANEL_BYTES // weight.dtype.itemsize
+    depth, columns = weight.shape
+    width = min(_PANEL_BYTES // weight.dtype.itemsize, columns)
     count = ceil_div(columns, width)
     whole = ops.reshape(ops.pad_axis(weight, 1, 0, count * width - columns), (depth, count, width))
     panels = ops.transpose(stored(ops.transpose(whole, (1, 0, 2))), (1, 0, 2))

@@ -203,3 +203,17 @@ def test_what_cannot_be_right_is_refused_at_the_users_line(message):
     with pytest.raises(ws.errors.WholestepError, match=message) as raised:
         ws.trace(REFUSED[message], nn.Linear(3, 3), torch.ones(3))
     assert raised.value.source.file == __file__
+
+
+@pytest.mark.parametrize("device", ["cpu", "triton:interpret"])
+def test_branches_and_loops_are_generated_code_that_takes_sizes(device):
+    def program(cond, while_loop, x):
+        y = cond(x.sum() > 0, lambda: x - x.mean(0), lambda: x.cumsum(0), ())
+        return while_loop(lambda y: y.norm() > 1, lambda y: (y / len(y),), (y,))
+
+    compiled = ws.compile(
+        lambda x: program(torch.cond, torch.while_loop, x), device, dynamic={0: {0: "batch"}}
+    )
+    for x in torch.rand(3, 2) * 9, -torch.rand(7, 2):
+        assert_close(compiled(x), program(python_cond, python_while, x))
+    assert ws.explain(compiled).compilations == 1 and "XLA" not in str(ws.explain(compiled))

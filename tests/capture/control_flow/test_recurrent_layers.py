@@ -228,3 +228,12 @@ def test_triton_issues_the_kernels_of_one_trip_again_for_each_row():
         assert_close(compiled(x), step(x), **CLOSE)
     assert ws.explain(compiled).compilations == 1
     assert ws.explain(compiled).code.count("loop over") == 2
+
+
+@pytest.mark.parametrize("dynamic", [None, {0: {0: "length"}}])
+def test_a_compiled_layer_under_eagers_autograd(dynamic):
+    layer = nn.GRU(3, 4)
+    compiled = compile_whole(layer, "cpu", dynamic=dynamic)
+    for x in torch.randn(3, 2, 3), torch.randn(5 if dynamic else 3, 2, 3):
+        assert_close(with_gradients(layer, compiled)(x), with_gradients(layer)(x), **CLOSE)
+    assert_in_own_kernels(compiled)
