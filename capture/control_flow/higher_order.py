@@ -152,7 +152,7 @@ def _while_loop(
 def _scan(
     memory: TensorMemory, combine: Function, initial: list[Tensor], sequences: list[Tensor]
 ) -> Any:
-    trees = []
+    trees: list[Any] = []
 
     def step(carried: Tensors, rows: Tensors, _: Tensors) -> Tensors:
         carry, output = combine(*carried, *rows)

@@ -23,22 +23,22 @@ from .creation import full, uniform_constant
 from .elementwise import select
 from .movement import slice_at, stack
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 
 
-class LoopInputs(NamedTuple, Generic[T]):
+class LoopInputs(NamedTuple, Generic[_T]):
     """The inputs of a loop's body, or its operands after the number of trips, by their role."""
 
-    carried: list[T]
-    scanned: list[T]
-    shared: list[T]
+    carried: list[_T]
+    scanned: list[_T]
+    shared: list[_T]
 
     @staticmethod
-    def of(items: Sequence[T], carried: int, scanned: int, **_: object) -> LoopInputs[T]:
+    def of(items: Sequence[_T], carried: int, scanned: int, **_: object) -> LoopInputs[_T]:
         end = carried + scanned
         return LoopInputs([*items[:carried]], [*items[carried:end]], [*items[end:]])
 
-    def joined(self) -> list[T]:
+    def joined(self) -> list[_T]:
         return [*self.carried, *self.scanned, *self.shared]
 
 

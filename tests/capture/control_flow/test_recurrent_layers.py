@@ -237,3 +237,13 @@ def test_a_compiled_layer_under_eagers_autograd(dynamic):
     for x in torch.randn(3, 2, 3), torch.randn(5 if dynamic else 3, 2, 3):
         assert_close(with_gradients(layer, compiled)(x), with_gradients(layer)(x), **CLOSE)
     assert_in_own_kernels(compiled)
+
+
+def test_the_layers_settings_and_weights_are_guarded():
+    layer, x = nn.RNN(3, 3, 2, dropout=1.0).requires_grad_(False), torch.randn(2, 2, 3)
+    compiled = compile_whole(layer, "ndarray")
+    new = nn.Parameter(torch.randn(3, 3), False)
+    changes = [("training", True), ("training", False), ("batch_first", True)]
+    for name, value in [*changes, ("weight_hh_l0", new)]:
+        setattr(layer, name, value)
+        assert_close(compiled(x), layer(x), **CLOSE)
