@@ -23,22 +23,22 @@ from .creation import full, uniform_constant
 from .elementwise import select
 from .movement import slice_at, stack
 
-_T = TypeVar("_T")
+Item = TypeVar("Item")
 
 
-class LoopInputs(NamedTuple, Generic[_T]):
+class LoopInputs(NamedTuple, Generic[Item]):
     """The inputs of a loop's body, or its operands after the number of trips, by their role."""
 
-    carried: list[_T]
-    scanned: list[_T]
-    shared: list[_T]
+    carried: list[Item]
+    scanned: list[Item]
+    shared: list[Item]
 
     @staticmethod
-    def of(items: Sequence[_T], carried: int, scanned: int, **_: object) -> LoopInputs[_T]:
+    def of(items: Sequence[Item], carried: int, scanned: int, **_: object) -> LoopInputs[Item]:
         end = carried + scanned
         return LoopInputs([*items[:carried]], [*items[carried:end]], [*items[end:]])
 
-    def joined(self) -> list[_T]:
+    def joined(self) -> list[Item]:
         return [*self.carried, *self.scanned, *self.shared]
 
 
