@@ -73,7 +73,7 @@ Seeds: TypeAlias = dict[Entry, Any]
 """The state that the first call creates: a TensorSeed, or the value itself."""
 
 
-def has_inputs_as_items(entry: Entry, value: object) -> TypeGuard[Sequence[Any]]:
+def has_inputs_as_items(value: object, entry: Entry) -> TypeGuard[Sequence[Any]]:
     """True of a hyperparameter such as `betas`. Any other list is the tracer's to follow."""
     if entry.section != "group" or not isinstance(value, tuple | list):
         return False
@@ -87,7 +87,7 @@ def _kind(entry: Entry, value: object) -> Hashable:
         return "a tensor"
     if (dtype := number_type(entry, value)) is not None:
         return "a float" if dtype == FLOAT64 else "an int"
-    if has_inputs_as_items(entry, value):
+    if has_inputs_as_items(value, entry):
         return tuple(_kind(entry, item) for item in value)
     return (
         repr(value) if value is None or isinstance(value, bool | str) else f"object {id(value):#x}"

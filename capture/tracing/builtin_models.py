@@ -249,7 +249,7 @@ class BuiltinModels:
     def _subclasses(self, function: Any, cls: type) -> list[type]:
         if (outer := self.state.find(cls)) is not None:
             self.state.read(outer, fields.SUBCLASSES)
-        return function(cls)  # type: ignore[no-any-return]
+        return function(cls)
 
     def referent(self, reference: Any) -> Any:
         outer = self.state.known.get(id(reference))

@@ -46,7 +46,7 @@ def type_of(value: Any) -> type:
 def is_instance(value: Any, classes: Any) -> bool:
     if (number := value_number(value)) is not None and issubclass(number.python_type, classes):
         return True
-    return invoke(isinstance, value, classes)  # type: ignore[no-any-return]
+    return invoke(isinstance, value, classes)
 
 
 def converted(kind: type, value: Any, may_be_data: bool) -> Any:

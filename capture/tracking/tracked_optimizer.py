@@ -91,7 +91,7 @@ class TrackedOptimizer:
     def _captured(self, entry: Entry, value: Any, item: int | None = None) -> Any:
         if entry.section == "group" and entry.key in _KERNEL_CHOICES and value in (None, True):
             return False
-        if type(value) in (tuple, list) and item is None and has_inputs_as_items(entry, value):
+        if type(value) in (tuple, list) and item is None and has_inputs_as_items(value, entry):
             items = [self._captured(entry, x, index) for index, x in enumerate(value)]
             if type(value) is tuple:
                 return tuple(items)
