@@ -13,7 +13,7 @@ import types
 import weakref
 from collections.abc import Callable, Container, Iterator
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 from torch import Tensor, nn
@@ -71,6 +71,18 @@ def is_ours(cls: type) -> bool:
     return str(cls.__module__).startswith("wholestep.")
 
 
+class Sized(Protocol):
+    """The values in slots whose sizes are named dimensions."""
+
+    numbers: dict[tuple[Outer, Any], int]
+    """The named size that each such int is."""
+    leaves: dict[int, Leaf]
+    """By the id of each such tensor, the origin of its stand-in, whose position is still unset."""
+
+    def seen(self, outer: Outer, key: Any, value: Any) -> Any:
+        """What the step gets for `value`. None if that is no such value."""
+
+
 class OuterState:
     def __init__(
         self, numbers: NumberInputs, history: History | None, labels: dict[int, str]
@@ -99,6 +111,8 @@ class OuterState:
         self.unnamed: set[int] = set()
         """The ids of the tensors whose labels stand until the step reads them by a name."""
         self.reader_is_user = self.reader_is_framework = False
+        self.sized: Sized | None = None
+        """Set if the capture has named dimensions."""
         self.on_optimizer: Callable[[Optimizer], None] = lambda _: None
 
     @property
@@ -190,6 +204,12 @@ class OuterState:
         varies = self.history is not None and self.history.varies(path, value)
         if key is fields.LENGTH or key is fields.KEYS or key is fields.METADATA:
             return value
+        if self.sized is not None and (sized := self.sized.seen(parent, key, value)) is not None:
+            if is_a(value, Tensor) and id(value) not in self.known:
+                self._add(value, parent.label_of(key), path, parent, key=key)
+            if varies:
+                self.varying.add((parent, key))
+            return sized
         if varies and is_number(value):
             origin = self.number_inputs[parent, key] = Found(-1, label=parent.label_of(key))
             return self.symbolic(value, origin, path)

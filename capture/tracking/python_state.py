@@ -107,18 +107,22 @@ class PythonState:
 
     def _resolve(self) -> None:
         """Lists the lookups. It runs again after the backward pass, whose hooks may read more."""
-        call, log = self._call, self._state.log
+        call, log, sized = self._call, self._state.log, self._state.sized
         for outer, key in log[self._resolved :]:
             value, held = outer.reads[key], self._child(outer, key)
             if (number := self._state.number_inputs.get((outer, key))) is not None:
                 tree = call.find(value)
                 number.index = tree.position  # type: ignore[union-attr]
+            elif sized is not None and (outer, key) in sized.numbers:
+                tree = Constant(int, sized.numbers[outer, key])
             elif held is None or held not in self._loose:
                 continue
             elif isinstance(value, Tensor):
                 tree = call.describe(value)
                 leaf = self._places.setdefault(held, Leaf(call.position(value)))
                 self._make_argument(value, leaf)  # type: ignore[arg-type]
+                if sized is not None and id(value) in sized.leaves:
+                    sized.leaves[id(value)].index = leaf.index
             else:
                 tree = call.find(value)
                 self._places.setdefault(held, Found(tree.position, label=held.label))  # type: ignore[union-attr]
