@@ -46,13 +46,16 @@ class Budget:
             is_alike = refusal.reads is not None and structure == refusal.structure
             if is_alike and refusal.reads.violation(()) is None:  # type: ignore[union-attr]
                 return refusal.split
-        limit = self._for_shapes if is_new_shape else _CAPTURES_FOR_STATE
-        if self._captures[is_new_shape] < limit + self.calls // _CALLS_PER_FURTHER_CAPTURE:
+        if self.allows(is_new_shape):
             return None
         remedy = "Keep what changes in a tensor, or leave it out of the step."
         if is_new_shape:
-            remedy = "Pad the inputs to a few shapes, or name their dimensions with dynamic=."
+            remedy = "Pad the inputs to a few shapes."
         return Split(f"it keeps being captured, now because {cause}. {remedy}", None)
+
+    def allows(self, is_new_shape: bool) -> bool:
+        limit = self._for_shapes if is_new_shape else _CAPTURES_FOR_STATE
+        return self._captures[is_new_shape] < limit + self.calls // _CALLS_PER_FURTHER_CAPTURE
 
     def note_capture(self, is_new_shape: bool) -> None:
         self._captures[is_new_shape] += 1

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import weakref
 
 import torch
 
 from .capture.autodiff.captured import DifferentiableGraph
 from .capture.binding.captured import CapturedGraph
-from .capture.binding.environment import LiveObjects
+from .capture.binding.environment import IdleStates, LiveObjects, SharingStates
 from .capture.binding.flattener import Flattener
 from .capture.binding.trees import Flattened
 from .capture.dynamic.graph import DynamicGraph
@@ -46,6 +47,7 @@ class Compilation:
         self.compiler = compiler or Compiler()
         self.variants = Variants[DynamicGraph](MAX_SHAPES_KEPT if is_dynamic else MAX_CAPTURES_KEPT)
         self._ranges = RangeCompiler(settings.options)
+        self._states = weakref.WeakValueDictionary[object, IdleStates]()
         self.captures = 0
         self.causes: list[str] = []
         flattener = Flattener()
@@ -66,12 +68,17 @@ class Compilation:
             executable = compile(captured.ir)
         except GuardError as error:  # The graph is not valid at these sizes.
             raise MismatchError(str(error).removesuffix(".")) from None
-        return Caller(
-            captured.program, executable, LiveObjects(captured, executable, any_strides, link)
-        )
+        objects, idle = LiveObjects(captured, executable, any_strides, link), None
+        if executable.sizing.numbers:
+            states = self._states.setdefault((captured.ir, executable.inner), IdleStates())
+            idle = SharingStates(objects, states)
+        return Caller(captured.program, executable, objects, idle=idle)
 
     def specialize(self, graph: DynamicGraph, call: Flattened) -> Caller:
-        return self.compiled(graph.fit(call), any_strides=True)
+        caller = self.compiled(graph.fit(call), any_strides=True)
+        if graph.has_sized_slots:
+            caller.slot_shapes = graph.shapes_in_slots, graph.shapes_in_slots(call)
+        return caller
 
     def count_capture(self, cause: str) -> None:
         self.captures += 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, Never
+from typing import Any, Literal, Never
 
 from torch import nn
 
@@ -30,7 +30,7 @@ def compile(
     device: str | Device | Autodiff | None = None,
     *,
     shard: str | None = None,
-    dynamic: declaration.Declaration | None = None,
+    dynamic: declaration.Declaration | Literal[False] | None = None,
     options: Options | None = None,
     **unknown: Never,
 ) -> Any:
@@ -39,7 +39,8 @@ def compile(
     A function or a module is captured at its first call, and again whenever something that the
     graph assumed has changed. A graph is compiled now, and raises GuardError for such a change.
     `shard="data"` splits the batch over all devices, and `shard="fsdp"` the state too.
-    `dynamic={0: {0: "batch"}}` names axes of arguments, whose sizes then need no new capture.
+    A size that is seen to change becomes a named dimension, and then needs no new capture.
+    `dynamic={0: {0: "batch"}}` names axes of arguments from the start, and `dynamic=False` none.
     """
     if unknown:
         raise WholestepError(
@@ -55,7 +56,8 @@ def compile(
         options=_checked(options),
         shard=shard,
         autodiff=autodiff,
-        dynamic=declaration.checked(dynamic),
+        dynamic=None if dynamic is False else declaration.checked(dynamic),
+        names_sizes=dynamic is not False,
     )
     if target is None:
         return functools.partial(_compile, settings=settings)

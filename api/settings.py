@@ -22,6 +22,8 @@ class Settings:
     autodiff: Autodiff | None = None
     """Set if it was asked for by name. `device` is then the one that it wraps."""
     dynamic: Mapping[Any, Any] | None = None
+    names_sizes: bool = True
+    """Whether a size that is seen to change becomes a named dimension, where `dynamic` is None."""
 
     @property
     def is_whole(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import warnings
 from collections.abc import Callable
@@ -10,7 +11,9 @@ from typing import Any
 from .budget import Budget, Refusal
 from .capture.binding.captured import CapturedGraph
 from .capture.binding.trees import Flattened
+from .capture.dynamic.automatic import AutomaticNames
 from .capture.dynamic.cases import capture_dynamic
+from .capture.dynamic.graph import DynamicGraph
 from .capture.frames import raised_at, user_source
 from .capture.function import capture_call
 from .capture.recording.recorder import Probe
@@ -18,7 +21,7 @@ from .capture.rollback import Rollback
 from .capture.session import Adaptation, Session
 from .capture.tracing.history import History
 from .capture.tracking.python_state import reads_so_far
-from .compilation import MAX_CAPTURES_KEPT, Compilation
+from .compilation import MAX_CAPTURES_KEPT, MAX_SHAPES_KEPT, Compilation
 from .ir.errors import (
     CaptureError,
     CheckFailedError,
@@ -28,10 +31,12 @@ from .ir.errors import (
 )
 from .ir.graph import BeyondGraphError
 from .ir.program.guards import Guard, MismatchError
+from .ir.program.sized import SizedProgram
 from .ir.program.trees import TensorArgument, leaves_of
 from .ir.source import Source
 from .runtime.backends.torch.tch import interpret
 from .runtime.cache.compiler import Compiler
+from .runtime.call.caller import Caller
 from .runtime.call.lock import compiling
 from .runtime.progress import progress
 from .runtime.releases import moved_names_explained
@@ -58,6 +63,8 @@ class Whole(Compilation):
         super().__init__(name, settings, settings.dynamic is not None, compiler)
         self.function, self.is_piece = function, is_piece
         self.history = History(loose_arguments=self.loose_arguments)
+        is_automatic = settings.names_sizes and settings.shard is None
+        self._automatic = AutomaticNames() if is_automatic else None
         self._budget = Budget(is_piece)
         self._branches_on_data = not settings.is_whole
         self._wasted = 0
@@ -85,7 +92,7 @@ class Whole(Compilation):
                     return variants.call_specialized(call, self.specialize, cause)
                 except MismatchError as mismatch:
                     cause = str(mismatch)
-                if variants.templates:
+                if variants.templates:  # They have been tried first, and cost no capture.
                     self._require_budget(cause, call)
                 return self._capture_and_call(args, kwargs, cause, call)
         except _FAILED_CHECKS as failed:
@@ -97,6 +104,15 @@ class Whole(Compilation):
             if self.settings.is_whole:
                 raise
             raise NotWhole(Split.of(refusal)) from None
+
+    def specialize(self, graph: DynamicGraph, call: Flattened) -> Caller:
+        caller = super().specialize(graph, call)
+        # Where each shape is a compilation, as on XLA, it costs about as much as a capture did.
+        if self.settings.dynamic is None and not caller.executable.sizing.numbers:
+            self._budget.note_capture(is_new_shape=True)
+            if not (self.settings.is_whole or self._budget.allows(is_new_shape=True)):
+                self.variants.templates = [x for x in self.variants.templates if x is not graph]
+        return caller
 
     def _is_new_shape(self, call: Flattened) -> bool:
         shapes = _shapes(call.structure)
@@ -135,9 +151,10 @@ class Whole(Compilation):
             kept, templates = self.variants.callers, self.variants.templates
             try:
                 captured = self._captured(args, kwargs, cause, call)
-                any_strides = self.settings.dynamic is not None
+                any_strides = isinstance(captured.program, SizedProgram)
                 caller = self.variants.add(self.compiled(captured, any_strides))
-                self.count_capture(cause)
+                obstacle = self._automatic and self._automatic.obstacle
+                self.count_capture(f"{cause}, and {obstacle}" if obstacle else cause)
                 return caller.call(self.flatten(args, kwargs))
             except MismatchError as mismatch:
                 self.variants.callers, self.variants.templates = kept, templates
@@ -188,9 +205,16 @@ class Whole(Compilation):
         what = self.function, args, kwargs, self.settings.options.max_nodes
         dynamic, variants = self.settings.dynamic, self.variants
         with progress(f"capturing {self.name}"):
-            if dynamic is None or probe is not None:
-                return capture_call(*what, differentiable=True, adaptation=adaptation)
-            graph = capture_dynamic(*what, dynamic, False, True, adaptation)
+            record = functools.partial(capture_call, *what, True, adaptation=adaptation)
+            if probe is None and dynamic is not None:
+                graph = capture_dynamic(*what, dynamic, False, True, adaptation)
+            elif probe is None and self._automatic is not None:
+                captured = self._automatic.capture(self.flatten(args, kwargs), record)
+                if not isinstance(captured, DynamicGraph):
+                    return captured
+                graph, variants.limit = captured, MAX_SHAPES_KEPT
+            else:
+                return record()
         variants.templates = [graph, *variants.templates[: MAX_CAPTURES_KEPT - 1]]
         return graph.fit(self.flatten(args, kwargs))
 

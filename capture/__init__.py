@@ -17,5 +17,6 @@ From the bottom up. Each part imports only those before it:
     session       joins these for one capture, and starts and stops it
     autodiff      the backward pass of a compiled call
     assemble      turns a finished session into a graph with its guards and effects
+    sized_slots   gives named sizes to what a step finds in objects
     function, scope, dynamic, export    the entry points
 """

@@ -170,7 +170,8 @@ class _Assembly:
         python.apply_once()
         self.session.is_assembled = True
         modules = outermost_modules(state.modules, state.labels, used)
-        return CapturedGraph(program, batched(program.guards), modules)
+        fixed = self.session.numbers.fixed_ints()
+        return CapturedGraph(program, batched(program.guards), modules, fixed_ints=fixed)
 
     def _store(self, target: Target, value: Any) -> None:
         self.effects.append(Store(target, self.outputs.tree(value)))

@@ -29,6 +29,7 @@ from .context import suspended
 from .frames import user_source
 from .session import Adaptation, Session
 from .shapes.named_sizes import NamedSizes
+from .sized_slots import SizedSlots
 from .tracing.held import reachable
 from .tracing.history import History, child
 from .tracing.natives import has_hidden_state
@@ -126,6 +127,8 @@ class _Recording:
         session, state, tracer = self._session, self._state, self._session.tracer
         package = (getattr(function, "__module__", None) or "").partition(".")[0]
         tracer.own_package = package
+        if (named := session.memory.named_sizes) is not None:
+            state.sized = SizedSlots(session, named, self._argument)
         with suspended():
             state.root(function, type(function).__name__ if isinstance(function, nn.Module) else "")
             positional, keywords = self._call.structure
@@ -141,7 +144,10 @@ class _Recording:
         self._pin_arguments_in_state()
         if not state.is_for_graph and learn_counters(tracer):
             raise _StartAgain
-        return assemble(session, self._boundary, result)
+        captured = assemble(session, self._boundary, result)
+        if isinstance(state.sized, SizedSlots):
+            state.sized.require_one_route(captured.program.signature)
+        return captured
 
     def _stand_in(self, value: Any, tree: Tree, name: str) -> Any:
         """What the step gets for a part of its arguments."""
@@ -184,7 +190,11 @@ class _Recording:
         if not state.is_for_graph and vars(tensor).keys() - plain_attributes(tensor):
             session.memory.locate(tensor, leaf)  # A stand-in would lack those attributes.
             return state.loose_argument(tensor, name, child(1, leaf.index), leaf)
-        external, given = session.argument(tensor, leaf)
+        return self._argument(tensor, leaf, name)
+
+    def _argument(self, tensor: Tensor, leaf: Leaf, name: str) -> Tensor:
+        session, boundary = self._session, self._boundary
+        external, given = session.argument(tensor, leaf, name)
         if boundary.backward is not None:
             given = boundary.backward.argument(external, given)  # type: ignore[assignment]
         boundary.names[external], boundary.stand_ins[id(given)] = name, leaf
@@ -212,6 +222,7 @@ class _Recording:
     def _note_changed_arguments(self, result: Any) -> None:
         history, kept = self._state.history, self._kept_objects(result)
         uses = collections.Counter(map(id, self._call.containers))
+        named = self._session.memory.named_sizes
         for position, (ordinal, copy, before) in enumerate(self._copies):
             original = self._call.containers[position]
             outer = self._state.known.get(id(original))
@@ -224,7 +235,7 @@ class _Recording:
             if (table := refillable(copy)) is not None and not is_shared:
                 stored = contents(table) if isinstance(table, dict) else dict(table)
                 self._boundary.refills[position] = stored
-            elif history is not None and self._session.memory.named_sizes is None:
+            elif history is not None and not (named is not None and named.is_declared):
                 # The step gets the container itself, and so each other that it may be.
                 alike = (x for x, other, _ in self._copies if type(other) is type(copy))
                 history.loose_arguments.update(alike if is_changed else [ordinal])

@@ -104,9 +104,11 @@ class Session:
             undo.callback(setattr, origin, "source", None)
             undo.callback(self.complete)
 
-    def argument(self, example: Tensor, leaf: Leaf) -> tuple[External, CapturedTensor]:
+    def argument(
+        self, example: Tensor, leaf: Leaf, name: str = ""
+    ) -> tuple[External, CapturedTensor]:
         """Makes `example` an input of the graph. Returns that input and the step's stand-in."""
-        external, stand_in = self.memory.argument(example, leaf)
+        external, stand_in = self.memory.argument(example, leaf, name)
         self.trackers.gradients.add_argument(stand_in, external)
         return external, stand_in
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -23,6 +23,8 @@ class CapturedGraph:
     """The program's guards as a call checks them. All its variants share these."""
     modules: Sequence[tuple[str, torch.nn.Module]]
     """The outermost ones whose tensors it reaches, with the names that the step has for them."""
+    fixed_ints: Mapping[str, int] = field(default_factory=dict, kw_only=True)
+    """By the labels of their slots, the varying ints that it serves only one value of."""
 
     @property
     def ir(self) -> Graph:

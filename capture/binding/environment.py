@@ -13,7 +13,7 @@ from ...ir.program.effects import Refill
 from ...ir.program.environment import Executable, Run
 from ...ir.program.guards import MismatchError
 from ...ir.program.origins import Origin
-from ...ir.program.signature import ArgumentMismatchError, difference
+from ...ir.program.signature import ArgumentMismatchError, Signature, difference
 from ...ir.program.tensors import require_memory
 from ...ir.program.trees import ObjectAt
 from .. import internals
@@ -48,10 +48,14 @@ class LiveObjects:
         self.another = functools.partial(LiveObjects, captured, executable, any_strides, link)
         self._checks_strides = program.signature.needs_strides or not any_strides
         self._refilled = [x.position for x in program.effects if isinstance(x, Refill)]
-        self.state, self.arguments = StateCache(program, executable), Arguments(program)
+        self._executable, self.arguments = executable, Arguments(program)
         self.builders, self.link = [*map(tensor_builder, program.recipes)], link
         with torch.inference_mode(False):
             self.seed = torch.empty((), dtype=torch.int64, device="cpu")
+
+    @functools.cached_property
+    def state(self) -> StateCache:
+        return StateCache(self._captured.program, self._executable)
 
     def admit(self, call: Flattened) -> Flattened:
         if call.structure is not self.structure:
@@ -60,11 +64,10 @@ class LiveObjects:
             self.structure = call.structure  # `Flattener` gives the next call this same object.
         signature = self._signature
         if signature.rebound or call.found:
-            call = call.fork()
-            for slot, expected in signature.rebound:
-                describe = call.find if type(expected) is ObjectAt else call.describe
-                if (found := describe(slot.fetch(call.tensors))) != expected:
-                    self._reject(difference(slot.label, expected, found))
+            try:
+                call = with_slots(call, signature)
+            except MismatchError as mismatch:
+                self._reject(str(mismatch))
             if call.found and not signature.fixed_objects.keys().isdisjoint(map(id, call.found)):  # type: ignore[union-attr]
                 self._reject("an object that the step looks up is one that it also reaches itself")
         if self._refilled and len(call.containers) > 1:
@@ -82,6 +85,39 @@ class LiveObjects:
 
     def begin(self) -> _Transaction:
         return _Transaction(self)
+
+
+def with_slots(call: Flattened, signature: Signature) -> Flattened:
+    """The call with what the step finds in slots. Raises MismatchError if that does not fit."""
+    call = call.fork()
+    for slot, expected in signature.rebound:
+        describe = call.find if type(expected) is ObjectAt else call.describe
+        if (found := describe(slot.fetch(call.tensors))) != expected:
+            raise MismatchError(difference(slot.label, expected, found))
+    return call
+
+
+class IdleStates(list[StateCache]):
+    """Bindings of one piece of code that no call is using. A plain list has no weak references."""
+
+
+class SharingStates:
+    """The idle environments of one shape, where its code serves others too.
+
+    They take their state from a pool, so that a new shape need not bind it or allocate gradients.
+    """
+
+    def __init__(self, objects: LiveObjects, states: IdleStates) -> None:
+        self._objects, self._states = objects, states
+
+    def pop(self) -> LiveObjects:
+        state, objects = self._states.pop(), LiveObjects.__new__(LiveObjects)
+        vars(objects).update(vars(self._objects), state=state)
+        return objects
+
+    def append(self, objects: LiveObjects, /) -> None:
+        self._objects.structure = objects.structure
+        self._states.append(objects.state)
 
 
 class _Transaction:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ...ir.errors import CaptureError, GuardError, WholestepWarning
-from ...ir.ops.strided import Geometry
 from ...ir.passes.bind_dims import with_sizes
 from ...ir.sizes import named_dim
 from ...ir.sizes.dimensions import Constraint, Dimensions, NamedAxis
@@ -52,18 +51,38 @@ def capture_dynamic(
             capture_call, function, args, kwargs, max_nodes, differentiable, adaptation=adaptation
         ),
         axes,
-        call,
     )
     cases = search.cases(example)
     _warn_if_fixed(cases, example)
     return DynamicGraph(cases, example)
 
 
+def with_dimensions(
+    captured: CapturedGraph,
+    named: NamedSizes,
+    axes: Sequence[NamedAxis],
+    sizes: Mapping[str, int],
+    given: Sequence[Constraint] = (),
+) -> CapturedGraph:
+    """Puts into the program what its recording has assumed of the named sizes."""
+    program, views = captured.program, {leaf.index: x for leaf, x in named.views.items()}
+    writes = any(x.written and x.per_call for x in program.tensors)
+    needs_strides = program.signature.needs_strides or writes or named.layout_matters
+    if needs_strides and named.has_gaps:
+        raise CaptureError("the step writes to or returns a view of an argument that has gaps")
+    found = [Constraint(*x) for x in named.facts.constraints.items()]
+    with_sizes(captured.ir, sizes)
+    shapes = {position: view.shape for position, view in views.items()}
+    signature = program.signature.with_shapes(lambda x: shapes.get(x.position, x.shape))
+    strides = [views[i].strides if i in views else x for i, x in enumerate(signature.strides)]
+    signature = replace(signature, strides=strides, needs_strides=needs_strides)
+    dimensions = Dimensions(axes, sizes, [*given, *found])
+    return replace(captured, program=replace(program, signature=signature, dimensions=dimensions))
+
+
 class _Search:
-    def __init__(
-        self, record: Callable[[NamedSizes], Any], axes: list[NamedAxis], call: Flattened
-    ) -> None:
-        self._record, self._axes, self._call = record, axes, call
+    def __init__(self, record: Callable[[NamedSizes], Any], axes: list[NamedAxis]) -> None:
+        self._record, self._axes = record, axes
         self._cases: list[CapturedGraph] = []
 
     def cases(self, example: dict[str, int]) -> list[CapturedGraph]:
@@ -117,26 +136,11 @@ class _Search:
         given = {name: ("", None) for name, size in sizes.items() if size == 1}
         given = dict.fromkeys(fixed, (f"a named size raised: {cause}", source)) | given
         named = NamedSizes(self._axes, sizes, given)
-        captured = self._record(named)
-        program, views = captured.program, named.views
-        writes = any(x.written and x.per_call for x in program.tensors)
-        needs_strides = program.signature.needs_strides or writes or named.layout_matters
-        if needs_strides and not all(Geometry.of(self._call.tensors[x]).is_dense() for x in views):
-            raise CaptureError("the step writes to or returns a view of an argument that has gaps")
         constraints = [
             Constraint(compute("eq", named_dim(name, sizes[name]), sizes[name]), where, why)
             for name, (why, where) in given.items()
         ]
-        constraints += map(Constraint._make, ((*x, "") for x in named.facts.constraints.items()))
-        with_sizes(captured.ir, sizes)
-        shapes = {position: view.shape for position, view in views.items()}
-        signature = program.signature.with_shapes(lambda x: shapes.get(x.position, x.shape))
-        strides = [views[i].strides if i in views else x for i, x in enumerate(signature.strides)]
-        signature = replace(signature, strides=strides, needs_strides=needs_strides)
-        dimensions = Dimensions(self._axes, sizes, constraints)
-        return replace(
-            captured, program=replace(program, signature=signature, dimensions=dimensions)
-        )
+        return with_dimensions(self._record(named), named, self._axes, sizes, constraints)
 
 
 def _warn_if_fixed(cases: list[CapturedGraph], example: dict[str, int]) -> None:

@@ -11,8 +11,12 @@ from ...ir.program.guards import MismatchError
 from ...ir.program.program import invalid_sizes_refused
 from ...ir.program.signature import ArgumentMismatchError
 from ...ir.program.sized import Sizer
+from ...ir.program.trees import ObjectAt, TensorArgument
+from ...ir.sizes import names_in
 from ...ir.sizes.dimensions import Dimensions, choose
+from ...ir.types import Shape
 from ..binding.captured import CapturedGraph
+from ..binding.environment import with_slots
 from ..binding.trees import Flattened
 
 
@@ -21,13 +25,35 @@ def dimensions_of(case: CapturedGraph) -> Dimensions:
     return case.program.dimensions
 
 
+def _named_tensors(case: CapturedGraph) -> set[int]:
+    """The positions of the call's tensors that have named axes, even ones that are fixed."""
+    signature = case.program.signature
+    given = [*signature.tensor_arguments()]
+    found = [x.tree for x in signature.rebound if isinstance(x.tree, TensorArgument)]
+    named = {x.position for x in (*given, *found) if names_in(tuple(x.shape))}
+    return named | {x.position for x in dimensions_of(case).axes if x.position < len(given)}
+
+
 class DynamicGraph(CapturedGraph):
     """Has a capture for each case of the sizes, and stands for the first, most general, one."""
 
-    def __init__(self, cases: Sequence[CapturedGraph], example_sizes: Mapping[str, int]) -> None:
-        super().__init__(cases[0].program, cases[0].batched_guards, cases[0].modules)
-        self.cases, self.example_sizes = cases, example_sizes
+    def __init__(
+        self,
+        cases: Sequence[CapturedGraph],
+        example_sizes: Mapping[str, int],
+        is_automatic: bool = False,
+    ) -> None:
+        first = cases[0]
+        super().__init__(
+            first.program, first.batched_guards, first.modules, fixed_ints=first.fixed_ints
+        )
+        self.cases, self.example_sizes, self._is_automatic = cases, example_sizes, is_automatic
         self._dimensions = [*map(dimensions_of, cases)]
+        last = max((x.position for x in self._dimensions[0].axes), default=0)
+        arguments = sum(1 for _ in self.program.signature.tensor_arguments())
+        self._slots = self.program.signature.rebound[: max(last + 1 - arguments, 0)]
+        """Those that a call has to read to know its sizes. An axis's position counts them too."""
+        self._named = [*map(_named_tensors, cases)]
         self._sizers = [Sizer(case.program) for case in cases]
 
     def with_options(self, options: Options) -> DynamicGraph:
@@ -37,29 +63,62 @@ class DynamicGraph(CapturedGraph):
         """The capture for these sizes. Raises GuardError if there is none."""
         return self._case_at(choose(self._dimensions, sizes)[0], sizes)
 
+    @property
+    def has_sized_slots(self) -> bool:
+        return bool(self._slots)
+
+    def shapes_in_slots(self, call: Flattened) -> list[Shape]:
+        """As much of each slot's shape as tells the sizes. An int stands for an axis."""
+        call, shapes = call.fork(), list[Shape]()
+        for slot, expected in self._slots:
+            value = slot.fetch(call.tensors)
+            found = (call.find if type(expected) is ObjectAt else call.describe)(value)
+            if type(found) is not type(expected) or found[0] != expected[0]:  # type: ignore[index]
+                break  # Later slots may lie in objects that this call does not have.
+            is_tensor = type(found) is TensorArgument
+            shapes.append(
+                value.shape if is_tensor else (max(value, 0),) if type(value) is int else ()
+            )
+        return shapes
+
     def fit(self, call: Flattened) -> CapturedGraph:
         """The capture for this call, or MismatchError. Nothing is compiled in vain."""
         try:
-            index, sizes = choose(self._dimensions, [x.shape for x in call.tensors])
+            shapes: list[Shape] = [x.shape for x in call.tensors]
+            if self._slots:
+                self._require_same_but_for_shapes(call)
+                shapes += self.shapes_in_slots(call)
+            index, sizes = choose(self._dimensions, shapes)
             case = self.cases[index]
-            if (structure := case.program.signature_at(sizes).structure) != call.structure:
-                raise ArgumentMismatchError(structure, call.structure)
-            case.require_modes_and_objects()
             static = self._case_at(index, sizes)
         except GuardError as error:
-            raise MismatchError(str(error).removesuffix(".")) from None
+            # The remedy that follows the first sentence is for those who have named the axes.
+            problem = str(error).partition(". ")[0] if self._is_automatic else str(error)
+            raise MismatchError(problem.removesuffix(".")) from None
         signature = static.program.signature
+        if signature.structure != call.structure:
+            raise ArgumentMismatchError(signature.structure, call.structure)
+        case.require_modes_and_objects()
+        call = with_slots(call, signature) if signature.rebound else call
         strides = list(signature.strides)
-        for position in {axis.position for axis in self._dimensions[index].axes}:
+        for position in self._named[index]:
             # The stride of an axis of size 1 says nothing about where the elements lie.
             tensor = call.tensors[position]
             steps = zip(tensor.shape, tensor.stride(), strides[position], strict=True)
             if all(size == 1 or found == expected for size, found, expected in steps):
                 strides[position] = tensor.stride()
-        if signature.needs_strides and strides[: len(call.strides)] != call.strides:
+        if signature.needs_strides and strides != call.strides:
             raise MismatchError("the strides of an argument changed")
         static.program = replace(static.program, signature=replace(signature, strides=strides))
         return static
+
+    def _require_same_but_for_shapes(self, call: Flattened) -> None:
+        """Slots are found through the arguments, so those have to be of the same kinds."""
+        shapes = dict(enumerate(x.shape for x in call.tensors))
+        given = replace(self.program.signature, rebound=())
+        expected = given.with_shapes(lambda x: shapes.get(x.position, ())).structure
+        if expected != call.structure:
+            raise ArgumentMismatchError(expected, call.structure)
 
     def _case_at(self, index: int, sizes: Mapping[str, int]) -> CapturedGraph:
         with invalid_sizes_refused(sizes):

@@ -15,7 +15,7 @@ from ...ir.graph import Check
 from ...ir.interpreter import kernel_for
 from ...ir.sizes.expressions import Formula, as_size, assuming, dims_in, example_of, substitute
 from ...ir.source import Source
-from ...ir.types import BOOL, Array
+from ...ir.types import BOOL, INT64, Array
 from ...ir.value import Value, apply
 from ..frames import user_source
 
@@ -44,6 +44,8 @@ class HostValues:
         """Positions that the host knows, but that change too often to be guarded."""
         self.has_decided_by_state = False
         """Whether any of the conditions is on one of those."""
+        self.fixed_ints: list[Value] = []
+        """The varying ints that Python has used as it uses sizes: by their exact values."""
         self._sized: dict[Value, set[Formula]] = {}
         """The named dimensions that a value depends on."""
 
@@ -100,6 +102,9 @@ class HostValues:
         for dim in sorted(self._sized.get(value, ()), key=str):
             as_size(dim).fixed()
         if value in self._varying:
+            # Comparing an int with a named size has just fixed that size.
+            used = value.operands if value in self._sized and value.dtype == BOOL else [value]
+            self.fixed_ints += (x for x in used if x.dtype == INT64)
             expected = ops.constant(array, value.dtype)
             is_equal = ops.eq(value, expected)
             if value.dtype.kind == "f" and not array.all():  # Zero has a sign.

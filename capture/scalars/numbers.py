@@ -330,6 +330,9 @@ _CLASSES = {
 }
 
 
+_KEEP_VALUES_APART = ("input", "add", "sub", "mul", "neg")
+
+
 class NumberInputs:
     """The Python numbers that each call passes to the graph, such as a learning rate."""
 
@@ -350,6 +353,17 @@ class NumberInputs:
         return (
             self._recorder.host_values.peek(placeholder) if placeholder in self._origins else None
         )
+
+    def fixed_ints(self) -> dict[str, int]:
+        """By label, the ints in slots of which a capture serves only one value."""
+        pending, seen = [*self._recorder.host_values.fixed_ints], set()
+        while pending:
+            # Not through a remainder or a quotient, which many values share.
+            if (value := pending.pop()) not in seen and value.op in _KEEP_VALUES_APART:
+                seen.add(value)
+                pending += value.operands
+        origins = ((x, origin) for x, origin in self._origins.items() if x in seen)
+        return {y.label: int(self.current(x)) for x, y in origins if isinstance(y, Found)}
 
     def origins(self) -> dict[Value, NumberOrigin]:
         """Where a call finds each input, the random seed included, in the order of first use."""

@@ -136,8 +136,8 @@ class TensorMemory:
         """A captured tensor for an input that each call supplies, or that does not exist yet."""
         return self.tensor_at(self.externals.add(external).home)
 
-    def argument(self, example: Tensor, leaf: Leaf) -> tuple[External, CapturedTensor]:
-        view = None if self.named_sizes is None else self.named_sizes.view_of(example, leaf.index)
+    def argument(self, example: Tensor, leaf: Leaf, name: str) -> tuple[External, CapturedTensor]:
+        view = None if self.named_sizes is None else self.named_sizes.view_of(example, leaf, name)
         external = External.of(example, leaf, view)
         with torch.inference_mode(example.is_inference()):
             stand_in = self.stand_in(external)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
@@ -16,7 +17,7 @@ from .guards import Conditions, Guard
 from .origins import NumberOrigin
 from .signature import Signature
 from .tensors import Overlap, TensorInput, TensorRecipe
-from .trees import Tree
+from .trees import Constant, Tree
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -41,8 +42,13 @@ class Program:
     """The Python numbers that a traced graph has built in, and does not check."""
 
     def signature_at(self, sizes: Mapping[str, int]) -> Signature:
-        signature = self.signature.with_shapes(lambda tensor: bind(tuple(tensor.shape), sizes))
-        return replace(signature, strides=[bind(strides, sizes) for strides in signature.strides])
+        bound = functools.cache(lambda x: bind(x, sizes))  # The layers of a cache are all alike.
+        signature = self.signature.with_shapes(lambda tensor: bound(tuple(tensor.shape)))
+        rebound = [
+            x._replace(tree=bind(x.tree, sizes)) if type(x.tree) is Constant else x
+            for x in signature.rebound
+        ]
+        return replace(signature, rebound=rebound, strides=[*map(bound, signature.strides)])
 
     def at(self, sizes: Mapping[str, int]) -> Program:
         """The program with these sizes for its named dimensions."""

@@ -57,7 +57,8 @@ class Signature:
         positional, keywords = self.structure
         positional = [map_tree(tree, resized) for tree in positional]
         keywords = [(name, map_tree(tree, resized)) for name, tree in keywords]
-        return replace(self, structure=(positional, keywords))
+        rebound = [Rebound(slot, resized(tree)) for slot, tree in self.rebound]
+        return replace(self, structure=(positional, keywords), rebound=rebound)
 
     def __str__(self) -> str:
         names, count = list(self.parameters), len(self.structure[0])

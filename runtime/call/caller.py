@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from threading import get_ident
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -25,8 +25,22 @@ from .checked import CheckedExecutable
 from .footprints import ProgramUse
 
 
+class Idle(Protocol):
+    """The environments that no call is using. A list will do."""
+
+    def pop(self) -> Any:
+        """Raises IndexError if there is none."""
+
+    def append(self, environment: Any, /) -> None: ...
+
+
 class Caller:
     """A program with its code and its state. Any number of threads may call it."""
+
+    slot_shapes: tuple[Callable[[Any], object], object] | None = None
+    """A reader of the sizes that a call has in objects, and what it gives for those of this program.
+
+    A growing cache has a variant for each length, and this tells them apart with one reading."""
 
     def __init__(
         self,
@@ -34,11 +48,12 @@ class Caller:
         executable: CheckedExecutable,
         environment: Environment,
         saved_state: object = None,
+        idle: Idle | None = None,
     ) -> None:
         """`saved_state` is what the variants of a loaded program share."""
         self.program, self.executable, self.environment = program, executable, environment
         self._use = ProgramUse(program, executable.is_thread_safe, saved_state)
-        self._idle = [environment]
+        self._idle: Idle = [environment] if idle is None else idle
         """Each call that is running has an environment to itself, with its own bound code."""
         self._changes_nothing = self._use.changes_nothing and executable.is_thread_safe
         self._is_interruptible = self._changes_nothing or environment.is_interruptible
@@ -48,6 +63,7 @@ class Caller:
             self._guards.append(executable.expiry)
         self._conditions = _ConditionChecker(program) if program.conditions.graph.checks else None
         self._number_count = len(program.graph.inputs_of(Role.NUMBER))
+        self._sizes = [*executable.sizing.numbers]
         self._seed = next((i for i, x in enumerate(program.numbers) if isinstance(x, Seed)), None)
         self._found = [(i, x.index) for i, x in enumerate(program.numbers) if isinstance(x, Found)]
         self._finds_objects = program.signature.fixed_objects is not None
@@ -104,7 +120,7 @@ class Caller:
             run, arguments = transaction.inputs(call)
             if self._seed is not None:
                 numbers[self._seed] = transaction.draw_seed()
-            outputs = run(arguments, numbers[: self._number_count])
+            outputs = run(arguments, numbers[: self._number_count] + self._sizes)
         except BaseException as error:
             transaction.roll_back()
             if isinstance(error, OtherBranch):

@@ -37,7 +37,7 @@ class Sizing(NamedTuple):
     graph: Graph | None = None
     sizes: Mapping[str, int] = {}
     numbers: Sequence[float] = ()
-    """What each call passes after the graph's own numbers."""
+    """What a call has to pass after the graph's own numbers. A binding serves any sizes."""
     note: str = ""
     """For reports: which sizes the code serves."""
 
@@ -72,7 +72,7 @@ class CheckedExecutable:
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
         inner = self.inner.bind(state, orders)
-        if self._host_checks is None and not self._gated_checks and not self.sizing.numbers:
+        if self._host_checks is None and not self._gated_checks:
             return inner
         return _Checked(self._checked(inner.run, state.__getitem__, orders), inner)
 
@@ -85,11 +85,8 @@ class CheckedExecutable:
 
     def _checked(self, run: Run, state: Callable[[int], Any], orders: Sequence[Order]) -> Run:
         host_checks, gated_checks = self._host_checks, self._gated_checks
-        sizes = self.sizing.numbers
 
         def checked(arguments: Sequence[Any], numbers: Sequence[float]) -> list[Any]:
-            if sizes:
-                numbers = [*numbers, *sizes]
             if host_checks is not None:
                 host_checks.require(arguments, numbers, state, orders)
             outputs = run(arguments, numbers)

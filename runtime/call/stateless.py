@@ -41,7 +41,7 @@ class Stateless(BoundExecutable):
         with holding(self, _Run(arguments)), Uninterrupted():
             for tensor in arguments:
                 require_memory(tensor, "a tensor that the backward pass reads")
-            return self._bindings.run(arguments, numbers)
+            return self._bindings.run(arguments, [*numbers, *self.checked.sizing.numbers])
 
 
 class _Run:

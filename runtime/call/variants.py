@@ -16,7 +16,7 @@ class Variants(Generic[Template]):
     """Any thread may use `call_compiled`. All else needs the turn that `compiling` gives."""
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
+        self.limit = limit
         self.callers: list[Caller] = []
         """The most recently used first. Other threads read it, so it is replaced, not changed."""
         self.templates: list[Template] = []
@@ -25,16 +25,24 @@ class Variants(Generic[Template]):
         """How many runs have ended in finding that the data takes another branch."""
 
     def add(self, caller: Caller) -> Caller:
-        self.callers = [caller, *self.callers[: self._limit - 1]]
+        self.callers = [caller, *self.callers[: self.limit - 1]]
         return caller
 
     def call_compiled(self, call: Call) -> Any:
         """Calls the variant that fits. If none does, raises MismatchError with the first cause."""
         cause, callers = "", self.callers
+        shapes: dict[object, object] = {}
         for position, caller in enumerate(callers):
             # The latest is always asked, since its reason is the one to report.
             if position and caller.environment.structure != call.structure:
                 continue
+            if caller.slot_shapes and (position or caller.environment.structure == call.structure):
+                read, expected = caller.slot_shapes
+                if read not in shapes:
+                    shapes[read] = read(call)
+                if shapes[read] != expected:
+                    cause = cause or "the size of a tensor that the step looks up changed"
+                    continue
             try:
                 result = caller.call(call)
             except MismatchError as mismatch:

@@ -170,7 +170,7 @@ def test_nothing_keeps_a_dropped_model_or_an_old_argument_alive(lowered_device):
 
 
 def test_recurring_captures_warn_once_and_are_not_all_kept():
-    f = compile_whole(torch.sum, "ndarray")
+    f = compile_whole(torch.sum, "ndarray", dynamic=False)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert [f(torch.ones(size)) for size in range(60)] == list(range(60))
