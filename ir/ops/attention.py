@@ -90,6 +90,7 @@ def _attention(
     *operands: Value, causal: bool, scale: float, dropout: _Dropout | None = None, **_: object
 ) -> tuple[Value, Value]:
     query, key, value, *bias = operands
+    key, value = cast(key, query.dtype), cast(value, query.dtype)
     probabilities, log_total = _probabilities(query, key, bias, causal, scale)
     probabilities = _dropped(_grouped(probabilities, key), dropout)
     output = matmul(cast(probabilities, value.dtype), value)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ...ir.fingerprint import attr_key, fingerprint
 from ..fusion.kernels import HostCall, Kernel, Library, Nested, Plan, Product
 from .attention.backward import Backward
+from .attention.decoding import Decoding
 from .attention.forward import Forward
 from .emit.builder import Module
 from .emit.entry import KernelWriter
@@ -17,6 +18,7 @@ from .emit.scans import Scan
 from .emit.scheduler import write_scheduler
 from .emit.sorting import Sort
 from .machine import Machine
+from .passes.attention import is_decoding
 from .products.kernel import ProductWriter
 
 _WRITERS: dict[str, type[KernelWriter[Any]]] = {
@@ -25,6 +27,7 @@ _WRITERS: dict[str, type[KernelWriter[Any]]] = {
     "product": ProductWriter,
     "host_call": KernelWriter,
     "attention": Forward,
+    "decoding": Decoding,
     "attention_grad": Backward,
     "argsort": Sort,
     "scan": Scan,
@@ -73,6 +76,8 @@ def _identity(kernel: Kernel) -> Hashable:
 
 
 def _kind(kernel: Kernel) -> str:
+    if isinstance(kernel, Library) and is_decoding(kernel.node):
+        return "decoding"
     if isinstance(kernel, HostCall):
         return "host_call"
     if isinstance(kernel, Library | Nested):

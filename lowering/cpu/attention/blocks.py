@@ -15,13 +15,13 @@ from ....ir.ops.attention import operand_names
 from ....ir.types import FLOAT32, ceil_div, round_up
 from ...fusion.index import Axis, of
 from ...fusion.kernels import ATTENTION_AXES, Library, View
-from ..emit.builder import Function, Module, Register
+from ..emit.builder import Function, Module, Register, digits, product
 from ..emit.entry import KernelWriter
 from ..machine import Machine
 from ..products.blocking import SKEW, TILE_ROWS, panel_width
 from ..products.tiles import PER_CALL, Pack, Tile, first_lanes, merged
+from .visibility import F32, visible_keys
 
-F32 = "float"
 _QUERY_BLOCK = 64
 
 
@@ -110,6 +110,19 @@ class AttentionWriter(KernelWriter[Library]):
         start = batch * strides[0] + head * strides[1] + view.offset
         first = self.pointers[view.buffer].at(start, F32)
         return Matrix(first, shape[2], shape[3], strides[2], strides[3], self._extents.get(rows))
+
+    def stop_at_hidden_keys(self) -> None:
+        """Leaves out the trailing keys that the bias hides from every query."""
+        f, bias = self.f, self.views["bias"]
+        strides = (*[0] * (4 - len(bias.strides)), *bias.strides)
+        sizes = self.real_batch, self.heads, self.real_length
+        rows = [size if stride else 1 for size, stride in zip(sizes, strides, strict=False)]
+        with f.loop(0, product(rows), carried=[f.constant(1)]) as loop:
+            batch, head, query = digits(loop.counter, rows)
+            row = self.head(bias, batch, head).row(query)
+            seen = visible_keys(row, strides[3], f.register(self.real_keys), self.lanes)
+            loop.carried = [seen.intrinsic("smax", loop.carried[0])]
+        self.real_keys = self._extents["keys"] = loop.carried[0]
 
     def copy(self, source: Matrix, first: Register, count: Register, target: Matrix) -> None:
         """Copies `count` rows of `source`, from row `first` on, to the start of `target`."""

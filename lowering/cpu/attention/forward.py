@@ -16,6 +16,8 @@ _KEY_BLOCK = 240
 class Forward(AttentionWriter):
     def write(self) -> None:
         f, blocks = self.f, (self.real_length + (self.block - 1)) // self.block
+        if "bias" in self.views and self.key_count >= max(_KEY_BLOCK, 2 * self.length):
+            self.stop_at_hidden_keys()
         self._scores = self.rows(_KEY_BLOCK, self.panel)
         self._sums = self.floats(self.block * self.value_width)
         self._peaks, self._totals = self.floats(self.block), self.floats(self.block)

@@ -10,6 +10,9 @@ from ....ir.value import Value, apply
 
 # Queries lie along the vectors, so fewer would leave most lanes empty.
 _MIN_QUERIES = 12
+# With more queries or fewer keys, products are faster than one pass over the keys for each query.
+_MAX_DECODED, _MIN_KEYS_DECODED = 4, 32
+_WIDEST_VECTOR, _WIDEST_HEAD = 16, 256
 rules = Rules()
 
 
@@ -17,14 +20,28 @@ def is_claimed(node: Value) -> bool:
     if node.op not in ("attention", "attention_grad"):
         return False
     query = node.operands[operand_names(node).index("query")]
-    is_float32 = widened(query.dtype) == FLOAT32
-    return is_float32 and query.shape[2] >= _MIN_QUERIES and all(x.size for x in node.operands)
+    has_kernel = query.shape[2] >= _MIN_QUERIES or is_decoding(node)
+    return widened(query.dtype) == FLOAT32 and has_kernel and all(x.size for x in node.operands)
+
+
+def is_decoding(node: Value) -> bool:
+    """Whether it suits the kernel for a few queries."""
+    if node.op != "attention":
+        return False
+    query, key, value = (x.shape for x in node.operands[:3])
+    fits = all(x % _WIDEST_VECTOR == 0 and x <= _WIDEST_HEAD for x in (key[3], value[3]))
+    return fits and query[2] <= _MAX_DECODED and key[2] >= _MIN_KEYS_DECODED
 
 
 @rules("result")
 def _in_float32(node: Value) -> Value | None:
     (whole,) = node.operands
-    if not is_claimed(whole) or all(x.dtype == FLOAT32 for x in whole.operands):
+    if not is_claimed(whole):
         return None
-    wide = apply(whole.op, *(ops.cast(x, FLOAT32) for x in whole.operands), **whole.attrs)
+    as_stored = (1, 2) if is_decoding(whole) else ()  # A cache is widened as it is read.
+    given = whole.operands
+    if all(x.dtype == FLOAT32 or i in as_stored for i, x in enumerate(given)):
+        return None
+    operands = (x if i in as_stored else ops.cast(x, FLOAT32) for i, x in enumerate(given))
+    wide = apply(whole.op, *operands, **whole.attrs)
     return ops.cast(ops.results(wide)[node.attrs["index"]], node.dtype)

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from kernel_support import MACHINES, Program, Sketch, seeds
+from kernel_support import MACHINES, Program, Sketch, assert_agree, seeds
 from wholestep.ir import ops
-from wholestep.ir.types import BFLOAT16, FLOAT32, FLOAT64
+from wholestep.ir.interpreter import run_graph
+from wholestep.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from wholestep.lowering.fusion.kernels import Library
 
 LENGTHS = (12, 16, 17, 47, 64, 65, 130, 250)
@@ -64,9 +65,9 @@ def test_a_bad_score_spoils_its_own_row(poison):
 
 @pytest.mark.parametrize(
     ("dtype", "queries", "is_whole", "tolerance"),
-    [(BFLOAT16, 40, True, 3e-2), (FLOAT64, 40, False, 1e-12), (FLOAT32, 1, False, 2e-5)],
+    [(BFLOAT16, 40, True, 3e-2), (FLOAT64, 40, False, 1e-12), (FLOAT32, 5, False, 2e-5)],
 )
-def test_other_types_and_a_single_query(dtype, queries, is_whole, tolerance):
+def test_other_types_and_too_few_queries_for_a_panel(dtype, queries, is_whole, tolerance):
     sketch = Sketch()
     operands = [sketch.argument((2, 2, length, 16), dtype) for length in (queries, 33, 33)]
     plan = sketch.check(both_directions(sketch, *operands), tolerance=tolerance)
@@ -78,3 +79,54 @@ def test_no_matrix_of_scores_is_stored():
     operands = [sketch.argument((1, 1, length, 16)) for _ in range(3)]
     code = Program(sketch.graph(both_directions(sketch, *operands, causal=True))).code
     assert code.scratch_bytes + code.thread_scratch_bytes < length * length // 4
+
+
+@pytest.mark.parametrize("seed", seeds(20))
+def test_a_few_queries_with_any_views_groups_types_and_masks(seed):
+    sketch, dtype = Sketch(seed), (FLOAT32, FLOAT32, BFLOAT16, FLOAT16)[seed % 4]
+    batch, key_heads, group = sketch.between(1, 2), sketch.between(1, 2), sketch.choice([1, 3])
+    queries, keys = sketch.choice([1, 1, 2, 4]), sketch.choice((32, 33, 47, 130))
+    width, value_width = sketch.choice([16, 48]), sketch.choice([16, 64])
+    scores = batch, key_heads * group, queries, keys
+    operands = [
+        sketch.view((*scores[:3], width), dtype),
+        sketch.view((batch, key_heads, keys, width), dtype),
+        sketch.view((batch, key_heads, keys, value_width), dtype),
+    ]
+    if seed % 3 == 0:
+        operands.append(sketch.view(scores[sketch.between(0, 3) :], dtype))
+    elif seed % 3 == 1:
+        seen = sketch.random.integers(0, keys + 1, (batch, 1, queries, 1))
+        bias = sketch.given(np.where(np.arange(keys) < seen, 0, -np.inf).astype(dtype))
+        operands.append(ops.broadcast(bias, scores))
+    results = ops.attention(*operands, causal=seed % 7 == 6, scale=0.3 / width**0.5)
+    tolerance = 2e-5 if dtype == FLOAT32 else 3e-2
+    plan = sketch.check(results, machine=MACHINES[seed % len(MACHINES)], tolerance=tolerance)
+    assert whole_ops(plan) == ["attention"]
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_the_unfilled_part_of_a_cache_is_never_read(queries):
+    """It holds NaN here, which would spoil every row if it were."""
+    sketch = Sketch()
+    operands = [sketch.argument((2, 2, length, 16)) for length in (queries, 300, 300)]
+    bias = sketch.given(np.zeros((queries, 300), FLOAT32))
+    graph = sketch.graph(ops.attention(*operands, bias, causal=False, scale=0.1))
+    program = Program(graph)
+    for filled in (1, 16, 17, 100, 284, 299, 300):
+        query, key, value, mask = (x.copy() for x in sketch.data)
+        mask[:, filled:] = mask[1:, filled // 2] = -np.inf
+        expected = run_graph(graph, query, key, value, mask)
+        key[:, :, filled:] = value[:, :, filled:] = np.nan
+        assert_agree(program.run(query, key, value, mask), expected, 2e-5)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_bad_score_spoils_its_own_row_among_a_few(poison):
+    sketch = Sketch()
+    bias = np.zeros((4, 300), FLOAT32)
+    bias[1, 0] = bias[3, 299] = poison
+    operands = [sketch.argument((1, 1, length, 16)) for length in (4, 300, 300)]
+    output, _ = ops.attention(*operands, sketch.given(bias), causal=False, scale=0.1)
+    (found,) = Program(sketch.graph([output])).run(*sketch.data)
+    assert np.flatnonzero(np.isnan(found[0, 0]).any(1)).tolist() == [1, 3]
