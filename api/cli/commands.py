@@ -113,6 +113,13 @@ _SIZES = Argument(
     help="store code for these sizes of a named dimension, as in length=1:512. Default: from 1 "
     "to the example's size, rounded up to 32 or a greater power of two",
 )
+_CACHE = Argument(
+    "--cache",
+    type=_whole_number(2),
+    metavar="POSITIONS",
+    help="for a Hugging Face language model: keep keys and values for this many tokens in the "
+    "file, which then takes (input_ids, start) and gives the logits of the next token",
+)
 _INPUT_FILES = Argument(
     "inputs",
     nargs="*",
@@ -176,7 +183,7 @@ COMMANDS = {
         "compiling",
         "Capture a model or a training step, and save it as one .wstep file.\n"
         "The source may also be a .wstep file, whose code is then replaced. That needs no PyTorch.",
-        [_SOURCE, _INPUT, _PROGRAM_OUTPUT, _TARGET, _DYNAMIC, _SIZES, _NO_WINOGRAD, _JSON],
+        [_SOURCE, _INPUT, _PROGRAM_OUTPUT, _TARGET, _DYNAMIC, _SIZES, _CACHE, _NO_WINOGRAD, _JSON],
     ),
     "run": Command(
         "running",

@@ -29,7 +29,11 @@ _REPORT_FIELDS = (
 def compile(arguments: argparse.Namespace) -> None:
     path, targets = arguments.output or _default_output(arguments.source), arguments.target
     require_writable(path)
-    if arguments.source.lower().endswith(".wstep"):
+    is_saved = arguments.source.lower().endswith(".wstep")
+    has_own_inputs = is_saved or arguments.input or arguments.dynamic
+    if arguments.cache and (has_own_inputs or not is_pretrained(arguments.source)):
+        raise WholestepError("--cache is for a Hugging Face model, with no --input or --dynamic.")
+    if is_saved:
         program, is_training = _saved(arguments), False
         targets = targets or [program_device(None)]
     else:
@@ -67,14 +71,20 @@ def _captured(arguments: argparse.Namespace) -> tuple[Any, bool]:
 
     # A model is saved for inference. A function may be a training step.
     is_model, dynamic = isinstance(function, torch.nn.Module), _dynamic(arguments, example)
+    is_training = is_model and function.training  # type: ignore[attr-defined]
     with (
         stage("capturing"),
         failures_reported(f"{arguments.source} failed"),
         torch.set_grad_enabled(not is_model),
     ):
+        if arguments.cache:
+            from .language_models import with_cache
+
+            function, args, kwargs = with_cache(arguments.source, function, arguments.cache)
+            dynamic = {"input_ids": {1: "length"}}
         options = _options(function, arguments)
         graph = ws.trace(function, *args, kwargs=kwargs, dynamic=dynamic, options=options)
-    return graph, is_model and function.training  # type: ignore[attr-defined]
+    return graph, is_training
 
 
 def _options(function: Any, arguments: argparse.Namespace) -> Options:

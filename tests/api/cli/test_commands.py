@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -186,6 +187,37 @@ def test_a_hugging_face_folder_is_compiled_for_any_batch_and_length(command):
     model.load_state_dict(program.state_dict())
     with pytest.raises(ws.errors.GuardError, match="the dimension 'length' is 21"):
         program(**dict.fromkeys(inputs, torch.ones(1, 21, dtype=torch.int64)))
+    assert "decoder-only language model" in command("compile bert --cache 8", 1)
+    assert "is for a Hugging Face model" in command("compile bert.wstep --cache 8", 1)
+
+
+GENERATING = """
+import runpy, sys
+import wholestep as ws
+generate, program = runpy.run_path(sys.argv[1])["generate"], ws.load("model.wstep", "cpu")
+for prompt in (range(1, 38), [5, 3]):
+    print(*generate(program, prompt, 6))
+assert "torch" not in sys.modules and ws.explain(program).compilations == 0
+"""
+
+
+def test_a_language_model_is_saved_with_a_cache_and_generates_without_pytorch(command):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "vocab_size": 40, "sliding_window": 20}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.MistralConfig(
+        num_hidden_layers=2, initializer_range=0.5, eos_token_id=None, **sizes, **heads
+    )
+    model = transformers.MistralForCausalLM(config).eval()
+    model.save_pretrained("model")
+    command("compile model --cache 48 --target cpu")
+    example = Path(__file__).parents[3] / "examples" / "generation_without_pytorch.py"
+    lines = subprocess.check_output([sys.executable, "-c", GENERATING, example], text=True)
+    for prompt, line in zip((range(1, 38), [5, 3]), lines.splitlines(), strict=True):
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=6)
+        assert [*map(int, line.split())] == expected[0, -6:].tolist()
+    with pytest.raises(IndexError):
+        ws.load("model.wstep", "cpu")(input_ids=np.array([[1]]), start=np.array(48))
 
 
 @pytest.mark.parametrize(
