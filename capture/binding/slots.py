@@ -74,6 +74,11 @@ def _versions_see_attributes() -> bool:
 _TRUSTS_VERSIONS = _versions_see_attributes()
 
 
+def _is_stored(guard: Holds) -> bool:
+    """False for a field such as `co_varnames`, whose every reading makes an equal new object."""
+    return guard.expected is not MISSING and guard.slot.fetch() is guard.slot.fetch()
+
+
 class _Group:
     """Slots that one function reads, as parallel lists for `map`."""
 
@@ -152,7 +157,7 @@ class Unchanged(Guard):
                 self._group(getitem).add(guard)
             else:
                 self._others.append(guard)
-        elif not key.is_computed and guard.expected is not MISSING:
+        elif not key.is_computed and _is_stored(guard):
             self._group(key.get).add(guard)
         elif is_versioned and key.is_computed and not isinstance(container, OrderedDict):
             self._of_dict(container)[1].append(guard)
