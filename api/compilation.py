@@ -72,12 +72,12 @@ class Compilation:
         if executable.sizing.numbers:
             states = self._states.setdefault((captured.ir, executable.inner), IdleStates())
             idle = SharingStates(objects, states)
-        return Caller(captured.program, executable, objects, idle=idle)
+        like = next((x for x in self.variants.callers if x.program.guards is program.guards), None)
+        return Caller(captured.program, executable, objects, idle=idle, like=like)
 
     def specialize(self, graph: DynamicGraph, call: Flattened) -> Caller:
         caller = self.compiled(graph.fit(call), any_strides=True)
-        if graph.has_sized_slots:
-            caller.slot_shapes = graph.shapes_in_slots, graph.shapes_in_slots(call)
+        caller.slot_shapes = graph.slot_shapes(call)
         return caller
 
     def count_capture(self, cause: str) -> None:

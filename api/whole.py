@@ -31,7 +31,6 @@ from .ir.errors import (
 )
 from .ir.graph import BeyondGraphError
 from .ir.program.guards import Guard, MismatchError
-from .ir.program.sized import SizedProgram
 from .ir.program.trees import TensorArgument, leaves_of
 from .ir.source import Source
 from .runtime.backends.torch.tch import interpret
@@ -151,8 +150,13 @@ class Whole(Compilation):
             kept, templates = self.variants.callers, self.variants.templates
             try:
                 captured = self._captured(args, kwargs, cause, call)
-                any_strides = isinstance(captured.program, SizedProgram)
-                caller = self.variants.add(self.compiled(captured, any_strides))
+                if isinstance(captured, DynamicGraph):
+                    caller = super().specialize(captured, self.flatten(args, kwargs))
+                    self.variants.templates = [captured, *templates[: MAX_CAPTURES_KEPT - 1]]
+                    self.variants.limit = MAX_SHAPES_KEPT
+                else:
+                    caller = self.compiled(captured, any_strides=False)
+                self.variants.add(caller)
                 obstacle = self._automatic and self._automatic.obstacle
                 self.count_capture(f"{cause}, and {obstacle}" if obstacle else cause)
                 return caller.call(self.flatten(args, kwargs))
@@ -203,20 +207,13 @@ class Whole(Compilation):
         evaluates = self._branches_on_data or probe is not None
         adaptation = Adaptation(self.history, interpret if evaluates else None, probe, on_failure)
         what = self.function, args, kwargs, self.settings.options.max_nodes
-        dynamic, variants = self.settings.dynamic, self.variants
+        record = functools.partial(capture_call, *what, True, adaptation=adaptation)
         with progress(f"capturing {self.name}"):
-            record = functools.partial(capture_call, *what, True, adaptation=adaptation)
-            if probe is None and dynamic is not None:
-                graph = capture_dynamic(*what, dynamic, False, True, adaptation)
-            elif probe is None and self._automatic is not None:
-                captured = self._automatic.capture(self.flatten(args, kwargs), record)
-                if not isinstance(captured, DynamicGraph):
-                    return captured
-                graph, variants.limit = captured, MAX_SHAPES_KEPT
-            else:
-                return record()
-        variants.templates = [graph, *variants.templates[: MAX_CAPTURES_KEPT - 1]]
-        return graph.fit(self.flatten(args, kwargs))
+            if probe is None and self.settings.dynamic is not None:
+                return capture_dynamic(*what, self.settings.dynamic, False, True, adaptation)
+            if probe is None and self._automatic is not None:
+                return self._automatic.capture(self.flatten(args, kwargs), record)
+            return record()
 
     def _catches(self, failed: WholestepError, args: Any, kwargs: dict[str, Any]) -> bool:
         """Whether the step would handle the error that eager raises where this check has failed."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ...ir.errors import GuardError
 from ...ir.options import Options
@@ -63,11 +64,11 @@ class DynamicGraph(CapturedGraph):
         """The capture for these sizes. Raises GuardError if there is none."""
         return self._case_at(choose(self._dimensions, sizes)[0], sizes)
 
-    @property
-    def has_sized_slots(self) -> bool:
-        return bool(self._slots)
+    def slot_shapes(self, call: Flattened) -> tuple[Callable[[Any], object], object] | None:
+        """What tells the variant for this call from those for other sizes in the slots."""
+        return (self._shapes_in_slots, self._shapes_in_slots(call)) if self._slots else None
 
-    def shapes_in_slots(self, call: Flattened) -> list[Shape]:
+    def _shapes_in_slots(self, call: Flattened) -> list[Shape]:
         """As much of each slot's shape as tells the sizes. An int stands for an axis."""
         call, shapes = call.fork(), list[Shape]()
         for slot, expected in self._slots:
@@ -87,7 +88,7 @@ class DynamicGraph(CapturedGraph):
             shapes: list[Shape] = [x.shape for x in call.tensors]
             if self._slots:
                 self._require_same_but_for_shapes(call)
-                shapes += self.shapes_in_slots(call)
+                shapes += self._shapes_in_slots(call)
             index, sizes = choose(self._dimensions, shapes)
             case = self.cases[index]
             static = self._case_at(index, sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,14 +31,15 @@ class Sizer:
     def at(self, sizes: Mapping[str, int]) -> SizedProgram:
         program = self._program
         tensors, conditions = list(program.tensors), program.conditions
+        bound = functools.cache(lambda x: bind(x, sizes))  # The layers of a cache are all alike.
         for index in self._named:
-            tensors[index] = replace(tensors[index], metadata=bind(tensors[index].metadata, sizes))
+            tensors[index] = replace(tensors[index], metadata=bound(tensors[index].metadata))
         if self._binds_conditions:
             conditions = conditions._replace(graph=bind_dims(conditions.graph, sizes))
         fields: dict[str, Any] = vars(program) | {
             "signature": program.signature_at(sizes),
             "tensors": tensors,
             "conditions": conditions,
-            "recipes": [replace(x, view=bind(x.view, sizes)) for x in program.recipes],
+            "recipes": [replace(x, view=bound(x.view)) if x.view else x for x in program.recipes],
         }
         return SizedProgram(**fields, sizes=sizes)

@@ -19,7 +19,7 @@ from ...ir.program.environment import Environment, Transaction
 from ...ir.program.guards import MismatchError, OtherBranchError
 from ...ir.program.origins import Found, Seed
 from ...ir.program.program import Program
-from ...ir.program.trees import Container, builder
+from ...ir.program.trees import Builder, Container, builder
 from ...ir.program.turns import notify, turns, wait_for, waiting
 from .checked import CheckedExecutable
 from .footprints import ProgramUse
@@ -49,10 +49,18 @@ class Caller:
         environment: Environment,
         saved_state: object = None,
         idle: Idle | None = None,
+        like: Caller | None = None,
     ) -> None:
-        """`saved_state` is what the variants of a loaded program share."""
+        """`saved_state` is what the variants of a loaded program share.
+
+        `like` is a caller of the same capture at other sizes, which has worked out the rest.
+        """
         self.program, self.executable, self.environment = program, executable, environment
-        self._use = ProgramUse(program, executable.is_thread_safe, saved_state)
+        is_thread_safe = executable.is_thread_safe
+        like = like if like and like.executable.is_thread_safe == is_thread_safe else None
+        self._use: ProgramUse = (
+            like._use if like else ProgramUse(program, is_thread_safe, saved_state)
+        )
         self._idle: Idle = [environment] if idle is None else idle
         """Each call that is running has an environment to itself, with its own bound code."""
         self._changes_nothing = self._use.changes_nothing and executable.is_thread_safe
@@ -69,7 +77,8 @@ class Caller:
         self._finds_objects = program.signature.fixed_objects is not None
         self._effects = [effect.apply for effect in program.effects]
         values = [program.result, *(effect.value for effect in program.effects)]
-        self._build = builder(Container(list, values, list) if self._effects else program.result)
+        built = Container(list, values, list) if self._effects else program.result
+        self._build: Builder = like._build if like else builder(built)
 
     def call(self, call: Call) -> Any:
         """Raises MismatchError, having changed nothing, if the program does not fit."""

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import torch
 
 
+@functools.lru_cache(maxsize=64)  # A growing cache has new shapes in each call, in all its layers.
 def allocator(shape: Shape, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
     """`torch.empty` in a third of the time, since it skips the dispatcher and keeps the GIL."""
     from torch._C._dynamo import guards
