@@ -1,4 +1,7 @@
-"""Sentences of natural length through all-MiniLM-L6-v2, one at a time, with no cache on disk."""
+"""Sentences of natural length through all-MiniLM-L6-v2, one at a time, with no cache on disk.
+
+The part `trainer` fine-tunes DistilBERT on them, with each batch padded to its longest sentence.
+"""
 
 import argparse
 import gc
@@ -6,18 +9,28 @@ import os
 import random
 import re
 import statistics
+import tempfile
 import time
 from pydoc_data.topics import topics
 
 import psutil
 import torch
-from transformers import AutoModel, AutoTokenizer
+from transformers import (
+    AutoModel,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PrinterCallback,
+    Trainer,
+    TrainingArguments,
+)
 
 import wholestep as ws
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 NAMES = "input_ids", "token_type_ids", "attention_mask"
+TUNED = "distilbert/distilbert-base-uncased"
 DYNAMIC = {name: {1: "length"} for name in NAMES}
+clock = time.perf_counter
 
 
 def sentences(count):
@@ -30,9 +43,9 @@ def sentences(count):
 
 def timed_pass(function, batches):
     """The seconds, and each result."""
-    start = time.perf_counter()
+    start = clock()
     results = [function(**batch).last_hidden_state for batch in batches]
-    return time.perf_counter() - start, results
+    return clock() - start, results
 
 
 def passes(model, batches, dynamic, turns):
@@ -48,7 +61,7 @@ def passes(model, batches, dynamic, turns):
     print(f"{report.captures} captures, {report.compilations} compilations")
 
     examples = {batch["input_ids"].shape: batch for batch in batches}
-    by_shape = {shape: ws.compile(model) for shape in examples}
+    by_shape = {shape: ws.compile(model, dynamic=False) for shape in examples}
 
     def exact(**batch):
         return by_shape[batch["input_ids"].shape](**batch)
@@ -75,15 +88,52 @@ def memory(model, dynamic, count):
             print(f"after {number} random sizes: {held:.0f} MB, {report.compilations} compilations")
 
 
+def tuned(is_compiled, steps):
+    """The seconds that `Trainer.train` takes, and each step's loss."""
+    torch.manual_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(TUNED)
+    no_dropout = dict.fromkeys(["dropout", "attention_dropout", "seq_classif_dropout"], 0.0)
+    model = AutoModelForSequenceClassification.from_pretrained(TUNED, **no_dropout)
+    data = [{**tokenizer(x), "label": int(" the " in x)} for x in sentences(400)]
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"max_steps": steps, "logging_steps": 1, "save_strategy": "no"}
+        settings |= {"use_cpu": True, "disable_tqdm": True, "report_to": "none"}
+        arguments = TrainingArguments(folder, **settings)
+        trainer = Trainer(model, arguments, train_dataset=data, processing_class=tokenizer)
+        trainer.remove_callback(PrinterCallback)
+        train = ws.compile(trainer.train) if is_compiled else trainer.train
+        start = clock()
+        train()
+        seconds = clock() - start
+    if is_compiled:
+        report = ws.explain(train)
+        print(f"{report.captures} captures, {report.compilations} compilations")
+    return seconds, [x["loss"] for x in trainer.state.log_history if "loss" in x]
+
+
+def tuning(steps):
+    (ours, found), (eager, expected) = (tuned(side, steps) for side in (True, False))
+    torch.testing.assert_close(found[:10], expected[:10], rtol=1e-2, atol=1e-3)
+    print(
+        f"{steps} steps: eager {eager:.1f} s, ours {ours:.1f} s, {eager / ours:.2f} times as fast"
+    )
+
+
 def main():
+    global clock
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", choices=["passes", "memory", []])
+    parser.add_argument("parts", nargs="*", choices=["passes", "memory", "trainer", []])
     parser.add_argument("--named", action="store_true", help="name the axes with dynamic=")
     parser.add_argument("--sentences", type=int, default=400)
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--sizes", type=int, default=10_000)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is not idle")
     options = parser.parse_args()
     os.environ["WHOLESTEP_CACHE_MB"] = "0"
+    clock = time.process_time if options.cpu_time else clock
+    if "trainer" in (options.parts or ["trainer"]):
+        tuning(options.steps)
     torch.set_grad_enabled(False)
     model, dynamic = AutoModel.from_pretrained(MODEL).eval(), DYNAMIC if options.named else None
     if "passes" in (options.parts or ["passes"]):
