@@ -70,10 +70,11 @@ class Variants(Generic[Template]):
     ) -> Any:
         """For a call that no compiled variant fits, for this cause."""
         callers = self.callers
-        for position, template in enumerate(self.templates):
+        # The oldest first, so that a new one takes over no sizes for which there is code already.
+        for template in reversed(self.templates):
             try:
                 return self.add(specialize(template, call)).call(call)
             except MismatchError as mismatch:
                 self.callers = callers
-                cause = cause if position else str(mismatch)
+                cause = str(mismatch)
         raise MismatchError(cause)
