@@ -9,6 +9,7 @@ AARCH64 ?= build/aarch64
 .PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding bench-startup
 .PHONY: bench-revision strain conformance fuzz fuzz-files fuzz-sizes test-long test-browser bench-loops
 .PHONY: test-remote fuzz-remote bench-remote test-libraries bench-pieces bench-sizes fuzz-state
+.PHONY: bench-generation
 .PHONY: gpu-check gpu-plan gpu-compile test-triton test-newest test-oldest test-aarch64
 
 # pip compiles nothing below, so Python has to keep the bytecode of what it imports.
@@ -89,6 +90,9 @@ bench-remote: .venv/.dev
 
 bench-loops: .venv/.dev
 	$(BIN)/python benchmarks/loops.py $(ARGS)
+
+bench-generation: .venv/.bench
+	$(BIN)/python benchmarks/generation.py $(ARGS)
 
 bench-sizes: .venv/.bench
 	$(BIN)/python benchmarks/sizes.py $(ARGS)

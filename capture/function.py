@@ -127,8 +127,8 @@ class _Recording:
         session, state, tracer = self._session, self._state, self._session.tracer
         package = (getattr(function, "__module__", None) or "").partition(".")[0]
         tracer.own_package = package
-        if (named := session.memory.named_sizes) is not None:
-            state.sized = SizedSlots(session, named, self._argument)
+        if (sizes := session.memory.named_sizes) is not None:
+            state.sized = SizedSlots(session, sizes, self._argument)
         with suspended():
             state.root(function, type(function).__name__ if isinstance(function, nn.Module) else "")
             positional, keywords = self._call.structure

@@ -20,7 +20,7 @@ from .tracing.outer import Outer
 
 
 class SizedSlots:
-    """A real tensor tells its real shape, so the step gets a stand-in, as it does for an argument."""
+    """A real tensor tells its real shape, so the step gets a stand-in, as for an argument."""
 
     def __init__(
         self, session: Session, named: NamedSizes, argument: Callable[[Tensor, Leaf, str], Tensor]

@@ -147,7 +147,7 @@ class _Naming(NamedSizes):
         return named
 
     def finished(self, captured: CapturedGraph) -> DynamicGraph:
-        # As with fixed sizes, another order in memory gets a capture of its own, with eager's strides.
+        # As with fixed sizes, another order in memory gets its own capture, with eager's strides.
         self.layout_matters |= not self.has_gaps
         case = with_dimensions(captured, self, [*self._axes_in(captured.program)], self.example)
         return DynamicGraph([case], self.example, is_automatic=True)

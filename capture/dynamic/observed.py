@@ -1,4 +1,4 @@
-"""What the captures of one function have shown of its sizes: which change, and which go together."""
+"""What a function's captures have shown of its sizes: which change, and which go together."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Observed:
         """The places that stay fixed though they change, for the reason `obstacle`."""
         self.obstacle = ""
         self.has_slots = False
-        """Whether a capture has looked up a tensor or a size, which only recording can find again."""
+        """Whether a capture has looked up a tensor or a size, which only recording finds again."""
         self._tied: Mapping[Place, str] = {}
 
     def note(self, sizes: Mapping[Place, int], tied: Mapping[Place, str]) -> None:

@@ -38,7 +38,7 @@ class Caller:
     """A program with its code and its state. Any number of threads may call it."""
 
     slot_shapes: tuple[Callable[[Any], object], object] | None = None
-    """A reader of the sizes that a call has in objects, and what it gives for those of this program.
+    """A reader of the sizes that a call has in objects, and what it gives for this program's.
 
     A growing cache has a variant for each length, and this tells them apart with one reading."""
 

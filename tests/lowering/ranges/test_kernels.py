@@ -73,6 +73,17 @@ def test_attention_and_its_gradient_stop_at_the_real_queries_and_keys(causal, ke
     assert all(len(x.operands) % 3 == bool(bias) for x in libraries)
 
 
+@pytest.mark.parametrize("bias", [(), [(B, 1, 1, M)]])
+def test_attention_for_one_query_stops_at_the_real_keys(bias):
+    def decode(query, key, value, *bias):
+        bias = [ops.broadcast(x, (B, 4, 1, M)) for x in bias]
+        return ops.attention(query, key, value, *bias, causal=False, scale=0.1)
+
+    graph = graph_of(decode, (B, 4, 1, 16), (B, 2, M, 16), (B, 2, M, 32), *bias)
+    kernels = check(graph, {"b": (2, 3), "m": (2, 64)}, MACHINES[2], tolerance=1e-5)
+    assert [len(x.extents) for x in kernels if isinstance(x, Library)] == [2]
+
+
 def test_a_long_sum_leaves_out_whole_parts():
     graph = graph_of(lambda x: [ops.reduce_sum(x * x, [0, 1]), ops.reduce_sum(x)], (B, N, 600))
     kernels = check(graph, {"b": (2, 4), "n": (2, 256)})
