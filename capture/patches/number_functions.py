@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..scalars.math_functions import FUNCTIONS, TESTS
-from ..scalars.numbers import as_number, number_of
+from ..scalars.numbers import Number, as_number, number_of
+from ..scalars.sizes import SizeNumber
 from ..tracing.code_kinds import relay
 from ..tracing.lookalikes import is_in_domain, is_python_state, value_number
 from ..tracking.trackers import current_trackers
@@ -29,6 +30,11 @@ def math_function(original: Callable[..., Any], *args: Any) -> Any:
 
 
 @relay
+def _may_branch_on(number: Number) -> bool:
+    """Not on a size that the user has named, whose graph may have to serve every value."""
+    return not number.is_declared if isinstance(number, SizeNumber) else is_python_state(number)
+
+
 def extreme(builtin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     items = args[0] if len(args) == 1 and isinstance(args[0], list | tuple) else args
     number = next(filter(None, map(number_of, items)), None)
@@ -36,9 +42,8 @@ def extreme(builtin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if kwargs or None in operands:
         return builtin(*args, **kwargs)
     # The result has the type of whichever is chosen, which the host can tell by a branch.
-    if len({x.kind for x in operands}) > 1 and all(
-        map(is_python_state, filter(None, map(number_of, items)))
-    ):
+    numbers = filter(None, map(number_of, items))
+    if len({x.kind for x in operands}) > 1 and all(map(_may_branch_on, numbers)):
         return builtin(*args)
     method = f"sym_{builtin.__name__}"
     return functools.reduce(lambda a, b: getattr(a, method)(b), operands).symbolic()

@@ -27,6 +27,8 @@ class SizeContext:
 
     recorder: Recorder
     facts: Facts
+    is_declared: bool = True
+    """False if the sizes have named themselves. They must then do all that plain ints would."""
     wants_shape_only: bool = False
     """Set while a kernel runs only for its result's shape, so that its fast paths gain nothing."""
 
@@ -51,6 +53,10 @@ class SizeNumber(Number):
         if assuming.facts is not self._context.facts or self.recorder.completed:
             raise outside_scope()
         return self._context.facts
+
+    @property
+    def is_declared(self) -> bool:
+        return self._context.is_declared
 
     def wrap(self, number: Any) -> SizeNumber:
         return SizeNumber(number, self._context)
@@ -128,6 +134,8 @@ def _computing(method: str, op: str, mirrored: bool = False) -> Callable[..., Nu
         args = [x.concrete() if x.is_bool() and not is_logic else x.expression for x in numbers]
         if op in ("min", "max"):
             return self.wrap(self.facts.extreme(op, *args))
+        if op in ("truediv", "floordiv", "mod") and not self.is_declared:
+            self.facts.decide(compute("ne", args[1], 0))  # Python raises even for an unused result.
         return self.wrap(compute(op, *args))
 
     return apply

@@ -42,7 +42,7 @@ class NamedSizes:
 
     def active(self, recorder: Recorder) -> AbstractContextManager[None]:
         self.views.clear()  # A capture may start again.
-        self._context = SizeContext(recorder, self.facts)
+        self._context = SizeContext(recorder, self.facts, self.is_declared)
         return temporarily(assuming, "facts", self.facts)
 
     def shape_of(self, shape: Shape, owner: int | str, label: str) -> Shape:

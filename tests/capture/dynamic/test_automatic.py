@@ -264,3 +264,17 @@ def test_two_slots_that_held_one_tensor_may_come_to_hold_two():
         state.a = torch.randn(a)
         state.b = state.a if b is None else torch.randn(b)
         assert_close(compiled(), step())
+
+
+def test_a_named_size_does_what_a_plain_int_does():
+    def step(x):
+        try:
+            _ = 1 / (len(x) - 5)
+        except ZeroDivisionError:
+            x = -x
+        return x + 1, max(len(x), 3.5)
+
+    compiled = compile_whole(step, "ndarray")
+    for size in (2, 3, 4, 5, 6):
+        assert repr(compiled(torch.ones(size))) == repr(step(torch.ones(size)))
+    assert ws.explain(compiled).captures == 4
