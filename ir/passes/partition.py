@@ -29,7 +29,12 @@ class Executor(StrEnum):
     """Compiles a graph, so neighbouring nodes share a call. It can also take the whole program."""
     PYTORCH = "PyTorch"
     """Runs one node in each call, on an eager kernel. That may be the user's own code."""
+    NUMPY = "NumPy"
+    """Runs a graph on the IR's interpreter, which needs no framework. Neighbours share a call."""
 
+
+_TAKE_GRAPHS = Executor.XLA, Executor.NUMPY
+"""A back end uses at most one of these."""
 
 ExecutorFor = Callable[[Value], Executor | None]
 """Who runs a node, or None if the back end does so itself."""
@@ -110,19 +115,19 @@ def _assign(graph: Graph, executor_for: ExecutorFor) -> dict[Value, Executor]:
 
 
 def _group(graph: Graph, assigned: Mapping[Value, Executor]) -> list[list[Value]]:
-    """The nodes of each call. Literals join none, since each call of XLA makes its own."""
-    # A node's level is the most times that a path to it enters XLA. The nodes of one level can
-    # share a call, because a path that leaves them comes back at a higher level.
+    """The nodes of each call. Literals join none, since a call of a graph makes its own."""
+    # A node's level is the most times that a path to it enters an executor of graphs. The nodes of
+    # one level can share a call, because a path that leaves them comes back at a higher level.
     levels = {entry.value: 0 for entry in graph.inputs}
     groups: defaultdict[int | Value, list[Value]] = defaultdict(list)
     for node in graph.nodes:
-        on_xla = assigned.get(node) is Executor.XLA
+        shares = assigned.get(node) in _TAKE_GRAPHS
         entries = (
-            levels[x] + (on_xla and assigned.get(x) is not Executor.XLA) for x in node.operands
+            levels[x] + (shares and assigned.get(x) not in _TAKE_GRAPHS) for x in node.operands
         )
-        levels[node] = max(entries, default=int(on_xla))
+        levels[node] = max(entries, default=int(shares))
         if node in assigned and not is_literal(node):
-            groups[levels[node] if on_xla else producer(node)].append(node)
+            groups[levels[node] if shares else producer(node)].append(node)
     return list(groups.values())
 
 
@@ -145,7 +150,7 @@ def _outline(
     members: Sequence[Value], leaving: Collection[Value], executor: Executor
 ) -> dict[Value, Value]:
     # XLA folds the literals that it can see. PyTorch would make them on the host, even for a GPU.
-    cut = Cut(members, stays=lambda value: executor is Executor.XLA and is_literal(value))
+    cut = Cut(members, stays=lambda value: executor in _TAKE_GRAPHS and is_literal(value))
     outputs = [node for node in members if node in leaving]
     inner = Graph(cut.inputs("value"), [*map(cut.copy_of, outputs)])
     cause = max(members, key=lambda node: (node.op not in traits.ELEMENTWISE, cost.flops(node)))

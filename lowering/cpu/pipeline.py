@@ -16,12 +16,13 @@ from ..fusion import complex_numbers
 from ..fusion import rules as shared
 from ..fusion.kernels import Plan, Target
 from ..fusion.nested_graphs import Bodies
+from ..fusion.passes import convolution, pooling, small_images
 from ..fusion.pipeline import Pipeline
 from ..fusion.planner import plan
 from ..fusion.planning.building import is_planned
 from .emit import scans, sorting
 from .emit.elementwise import SUPPORTED
-from .passes import attention, convolution, pooling
+from .passes import attention, winograd
 from .passes.loop_weights import pack_loop_weights
 from .passes.short_axes import widen_short_axes
 
@@ -30,6 +31,7 @@ _LONG_COLUMN, _COLUMN_CHUNK, _MAX_COLUMN_CHUNK = 256, 128, 1024
 # Each row of a wide array is a stream of its own, and a processor fetches only so many ahead.
 _WIDE, _STREAMS = 512, 16
 _STOPS_SHORT = "reduce", "scatter", "dot", "attention", "attention_grad"
+_CONVOLUTIONS = Rules(small_images.rules, winograd.rules, convolution.rules)
 rules = Rules(pooling.rules, attention.rules, scans.rules, sorting.rules)
 
 
@@ -65,7 +67,7 @@ def _split_complex_numbers(graph: Graph) -> Graph:
 
 def _convolutions_as_products(graph: Graph) -> Graph:
     has_convolution = any(node.op in traits.CONVOLUTION for node in graph.nodes)
-    return rewrite(graph, convolution.rules) if has_convolution else graph
+    return rewrite(graph, _CONVOLUTIONS) if has_convolution else graph
 
 
 def prepare(graph: Graph, has_half: bool = True) -> Graph:

@@ -134,6 +134,17 @@ def indices_of(stores: Sequence[Store]) -> list[Index]:
     return own + [index for x in expressions(stores) for index in x.indices()]
 
 
+def reduction_rounds(stores: Sequence[Store]) -> list[list[Expr]]:
+    """The reductions, grouped so that each group needs only the results of earlier ones."""
+    rounds: dict[Expr, int] = {}
+    for x in expressions(stores):
+        rounds[x] = max((rounds[arg] for arg in x.args), default=0) + (x.op == "reduce")
+    return [
+        [x for x, found in rounds.items() if x.op == "reduce" and found == number]
+        for number in range(1, max(rounds.values()) + 1)
+    ]
+
+
 def literal(number: Any, dtype: DType) -> Expr:
     return make("literal", dtype, attr=np.array(number, dtype).tobytes())
 

@@ -15,6 +15,9 @@ from ...ir.types import Shape, ceil_div, strides_of
 if TYPE_CHECKING:
     from .expr import Expr
 
+INT32_LIMIT = 2**31 - 2**20
+"""The largest 32-bit index, less room for the part of a last tile that lies past the end."""
+
 
 class Axis(NamedTuple):
     """A loop counter."""
@@ -212,6 +215,12 @@ def _coarse_and_fine(index: Index, unit: int) -> tuple[int, Index, Index] | None
             if fine.high < step:
                 return step, coarse, fine
     return None
+
+
+def needs_64_bits(indices: Iterable[Index], *sizes: int) -> bool:
+    found = [*indices]
+    found += [x.base for index in found for x in index.atoms() if isinstance(x, Digit)]
+    return max([*sizes, *(x.high - min(x.low, 0) for x in found)]) > INT32_LIMIT
 
 
 def unflatten(flat: Index, shape: Shape, order: Sequence[int] | None = None) -> tuple[Index, ...]:

@@ -298,5 +298,7 @@ class Target:
     """Steps whose kernels give equal keys, other than None, are placed side by side where their
     dependencies allow, and share no scratch memory there, so that one launch can run them all."""
     alignment: int = 64
+    page_bytes: int | None = None
+    """If scratch memory comes in pages of this size, no smaller temporary lies across two."""
     stops_short: Container[str] = ("reduce", "scatter")
     """The ops whose kernels can leave out the terms past a size at run time. Others get masks."""

@@ -32,7 +32,7 @@ def plan(graph: Graph, target: Target) -> Plan:
     order, times = list(range(len(bodies))), list(range(len(bodies)))
     if target.batch is not None:
         order, times = _batched([x.kernel for x in closed], after, target.batch)
-    scratch_bytes = plan_memory([bodies[i] for i in order], times, target.alignment)
+    scratch_bytes = plan_memory([bodies[i] for i in order], times, target)
     position = {old: new for new, old in enumerate(order)}
     steps = [_step(bodies[i], closed[i], sorted(position[x] for x in after[i])) for i in order]
     planned = Plan(steps, draft.reader.constants, scratch_bytes)

@@ -47,6 +47,13 @@ def _thin_product(node: Value) -> Value | None:
     is_matrix = all(any(x.shape[i] > 1 for i in own) for x, own in zip((a, b), free, strict=True))
     if is_matrix and is_float(a.dtype) and any(a.shape[axis] > 1 for axis in contract[0]):
         return None
+    return product_as_reduction(node)
+
+
+def product_as_reduction(node: Value) -> Value:
+    """A `dot` or a `padded_dot` as a sum over broadcast operands."""
+    (a, b), contract, batch = node.operands, node.attrs["contract"], node.attrs["batch"]
+    free = [free_axes(x.ndim, side, contract, batch) for side, x in enumerate((a, b))]
     count, terms = len(batch[0]), len(contract[0])
     spread = []
     for side, x in enumerate((a, b)):

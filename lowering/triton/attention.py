@@ -12,9 +12,10 @@ from ...ir.ops.attention import operand_names
 from ...ir.ops.random import GAMMA, ROUNDS
 from ...ir.types import FLOAT32, DType, ceil_div, strides_of, widened
 from ...ir.value import Value
+from ..fusion.index import INT32_LIMIT
 from ..fusion.kernels import ATTENTION_AXES, Library, Place, PlacedView, Step, Work
 from .batches import used_parameters
-from .code import INT32_LIMIT, Code, Writer, all_of, dot, linear, load, next_power_of_two, store
+from .code import Code, Writer, all_of, dot, linear, load, next_power_of_two, store
 from .expressions import Expressions, filled
 from .program import KernelCall, Settings, kernel_call
 from .scalars import literal, type_name

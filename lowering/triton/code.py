@@ -27,8 +27,6 @@ _HELPERS = {
     ".to(tl.float32, bitcast=True), a)",
 }
 _MAX_LINES_NAMED = 12
-INT32_LIMIT = 2**31 - 2**20
-"""The largest 32-bit index, less room for the part of a last tile that lies past the end."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ..fusion.expr import Bound, Expr, Store, picked, walk
 from ..fusion.index import Atom, Axis, Digit, Index
 from ..fusion.kernels import Extent
 from . import scalars
-from .code import INT32_LIMIT, Writer, all_of, load, store
+from .code import Writer, all_of, load, store
 
 HOLE = re.compile(r"«(-?\d+)»")
 _ATOMICS = {"add": "atomic_add", "min": "atomic_min", "max": "atomic_max"}
@@ -27,12 +27,6 @@ def hole(number: int) -> str:
 
 def filled(text: str) -> str:
     return HOLE.sub(r"\1", text)
-
-
-def needs_64_bits(indices: Iterable[Index], *sizes: int) -> bool:
-    found = [*indices]
-    found += [x.base for index in found for x in index.atoms() if isinstance(x, Digit)]
-    return max([*sizes, *(x.high - min(x.low, 0) for x in found)]) > INT32_LIMIT
 
 
 class Expressions:

@@ -14,15 +14,16 @@ from ..fusion.expr import (
     expressions,
     indices_of,
     neutral,
+    reduction_rounds,
     roots_of,
     walk,
     with_axes,
 )
-from ..fusion.index import Axis, Index, of, unflatten
+from ..fusion.index import Axis, Index, needs_64_bits, of, unflatten
 from ..fusion.kernels import Extent, Loops
 from . import scalars
 from .code import Writer, next_power_of_two
-from .expressions import Expressions, hole, needs_64_bits
+from .expressions import Expressions, hole
 
 _VECTOR = 8
 """A size that is no multiple of this has a mask that stops Triton from loading 16 bytes at once."""
@@ -226,11 +227,7 @@ class _Reductions:
         outermost = (x for x in self._extents if x.unit * x.size == self._terms.size)
         end = next(map(out.extent, outermost), hole(self._terms.size))
         loop = f"for start in range(0, {end}, {tiling.tile[1]})"
-        rounds: dict[Expr, int] = {}
-        for x in expressions(self._stores):
-            rounds[x] = max((rounds[arg] for arg in x.args), default=0) + (x.op == "reduce")
-        for number in range(1, max(rounds.values()) + 1):
-            sums = [x for x, found in rounds.items() if x.op == "reduce" and found == number]
+        for sums in reduction_rounds(self._stores):
             self._hoist([x.args[0] for x in sums])
             partial = [out.define(self._neutral(x, str(list(tiling.tile))), "sum") for x in sums]
             with out.block(loop):

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from ...ir.types import FLOAT32, DType, ceil_div, strides_of
 from ..fusion.expr import Access, Expr, expressions, indices_of, make
-from ..fusion.index import Axis, Index, of, unflatten, weighted_sum
+from ..fusion.index import Axis, Index, needs_64_bits, of, unflatten, weighted_sum
 from ..fusion.kernels import Loops, Parameter, Place, PlacedView, Product, Step, Strided, Work
 from .batches import Batcher, kernel_name, updates_in_place, used_parameters
 from .code import Code, Writer, all_of, dot, load, next_power_of_two
-from .expressions import Expressions, filled, needs_64_bits
+from .expressions import Expressions, filled
 from .program import Call, Choice, LibraryCall, Settings, kernel_call
 
 LIBRARY = "library"

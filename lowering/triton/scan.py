@@ -5,11 +5,11 @@ from __future__ import annotations
 from ...ir.types import ceil_div
 from ...ir.value import Value
 from ..fusion.expr import neutral
-from ..fusion.index import Axis, of, unflatten, weighted_sum
+from ..fusion.index import Axis, needs_64_bits, of, unflatten, weighted_sum
 from ..fusion.kernels import PlacedView, Work
 from . import scalars
 from .code import Code, Writer, load, next_power_of_two, store
-from .expressions import Expressions, filled, needs_64_bits
+from .expressions import Expressions, filled
 from .program import KernelCall, kernel_call
 
 _TILE = 1024

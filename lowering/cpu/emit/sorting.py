@@ -6,10 +6,11 @@ import numpy as np
 
 from ....ir import ops
 from ....ir.passes.rewrite import Rules
-from ....ir.types import INT32, INT64, DType, is_complex, is_float
+from ....ir.types import INT32, INT64, DType, is_complex
 from ....ir.value import Value
 from ...fusion.index import Axis
 from ...fusion.kernels import LINE_AXES, Library
+from ...fusion.passes.sorting import sort_keys
 from .builder import Register
 from .elementwise import register_type
 from .entry import KernelWriter
@@ -33,21 +34,9 @@ def _on_rows_of_integers(node: Value) -> Value | None:
         return ops.full_like(node, 0)
     if is_claimed(node) or is_complex(x.dtype):
         return None
-    keys = ops.move_axis(_as_integers(x), axis, -1)
+    keys = ops.move_axis(sort_keys(x), axis, -1)
     order = ops.argsort(ops.reshape(keys, (x.size // x.shape[axis], x.shape[axis])), 1)
     return ops.move_axis(ops.reshape(order, keys.shape), -1, axis)
-
-
-def _as_integers(x: Value) -> Value:
-    """Integer keys that sort as `x` does: the two zeros are equal, and NaN comes last."""
-    if is_float(x.dtype):
-        x = ops.widen(x)
-        bits = ops.bitcast(x, INT64 if x.dtype.itemsize == 8 else INT32)
-        highest = np.iinfo(bits.dtype).max
-        return ops.select(ops.is_nan(x), highest, ops.select(bits < 0, -(bits & highest), bits))
-    if x.dtype == np.uint64:
-        return ops.bitcast(x, INT64) ^ np.iinfo(INT64).min
-    return ops.cast(x, INT32 if np.can_cast(x.dtype, INT32) else INT64)
 
 
 class Sort(KernelWriter[Library]):

@@ -18,7 +18,7 @@ from ....ir.passes.rewrite import Rules
 from ....ir.types import FLOAT32, Array, Shape, ceil_div
 from ....ir.value import Value
 from ...fusion.ops import mix, windows
-from .images import channels_last, padded
+from ...fusion.passes.images import channels_last, padded
 
 rules = Rules()
 # Interpolation points by the side of an output tile. Points near 1 round less than 0, 1, 2 do.

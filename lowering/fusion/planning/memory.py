@@ -7,11 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from ....ir.types import round_up
-from ..kernels import Buffer, Place, Space
+from ..kernels import Buffer, Place, Space, Target
 from .bodies import Body
 
 
-def plan_memory(bodies: Sequence[Body], times: Sequence[int], alignment: int) -> int:
+def plan_memory(bodies: Sequence[Body], times: Sequence[int], target: Target) -> int:
     """Returns the size of the scratch block. Bodies with equal `times` may run at once."""
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
@@ -43,7 +43,7 @@ def plan_memory(bodies: Sequence[Body], times: Sequence[int], alignment: int) ->
         if buffer.place is None and buffer not in successor:
             starting[first[buffer]].append(buffer)
             ending[last[buffer]].append(buffer)
-    heap = _Heap(alignment)
+    heap = _Heap(target.alignment, target.page_bytes)
     for time in dict.fromkeys(times):
         for buffer in sorted(starting[time], key=lambda buffer: -buffer.nbytes):
             buffer.place = Place(Space.SCRATCH, 0, heap.take(buffer.nbytes))
@@ -56,19 +56,26 @@ def plan_memory(bodies: Sequence[Body], times: Sequence[int], alignment: int) ->
 
 
 class _Heap:
-    def __init__(self, alignment: int) -> None:
-        self.size, self._alignment = 0, alignment
+    def __init__(self, alignment: int, page_bytes: int | None) -> None:
+        self.size, self._alignment, self._page_bytes = 0, alignment, page_bytes
         self._holes: list[tuple[int, int]] = []
         """Starts and ends, in order."""
 
     def _rounded(self, nbytes: int) -> int:
         return round_up(max(nbytes, 1), self._alignment)
 
+    def _starts_page(self, offset: int) -> bool:
+        return self._page_bytes is not None and offset % self._page_bytes == 0
+
     def take(self, nbytes: int) -> int:
         nbytes, holes = self._rounded(nbytes), self._holes
         fits = [(end - start, i) for i, (start, end) in enumerate(holes) if end - start >= nbytes]
         if not fits:
             start = holes.pop()[0] if holes and holes[-1][1] == self.size else self.size
+            edge = round_up(start, self._page_bytes or 1)
+            if start < edge < start + nbytes:
+                holes.append((start, edge))
+                start = edge
             self.size = start + nbytes
             return start
         best = min(fits)[1]
@@ -79,9 +86,9 @@ class _Heap:
     def give_back(self, start: int, nbytes: int) -> None:
         end, holes = start + self._rounded(nbytes), self._holes
         at = bisect.bisect(holes, (start, end))
-        if at < len(holes) and holes[at][0] == end:
+        if at < len(holes) and holes[at][0] == end and not self._starts_page(end):
             end = holes.pop(at)[1]
-        if at and holes[at - 1][1] == start:
+        if at and holes[at - 1][1] == start and not self._starts_page(start):
             at -= 1
             start = holes.pop(at)[0]
         holes.insert(at, (start, end))

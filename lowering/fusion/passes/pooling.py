@@ -11,7 +11,7 @@ from ....ir.ops.window import Phase
 from ....ir.passes.rewrite import Rules
 from ....ir.types import strides_of
 from ....ir.value import Value
-from ...fusion.ops import mosaic
+from ..ops import mosaic
 
 rules = Rules()
 # The graph grows with the taps, so a larger window is left to the reference expansion.

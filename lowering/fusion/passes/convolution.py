@@ -12,11 +12,10 @@ from ....ir.ops.window import Window
 from ....ir.passes.rewrite import Rules
 from ....ir.types import Shape, is_float
 from ....ir.value import Value
-from ...fusion.ops import mosaic, padded_dot, stored, times_unless_padding, windows
-from . import small_images, winograd
+from ..ops import mosaic, padded_dot, stored, times_unless_padding, windows
 from .images import channels_last, padded
 
-rules = Rules(small_images.rules, winograd.rules)
+rules = Rules()
 
 
 def _patches(x: Value, window: Window) -> Value:

@@ -13,7 +13,7 @@ from ....ir.ops.window import Window
 from ....ir.passes.rewrite import Rules
 from ....ir.types import Shape
 from ....ir.value import Value, apply
-from ...fusion.ops import stored, windows
+from ..ops import stored, windows
 from .images import channels_last
 
 rules = Rules()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ....ir import ops
 from ....ir.value import Value
-from ...fusion.ops import marked_pad, stored
+from ..ops import marked_pad, stored
 
 # Pixels a multiple of this many channels apart compete for the same few sets of the cache.
 _CONFLICTING_CHANNELS = 128
