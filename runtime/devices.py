@@ -55,7 +55,19 @@ _BUILT_IN = {
 }
 _REMOTE = _BuiltIn(("websockets",), "remote.backend")
 """Its name is reserved too, so a plugin that provides it comes first."""
-_RESERVED = ("remote", "metal", "vulkan", "wgpu", "webgpu", "candle")
+_VULKAN = ("/usr/share/vulkan/icd.d", "/etc/vulkan/icd.d", "C:/Windows/System32/vulkan-1.dll")
+_METAL = ("/System/Library/Frameworks/Metal.framework",)
+_ANY_ADAPTER = (*_VULKAN, *_METAL, "C:/Windows/System32/D3D12.dll")
+_WGPU = {
+    name: _BuiltIn(("wgpu",), "wgpu.backend", files)
+    for name, files in zip(
+        ("metal", "vulkan", "wgpu", "webgpu"),
+        (_METAL, _VULKAN, _ANY_ADAPTER, _ANY_ADAPTER),
+        strict=True,
+    )
+}
+"""These names are reserved too. Their files only decide which are listed as enabled."""
+_RESERVED = ("remote", *_WGPU, "candle")
 _WITH_SUFFIX = re.compile(r"(cuda|rocm):\d+|(xla):[a-z]\w*")
 
 
@@ -104,6 +116,8 @@ def _find_factory(name: str, given: str) -> Callable[[str], Backend]:
         return functools.partial(_load_plugin, plugin)
     if name.partition(":")[0] == "remote":
         return _remote_factory(name)
+    if (on_wgpu := _WGPU.get(name.removesuffix(":baseline"))) is not None:
+        return _wgpu_factory(name, on_wgpu)
     enabled = ", ".join(_enabled_names())
     if feature in _RESERVED:
         raise not_enabled(
@@ -118,6 +132,16 @@ def _find_factory(name: str, given: str) -> Callable[[str], Backend]:
         f"Unknown {ENVIRONMENT_VARIABLE} override: '{given}'. Did you mean '{nearest}'? "
         f"The known names are {', '.join(known)}. These are enabled: {enabled}."
     )
+
+
+def _wgpu_factory(name: str, built_in: _BuiltIn) -> Callable[[str], Backend]:
+    if not is_installed("wgpu"):
+        raise not_enabled(name, "Install it with: pip install wgpu")
+    if built_in.is_enabled:
+        return built_in.create
+    # A driver may be installed anywhere, so only the search for an adapter can say there is none.
+    backend = built_in.create(name)
+    return lambda _: backend
 
 
 def _remote_factory(name: str) -> Callable[[str], Backend]:
@@ -150,7 +174,7 @@ def _load_plugin(plugin: EntryPoint, name: str) -> Backend:
 
 
 def _enabled_names() -> list[str]:
-    built_in = [name for name, entry in _BUILT_IN.items() if entry.is_enabled]
+    built_in = [name for name, entry in (_BUILT_IN | _WGPU).items() if entry.is_enabled]
     remote = ["remote"] if _remote_address() and _REMOTE.is_enabled else []
     return list(dict.fromkeys([*built_in, *remote, *_plugins()]))
 

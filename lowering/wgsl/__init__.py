@@ -1,0 +1,1 @@
+"""Renders the kernels of `lowering/fusion` as WGSL, the shading language of WebGPU."""
