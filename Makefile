@@ -9,7 +9,7 @@ AARCH64 ?= build/aarch64
 .PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding bench-startup
 .PHONY: bench-revision strain conformance fuzz fuzz-files fuzz-sizes test-long test-browser bench-loops
 .PHONY: test-remote fuzz-remote bench-remote test-libraries bench-pieces bench-sizes fuzz-state
-.PHONY: gpu-check gpu-plan gpu-compile test-triton test-newest test-oldest test-aarch64
+.PHONY: gpu-check gpu-plan gpu-compile test-triton test-wgpu test-newest test-oldest test-aarch64
 
 # pip compiles nothing below, so Python has to keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -17,7 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # No measurement or sweep is served by the user's cache, or fills it.
 bench-autograd bench-pieces bench-sharding strain conformance: export WHOLESTEP_CACHE_MB = 0
 test-remote fuzz-remote bench-remote: export WHOLESTEP_CACHE_MB = 0
-fuzz fuzz-files fuzz-sizes fuzz-state gpu-check: export WHOLESTEP_CACHE_MB = 0
+fuzz fuzz-files fuzz-sizes fuzz-state gpu-check test-wgpu: export WHOLESTEP_CACHE_MB = 0
 
 # Each stamp is remade when the dependencies change.
 .venv/.base: pyproject.toml
@@ -181,3 +181,10 @@ test-triton: .venv/.dev
 	WHOLESTEP_TEST_DEVICES=triton:interpret $(BIN)/python -m pytest -q -k "triton and not other_back_ends"
 	$(BIN)/python tests/fuzz/run.py --devices triton:interpret --count 500
 	$(BIN)/python tests/conformance/sweep.py --device triton:interpret --samples 1 --results build/triton.jsonl
+
+# The same on a WebGPU adapter: with its own features and limits, and with WebGPU's defaults.
+# Unlike `cpu`, these devices run a custom op, so the test that it is refused is left out.
+test-wgpu: .venv/.dev
+	WHOLESTEP_TEST_DEVICES="wgpu wgpu:baseline" $(BIN)/python -m pytest -q -k "(wgpu or wgsl) and not other_back_ends"
+	$(BIN)/python tests/fuzz/run.py --devices wgpu wgpu:baseline --count 300
+	$(BIN)/python tests/conformance/sweep.py --device wgpu wgpu:baseline --samples 1 --results build/wgpu.jsonl

@@ -6,22 +6,14 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from ...ir.errors import UnsupportedOpError
 from ...ir.types import INT32, INT64, DType, is_float
 from ..fusion.expr import Bound, Expr, Store, index_value, pick, roots_of, walk
 from ..fusion.index import Atom, Axis, Digit, Index, needs_64_bits, of, unflatten
 from ..fusion.kernels import Extent
 from .code import Writer
+from .limits import require_32_bits
 from .scalars import Scalars
 from .target import Target
-
-
-def require_32_bits(indices: Iterable[Index], *sizes: int) -> None:
-    if needs_64_bits(indices, *sizes):
-        raise UnsupportedOpError(
-            "this op runs over more than 2^31 positions, and WGSL's indices have 32 bits. "
-            "Split it into smaller ones, or use device='cpu'."
-        )
 
 
 class Expressions:

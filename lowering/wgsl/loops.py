@@ -6,15 +6,17 @@ import contextlib
 import math
 from collections.abc import Iterator, Sequence
 
-from ...ir.errors import UnsupportedOpError
 from ...ir.types import DType, ceil_div, is_float
 from ..fusion.expr import Expr, expressions, neutral, reduction_rounds, roots_of, walk
 from ..fusion.index import Axis
 from ..fusion.kernels import Loops
 from .code import Code
-from .expressions import Expressions, require_32_bits
-from .target import MAX_ITERATIONS, WORKGROUP, Target
+from .expressions import Expressions
+from .limits import library_iterations, require_32_bits, require_short_loops
+from .target import WORKGROUP, Target
 
+_RUN = 32
+"""A thread's sum restarts after this many terms, so that it rounds less."""
 _SHORT_ROW = 32
 _LONG_ROW, _ROW_CHUNK = 16384, 4096
 _LONG_COLUMN, _COLUMN_CHUNK = 256, 128
@@ -29,13 +31,6 @@ def partial_sum_length(rows: int, length: int, is_contiguous: bool) -> int:
 
 def loop_kernel(kernel: Loops, target: Target) -> Code:
     return _LoopWriter(kernel, target).code()
-
-
-def library_iterations(exprs: Sequence[Expr]) -> int:
-    """At most how often the loops in the helpers for these expressions run."""
-    divisions = (x.dtype for x in exprs if x.op in ("div", "rem"))
-    remainders = sum(x.op == "rem" and is_float(x.dtype) for x in exprs)
-    return 36 * remainders + 65 * sum(x.itemsize == 8 and not is_float(x) for x in divisions)
 
 
 def _shares_rows(kernel: Loops, length: int, exprs: Sequence[Expr]) -> bool:
@@ -53,6 +48,7 @@ class _LoopWriter:
         self._terms = Axis("term", math.prod(x.size for x in kernel.inner))
         require_32_bits([], self._rows.size, self._terms.size)
         self._is_shared = _shares_rows(kernel, self._terms.size, expressions(kernel.stores))
+        self._step = WORKGROUP if self._is_shared else 1
         self._shared_types: dict[str, None] = {}
         self._iterations = 0
 
@@ -74,11 +70,7 @@ class _LoopWriter:
                 out.store(along)
         with out.block("if lane == 0") if self._is_shared else contextlib.nullcontext():
             out.store([x for x in kernel.stores if x not in along])
-        if self._iterations > MAX_ITERATIONS:
-            raise UnsupportedOpError(
-                "this reduction has so many remainders and integer divisions that a driver may cut "
-                "its loops short. Reduce shorter rows, or use device='cpu'."
-            )
+        require_short_loops(self._iterations)
         shared = (f"var<workgroup> all_{x}: array<{x}, {WORKGROUP}>;\n" for x in self._shared_types)
         name = "reduction" if kernel.inner else "loops"
         workgroups = rows if self._is_shared else ceil_div(rows, WORKGROUP)
@@ -96,7 +88,7 @@ class _LoopWriter:
         end = str(length)
         if inner and inner[0] in ends:
             end = f"{ends.pop(inner[0])} * {length // inner[0].size}"
-        start, step = ("lane", WORKGROUP) if self._is_shared else ("0", 1)
+        start, step = "lane" if self._is_shared else "0", self._step
         each = 1 + library_iterations(walk(roots, out.names))
         self._iterations += (ceil_div(length, step) + 1) * each
         with out.block(f"for (var term = {start}; term < {end}; term += {step})"):
@@ -110,10 +102,20 @@ class _LoopWriter:
         self._hoist(terms)
         starts = (scalars.literal(neutral(x.attr, x.dtype).number, x.dtype) for x in reductions)
         totals = [out.define(text, "total", "var") for text in starts]
+        is_long = self._terms.size > _RUN * self._step
+        earlier = {
+            total: out.define(total, "earlier", "var")
+            for x, total in zip(reductions, totals, strict=True)
+            if is_long and x.attr == "sum" and is_float(x.dtype)
+        }
         with self._each_term(terms):
+            if earlier:
+                with out.block(f"if u32(term) % {_RUN * self._step}u < {self._step}u"):
+                    out.write(*(f"{kept} += {x}; {x} = 0.0;" for x, kept in earlier.items()))
             out.compute(terms)
             for x, total, term in zip(reductions, totals, terms, strict=True):
                 out.write(f"{total} = {scalars.combine(x.attr, total, out.names[term], x.dtype)};")
+        out.write(*(f"{total} += {kept};" for total, kept in earlier.items()))
         for x, total in zip(reductions, totals, strict=True):
             if self._is_shared:
                 self._across_threads(x.attr, total, x.dtype)

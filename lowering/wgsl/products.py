@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 
 from ...ir.types import ceil_div, widened
-from ..fusion.expr import make
+from ..fusion.expr import expressions, make
 from ..fusion.index import Axis, of, weighted_sum
 from ..fusion.kernels import Product, Strided
 from .code import Code
-from .expressions import Expressions, require_32_bits
+from .expressions import Expressions
+from .limits import library_iterations, require_32_bits, require_short_loops
 from .target import WORKGROUP, Target
 
-MAX_DEPTH = 32768
-"""A longer sum would take a thread past `MAX_ITERATIONS`."""
+MAX_DEPTH = 7 << 16
+"""A longer sum would fail `require_short_loops`."""
+_RUN = 1024
+"""A sum restarts after this many terms, so that it rounds less."""
 _SIDE = math.isqrt(WORKGROUP)
 _TILE = 4 * _SIDE
 _STEP = WORKGROUP // _SIDE
@@ -28,6 +31,8 @@ def product_kernel(kernel: Product, target: Target) -> Code:
     down, across = ceil_div(rows.size, _TILE), ceil_div(columns.size, _TILE)
     tiles = Axis("group", batch.size * down * across)
     require_32_bits([], tiles.size)
+    epilogue = 16 * (1 + library_iterations(expressions(kernel.stores)))
+    require_short_loops(ceil_div(depth.size, _STEP) + epilogue)
     write(f"if group >= {tiles.size} {{ return; }}")
     out.split(tiles, [batch, Axis("down", down), Axis("across", across)])
     write(f"let top = down * {_TILE};", f"let left = across * {_TILE};")
@@ -45,7 +50,7 @@ def product_kernel(kernel: Product, target: Target) -> Code:
     if (outermost := kernel.depth_axes[0]) in ends:
         end = f"{ends.pop(outermost)} * {depth.size // outermost.size}"
     write(f"let high = lane / {_SIDE};", f"let low = lane % {_SIDE};")
-    write(f"var sums = mat4x4<{name}>();")
+    write(f"var sums = mat4x4<{name}>();", "var earlier = sums;")
     with out.block(f"for (var start = 0; start < {end}; start += {_STEP})"):
         write("let term = start + high;")
         out.split(depth, kernel.depth_axes)
@@ -54,7 +59,7 @@ def product_kernel(kernel: Product, target: Target) -> Code:
         _load_tile(out, kernel, kernel.left, rows, "top", "lefts")
         _load_tile(out, kernel, kernel.right, columns, "left", "rights")
         write("workgroupBarrier();", f"var part = mat4x4<{name}>();")
-        # Unrolled, so that the depth counts against `MAX_ITERATIONS` only once in each step.
+        # Unrolled, so that each step is one iteration for `require_short_loops`.
         for term in range(0, WORKGROUP, _SIDE):
             a, b = out.define(f"lefts[{term} + high]"), out.define(f"rights[{term} + low]")
             terms = [f"{a}[{i}] * {b}" for i in range(4)]
@@ -65,6 +70,10 @@ def product_kernel(kernel: Product, target: Target) -> Code:
                 ]
             write(f"part += mat4x4({', '.join(terms)});")
         write("sums += part;", "workgroupBarrier();")
+        if depth.size > _RUN:
+            with out.block(f"if start % {_RUN} == 0"):
+                write("earlier += sums;", f"sums = mat4x4<{name}>();")
+    write("sums += earlier;")
     with out.block("for (var cell = 0; cell < 16; cell++)"):
         write(f"let {rows.name} = top + high * 4 + cell / 4;")
         write(f"let {columns.name} = left + low * 4 + cell % 4;")

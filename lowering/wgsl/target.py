@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 WORKGROUP = 64
 """Threads in each workgroup. WebGPU's default limits allow 256."""
-MAX_ITERATIONS = 65_535
-"""Of all loops of one thread together. Past this, Mesa's software driver leaves loops silently."""
 
 
 class Target(NamedTuple):

@@ -130,6 +130,7 @@ def test_a_malformed_name_is_unknown(name):
 )
 def test_a_known_name_that_nothing_provides_is_not_enabled(monkeypatch, name):
     monkeypatch.setattr("os.path.exists", lambda path: False)  # No GPU's driver.
+    monkeypatch.setitem(sys.modules, "wgpu", None)
     monkeypatch.delenv("WHOLESTEP_REMOTE", raising=False)
     monkeypatch.setenv("BURN_DEVICE", name)
     with not_enabled(name):
@@ -137,7 +138,8 @@ def test_a_known_name_that_nothing_provides_is_not_enabled(monkeypatch, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "package"), [("cpu", "llvmlite"), ("flex", "jax"), ("tpu", "libtpu")]
+    ("name", "package"),
+    [("cpu", "llvmlite"), ("flex", "jax"), ("tpu", "libtpu"), ("vulkan", "wgpu")],
 )
 def test_a_missing_package_is_named_and_the_device_is_not_replaced(monkeypatch, name, package):
     monkeypatch.setitem(sys.modules, package, None)  # Python's mark for "cannot be imported".

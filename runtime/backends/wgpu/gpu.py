@@ -34,11 +34,13 @@ BASELINE_LIMITS = {
 
 
 class Gpu:
+    """An open adapter. With no `limits`, it has the adapter's own."""
+
     def __init__(self, adapter: Any, features: set[str], limits: dict[str, int]) -> None:
         self._device = adapter.request_device_sync(
             required_features=sorted(features), required_limits=limits
         )
-        self._process = os.getpid()
+        self.adapter, self._process = adapter, os.getpid()
         info, limits = adapter.info, self._device.limits
         self.name = f"{info['device']} through {info['backend_type']}"
         self.is_software = info["adapter_type"] == "CPU"
