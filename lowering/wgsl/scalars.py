@@ -25,7 +25,8 @@ _COMPARISONS = {"eq": "{0} == {1}", "ne": "!({0} == {1})", "lt": "{0} < {1}", "l
 _ARITHMETIC = {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}"}
 _BITWISE = {"and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}", "not": "~{0}"}
 _ROUNDED = _ARITHMETIC | {
-    "div": "{0} / {1}",
+    "sub": "{0} - kept_{t}({1})",  # Or else x - x would be 0 for an infinity.
+    "div": "{0} / kept_{t}({1})",
     "sqrt": "sqrt({0})",
     "rsqrt": "{t}(1) / kept_{t}(sqrt({0}))",
 }
@@ -61,7 +62,8 @@ _ON_INTEGERS = (_ARITHMETIC | _BITWISE | _COMPARISONS) | {
     "maximum": "max({0}, {1})",
     "minimum": "min({0}, {1})",
     "div": "select({0} / {1}, {t}(0), {1} == {t}(0))",
-    "rem": "{0} - {0} / {1} * {1}",  # Vulkan leaves `%` undefined on negative numbers.
+    # Vulkan leaves `%` undefined on negative numbers.
+    "rem": "select({0} - {0} / {1} * {1}, {t}(0), {1} == {t}(0))",
     "shift_left": "select({t}(0), {0} << u32({1}), {u}({1}) < {bits})",
     "shift_right": "select(({0} >> ({bits} - 1)) >> 1, {0} >> u32({1}), {u}({1}) < {bits})",
 }
@@ -162,8 +164,9 @@ class Scalars:
             # Through a wider integer, so that a value out of range wraps as it does in PyTorch.
             wide = INT64 if new == _UINT32 else INT32
             return self.cast(self.cast(x, old, wide), wide, new)
-        if old.kind == "i" and new.kind == "u" and new.itemsize == 8:
-            return f"bitcast<u64>(i64({x}))"
+        if {old.kind, new.kind} == {"i", "u"} and new.itemsize == 8:
+            # wgpu would extend it by the new type's sign, and not by the old one's.
+            return f"bitcast<{name}>({old.kind}64({x}))"
         return self._rounded(f"{name}({x})", new)
 
     def expression(self, op: str, operands: Sequence[str], dtype: DType, result: DType) -> str:

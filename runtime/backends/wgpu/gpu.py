@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from typing import Any
 
 import wgpu
+from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from ....ir.errors import DeviceError
 from ....lowering.fusion.index import INT32_LIMIT
@@ -83,6 +85,9 @@ def _forked() -> DeviceError:
 @functools.cache
 def _adapters() -> tuple[int, list[Any]]:
     """The process that has asked the drivers, and their adapters, the most capable first."""
+    # Mesa's OpenGL driver makes its LLVM's symbols global, and Triton then crashes on import.
+    with contextlib.suppress(RuntimeError):  # The program has started wgpu itself.
+        set_instance_extras(backends=["Primary"])
     found = wgpu.gpu.enumerate_adapters_sync()
     ranks = {kind: rank for rank, kind in enumerate(_BEST_FIRST)}
     return os.getpid(), sorted(found, key=lambda x: ranks.get(x.info["adapter_type"], 2))

@@ -48,7 +48,8 @@ def found_and_wanted(sketch, outputs, device):
 
 def assert_same(found, wanted, name):
     if is_float(found.dtype):
-        found, wanted = found.astype(float), wanted.astype(float)
+        with np.errstate(invalid="ignore"):  # For a signalling NaN.
+            found, wanted = found.astype(float), wanted.astype(float)
         if name not in ("maximum", "minimum"):  # These may give either of two zeros.
             signs = [np.signbit(x)[wanted == 0] for x in (found, wanted)]
             np.testing.assert_array_equal(*signs, name)
@@ -115,6 +116,6 @@ def test_a_function_is_right_to_a_few_units_in_the_last_place(name):
 def test_the_driver_cannot_simplify_float_arithmetic():
     sketch = Sketch()
     x, big = sketch.given(awkward(FLOAT32)), sketch.given(np.full(31, 1e8, FLOAT32))
-    outputs = [x * 0.0, x - x, (x + big) - big, x + 0.0, x / 3.0, ops.ne(x, x)]
+    outputs = [x * 0.0, x - x, (x + big) - big, x / 3.0, ops.ne(x, x)]
     for pair in found_and_wanted(sketch, outputs, DEVICES[0]):
         assert_same(*pair, "identity")

@@ -129,12 +129,13 @@ def test_a_loaded_step_keeps_its_state_on_the_gpu(device, traffic, training_file
 
 def test_a_loaded_step_needs_no_torch_and_refuses_a_forked_child(device, training_file):
     script = """
-import os, sys
+import ctypes, os, sys
 sys.modules.update(torch=None, jax=None, llvmlite=None)
 import numpy as np, wholestep as ws
 program = ws.load(sys.argv[1], "webgpu:baseline")
 x, y = np.ones((8, 40), "f"), np.zeros(8, int)
 print(program(x, y), program(x, y), flush=True)
+assert not hasattr(ctypes.CDLL(None), "LLVMContextCreate")  # That would crash Triton.
 if (child := os.fork()) == 0:
     try:
         program(x, y)

@@ -60,9 +60,9 @@ def test_a_kernel_that_needs_too_many_buffers_is_refused(cramped):
 
 
 def test_an_index_of_over_32_bits_is_refused():
-    count = compile_whole(lambda x: (x[:, None] < x).sum(), device_or_skip(BASELINE))
-    with pytest.raises(UnsupportedOpError, match="2\\^31 positions"):
-        count(torch.ones(70_000))
+    graph = ws.trace(lambda x: (x[:, None] < x).sum(), torch.ones(70_001)).ir
+    with pytest.raises(UnsupportedOpError, match=r"2\^31 positions"):
+        device_or_skip(BASELINE).backend.compile(graph)
 
 
 def test_without_float64_the_host_computes_it_and_the_report_says_so():
