@@ -10,7 +10,7 @@ from ...ir.passes.partition import Executor, has_foreign_op
 from ...ir.passes.rewrite import Rules
 from ...ir.passes.substitute import substitute
 from ...ir.source import built_at
-from ...ir.types import FLOAT32, FLOAT64, INT32, INT64, is_complex, is_float, real_dtype
+from ...ir.types import FLOAT32, FLOAT64, INT32, INT64, is_complex, is_float, real_dtype, widened
 from ...ir.value import Value, apply
 from ..fusion.complex_numbers import lacks_real_form
 from ..fusion.ops import stored
@@ -19,7 +19,7 @@ from ..fusion.passes.sorting import sort_keys
 from ..fusion.planning.building import is_planned
 from ..fusion.rules import product_as_reduction
 from .products import MAX_DEPTH
-from .scalars import COMBINERS, FLOAT32_FUNCTIONS, FLOAT_OPS
+from .scalars import COMBINERS, FLOAT_OPS, FUNCTIONS
 from .target import Target
 
 # Counting takes time in the square of the length, so the host sorts longer rows.
@@ -61,7 +61,7 @@ def _has_kernel(node: Value, target: Target) -> bool:
         return node.dtype == FLOAT32
     if not is_float(dtype) or op in ("cast", "reduce") or op in FLOAT_OPS:
         return True
-    return op in FLOAT32_FUNCTIONS and (dtype == FLOAT32 if op == "nextafter" else dtype != FLOAT64)
+    return op in FUNCTIONS[widened(dtype)] and (op != "nextafter" or dtype == FLOAT32)
 
 
 def rules_for(target: Target) -> Rules:

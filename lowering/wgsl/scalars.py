@@ -15,11 +15,9 @@ from ...ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_float, k
 from .target import Target
 
 _UINT32 = np.dtype(np.uint32)
-_FUNCTIONS = (
-    "exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc "
-    "erfinv pow atan2 nextafter hypot rem"
-)
-FLOAT32_FUNCTIONS = frozenset(_FUNCTIONS.split())
+_FOR_FLOAT64 = "exp expm1 log log1p sin cos tan asin acos atan atan2 tanh asinh"
+_FOR_FLOAT32 = f"{_FOR_FLOAT64} sinh cosh acosh atanh erf erfc erfinv pow nextafter hypot rem"
+FUNCTIONS = {FLOAT32: frozenset(_FOR_FLOAT32.split()), FLOAT64: frozenset(_FOR_FLOAT64.split())}
 """These are in `library/`, since WGSL's own may be wrong from the fourth digit on."""
 _COMPARISONS = {"eq": "{0} == {1}", "ne": "!({0} == {1})", "lt": "{0} < {1}", "le": "{0} <= {1}"}
 _ARITHMETIC = {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}"}
@@ -34,9 +32,9 @@ _ROUNDED = _ARITHMETIC | {
 _ON_FLOATS = {
     "neg": "neg_{t}({0})",
     "abs": "abs_{t}({0})",
-    "floor": "floor({0})",
-    "ceil": "ceil({0})",
-    "round": "round({0})",
+    "floor": "floor_{t}({0})",
+    "ceil": "ceil_{t}({0})",
+    "round": "round_{t}({0})",
     "maximum": "select({1}, {0}, is_nan_{t}({0}) | (({0} > {1}) & !is_nan_{t}({1})))",
     "minimum": "select({1}, {0}, is_nan_{t}({0}) | (({0} < {1}) & !is_nan_{t}({1})))",
     "eq": "({0} == {1}) & are_ordered_{t}({0}, {1})",
@@ -45,7 +43,7 @@ _ON_FLOATS = {
     "le": "({0} <= {1}) & are_ordered_{t}({0}, {1})",
 }
 FLOAT_OPS = frozenset({*_ROUNDED, *_ON_FLOATS})
-"""The ops that float64 has too."""
+"""The ops that every float type has."""
 _ON_BOOLS = _BITWISE | {
     "not": "!{0}",
     "xor": "{0} != {1}",
@@ -189,7 +187,7 @@ class Scalars:
         elif op in _ROUNDED:
             text = f"kept_{name}({_ROUNDED[op].format(*operands, t=name)})"
         else:
-            text = f"{op}_f32({', '.join(operands)})"
+            text = f"{op}_{name}({', '.join(operands)})"
         return self._rounded(text, result)
 
     def combine(self, how: str, a: str, b: str, dtype: DType) -> str:

@@ -19,6 +19,12 @@ fn abs_f32(x: f32) -> f32 { return bitcast<f32>(size_bits(x)); }
 
 fn neg_f32(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) ^ 0x80000000u); }
 
+fn round_f32(x: f32) -> f32 { return round(x); }
+
+fn floor_f32(x: f32) -> f32 { return floor(x); }
+
+fn ceil_f32(x: f32) -> f32 { return ceil(x); }
+
 fn is_nan_f32(x: f32) -> bool { return size_bits(x) > 0x7f800000u; }
 
 fn is_infinite(x: f32) -> bool { return size_bits(x) == 0x7f800000u; }

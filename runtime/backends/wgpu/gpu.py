@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import wgpu
@@ -82,13 +83,30 @@ def _forked() -> DeviceError:
     )
 
 
+@contextlib.contextmanager
+def _without_avx512() -> Iterator[None]:
+    """Mesa's software driver reads this variable as it starts.
+
+    With AVX-512, its LLVM 15 miscompiles some selects of bitwise ops, as in `F.mish`.
+    """
+    name = "GALLIUM_OVERRIDE_CPU_CAPS"
+    is_ours = name not in os.environ
+    os.environ.setdefault(name, "avx")
+    try:
+        yield
+    finally:
+        if is_ours:
+            del os.environ[name]
+
+
 @functools.cache
 def _adapters() -> tuple[int, list[Any]]:
     """The process that has asked the drivers, and their adapters, the most capable first."""
     # Mesa's OpenGL driver makes its LLVM's symbols global, and Triton then crashes on import.
     with contextlib.suppress(RuntimeError):  # The program has started wgpu itself.
         set_instance_extras(backends=["Primary"])
-    found = wgpu.gpu.enumerate_adapters_sync()
+    with _without_avx512():
+        found = wgpu.gpu.enumerate_adapters_sync()
     ranks = {kind: rank for rank, kind in enumerate(_BEST_FIRST)}
     return os.getpid(), sorted(found, key=lambda x: ranks.get(x.info["adapter_type"], 2))
 

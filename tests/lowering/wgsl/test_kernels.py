@@ -34,6 +34,10 @@ def test_a_norm_is_one_kernel():
     assert check(lambda x: F.layer_norm(x.tanh(), [300]), torch.randn(9, 300)).launches == 1
 
 
+def test_mish_is_not_miscompiled_by_mesas_software_driver():
+    check(F.mish, torch.linspace(-8, 8, 9))
+
+
 def test_a_product_and_its_epilogue_are_one_kernel():
     def layer(x, weight, bias):
         return F.linear(x, weight, bias).relu()

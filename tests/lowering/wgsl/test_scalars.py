@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from kernel_support import Sketch
-from wgpu_support import DEVICES, IS_CHOSEN, device_or_skip, run_sketch
+from wgpu_support import DEVICES, FULL, IS_CHOSEN, device_or_skip, run_sketch
 from wholestep.ir import ops
 from wholestep.ir.interpreter import run_graph
 from wholestep.ir.types import BOOL, DTYPES, FLOAT32, FLOAT64, is_complex, is_float
 from wholestep.ir.value import apply
+from wholestep.lowering.wgsl import scalars
 
 REAL = [x for x in DTYPES.values() if not is_complex(x)]
 TYPES = REAL if IS_CHOSEN else [DTYPES[x] for x in ("int8", "int64", "float16")]
@@ -23,6 +24,7 @@ UNARY = [*UNARY.split(), "erf", "erfc", "erfinv", "neg", "abs", "not", "floor", 
 UNARY += ["sqrt"]
 FUNCTIONS = [*UNARY[:20], "pow", "atan2"]
 SPECIAL = [0.0, 1e-30, 1e-4, 0.3, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 7.0, 100.0, 65520.0, 1e30, np.inf]
+SPECIAL += [5e9 + 0.5]
 SMALLEST = np.finfo(FLOAT32).tiny
 
 
@@ -95,15 +97,19 @@ def test_every_float16_survives_and_every_tie_rounds_to_even():
         assert_same(*pair, "cast")
 
 
-@pytest.mark.parametrize("name", FUNCTIONS if IS_CHOSEN else ["sin", "pow", "tanh", "erf"])
-def test_a_function_is_right_to_a_few_units_in_the_last_place(name):
-    random, sketch = np.random.default_rng(0), Sketch()
-    sizes = [10 ** random.uniform(-30, 38, 2000), 10 ** random.uniform(-2, 2, 8000)]
+def arguments_of(name, dtype, decades):
+    random = np.random.default_rng(0)
+    sizes = [10 ** random.uniform(-decades, decades + 8, 2000), 10 ** random.uniform(-2, 2, 8000)]
     sizes += [1 - 10 ** random.uniform(-7, 0, 1000), 1 + 10 ** random.uniform(-7, 0, 1000)]
     sizes = np.concatenate(sizes)
     spread = [random.permutation(sizes) * random.choice([-1, 1], sizes.size) for _ in range(2)]
-    pairs = np.array([*itertools.product(awkward(FLOAT32), repeat=2)]).T
-    data = np.concatenate([spread, pairs], 1).astype(FLOAT32)[: 1 if name in UNARY else 2]
+    pairs = np.array([*itertools.product(awkward(dtype), repeat=2)]).T
+    return np.concatenate([spread, pairs], 1).astype(dtype)[: 1 if name in UNARY else 2]
+
+
+@pytest.mark.parametrize("name", FUNCTIONS if IS_CHOSEN else ["sin", "pow", "tanh", "erf"])
+def test_a_function_is_right_to_a_few_units_in_the_last_place(name):
+    sketch, data = Sketch(), arguments_of(name, FLOAT32, 30)
     ((found, _),) = found_and_wanted(sketch, [apply(name, *map(sketch.given, data))], DEVICES[0])
     exact = Sketch()
     result = apply(name, *map(exact.given, data.astype(float)))
@@ -113,9 +119,21 @@ def test_a_function_is_right_to_a_few_units_in_the_last_place(name):
     np.testing.assert_array_equal(*(np.signbit(x)[wanted == 0] for x in (found, wanted)))
 
 
+@pytest.mark.parametrize("name", sorted(scalars.FUNCTIONS[FLOAT64]) if IS_CHOSEN else ["log1p"])
+def test_a_function_of_float64_is_right_to_a_few_units_in_the_last_place(name):
+    if not device_or_skip(FULL).backend.gpu.target.has_float64:
+        pytest.skip("the adapter has no float64")
+    sketch = Sketch()
+    outputs = [apply(name, *map(sketch.given, arguments_of(name, FLOAT64, 300)))]
+    (found,), executable = run_sketch(sketch, sketch.graph(outputs), device_or_skip(FULL))
+    (wanted,) = run_graph(sketch.graph(outputs), *sketch.data)
+    np.testing.assert_allclose(found, wanted, rtol=1e-15, atol=np.finfo(FLOAT64).tiny)
+    assert executable.fallbacks == []
+
+
 def test_the_driver_cannot_simplify_float_arithmetic():
     sketch = Sketch()
-    x, big = sketch.given(awkward(FLOAT32)), sketch.given(np.full(31, 1e8, FLOAT32))
+    x, big = sketch.given(awkward(FLOAT32)), sketch.given(np.full_like(awkward(FLOAT32), 1e8))
     outputs = [x * 0.0, x - x, (x + big) - big, x / 3.0, ops.ne(x, x)]
     for pair in found_and_wanted(sketch, outputs, DEVICES[0]):
         assert_same(*pair, "identity")

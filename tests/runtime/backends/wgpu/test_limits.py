@@ -78,4 +78,4 @@ def test_an_adapters_float64_is_used():
     if not device_or_skip(FULL).backend.gpu.target.has_float64:
         pytest.skip("the adapter has no float64")
     x = torch.randn(5, 7, dtype=torch.float64)
-    check(lambda x: (x @ x.t()).sqrt().exp(), x.abs(), device=FULL, fallbacks=["exp (float64)"])
+    check(lambda x: (x @ x.t()).sqrt().erf(), x.abs(), device=FULL, fallbacks=["erf (float64)"])
