@@ -99,7 +99,7 @@ class WgpuExecutable(Executable):
 def _listing(kernels: Kernels) -> str:
     """The steps in order, and then each kernel's source without its bindings."""
     named: dict[Code, Code] = {}
-    order = []
+    order: list[str] = []
     for step, code in zip(kernels.program.plan.steps, kernels.program.codes, strict=True):
         if code is None:
             doing = f"host call {step.work.nodes[0].attrs['target']}"

@@ -11,12 +11,14 @@ import wgpu
 from ....ir.errors import DeviceError
 from ....ir.graph import Graph, Role
 from ....ir.interpreter import Interpreter
+from ....ir.program.environment import Run
 from ....ir.types import Array, TensorType
 from ....ir.value import ancestors
 from ....lowering.fusion.kernels import HostCall, Slot, Space, slot_values
 from ....lowering.ranges.ops import output_shapes
 from ....lowering.wgsl.pipeline import lower
 from ....lowering.wgsl.target import Target
+from ...call.bindings import Bindings
 from .frame import Frame
 from .gpu import Gpu
 from .host import Function, fallbacks_of, host_function
@@ -57,8 +59,13 @@ class Kernels:
     def _compile_inner(self, graph: Graph) -> Function:
         self.inner.append(inner := Kernels(graph, self.gpu, self.target))
         self.fallbacks += inner.fallbacks
-        frame, no_state = inner.new_frame(), list[Array]().__getitem__
-        return lambda arrays: inner.call(frame, arrays, (), no_state, ())[0]
+
+        def bind() -> Run:
+            frame, no_state = inner.new_frame(), list[Array]().__getitem__
+            return lambda arrays, numbers: inner.call(frame, arrays, numbers, no_state, ())[0]
+
+        bindings = Bindings(bind)  # A custom op in the graph may call this program again.
+        return lambda arrays: bindings.run(arrays, ())
 
     def new_frame(self, state: Sequence[Region] | None = None) -> Frame:
         with failures_explained(self.gpu):
