@@ -15,8 +15,10 @@ from ...ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_float, k
 from .target import Target
 
 _UINT32 = np.dtype(np.uint32)
-_FOR_FLOAT64 = "exp expm1 log log1p sin cos tan asin acos atan atan2 tanh asinh"
-_FOR_FLOAT32 = f"{_FOR_FLOAT64} sinh cosh acosh atanh erf erfc erfinv pow nextafter hypot rem"
+_FOR_FLOAT64 = (
+    "exp expm1 log log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh"
+)
+_FOR_FLOAT32 = f"{_FOR_FLOAT64} erf erfc erfinv pow nextafter hypot rem"
 FUNCTIONS = {FLOAT32: frozenset(_FOR_FLOAT32.split()), FLOAT64: frozenset(_FOR_FLOAT64.split())}
 """These are in `library/`, since WGSL's own may be wrong from the fourth digit on."""
 _COMPARISONS = {"eq": "{0} == {1}", "ne": "!({0} == {1})", "lt": "{0} < {1}", "le": "{0} <= {1}"}

@@ -45,13 +45,16 @@ fn expm1_reduced_f64(x: f64, n: f64) -> f64 {
     return kept_f64(r + r * r * fit);
 }
 
-fn exp_f64(x: f64) -> f64 {
-    let bounded = min(max(x, -750.0lf), 710.0lf);
+// exp(x) * 2^doublings.
+fn scaled_exp_f64(x: f64, doublings: i32) -> f64 {
+    let bounded = min(max(x, -750.0lf), 711.0lf);
     let n = round(bounded * 1.4426950408889634lf);
     let first = i32(n) >> 1u;
     let part = kept_f64((1.0lf + expm1_reduced_f64(bounded, n)) * two_to_the(first));
-    return unless_nan_f64(part * two_to_the(i32(n) - first), x);
+    return unless_nan_f64(part * two_to_the(i32(n) - first + doublings), x);
 }
+
+fn exp_f64(x: f64) -> f64 { return scaled_exp_f64(x, 0); }
 
 fn expm1_f64(x: f64) -> f64 {
     let bounded = min(max(x, -40.0lf), 710.0lf);
@@ -59,6 +62,18 @@ fn expm1_f64(x: f64) -> f64 {
     let power = two_to_the(i32(n) - 1);
     let halved = kept_f64(power * expm1_reduced_f64(bounded, n) + kept_f64(power - 0.5lf));
     return select(halved + halved, x, is_nan_f64(x) | (abs_f64(x) < 1e-18lf));
+}
+
+fn sinh_f64(x: f64) -> f64 {
+    let size = abs_f64(x);
+    let grown = expm1_f64(size);
+    let near = 0.5lf * (grown + grown / (grown + 1.0lf));
+    return with_sign_f64(select(near, scaled_exp_f64(size, -1), size > 20.0lf), x);
+}
+
+fn cosh_f64(x: f64) -> f64 {
+    let halved = scaled_exp_f64(abs_f64(x), -1);
+    return halved + 0.25lf / halved;
 }
 
 fn tanh_f64(x: f64) -> f64 {
@@ -93,11 +108,27 @@ fn log1p_f64(x: f64) -> f64 {
     return select(result, x, is_nan_f64(x) | (abs_f64(x) < 1e-18lf));
 }
 
+// As `log_of_sum`.
+fn log_of_sum_f64(x: f64, less_one: f64) -> f64 {
+    let is_large = abs_f64(x) > 1e16lf;
+    return log1p_f64(select(less_one, x, is_large)) + select(0.0lf, 0.6931471805599453lf, is_large);
+}
+
 fn asinh_f64(x: f64) -> f64 {
     let size = abs_f64(x);
-    let is_large = size > 1e16lf;
-    let less_one = select(size + x * x / (sqrt(x * x + 1.0lf) + 1.0lf), size, is_large);
-    return with_sign_f64(log1p_f64(less_one) + select(0.0lf, 0.6931471805599453lf, is_large), x);
+    return with_sign_f64(log_of_sum_f64(size, size + x * x / (sqrt(x * x + 1.0lf) + 1.0lf)), x);
+}
+
+fn acosh_f64(x: f64) -> f64 {
+    let above = kept_f64(x - 1.0lf);
+    let result = log_of_sum_f64(x, above + sqrt(above * (x + 1.0lf)));
+    return select(result, not_a_number_f64(), x < 1.0lf);
+}
+
+fn atanh_f64(x: f64) -> f64 {
+    let size = abs_f64(x);
+    let result = with_sign_f64(0.5lf * log1p_f64((size + size) / (1.0lf - size)), x);
+    return select(result, not_a_number_f64(), size > 1.0lf);
 }
 
 fn mul_high_u64(a: u64, b: u64) -> u64 {
