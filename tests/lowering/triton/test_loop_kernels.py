@@ -163,7 +163,7 @@ def test_offsets_are_64_bit_exactly_where_32_could_overflow(size):
 
 
 def test_64_bit_offsets_give_the_same_results(monkeypatch):
-    monkeypatch.setattr("wholestep.lowering.triton.expressions.INT32_LIMIT", 0)
+    monkeypatch.setattr("wholestep.lowering.fusion.index.INT32_LIMIT", 0)
     monkeypatch.setattr("wholestep.lowering.triton.attention.INT32_LIMIT", 0)
 
     def f(x, index):
