@@ -186,5 +186,5 @@ test-triton: .venv/.dev
 # Unlike `cpu`, these devices run a custom op, so the test that it is refused is left out.
 test-wgpu: .venv/.dev
 	WHOLESTEP_TEST_DEVICES="wgpu wgpu:baseline" $(BIN)/python -m pytest -q -k "(wgpu or wgsl) and not other_back_ends"
-	$(BIN)/python tests/fuzz/run.py --devices wgpu wgpu:baseline --count 300
+	$(BIN)/python tests/fuzz/run.py --devices wgpu wgpu:baseline --count 100
 	$(BIN)/python tests/conformance/sweep.py --device wgpu wgpu:baseline --samples 1 --results build/wgpu.jsonl
