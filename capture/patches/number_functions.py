@@ -29,12 +29,12 @@ def math_function(original: Callable[..., Any], *args: Any) -> Any:
     return result.symbolic()
 
 
-@relay
 def _may_branch_on(number: Number) -> bool:
     """Not on a size that the user has named, whose graph may have to serve every value."""
     return not number.is_declared if isinstance(number, SizeNumber) else is_python_state(number)
 
 
+@relay
 def extreme(builtin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     items = args[0] if len(args) == 1 and isinstance(args[0], list | tuple) else args
     number = next(filter(None, map(number_of, items)), None)

@@ -23,12 +23,12 @@ import torch
 from ...ir.errors import UncapturedRandomnessError
 from ...ir.program.guards import is_plain
 from ...ir.program.origins import MISSING, is_a
-from ..binding import fields
+from ..binding import caches, fields
 from ..binding.trees import map_leaves
 from ..context import active, suspended
 from ..frames import Owner, owner_of, user_source
 from ..tensors.memory import current_memory
-from . import caches, natives, scripted, torch_settings
+from . import natives, scripted, torch_settings
 from .builtin_models import BuiltinModels
 from .code_kinds import Kind, followed, invoke, kind_of
 from .containers import COLLECTIONS, plain
