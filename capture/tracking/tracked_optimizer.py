@@ -75,7 +75,7 @@ class TrackedOptimizer:
         """How a call creates each entry of the state that is still missing."""
         self.first_flag: numbers.Number | None = None
         self._shared = shared
-        self._copied_lists: list[tuple[list[Any], list[Any], tuple[Any, ...]]] = []
+        self._copied_lists: list[tuple[object, list[Any], tuple[Any, ...]]] = []
         """Each list of hyperparameters, the step's copy of it, and what that copy began with."""
         self.given = dict(self.entries())
         """What each entry held when the step first saw it."""
