@@ -12,6 +12,7 @@ _CAPTURES_FOR_SHAPES, _CAPTURES_OF_A_PIECE, _CAPTURES_FOR_STATE = 32, 8, 10
 _CALLS_PER_FURTHER_CAPTURE = 200
 _REFUSALS_PER_CAUSE, _REFUSALS = 3, 12
 _FIRST_LATE_RETRY = 100
+SETTLED_AFTER, _CALLS_PER_REVIEW = 64, 32
 _WASTED_RUNS, _WINDOW = 8, 100
 
 
@@ -33,9 +34,23 @@ class Budget:
         self._refusals: collections.Counter[str] = collections.Counter()
         self._late_retry = _FIRST_LATE_RETRY
         self._window_start = 0, 0
+        self._latest: Split | None = None
+        self._in_a_row = 0
+
+    def take_settled(self) -> Split | None:
+        """After many refusals in a row, only some calls ask whether their cause has gone."""
+        if self._in_a_row < SETTLED_AFTER or not self.calls % _CALLS_PER_REVIEW:
+            return None
+        self.calls += 1
+        return self._latest
 
     def split_for(self, cause: str, structure: object, is_new_shape: bool) -> Split | None:
         """Why not to capture a call that no variant fits, for this cause. None to go ahead."""
+        self._latest = self._split_for(cause, structure, is_new_shape)
+        self._in_a_row = 0 if self._latest is None else self._in_a_row + 1
+        return self._latest
+
+    def _split_for(self, cause: str, structure: object, is_new_shape: bool) -> Split | None:
         if (refusal := self.refusal) is not None:
             is_spent = self._refusals[cause] >= _REFUSALS_PER_CAUSE
             is_spent |= self._refusals.total() >= _REFUSALS

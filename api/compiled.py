@@ -110,6 +110,8 @@ class CompiledFunction(Compiled):
         return self._function(*args, **kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.pieces.are_idle and enclosing.record is None and self.whole.refuse_if_settled():
+            return self._function(*args, **kwargs)
         try:
             if enclosing.record is None:
                 require_plain_modes(self.settings)

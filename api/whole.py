@@ -70,8 +70,15 @@ class Whole(Compilation):
         self._is_caught: dict[Source | None, bool] = {}
         """For each line at which a check has failed, whether the step catches that error."""
 
+    def refuse_if_settled(self) -> Split | None:
+        """Counts a call and tells why it splits, if that is not worth asking again."""
+        variants = self.variants
+        return None if variants.callers or variants.templates else self._budget.take_settled()
+
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of the call. Or raises NotWhole, having changed nothing."""
+        if (split := self.refuse_if_settled()) is not None:
+            raise NotWhole(split)
         self._budget.calls += 1
         variants = self.variants
         if variants.wasted != self._wasted:

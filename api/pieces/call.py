@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..budget import SETTLED_AFTER
 from ..capture.autodiff.internals import any_saved_tensor_hooks, backward_pass_id
 from ..capture.frames import user_source
 from ..capture.work import counter
@@ -31,6 +32,13 @@ class Pieces:
         self.last: Record | None = None
         """That of the last call. None if it was one graph."""
         self._function = whole.function
+        self._idle_calls = 0
+        """How many calls in a row have run nothing compiled."""
+
+    @property
+    def are_idle(self) -> bool:
+        """Whether so many calls have run nothing compiled that routing would only cost time."""
+        return self._idle_calls >= SETTLED_AFTER
 
     def call(self, split: Split, args: Args, kwargs: Kwargs, needs_eager: bool) -> Any:
         record, outer = Record(split), (enclosing.record, thread.router)
@@ -41,6 +49,8 @@ class Pieces:
             return self._in_pieces(record, args, kwargs)
         finally:
             (enclosing.record, thread.router), self.last = outer, record
+            is_idle = not (record.ran or record.was_timed or needs_eager)
+            self._idle_calls = self._idle_calls + 1 if is_idle else 0
             if enclosing.record is not None:
                 enclosing.record.absorb(record)
 

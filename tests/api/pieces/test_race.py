@@ -63,3 +63,18 @@ def test_random_draws_never_depend_on_the_clock(slowdown):
     slowdown(2.0)
     _, names = names_of_nodes(nn.Sequential(nn.Linear(2, 2), nn.Dropout()))
     assert set(names) == {"WholestepBackward"}
+
+
+@pytest.mark.filterwarnings("ignore::wholestep.errors.WholestepWarning")
+def test_a_function_that_has_long_run_eagerly_becomes_whole_once_it_can(capsys):
+    settings = {"prints": True}
+    step = ws.compile(lambda x: (settings["prints"] and print("a call")) or x * 2, "ndarray")
+    for _ in range(200):
+        assert step(torch.ones(())) == 2
+    assert capsys.readouterr().out.count("a call") == 200
+    assert ws.explain(step).captures == 0
+    settings["prints"] = False
+    for _ in range(32):
+        assert step(torch.ones(())) == 2
+    report = ws.explain(step)
+    assert (report.captures, report.pieces, report.compiled_share) == (1, 1, 1.0)

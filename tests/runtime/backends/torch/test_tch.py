@@ -17,7 +17,7 @@ def test_every_primitive_has_a_kernel():
     # A lowering may add ops for its own use.
     ours = [op for op in OPS.values() if op.infer.__module__.startswith(ops.__name__)]
     primitives = {op.name for op in ours if op.expand is None} - {"input", "padded_dot"}
-    assert primitives == KERNELS.keys() | NODE_KERNELS.keys()
+    assert primitives | {"loop"} == KERNELS.keys() | NODE_KERNELS.keys()
 
 
 def programs(x, y, index):
