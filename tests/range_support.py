@@ -1,7 +1,6 @@
 """Runs one padded graph at several sizes, on arguments and outputs that end at the real size."""
 
 import numpy as np
-import torch
 
 from kernel_support import MACHINES, Program, assert_agree, whole_numbers
 from wholestep.ir import ops
@@ -98,5 +97,5 @@ class RangeProgram:
         found = []
         for recipe in case.program.at(sizes).recipes:
             base = outputs[recipe.base]
-            found.append(base if recipe.view is None else torch.as_strided(base, *recipe.view))
+            found.append(base if recipe.view is None else base.as_strided(*recipe.view))
         return found

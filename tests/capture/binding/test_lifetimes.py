@@ -32,7 +32,7 @@ def test_replaced_optimizer_state_is_not_kept_by_a_graph_that_no_longer_runs():
     twin = trainer()
     step = ws.compile(twin.step, "ndarray")
     step(*batch(2)), step(*batch(2)), step(*batch(3))
-    gc.collect()  # A capture leaves cycles.
+    gc.collect(), gc.collect()  # A capture leaves cycles, some of them behind tensors.
     old = memory_of(twin.optimizer.state[twin.model[0].weight]["exp_avg"])
     twin.optimizer.load_state_dict(copy.deepcopy(twin.optimizer.state_dict()))
     step(*batch(3))
