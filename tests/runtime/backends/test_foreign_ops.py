@@ -64,7 +64,7 @@ def powers(xs: list[Tensor], count: int) -> tuple[list[Tensor], Tensor]:
 powers.register_fake(lambda xs, count: ([like_first(xs[0])] * count, xs[1].t().clone()))
 
 
-@custom_op("wstest::noisy", mutates_args=(), tags=torch.Tag.nondeterministic_seeded)
+@custom_op("wstest::noisy", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
 def noisy(x: Tensor) -> Tensor:
     return torch.rand_like(x)
 
