@@ -11,6 +11,7 @@ from functools import cached_property
 
 from ...ir.source import Source
 from ...ir.types import BOOL, DType, short_name
+from ..lines import Lines
 
 _IMPORTS = """\
 import triton
@@ -116,20 +117,12 @@ def store(address: str, value: str, mask: str | None) -> str:
     return f"tl.store({address}, {value}, {mask})" if mask else f"tl.store({address}, {value})"
 
 
-class Writer:
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-        self._depth = 1
-
-    def __call__(self, *lines: str) -> None:
-        self.lines += ["    " * self._depth + line for line in lines]
-
+class Writer(Lines):
     @contextlib.contextmanager
     def block(self, opening: str) -> Iterator[None]:
         self(f"{opening}:")
-        self._depth += 1
-        yield
-        self._depth -= 1
+        with self.indented():
+            yield
 
     def text(self) -> str:
         return "".join(f"{line}\n" for line in self.lines)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ..lines import Lines
 from .target import WORKGROUP
 
 _DEFINITION = re.compile(r"^(?://.*\n)*fn (\w+)\(.*\n(?:(?: .*\n)+\}\n)?", re.MULTILINE)
@@ -93,21 +94,13 @@ def helpers_of(text: str) -> list[str]:
     return list(found.values())
 
 
-class Writer:
-    def __init__(self) -> None:
-        self._lines: list[str] = []
-        self._depth = 1
-
-    def __call__(self, *lines: str) -> None:
-        self._lines += ["    " * self._depth + line for line in lines]
-
+class Writer(Lines):
     @contextlib.contextmanager
     def block(self, opening: str) -> Iterator[None]:
         self(f"{opening} {{")
-        self._depth += 1
-        yield
-        self._depth -= 1
+        with self.indented():
+            yield
         self("}")
 
     def text(self) -> str:
-        return "".join(f"{line}\n" for line in self._lines)
+        return "".join(f"{line}\n" for line in self.lines)
