@@ -125,10 +125,12 @@ class TrackedOptimizer:
                 guard.looked_for += (x for x in asked if x.key not in group)
                 if outer.is_read_whole and not python.is_for_graph:
                     guard.listed_groups.add(position)
+        if python.is_for_graph:
+            return
         tables = own_tables(self.optimizer)
         by_name = {id(outer.reads[key]) for outer, key in python.log if key not in _TABLE_NAMES}
         by_name.update(id(outer.value) for outer in python.loose_arguments)
-        if not python.is_for_graph and not by_name.isdisjoint(map(id, tables)):
+        if not by_name.isdisjoint(map(id, tables)):
             guard.aliased_tables = tables
 
     def require_same_form(self, python: OuterState) -> None:
