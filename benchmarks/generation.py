@@ -67,11 +67,13 @@ def static_caches(clock):
     exact = decoding_step(copy.deepcopy(model).float(), 256)
     rounded = decoding_step(model, 256)
     tokens = torch.randint(1000, (132, 1, 1), generator=torch.Generator().manual_seed(0))
-    for token in tokens[:4]:
-        expected = exact(token)
-        allowed = 2 * (rounded(token) - expected).norm()
-        assert all((step(token) - expected).norm() <= allowed for step in steps.values())
-    pairs = [[timed(clock, step, token)[0] for step in steps.values()] for token in tokens[4:]]
+    # One token's rounding error varies tenfold, on either side, so those of several are added.
+    expected, *sides = (
+        torch.cat([step(x) for x in tokens[:16]]) for step in (exact, rounded, *steps.values())
+    )
+    eager_error, *errors = ((x - expected).norm(dim=-1).sum() for x in sides)
+    assert max(errors) <= 1.5 * eager_error, (errors, eager_error)
+    pairs = [[timed(clock, step, token)[0] for step in steps.values()] for token in tokens[16:]]
     short, long = (statistics.median(side) * 1e3 for side in zip(*pairs, strict=True))
     print(f"a token: {short:.1f} ms with 256 positions, {long:.1f} with 4096, {long / short:.2f}x")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..ir.errors import DeviceError
@@ -98,6 +98,8 @@ class Store(ABC):
     """The one whose executables can be bound to these tensors."""
     moves = 0
     """How often tensors have moved. Code that was bound before is then stale."""
+    changing: Container[str] = ()
+    """The tensors that some call writes. All others keep their contents."""
 
     @abstractmethod
     def read(self, name: str) -> Array:
@@ -142,6 +144,10 @@ class Backend(ABC):
     def configured(self, options: Options) -> Backend:
         """The back end that follows these options."""
         return self.tuned() if options.tune else self
+
+    def for_files(self) -> Backend:
+        """The back end for a program that owns its weights, as a loaded one does."""
+        return self
 
     def store(self, arrays: dict[str, Array]) -> Store | None:
         """May take a loaded program's tensors out of `arrays`, into memory of its own."""

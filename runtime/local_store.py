@@ -7,7 +7,7 @@ from typing import Any
 
 from ..ir.types import Array
 from .arrays import to_array, to_tensor
-from .backend import ArrayCall, Executable, Store
+from .backend import ArrayCall, Backend, Executable, Store
 from .devices import Device
 
 
@@ -20,8 +20,8 @@ def torch_place(device: Device) -> str:
 
 
 class LocalStore(Store):
-    def __init__(self, arrays: dict[str, Array], device: Device) -> None:
-        self.backend, self._place = device.backend, torch_place(device)
+    def __init__(self, arrays: dict[str, Array], backend: Backend, place: str) -> None:
+        self.backend, self._place = backend, place
         self.held: dict[str, Any] = arrays
         """Arrays, or torch tensors for a device that runs on nothing else."""
 

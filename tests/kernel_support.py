@@ -9,6 +9,7 @@ import os
 
 import numpy as np
 
+from expansions import expanded
 from wholestep.ir import ops
 from wholestep.ir.graph import Graph, Input, Role
 from wholestep.ir.interpreter import run_graph
@@ -19,7 +20,7 @@ from wholestep.lowering.cpu.machine import Machine
 from wholestep.lowering.cpu.pipeline import plan_for_cpu, prepare
 from wholestep.lowering.fusion.kernels import Space
 from wholestep.runtime.backends.cpu.code import generate
-from wholestep.runtime.backends.cpu.llvm import host_machine
+from wholestep.runtime.backends.cpu.llvm import compile_object, host_machine
 from wholestep.runtime.backends.cpu.loaded import Frame, Loaded
 
 ROUNDS = int(os.environ.get("WHOLESTEP_KERNEL_ROUNDS", "1"))
@@ -27,7 +28,9 @@ ROUNDS = int(os.environ.get("WHOLESTEP_KERNEL_ROUNDS", "1"))
 HOST = host_machine()
 # LLVM splits vectors that are wider than this processor's, so all of these run here.
 MACHINES = [
-    HOST._replace(vector_bytes=vector_bytes, registers=registers, threads=threads)
+    HOST._replace(
+        vector_bytes=vector_bytes, registers=registers, threads=threads, features=frozenset()
+    )
     for vector_bytes, registers, threads in (
         (32, 16, 2),
         (16, 16, 1),
@@ -49,6 +52,17 @@ def machine_name(machine):
     if isinstance(machine, Machine):
         return f"{machine.vector_bytes}B-{machine.registers}r-{machine.threads}t"
     return None
+
+
+def machine_for(multiplier):
+    """One that has this instruction alone. It is expanded if this processor lacks it."""
+    registers = 16 if "x86" in multiplier.intrinsic and multiplier.vector_bytes < 64 else 32
+    sizes = {"vector_bytes": multiplier.vector_bytes, "registers": registers, "threads": 2}
+    return HOST._replace(**sizes, features=frozenset([multiplier.feature]))
+
+
+def multiplier_name(multiplier):
+    return f"{multiplier.instruction}-{multiplier.feature}"
 
 
 def whole_numbers(random, type, limit=4):
@@ -106,10 +120,10 @@ class Sketch:
     def graph(self, outputs=(), updates=None):
         return Graph(self.inputs, list(outputs), updates or {})
 
-    def check(self, outputs=(), updates=None, machine=MACHINES[0], tolerance=0):
+    def check(self, outputs=(), updates=None, machine=MACHINES[0], tolerance=0, spare=None):
         """Gives the plan. `tolerance` is relative to each result's largest element."""
         graph = self.graph(outputs, updates)
-        program, expected = Program(graph, machine), run_graph(graph, *self.data)
+        program, expected = Program(graph, machine, spare), run_graph(graph, *self.data)
         for at_end in (True, False):
             assert_agree(program.run(*self.data, at_end=at_end), expected, tolerance)
         return program.plan
@@ -157,11 +171,11 @@ class _Fenced:
 
 
 class Program:
-    def __init__(self, graph, machine=MACHINES[0]):
-        prepared = prepare(graph, machine.has_half)
+    def __init__(self, graph, machine=MACHINES[0], spare=None):
+        prepared = prepare(graph, machine, spare)
         assert host_calls(prepared) == []
-        self.graph, self.plan = graph, plan_for_cpu(prepared)
-        self.code = generate(self.plan, machine)
+        self.graph, self.plan = graph, plan_for_cpu(prepared, machine, spare)
+        self.code = generate(self.plan, machine, lambda text, _: compile_object(expanded(text)))
         self._loaded = Loaded(graph, self.code)
 
     def run(self, *data, at_end=True, output_types=None):
@@ -182,6 +196,8 @@ class Program:
         scratch, own = _Fenced(code.scratch_bytes, at_end), _Fenced(threads * per_thread, at_end)
         constants = _Fenced(len(code.constants), at_end)
         constants.fill(np.frombuffer(code.constants, UINT8), is_writable=False)
+        sizes = sorted(buffer[:2] for job in code.jobs for buffer in job.buffers)
+        kept = [_Fenced(nbytes, at_end) for _, nbytes in sizes]
         frame = Frame(self._loaded, [held[x].address for x in graph.inputs_of(Role.STATE)])
         frame.words[Call.THREAD_SCRATCH] = own.address
         for space, buffers in (
@@ -189,11 +205,17 @@ class Program:
             (Space.OUTPUT, outputs),
             (Space.SCRATCH, [scratch]),
             (Space.CONSTANT, [constants]),
+            (Space.KEPT, kept),
         ):
             for word, buffer in enumerate(buffers, self._loaded.first[space]):
                 frame.words[word] = buffer.address
-        frame.call([arrays[x].item() for x in graph.inputs_of(Role.NUMBER)], threads)
-        assert all(buffer.is_intact() for buffer in (*held.values(), *outputs, scratch, own))
+        numbers = [arrays[x].item() for x in graph.inputs_of(Role.NUMBER)]
+        for first, count in ((len(code.steps), len(code.setup)), (0, len(code.steps))):
+            if count:
+                frame.words[Call.STEPS] = self._loaded.step_addresses[first]
+                frame.words[Call.STEP_COUNT] = count
+                frame.call(numbers, threads)
+        assert all(x.is_intact() for x in (*held.values(), *outputs, *kept, scratch, own))
         results = [
             *zip(outputs, output_types, strict=True),
             *((held[x], x.type) for x in graph.updates),

@@ -22,6 +22,8 @@ class Machine(NamedTuple):
     """Whether it converts float16 by itself."""
     instruction_set: str | None = None
     """A name such as "x86-64-v3", or None for all that this processor has."""
+    features: frozenset[str] = frozenset()
+    """LLVM's names for its extensions, by which the instruction of a product is chosen."""
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
@@ -33,3 +35,7 @@ class Machine(NamedTuple):
         threads = self.threads_for(cycles)
         rounds = min(int(cycles // (threads * _FINE_TASK_CYCLES)), 4, MAX_TASKS // threads)
         return threads * max(rounds, 1) if threads > 1 else 1
+
+
+PLAIN = Machine(vector_bytes=32, registers=16, threads=1)
+"""A processor with no instruction for narrow products."""

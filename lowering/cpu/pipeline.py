@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 
-from ...ir import ops, traits
-from ...ir.graph import Graph
+from ...ir import traits
+from ...ir.graph import Graph, Role
 from ...ir.passes.partition import Executor, has_foreign_op, partition
 from ...ir.passes.pipeline import CLEAN_UP
 from ...ir.passes.rewrite import Rules, rewrite
+from ...ir.passes.substitute import use_counts
 from ...ir.registry import OPS
 from ...ir.types import FLOAT16, DType, is_complex
 from ...ir.value import Value
@@ -22,8 +24,11 @@ from ..fusion.planner import plan
 from ..fusion.planning.building import is_planned
 from .emit import scans, sorting
 from .emit.elementwise import SUPPORTED
+from .frozen.jobs import freeze
+from .machine import PLAIN, Machine
 from .passes import attention, winograd
 from .passes.loop_weights import pack_loop_weights
+from .passes.operands import Operands
 from .passes.short_axes import widen_short_axes
 
 _LONG_ROW, _ROW_CHUNK = 32768, 8192
@@ -33,12 +38,6 @@ _WIDE, _STREAMS = 512, 16
 _STOPS_SHORT = "reduce", "scatter", "dot", "attention", "attention_grad"
 _CONVOLUTIONS = Rules(small_images.rules, winograd.rules, convolution.rules)
 rules = Rules(pooling.rules, attention.rules, scans.rules, sorting.rules)
-
-
-@rules("dot")
-def _multiply_widely(node: Value) -> Value | None:
-    a, b = (ops.cast(x, node.dtype) for x in node.operands)
-    return None if a is node.operands[0] else ops.dot(a, b, **node.attrs)
 
 
 def _is_claimed(node: Value) -> bool:
@@ -70,13 +69,22 @@ def _convolutions_as_products(graph: Graph) -> Graph:
     return rewrite(graph, _CONVOLUTIONS) if has_convolution else graph
 
 
-def prepare(graph: Graph, has_half: bool = True) -> Graph:
-    """`has_half` is whether the processor converts float16. If not, XLA gets the ops on it."""
+def _operands(graph: Graph, machine: Machine, spare: float | None) -> Operands:
+    weights = set(graph.inputs_of(Role.STATE))
+    if spare is None:
+        return Operands(machine, weights)
+    uses = use_counts(graph)  # A weight with a second use stays, so its panels are a second copy.
+    packed = {x for x in weights - graph.updates.keys() if uses[x] == 1 or spare >= 1}
+    return Operands(machine, weights, packed)
+
+
+def prepare(graph: Graph, machine: Machine = PLAIN, spare: float | None = None) -> Graph:
+    """`spare` is as in `plan_for_cpu`."""
 
     def has_type(dtype: DType) -> bool:
-        return not is_complex(dtype) and (has_half or dtype != FLOAT16)
+        return not is_complex(dtype) and (machine.has_half or dtype != FLOAT16)
 
-    bodies = Bodies(lambda body: prepare(body, has_half), pack_loop_weights)
+    bodies = Bodies(lambda body: prepare(body, machine), pack_loop_weights)
 
     def executor_for(node: Value, is_final: bool = True) -> Executor | None:
         if has_foreign_op(node):
@@ -96,8 +104,9 @@ def prepare(graph: Graph, has_half: bool = True) -> Graph:
         "convolutions as products": _convolutions_as_products,
     }
     last_passes = {"prepare bodies": bodies.put_in_place, "widen short axes": widen_short_axes}
-    pipeline = Pipeline(executor_for, _is_claimed, rules, first_passes, last_passes, has_type)
-    return pipeline.prepare(graph)
+    operands = _operands(graph, machine, spare)
+    passes = Rules(rules, operands.rules()), first_passes, last_passes
+    return Pipeline(executor_for, _is_claimed, *passes, has_type, operands.is_tiled).prepare(graph)
 
 
 def _chunk(rows: int, length: int, is_contiguous: bool) -> int:
@@ -111,5 +120,11 @@ def _chunk(rows: int, length: int, is_contiguous: bool) -> int:
     return min(max(_COLUMN_CHUNK, int(length**0.5)), _MAX_COLUMN_CHUNK)
 
 
-def plan_for_cpu(graph: Graph) -> Plan:
-    return plan(graph, Target(_is_library, _chunk, stops_short=_STOPS_SHORT))
+def plan_for_cpu(graph: Graph, machine: Machine = PLAIN, spare: float | None = None) -> Plan:
+    """With `spare`, unwritten state is frozen, and that many times its bytes may be kept too."""
+    in_products = _operands(graph, machine, None).computed_in
+    target = Target(_is_library, _chunk, stops_short=_STOPS_SHORT, computed_in=in_products)
+    if spare is None:
+        return plan(graph, target)
+    frozen = set(graph.inputs_of(Role.STATE)) - graph.updates.keys()
+    return freeze(plan(graph, dataclasses.replace(target, frozen=frozen)), graph, machine, spare)

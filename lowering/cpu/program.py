@@ -37,7 +37,7 @@ _WRITERS: dict[str, type[KernelWriter[Any]]] = {
 class Program(NamedTuple):
     text: str
     kernels: list[tuple[str, int]]
-    """For each step, its function and its number of tasks."""
+    """For each step, and then each of the set-up, its function and its number of tasks."""
     thread_scratch_bytes: int
     most_tasks: int
     """Of any step, those in branches and loops included."""
@@ -46,7 +46,8 @@ class Program(NamedTuple):
 def write_program(plan: Plan, machine: Machine) -> Program:
     module = Module(machine.vector_bytes)
     writers: dict[Hashable, KernelWriter[Any]] = {}
-    most_parameters = max((len(step.places) for step in plan.steps), default=1)
+    steps = *plan.steps, *plan.setup
+    most_parameters = max((len(step.places) for step in steps), default=1)
     write_scheduler(module, most_parameters, machine.is_x86)
 
     def writer_for(kernel: Kernel) -> KernelWriter[Any]:
@@ -59,7 +60,7 @@ def write_program(plan: Plan, machine: Machine) -> Program:
             writers[key].write()
         return writers[key]
 
-    kernels = [(x.f.name, x.tasks) for x in (writer_for(step.kernel) for step in plan.steps)]
+    kernels = [(x.f.name, x.tasks) for x in (writer_for(step.kernel) for step in steps)]
     scratch_bytes = max((x.scratch_bytes for x in writers.values()), default=0)
     most_tasks = max([1, *(x.tasks for x in writers.values())])
     return Program(str(module), kernels, scratch_bytes, most_tasks)

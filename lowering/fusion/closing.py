@@ -85,7 +85,9 @@ def close(body: Body, shared: dict[Hashable, Kernel]) -> Closed:
         return Closed(Library(parameters, node, *sides, extents), arguments)
     rows, length, _ = body.group.domain
     skips = main.nodes[0].op == "padded_dot"
-    key = parameters, rows, length, stores, main.product, tuple(factors), skips, extents, guarded
+    computed = tuple(map(renamed.expr, main.computed))
+    operands = *factors, *computed
+    key = parameters, rows, length, stores, main.product, operands, skips, extents, guarded
     if key not in shared:
         kernel: Loops | Product
         if main.product is None:
@@ -96,9 +98,11 @@ def close(body: Body, shared: dict[Hashable, Kernel]) -> Closed:
             element = weighted_sum(map(of, (batch, height, width)), strides_of(tuple(sizes)))
             epilogue = with_axes(stores, {Axis(ROWS, rows): element})
             extents += common_extents([x.guards for x in epilogue], (batch, height, width))
-            left, right = factors
+            left, right, *_ = factors
             epilogue, axes = _unguarded(epilogue, guarded), (batch, height, width)
-            kernel = Product(parameters, *axes, depth, left, right, epilogue, skips, extents)
+            kernel = Product(
+                parameters, *axes, depth, left, right, epilogue, skips, extents, computed
+            )
         has_complex = any(is_complex(x.dtype) for x in body.exprs)
         shared[key] = on_real_numbers(kernel) if has_complex else kernel
     return Closed(shared[key], arguments)

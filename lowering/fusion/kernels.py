@@ -7,7 +7,7 @@ equal kernels compare equal.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple, TypeAlias
@@ -19,8 +19,8 @@ from ...ir.source import Source
 from ...ir.types import Array, DType, Order, Shape
 from ...ir.value import Value
 from . import layout
-from .expr import Expr, Store
-from .index import Axis, Index
+from .expr import Access, Expr, Store, make
+from .index import Axis, Index, of, weighted_sum
 
 
 class Parameter(NamedTuple):
@@ -84,10 +84,21 @@ class Product(NamedTuple):
     """Whether it is a `padded_dot`, which only a back end that builds that op will meet."""
     extents: tuple[Extent, ...] = ()
     """Running past one changes no result, but the sum must stop at those of `depth_axes`."""
+    computed: tuple[Expr, ...] = ()
+    """`elements`, if one is more than a load. `left` and `right` are then their largest loads."""
 
     @property
     def depth_axes(self) -> list[Axis]:
         return [Axis(f"k{number}", size) for number, size in enumerate(self.depth)]
+
+    @property
+    def elements(self) -> tuple[Expr, ...]:
+        """The left and the right factor of a term. Their indices are linear in `depth_axes`."""
+        return self.computed or (self._load(self.left), self._load(self.right))
+
+    def _load(self, x: Strided) -> Expr:
+        offset = x.offset + weighted_sum(map(of, self.depth_axes), x.strides)
+        return make("load", self.parameters[x.buffer].dtype, attr=Access(x.buffer, offset))
 
 
 class View(NamedTuple):
@@ -182,6 +193,8 @@ class Space(StrEnum):
     OUTPUT = "output"
     CONSTANT = "constant"
     SCRATCH = "scratch"
+    KEPT = "kept"
+    """Computed from frozen weights by a `Job`, and kept between calls."""
     ROW = "row"
     """In no plan. A back end may use it for the row of a sequence that a loop has come to."""
 
@@ -274,11 +287,28 @@ class Step(NamedTuple):
         )
 
 
+class Job(NamedTuple):
+    """Steps that read only frozen state and constants, and so run once. Its fields are plain."""
+
+    digest: str
+    """Equal for two jobs, of any plans, that give equal results from equal sources."""
+    steps: Sequence[int]
+    """Positions in the plan's `setup`."""
+    sources: Sequence[int]
+    """The state that they read."""
+    buffers: Sequence[tuple[int, int, bool]]
+    """What they write: a number in `Space.KEPT`, its bytes, and whether calls read it."""
+    rearranges: tuple[Shape, Shape] | None
+    """If it only moves the elements of one source: the result's shape, and its strides there."""
+
+
 @dataclass(frozen=True)
 class Plan:
     steps: Sequence[Step]
     constants: Sequence[Array]
     scratch_bytes: int
+    setup: Sequence[Step] = ()
+    jobs: Sequence[Job] = ()
 
 
 @dataclass(frozen=True)
@@ -302,3 +332,7 @@ class Target:
     """If scratch memory comes in pages of this size, no smaller temporary lies across two."""
     stops_short: Container[str] = ("reduce", "scatter")
     """The ops whose kernels can leave out the terms past a size at run time. Others get masks."""
+    computed_in: Callable[[Value], Collection[Value]] = lambda _: ()
+    """The elementwise nodes that a product computes as it reads its operands, such as a cast."""
+    frozen: Container[Value] = ()
+    """The state that keeps its contents from call to call."""

@@ -33,6 +33,8 @@ class Pipeline:
     """These see only nodes that have kernels, and host calls."""
     has_type: Callable[[DType], bool] = lambda _: True
     """Whether its kernels can compute on an element type."""
+    is_tiled: Callable[[Value], bool] = shared.is_float_matrix_product
+    """Whether a `dot` gets a product's kernel. If not, it becomes a reduction."""
 
     def prepare(self, graph: Graph) -> Graph:
         passes: Mapping[str, Pass] = {
@@ -52,4 +54,5 @@ class Pipeline:
         def is_kept(node: Value) -> bool:
             return node.op == "host_call" or self.is_claimed(node)
 
-        return expand_composites(graph, is_kept, Rules(shared.rules, self.rules))
+        rules = Rules(shared.rules, shared.untiled_products(self.is_tiled), self.rules)
+        return expand_composites(graph, is_kept, rules)

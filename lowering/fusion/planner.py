@@ -24,7 +24,8 @@ def plan(graph: Graph, target: Target) -> Plan:
     """Plans a graph that `Pipeline.prepare` has made ready."""
     graph, live = find_liveness(graph, target.stops_short)
     draft = Builder(graph, target, live, lambda inner: plan(inner, target)).build()
-    bodies = build_bodies(group_pieces(draft.pieces))
+    frozen = (draft.reader.held[x.value].buffer for x in graph.inputs if x.value in target.frozen)
+    bodies = build_bodies(group_pieces(draft.pieces, frozen))
     shared: dict[Hashable, Kernel] = {}
     closed = [close(body, shared) for body in bodies]
     numbers = {body.group: number for number, body in enumerate(bodies)}

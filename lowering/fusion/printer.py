@@ -24,8 +24,9 @@ def format_kernel(kernel: Kernel) -> str:
         return f"({parameters}): {kernel.node.op}"
     if isinstance(kernel, Product):
         lines = [f"({parameters}) for {_axes((kernel.batch, kernel.rows, kernel.columns))}:"]
-        sides = (f"p{x.buffer}[{x.offset} + {x.strides} k]" for x in (kernel.left, kernel.right))
-        lines.append(f"  product = sum({' * '.join(sides)} for k < {kernel.depth})")
+        term = " * ".join(map(_nested, kernel.elements))
+        unless = " unless it is padding" * kernel.skips_padding
+        lines.append(f"  product = sum({term}{unless} for {_axes(kernel.depth_axes)})")
     else:
         lines = [f"({parameters}) for {_axes(kernel.outer + kernel.inner) or 'once'}:"]
     names: dict[Expr, str] = {}
@@ -45,6 +46,10 @@ def format_kernel(kernel: Kernel) -> str:
     for x in sorted(exprs, key=lambda x: -x.serial) if "pick" in text else ():
         text = text.replace(f"pick{x.serial}", f"clamp({names[x]})")
     return text
+
+
+def _nested(x: Expr) -> str:
+    return str(x.number) if x.op == "literal" else _formula(x, {y: _nested(y) for y in x.args})
 
 
 def _axes(axes: Iterable[Axis]) -> str:

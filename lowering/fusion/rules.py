@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+
 from ...ir import ops
 from ...ir.ops.contraction import free_axes
 from ...ir.passes.rewrite import Rules
@@ -38,16 +41,29 @@ def _accumulate_widely(node: Value) -> Value | None:
 
 
 @rules("dot", "padded_dot")
-def _thin_product(node: Value) -> Value | None:
-    """Turns a product of vectors, or of integers, into a reduction: tiles would gain nothing."""
+def _empty_product(node: Value) -> Value | None:
+    return None if all(x.size for x in node.operands) else ops.full_like(node, 0)
+
+
+def product_sizes(node: Value) -> tuple[int, int, int]:
+    """The rows, the columns and the terms of each of a `dot`'s matrix products."""
     (a, b), contract, batch = node.operands, node.attrs["contract"], node.attrs["batch"]
-    if not a.size or not b.size:
-        return ops.full_like(node, 0)
-    free = [free_axes(x.ndim, side, contract, batch) for side, x in enumerate((a, b))]
-    is_matrix = all(any(x.shape[i] > 1 for i in own) for x, own in zip((a, b), free, strict=True))
-    if is_matrix and is_float(a.dtype) and any(a.shape[axis] > 1 for axis in contract[0]):
-        return None
-    return product_as_reduction(node)
+    rows, columns = (
+        math.prod(x.shape[axis] for axis in free_axes(x.ndim, side, contract, batch))
+        for side, x in enumerate((a, b))
+    )
+    return rows, columns, math.prod(a.shape[axis] for axis in contract[0])
+
+
+def is_float_matrix_product(node: Value) -> bool:
+    return is_float(node.dtype) and min(product_sizes(node)) > 1
+
+
+def untiled_products(is_tiled: Callable[[Value], bool]) -> Rules:
+    """Turns each product that tiles would not speed up, such as one of vectors, into a sum."""
+    found = Rules()
+    found("dot", "padded_dot")(lambda x: None if is_tiled(x) else product_as_reduction(x))
+    return found
 
 
 def product_as_reduction(node: Value) -> Value:

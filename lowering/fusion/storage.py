@@ -50,9 +50,15 @@ def choose_stored(graph: Graph, target: Target, always: Container[str]) -> set[V
     """`always` has the ops that cannot be computed where they are read."""
     reads: defaultdict[Value, float] = defaultdict(float)
     stored = {under_reshapes(root) for root in graph.roots}
+    in_products: set[Value] = set()
     for node in reversed(graph.nodes):
         is_whole = node.op in traits.CONTROL_FLOW or target.is_library(node)
-        if is_whole or node.op in ("dot", "padded_dot", "host_call"):
+        if node.op in ("dot", "padded_dot"):
+            computed = target.computed_in(node)
+            sources = (under_views(x) for user in (node, *computed) for x in user.operands)
+            stored.update([node], (x for x in sources if x not in computed))
+            in_products.update(computed)
+        elif is_whole or node.op == "host_call":
             stored.add(node)
             stored.update(map(under_views, node.operands))
         elif node.op in always or len(node.operands) > MAX_INLINED_PARTS:
@@ -66,7 +72,7 @@ def choose_stored(graph: Graph, target: Target, always: Container[str]) -> set[V
     for node in graph.nodes:
         if node not in stored and node.op != "constant":
             inlined[node] = found = _inline(node, [inlined[x] for x in node.operands])
-            if not _is_worth_storing(node, found, reads[node], target):
+            if node in in_products or not _is_worth_storing(node, found, reads[node], target):
                 continue
             stored.add(node)
         inlined[node] = _Inlined({node: (0, 1)} if node.op != "constant" or node.ndim else {}, 0)

@@ -13,7 +13,7 @@ from ...ir.ops import may_never_end
 from ...ir.registry import require
 from ...ir.types import Shape
 from ...ir.value import Value
-from .expr import expressions
+from .expr import roots_of, walk
 from .index import Digit, Index
 from .kernels import (
     SCRATCH,
@@ -158,11 +158,10 @@ def _spans(kernel: Kernel) -> Iterator[_Span]:
         views = (*kernel.operands, *kernel.results)
         accesses = [(x.buffer, Index(x.offset), x.shape, x.strides) for x in views if all(x.shape)]
     else:
-        loads = [x.attr for x in expressions(kernel.stores) if x.op == "load" and not x.attr.guards]
+        factors = kernel.elements if isinstance(kernel, Product) else ()
+        exprs = walk([*roots_of(kernel.stores), *factors])
+        loads = [x.attr for x in exprs if x.op == "load" and not x.attr.guards]
         accesses = [(x.buffer, x.offset, (), ()) for x in (*loads, *kernel.stores)]
-    if isinstance(kernel, Product):
-        factors = kernel.left, kernel.right
-        accesses += [(x.buffer, x.offset, kernel.depth, x.strides) for x in factors]
     for number, offset, shape, strides in accesses:
         if not any(isinstance(atom, Digit) for atom, _ in offset.terms):
             reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]

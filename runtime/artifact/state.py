@@ -18,7 +18,10 @@ from ..local_store import LocalStore, torch_place
 class SavedState:
     def __init__(self, contents: Contents, arrays: dict[str, Array], device: Device) -> None:
         self.contents = contents
-        self.store = device.backend.store(arrays) or LocalStore(arrays, device)
+        backend = device.backend.for_files()
+        self.store = backend.store(arrays) or LocalStore(arrays, backend, torch_place(device))
+        tensors = (x for case in contents.cases for x in case.tensors if not x.per_call)
+        self.store.changing = {x.name for x in tensors if x.written}
         self.device = device.using(self.store.backend)
         self.param_groups: Any = [copy.deepcopy(dict(group)) for group in contents.param_groups]
         """The user's to change."""

@@ -66,9 +66,9 @@ def backend_for(target: str) -> Backend:
         Device("cpu")  # Raises unless llvmlite is installed.
         from ..backends.cpu.backend import CpuBackend
 
-        return CpuBackend("cpu", instruction_set=target.removeprefix(_NAMED_CPU))
+        return CpuBackend("cpu", instruction_set=target.removeprefix(_NAMED_CPU)).for_files()
     if not _NAMED_GPU.fullmatch(target):
-        return Device(target).backend
+        return Device(target).backend.for_files()
     if missing := [x for x in ("triton", "torch") if not is_installed(x)]:
         raise DeviceError(f"the target '{target}' needs: pip install {' '.join(missing)}")
     return importlib.import_module("..backends.triton.backend", __package__).cross_backend(target)

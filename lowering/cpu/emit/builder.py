@@ -110,6 +110,12 @@ class Register:
         text = f"{instruction} {self} to {type_name(base, self.lanes)}"
         return self.function.emit(text, base, self.lanes)
 
+    def regrouped(self, base: str, lanes: int) -> Register:
+        """The same bits, as `lanes` elements of another width."""
+        if (base, lanes) == (self.base, self.lanes):
+            return self
+        return self.function.emit(f"bitcast {self} to {type_name(base, lanes)}", base, lanes)
+
     def intrinsic(self, name: str, *others: Operand) -> Register:
         operands = self.alike(*others)
         first = operands[0]

@@ -16,7 +16,7 @@ from .elementwise import combine, compute, from_memory, memory_type, register_ty
 
 class Scope:
     def __init__(self, f: Function, pointers: Sequence[Register] = ()) -> None:
-        self.f, self._pointers = f, pointers
+        self.f, self.pointers = f, pointers
         self.values: dict[Expr, Register] = {}
         self._counters: dict[Axis, Register] = {}
         self._atoms: dict[Atom, Register] = {}
@@ -104,7 +104,7 @@ class Scope:
         # A plain load starts from one scalar address. Any other is a gather.
         maskable = (0, 1) if is_uniform else (1,)
         is_plain = stride is not None if mask is None else stride in maskable
-        pointer = self._pointers[access.buffer].at(self.index(access.offset, is_plain), base)
+        pointer = self.pointers[access.buffer].at(self.index(access.offset, is_plain), base)
         if mask is not None and is_uniform and is_plain:
             # Out of bounds it reads a dummy slot instead, which takes no branch.
             loaded = mask.choose(pointer, f.allocate(base, lanes)).load(
@@ -123,11 +123,11 @@ class Scope:
         dtype, stride = store.value.dtype, self._stride(store.offset)
         value = self.values[store.value].spread(1 if stride == 0 else self.lanes)
         start, base = self.index(store.offset, stride is not None), memory_type(dtype)
-        pointer = self._pointers[store.buffer].at(start, base)
+        pointer = self.pointers[store.buffer].at(start, base)
         mask = self._mask(store.guards)
         if mask is not None and mask.lanes > 1:
             if stride != 1:
-                pointer = self._pointers[store.buffer].at(self.index(store.offset), base)
+                pointer = self.pointers[store.buffer].at(self.index(store.offset), base)
                 pointer = pointer.spread(self.lanes)
             return _write(pointer, value.spread(self.lanes), dtype, store.combine, mask)
         with self.f.when(mask):

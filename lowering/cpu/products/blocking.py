@@ -1,7 +1,8 @@
 """How a matrix product is cut into tasks and cache-sized blocks, chosen by estimated cycles.
 
 One operand supplies vectors, and is usually packed. The other is read one element at a time, from
-wherever it lies. Either operand can have either role, so a large weight need not be packed.
+wherever it lies. Either operand can have either role, so a large weight need not be packed. All
+sizes along the summed axes count words, each of which holds one term or several.
 """
 
 from __future__ import annotations
@@ -11,12 +12,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from ....ir.types import DType, ceil_div
+from ...fusion.expr import Expr, walk
 from ...fusion.index import Axis, Index, axes_of
 from ...fusion.kernels import Extent, Product, Strided
 from ..emit.builder import Register
 from ..emit.spans import Span, nested
 from ..machine import MAX_TASKS, Machine
 from .tiles import Depth, contiguous_run, has_contiguous_vectors, merged
+from .words import Factors, as_words, choose_factors
 
 TILE_ROWS = 6
 STRIP_ROWS = 48
@@ -32,6 +35,8 @@ _NEAR_BYTES = 512
 # Cycles per element: to pack in three ways, to read without packing, and to add to a partial sum.
 _COPY, _TRANSPOSE, _GATHER, _STREAM, _ADD_UP = 0.35, 0.6, 1.0, 0.15, 0.25
 _FROM_FAR_CACHE = 1.2
+# Up to this many rows use a converted panel straight from registers.
+_MAX_STREAMED_ROWS = 4
 _TASK_CYCLES = 400
 _MIN_FINE_TASK_CYCLES = 50_000
 _OUTWEIGHS = 2
@@ -47,6 +52,10 @@ class Side(NamedTuple):
     """The part of an element's offset that depends on `axis`."""
     batch_offset: Index
     extents: tuple[Extent, ...]
+    element: Expr | None
+    """Set if memory does not hold its words. Then offsets and strides count the elements there."""
+    is_across: bool
+    """Whether vectors of its words can be read along `axis`."""
 
 
 class Summed(NamedTuple):
@@ -56,10 +65,12 @@ class Summed(NamedTuple):
     scalar_stride: int
     vector_stride: int
     extent: Extent | None
+    axis: Axis
 
 
 class Blocking(NamedTuple):
     cycles: float
+    factors: Factors
     scalars: Side
     vectors: Side
     is_transposed: bool
@@ -68,6 +79,8 @@ class Blocking(NamedTuple):
     """The summed axes, with the strides of `scalars` and of `vectors`."""
     leading: tuple[Summed, ...]
     """The summed axes up to the last that has an extent. Together they are the first of `depth`."""
+    trailing: tuple[Summed, ...]
+    """The others. If a side is converted, each is one axis of `depth`."""
     packs_scalars: bool
     packs_vectors: bool
     panel_width: int
@@ -85,8 +98,14 @@ class Blocking(NamedTuple):
     @property
     def strip_width(self) -> int:
         """How many rows of scalars are packed side by side. A tile's worth fills fewest lines."""
-        is_contiguous = has_contiguous_vectors(self.scalars.axis, self.scalars.offset, TILE_ROWS)
-        return TILE_ROWS if is_contiguous else STRIP_ROWS
+        side = self.scalars
+        is_contiguous = has_contiguous_vectors(side.axis, side.offset, TILE_ROWS)
+        return TILE_ROWS if is_contiguous and side.element is None else STRIP_ROWS
+
+    @property
+    def has_scalar_rows(self) -> bool:
+        """Whether the scalars are packed row after row, and not side by side."""
+        return self.scalars.element is not None and not self.scalars.is_across
 
 
 class _Call(NamedTuple):
@@ -115,33 +134,59 @@ def _row_unit(is_transposed: bool, packs_scalars: bool) -> int:
 
 
 def choose_blocking(kernel: Product, machine: Machine) -> Blocking:
-    options = [x for transposed in (False, True) for x in _options(kernel, machine, transposed)]
+    factors = choose_factors(kernel, machine)
+    operands = zip((kernel.left, kernel.right), factors.elements, strict=True)
+    sides = [
+        _side(*operand, axis, kernel, factors, machine)
+        for operand, axis in zip(operands, (kernel.rows, kernel.columns), strict=True)
+    ]
+    swapped = factors._replace(multiplier=factors.multiplier.swapped())
+    options = [
+        *_options(kernel, machine, factors, *sides),
+        *_options(kernel, machine, swapped, *reversed(sides)),
+    ]
     return min(options, key=lambda option: option.cycles)
 
 
-def _side(factor: Strided, axis: Axis, kernel: Product) -> Side:
+def _side(
+    factor: Strided, element: Expr, axis: Axis, kernel: Product, factors: Factors, machine: Machine
+) -> tuple[Side, Strided]:
+    words, terms = as_words(factor, element, axis, kernel, factors), factors.multiplier.terms
+    steps = zip(kernel.depth_axes, factor.strides, strict=True)
+    strides = tuple(x * terms if own == factors.grouped else x for own, x in steps)
+    factor = words or factor._replace(strides=strides)
     own = [term for term in factor.offset.terms if axis in axes_of(term[0])]
     others = [term for term in factor.offset.terms if term not in own]
+    offset, word = Index(0, own), 1 if words else terms
     # Vectors cannot skip gaps. They run along the result's columns, and along contiguous rows.
-    has_gaps = axis == kernel.rows and contiguous_run(axis, Index(0, own)) == 1
+    has_gaps = axis == kernel.rows and contiguous_run(axis, offset, word) == 1
+    is_across = has_contiguous_vectors(axis, offset, machine.lanes(factors.multiplier.total), word)
+    place = factor.buffer, axis, offset, Index(factor.offset.constant, others)
     extents = nested(kernel.extents, axis, has_gaps)
-    return Side(factor.buffer, axis, Index(0, own), Index(factor.offset.constant, others), extents)
+    return Side(*place, extents, None if words else element, is_across), factor
 
 
-def _depth(kernel: Product, scalars: Strided, vectors: Strided) -> tuple[Depth, tuple[Summed, ...]]:
+def _summed(kernel: Product, factors: Factors, scalars: Strided, vectors: Strided) -> list[Summed]:
     extents = {x.axis: x for x in kernel.extents}
     axes = [
-        Summed(axis.size, a, b, extents.get(axis))
+        Summed(factors.words_along(axis), a, b, extents.get(axis), axis)
         for axis, a, b in zip(kernel.depth_axes, scalars.strides, vectors.strides, strict=True)
+        if factors.words_along(axis) > 1
     ]
     # The summed axes follow the vectors' order in memory, unless the scalars are much larger.
-    lead = 1 if _extent(scalars, kernel) > _OUTWEIGHS * _extent(vectors, kernel) else 2
-    axes.sort(key=lambda axis: (-abs(axis[:3][lead]), -abs(axis[:3][3 - lead])))
+    lead = 1 if _extent(scalars, axes, 1) > _OUTWEIGHS * _extent(vectors, axes, 2) else 2
+    return sorted(axes, key=lambda axis: (-abs(axis[:3][lead]), -abs(axis[:3][3 - lead])))
+
+
+def _depth(
+    axes: Sequence[Summed], merges: bool
+) -> tuple[Depth, tuple[Summed, ...], tuple[Summed, ...]]:
     count = max((number for number, x in enumerate(axes, 1) if x.extent), default=0)
-    leading, rest = tuple(axes[:count]), merged(x[:3] for x in axes[count:])
-    if not leading:
-        return rest, ()
-    return ((math.prod(x.size for x in leading), *leading[-1][1:3]), *rest), leading
+    leading, trailing = tuple(axes[:count]), tuple(axes[count:])
+    depth = (merged if merges else tuple)(x[:3] for x in trailing)
+    if leading:
+        depth = (math.prod(x.size for x in leading), *leading[-1][1:3]), *depth
+    return depth, leading, trailing
 
 
 def _count_at(share: float, axis: Axis, extents: Sequence[Extent]) -> int:
@@ -150,13 +195,17 @@ def _count_at(share: float, axis: Axis, extents: Sequence[Extent]) -> int:
     return count
 
 
-def _extent(factor: Strided, kernel: Product) -> int:
-    reach = sum((size - 1) * abs(x) for size, x in zip(kernel.depth, factor.strides, strict=True))
+def _extent(factor: Strided, axes: Sequence[Summed], which: int) -> int:
+    reach = sum((x.size - 1) * abs(x[:3][which]) for x in axes)
     return factor.offset.high - factor.offset.low + reach
 
 
-def _packing_cycles(side: Side, strides: Sequence[int], lanes: int) -> float:
-    if has_contiguous_vectors(side.axis, side.offset, lanes):
+def _packing_cycles(side: Side, strides: Sequence[int], lanes: int, terms: int) -> float:
+    """For one word. A converted side that is not read across only gets as far as rows for these."""
+    if side.element is not None:
+        steps = len(walk([side.element])) * terms / lanes
+        return steps / 2 + (_COPY if side.is_across or min(map(abs, strides)) <= terms else _GATHER)
+    if side.is_across:
         return _COPY
     return _TRANSPOSE if 1 in strides else _GATHER
 
@@ -194,25 +243,41 @@ def block_length(count: Count, blocks: int, unit: int) -> Count:
     return (count + (blocks * unit - 1)) // (blocks * unit) * unit
 
 
-def _options(kernel: Product, machine: Machine, is_transposed: bool) -> Iterator[Blocking]:
-    pairs = [(kernel.left, kernel.rows), (kernel.right, kernel.columns)]
-    first, second = pairs[::-1] if is_transposed else pairs
-    scalars, vectors = _side(*first, kernel), _side(*second, kernel)
-    depth, leading = _depth(kernel, first[0], second[0])
-    dtype = kernel.parameters[scalars.buffer].dtype
+def _options(
+    kernel: Product,
+    machine: Machine,
+    factors: Factors,
+    first: tuple[Side, Strided],
+    second: tuple[Side, Strided],
+) -> Iterator[Blocking]:
+    scalars, vectors, (dtype, *_), word = (
+        first[0],
+        second[0],
+        factors.multiplier,
+        factors.multiplier.terms,
+    )
+    is_transposed, converts = scalars.axis == kernel.columns, (scalars.element, vectors.element)
+    depth, leading, trailing = _depth(
+        _summed(kernel, factors, first[1], second[1]), not any(converts)
+    )
     lanes, itemsize, panel = machine.lanes(dtype), dtype.itemsize, panel_width(machine, dtype)
     height, width = scalars.axis.size, vectors.axis.size
-    terms, outermost = math.prod(kernel.depth), depth[0][0]
+    terms, outermost = math.prod(kernel.depth) // word, depth[0][0]
 
     packs_scalars = min(abs(a) for _, a, _ in depth) * itemsize > _NEAR_BYTES and width > panel
+    packs_scalars |= scalars.element is not None
     is_near = abs(depth[-1][2]) * itemsize <= _NEAR_BYTES
-    run = contiguous_run(vectors.axis, vectors.offset)
+    run = contiguous_run(vectors.axis, vectors.offset, word if vectors.element else 1)
     packs_vectors = not is_near or run % (lanes if run == width else panel) > 0
+    if vectors.element is not None:
+        has_extents = scalars.extents or vectors.extents or leading
+        packs_vectors = run != panel or height > _MAX_STREAMED_ROWS or bool(has_extents)
     if len(leading) > 1:  # Packing closes the gaps between the terms.
         packs_scalars = packs_vectors = True
     _, scalar_strides, vector_strides = zip(*depth, strict=True)
-    per_scalar = _packing_cycles(scalars, scalar_strides, lanes) if packs_scalars else _STREAM
-    per_vector = _packing_cycles(vectors, vector_strides, lanes) if packs_vectors else _STREAM
+    per_scalar = _packing_cycles(scalars, scalar_strides, lanes, word) if packs_scalars else _STREAM
+    per_vector = _packing_cycles(vectors, vector_strides, lanes, word) if packs_vectors else _STREAM
+    per_vector += _TRANSPOSE * (vectors.element is not None and not vectors.is_across)
 
     def call_at(share: float) -> _Call:
         batches = _count_at(share, kernel.batch, nested(kernel.extents, kernel.batch, True))
@@ -243,7 +308,8 @@ def _options(kernel: Product, machine: Machine, is_transposed: bool) -> Iterator
         cycles += _TASK_CYCLES * blocks / threads
         return _Estimate(cycles, _tasks(work * call.batches, blocks, threads, machine))
 
-    layout = scalars, vectors, is_transposed, depth, leading, packs_scalars, packs_vectors, panel
+    sides = factors, scalars, vectors, is_transposed
+    layout = *sides, depth, leading, trailing, packs_scalars, packs_vectors, panel
     for columns in _sizes(width, panel, _MAX_COLUMNS, max(threads, _MAX_COLUMNS // panel)):
         fitting = max(_PANELS_BYTES // (columns * itemsize), _MIN_DEPTH_BLOCK)
         fitting = _MIN_DEPTH_BLOCK if packs_scalars else fitting

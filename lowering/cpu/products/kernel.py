@@ -5,40 +5,44 @@ from __future__ import annotations
 import itertools
 import math
 
-from ....ir.types import ceil_div, strides_of
+from ....ir.types import Shape, ceil_div, strides_of
 from ...fusion.expr import make, roots_of
 from ...fusion.index import Axis, of
 from ...fusion.kernels import Product
 from ..emit.builder import Module, Register, digits, product
-from ..emit.elementwise import register_type
+from ..emit.elementwise import memory_type, register_type
 from ..emit.entry import KernelWriter
 from ..emit.scope import Scope
 from ..emit.spans import Span
 from ..machine import Machine
 from .blocking import SKEW, STRIP_ROWS, TILE_ROWS, Side, Summed, block_length, choose_blocking
+from .converting import Converter, Run, with_strides
 from .padding import leave_out_padding
-from .tiles import PER_CALL, Depth, Pack, Tile, merged
+from .tiles import PER_CALL, Depth, Pack, Tile, merged, store_sums
 
 
 class ProductWriter(KernelWriter[Product]):
     def __init__(self, module: Module, name: str, kernel: Product, machine: Machine) -> None:
         super().__init__(module, name, kernel, machine)
         self.plan = plan = choose_blocking(kernel, machine)
-        self.dtype = kernel.parameters[plan.scalars.buffer].dtype
+        self.dtype = plan.factors.multiplier.total
         self.base, self.lanes = register_type(self.dtype), machine.lanes(self.dtype)
         self.passes = ceil_div(plan.depth[0][0], plan.depth_block)
         self.terms = terms = plan.depth_block * math.prod(size for size, _, _ in plan.depth[1:])
         self.panel_stride = terms * plan.panel_width + SKEW
         self.sums_stride = plan.columns + SKEW
         strips = ceil_div(plan.rows, STRIP_ROWS) if self.passes > 1 else 1
+        self.row_stride = terms + SKEW
+        """Between the rows that a converter writes."""
         sizes = [
             plan.columns // plan.panel_width * self.panel_stride * plan.packs_vectors,
-            terms * STRIP_ROWS * plan.packs_scalars,
+            self.row_stride * STRIP_ROWS * plan.packs_scalars,
+            self.row_stride * self.lanes * (plan.vectors.element is not None),
             strips * STRIP_ROWS * self.sums_stride,
             plan.columns * STRIP_ROWS * plan.is_transposed,
         ]
         starts = (self.scratch.at(sum(sizes[:number]), self.base) for number in range(len(sizes)))
-        self.panels, self.strip, self.sums, self.transposed = starts
+        self.panels, self.strip, self.staged, self.sums, self.transposed = starts
         self.scratch_bytes = sum(sizes) * self.dtype.itemsize
         self.step = min(2 * self.lanes, 16)
         """How many columns the epilogue takes at once."""
@@ -101,15 +105,15 @@ class ProductWriter(KernelWriter[Product]):
             left = f.register(self.outermost) - self.first_term
             self.per_call = [left.intrinsic("smin", plan.depth_block)]
         skipped = f.constant(0) if len(plan.leading) > 1 else self.first_term
+        self.scope = scope
         self.scalars, self.vectors = (
-            self.pointers[side.buffer].at(scope.index(side.batch_offset) + skipped * stride, base)
+            self._start(side).at(skipped * stride, base)
             for side, stride in zip((plan.scalars, plan.vectors), plan.depth[0][1:], strict=True)
         )
         variants = self._variants(number)
         for condition, depth in variants if plan.packs_vectors else ():
             with f.when(condition):
-                pack = self._pack(plan.vectors, depth, 2, plan.panel_width, self.panel_stride)
-                self._call(pack, 2, self.column, self.columns, self.panels)
+                self._pack_vectors(depth)
         with f.loop(0, self.rows, STRIP_ROWS) as strip:
             first = self.row + strip.counter
             count = (self.rows - strip.counter).intrinsic("smin", STRIP_ROWS)
@@ -118,17 +122,75 @@ class ProductWriter(KernelWriter[Product]):
             for condition, depth in variants:
                 with f.when(condition):
                     if plan.packs_scalars:
-                        width = plan.strip_width
-                        pack = self._pack(plan.scalars, depth, 1, width, self.terms * width)
-                        self._call(pack, 1, first, count, self.strip)
+                        self._pack_scalars(depth, first, count)
                     self._multiply(depth, first, count, sums, number > 0)
             with f.when(number.compare("eq", last)):
                 self._epilogue(scope, sums, first, count)
 
+    def _start(self, side: Side) -> Register:
+        held = memory_type(self.kernel.parameters[side.buffer].dtype)
+        return self.pointers[side.buffer].at(self.scope.index(side.batch_offset), held)
+
+    def _pack_vectors(self, depth: Depth) -> None:
+        f, side, width, lanes = self.f, self.plan.vectors, self.plan.panel_width, self.lanes
+        if side.element is None:
+            pack = self._pack(side, depth, 2, width, self.panel_stride)
+            return self._call(pack, 2, self.column, self.columns, self.panels)
+        converter, order, in_panel = self._converter(side), _order(depth, 2), _dense(depth, width)
+        if side.is_across:
+            runs = with_strides(self._runs(depth), in_panel, order)
+            into = self.panels, width, self.panel_stride
+            return converter.to_panels(self.column, self.columns, runs, *into)
+        # A vector's worth of rows is converted, and then transposed like any words.
+        in_row, axis = self._in_row(depth, 2), Axis("p", lanes)
+        runs = with_strides(self._runs(depth), in_row, order)
+        strides = merged((depth[n][0], in_row[n], in_panel[n]) for n in order)
+        pack = Pack(self.base, lanes, axis, of(axis) * self.row_stride, strides, width, 0)
+        with f.loop(0, self.columns, lanes) as loop:
+            first, count = self.column + loop.counter, self.columns - loop.counter
+            span, count = self.spans[side.axis], count.intrinsic("smin", lanes)
+            converter.to_rows(span, first, count, runs, self.staged, self.row_stride)
+            target = self._panel(loop.counter).at(loop.counter % width, self.base)
+            pack.call(self.staged, f.constant(0), count, target, *self.per_call)
+        return None
+
+    def _pack_scalars(self, depth: Depth, first: Register, count: Register) -> None:
+        side, width = self.plan.scalars, self.plan.strip_width
+        if side.element is None:
+            pack = self._pack(side, depth, 1, width, self.terms * width)
+            return self._call(pack, 1, first, count, self.strip)
+        runs = with_strides(self._runs(depth), self._scalar_strides(depth), _order(depth, 1))
+        if side.is_across:
+            return self._converter(side).to_panels(first, count, runs, self.strip, width, 0)
+        span = self.spans[side.axis]
+        return self._converter(side).to_rows(span, first, count, runs, self.strip, self.row_stride)
+
+    def _converter(self, side: Side) -> Converter:
+        return Converter(self.scope, side, self.plan.factors, self.lanes)
+
+    def _runs(self, depth: Depth) -> list[Run]:
+        """The loops of this pass, for a converter: one for each axis of `depth`."""
+        plan = self.plan
+        outermost, *inner = [plan.leading] * bool(plan.leading) + [(x,) for x in plan.trailing]
+        axes, lengths = [x.axis for x in outermost], [*map(self._length, outermost)]
+        first = Run(axes, lengths, self.first_term, depth[0][0] or self.per_call[0])
+        return [first, *(Run([x.axis], [x.size], 0, x.size) for (x,) in inner)]
+
+    def _in_row(self, depth: Depth, which: int) -> Shape:
+        """The strides in a row of converted words, which keeps the operand's order."""
+        sizes = self.plan.depth_block, *(size for size, _, _ in depth[1:])
+        return strides_of(sizes, _order(depth, which))
+
+    def _scalar_strides(self, depth: Depth) -> Shape:
+        """Those that a tile reads the scalars with."""
+        if self.plan.has_scalar_rows:
+            return self._in_row(depth, 1)
+        is_packed = self.plan.packs_scalars
+        return _dense(depth, self.plan.strip_width) if is_packed else tuple(x[1] for x in depth)
+
     def _pack(self, side: Side, depth: Depth, which: int, width: int, panel_stride: int) -> Pack:
-        dense = strides_of(tuple(axis[0] for axis in depth))
-        strides = [(x[0], x[which], unit * width) for x, unit in zip(depth, dense, strict=True)]
-        strides.sort(key=lambda axis: -abs(axis[1]))
+        dense = _dense(depth, width)
+        strides = [(depth[n][0], depth[n][which], dense[n]) for n in _order(depth, which)]
         axis = Axis("p", side.axis.size)
         offset = side.offset.replace(lambda _: of(axis))
         lanes = width if width == TILE_ROWS else self.lanes
@@ -161,16 +223,13 @@ class ProductWriter(KernelWriter[Product]):
         self, depth: Depth, first: Register, count: Register, sums: Register, accumulate: Register
     ) -> None:
         f, plan, base, side = self.f, self.plan, self.base, self.plan.scalars
-        dense = strides_of(tuple(axis[0] for axis in depth))
-        depth = merged(
-            (
-                size,
-                unit * plan.strip_width if plan.packs_scalars else a,
-                unit * plan.panel_width if plan.packs_vectors else b,
-            )
-            for (size, a, b), unit in zip(depth, dense, strict=True)
+        if plan.vectors.element is not None and not plan.packs_vectors:
+            return self._multiply_as_converted(depth, first, sums, accumulate)
+        of_vectors = (
+            _dense(depth, plan.panel_width) if plan.packs_vectors else [x[2] for x in depth]
         )
-        row_stride = 1 if plan.packs_scalars else self._row_stride()
+        strides = zip(depth, self._scalar_strides(depth), of_vectors, strict=True)
+        depth, row_stride = merged((x[0], a, b) for x, a, b in strides), self._row_stride()
         lanes = self.lanes
         per_panel, all_vectors = plan.panel_width // lanes, ceil_div(plan.vectors.axis.size, lanes)
         with f.loop(0, count, TILE_ROWS) as tile:
@@ -184,9 +243,29 @@ class ProductWriter(KernelWriter[Product]):
                 for (is_height, height), (is_width, width) in itertools.product(heights, widths):
                     with f.when(is_height), f.when(is_width):
                         code = Tile(base, height, row_stride, width, lanes, depth, self.sums_stride)
+                        code = code._replace(multiplier=plan.factors.multiplier)
                         if side.extents and height < TILE_ROWS:  # It runs once, so keep it short.
                             code = code._replace(unroll=1)
                         code.call(rows[:height], source, target, accumulate, *self.per_call)
+        return None
+
+    def _multiply_as_converted(
+        self, depth: Depth, first: Register, sums: Register, accumulate: Register
+    ) -> None:
+        plan, base, stride = self.plan, self.base, self._row_stride()
+        height, rows = plan.scalars.axis.size, self._tile_rows(first, self.f.constant(0))
+        rows = (
+            rows[:height]
+            if stride is None
+            else [rows[0].at(n * stride, base) for n in range(height)]
+        )
+        runs = with_strides(self._runs(depth), self._scalar_strides(depth), range(len(depth)))
+        across = range(0, plan.panel_width, self.lanes)
+        with self.f.loop(0, self.columns, plan.panel_width) as panel:
+            column = self.column + panel.counter
+            totals = self._converter(plan.vectors).multiply(column, plan.panel_width, runs, rows)
+            offsets = (n * self.sums_stride + x for n in range(height) for x in across)
+            store_sums([sums.at(panel.counter + x, base) for x in offsets], totals, accumulate)
 
     def _panel(self, column: Register) -> Register:
         plan = self.plan
@@ -197,13 +276,15 @@ class ProductWriter(KernelWriter[Product]):
 
     def _row_stride(self) -> int | None:
         side = self.plan.scalars
+        if self.plan.packs_scalars:
+            return self.row_stride if self.plan.has_scalar_rows else 1
         return None if self.spans[side.axis].is_ragged else side.offset.stride(side.axis)
 
     def _tile_rows(self, first: Register, tile: Register) -> list[Register]:
         """A pointer for each row, or only for the first if they are evenly spaced."""
         plan, side = self.plan, self.plan.scalars
         if plan.packs_scalars:
-            spacing = self.terms if plan.strip_width == TILE_ROWS else 1
+            spacing = self.terms if plan.strip_width == TILE_ROWS else self._row_stride() or 1
             return [self.strip.at(tile * spacing, self.base)]
         is_even, span = self._row_stride() is not None, self.spans[side.axis]
         scopes = (
@@ -222,7 +303,7 @@ class ProductWriter(KernelWriter[Product]):
             spans, sums, stride = spans[::-1], self.transposed, STRIP_ROWS
         all_rows = self.spans[kernel.rows]
         if kernel.skips_padding:
-            leave_out_padding(kernel, scope, self.pointers, spans, sums, stride, all_rows)
+            leave_out_padding(kernel, scope, spans, sums, stride, all_rows)
         (top, height), (left, width) = spans
         step, rest = self.step, kernel.columns.size % self.step
 
@@ -242,6 +323,16 @@ class ProductWriter(KernelWriter[Product]):
             if rest:
                 with f.when(whole < width):
                     run(row, line, whole, rest)
+
+
+def _dense(depth: Depth, width: int) -> Shape:
+    """The strides in a panel."""
+    return tuple(x * width for x in strides_of(tuple(axis[0] for axis in depth)))
+
+
+def _order(depth: Depth, which: int) -> list[int]:
+    """The axes as they lie in the memory of operand 1 or 2, the outermost first."""
+    return sorted(range(len(depth)), key=lambda number: -abs(depth[number][which]))
 
 
 def _cases(

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ...fusion.expr import Expr
+from ...fusion.index import Axis
 from ...fusion.kernels import Product
 from ..emit.builder import Register
 from ..emit.elementwise import register_type
@@ -18,7 +20,6 @@ Block = tuple[Register, Register]
 def leave_out_padding(
     kernel: Product,
     scope: Scope,
-    pointers: Sequence[Register],
     spans: Sequence[Block],
     sums: Register,
     stride: int,
@@ -30,7 +31,7 @@ def leave_out_padding(
     which is all that a usual call checks, the padding has added only zeros.
     """
     f, ((top, height), (left, width)) = scope.f, spans
-    base = register_type(kernel.parameters[kernel.left.buffer].dtype)
+    base = register_type(kernel.elements[0].dtype)
     with f.loop(0, width) as column:
         size = sums.at(column.counter, base).load(base).intrinsic("fabs")
         with f.when(size.compare("ueq", math.inf)), f.loop(0, height) as row:
@@ -38,29 +39,21 @@ def leave_out_padding(
             with f.when(place.load(base).compare("uno", 0)):
                 position = rows.position(top + row.counter)
                 at = scope.inside({kernel.rows: position, kernel.columns: left + column.counter})
-                a, b = (
-                    pointers[x.buffer].at(at.index(x.offset), base)
-                    for x in (kernel.left, kernel.right)
-                )
-                depth = zip(kernel.depth, kernel.left.strides, kernel.right.strides, strict=True)
-                place.store(_sum(a, b, list(depth), f.constant(0, base)))
+                place.store(_sum(at, kernel.elements, kernel.depth_axes, f.constant(0, base)))
 
 
-def _sum(
-    a: Register, b: Register, depth: Sequence[tuple[int, int, int]], total: Register
-) -> Register:
+def _sum(scope: Scope, factors: Sequence[Expr], axes: Sequence[Axis], total: Register) -> Register:
     """Adds the terms one by one. It stops at a NaN, so that a step that has diverged stays fast."""
-    f, base = total.function, total.base
-    if not depth:
-        x = a.load(base)
-        is_padding = x.compare("oeq", 0) & (x.like(1).intrinsic("copysign", x) < 0)
-        return is_padding.choose(total, total + x * b.load(base))
-    (size, *strides), *deeper = depth
+    if not axes:
+        scope.evaluate(factors)
+        a, b = (scope.values[x] for x in factors)
+        is_padding = a.compare("oeq", 0) & (a.like(1).intrinsic("copysign", a) < 0)
+        return is_padding.choose(total, total + a * b)
+    axis, *deeper = axes
 
     def goes_on() -> Register:
-        return (loop.counter < size - 1) & loop.carried[0].compare("ord", 0)
+        return (loop.counter < axis.size - 1) & loop.carried[0].compare("ord", 0)
 
-    with f.loop(0, goes_on, carried=[total]) as loop:
-        a, b = (x.at(loop.counter * step, base) for x, step in zip((a, b), strides, strict=True))
-        loop.carried = [_sum(a, b, deeper, loop.carried[0])]
+    with scope.f.loop(0, goes_on, carried=[total]) as loop:
+        loop.carried = [_sum(scope.inside({axis: loop.counter}), factors, deeper, loop.carried[0])]
     return loop.carried[0]

@@ -8,11 +8,12 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ....ir.types import Shape
+from ....ir.types import FLOAT32, Shape
 from ...fusion.index import Axis, Index, split_axis
 from ..emit.builder import Function, Register
 from ..emit.scope import Scope, masked_load
 from ..emit.spans import Span
+from .multipliers import Multiplier
 
 Depth = tuple[tuple[int, int, int], ...]
 """For each summed axis, the outermost first: its size, and a stride for each of two arrays."""
@@ -22,7 +23,7 @@ PER_CALL = 0
 _MAX_UNROLLED = 9
 _UNROLL = 4
 # Rows this far apart defeat the hardware prefetcher, so the code prefetches this many ahead.
-_ROWS_AHEAD = 8
+ROWS_AHEAD = 8
 _FAR_ELEMENTS = 256
 _SHUFFLE_BYTES = 16
 """A shuffle is fast if it moves elements only within pieces of a vector of this size."""
@@ -51,6 +52,8 @@ class Tile(NamedTuple):
     """With the strides of `a` and `b`. The outermost size may be `PER_CALL`."""
     c_stride: int
     unroll: int = _UNROLL
+    multiplier: Multiplier | None = None
+    """If `a` and `b` are not floats of the type `base`, but words of that size."""
 
     def call(
         self, a: Sequence[Register], b: Register, c: Register, accumulate: Register, *size: Register
@@ -60,11 +63,12 @@ class Tile(NamedTuple):
     def _write(self, f: Function) -> None:
         *a, b, c, accumulate = f.parameters
         base, lanes = self.base, self.lanes
+        add = (self.multiplier or Multiplier.plain(FLOAT32)).add
         columns = range(0, self.vectors * lanes, lanes)
         size = a.pop(0) if self.depth and not self.depth[0][0] else None
         is_far = len(self.depth) > 1 and abs(self.depth[0][1]) > _FAR_ELEMENTS
         is_short = math.prod(x[0] for x in self.depth[1:]) <= _MAX_UNROLLED
-        ahead = self.depth[0][1] * _ROWS_AHEAD if is_far and is_short else 0
+        ahead = self.depth[0][1] * ROWS_AHEAD if is_far and is_short else 0
         if self.row_stride is None:
             rows = [(x, 0) for x in a]
         else:
@@ -76,13 +80,13 @@ class Tile(NamedTuple):
             starts = {pointer: pointer.at(at_a, base) for pointer in a}
             start_b = b.at(at_b, base)
             for pointer, offset in (rows[0], rows[-1]) if ahead else ():
-                _prefetch(starts[pointer].at(offset + ahead, base))
+                prefetch(starts[pointer].at(offset + ahead, base))
             for step_a, step_b in steps:
                 vectors = [start_b.at(step_b + x, base).load(base, lanes) for x in columns]
                 remaining, totals = iter(totals), []
                 for pointer, offset in rows:
                     factor = starts[pointer].at(offset + step_a, base).load(base).spread(lanes)
-                    totals += [factor.intrinsic("fmuladd", x, next(remaining)) for x in vectors]
+                    totals += [add(next(remaining), factor, x) for x in vectors]
             return totals
 
         zero, totals = f.constant(0), [f.constant(0, base, lanes)] * (self.rows * self.vectors)
@@ -94,12 +98,18 @@ class Tile(NamedTuple):
                 loop.carried = _sum_over(self.depth[1:], at_a, at_b, multiply, loop.carried)
             totals = loop.carried
         places = [c.at(row * self.c_stride + x, base) for row in range(self.rows) for x in columns]
-        with f.when(accumulate):
-            for place, total in zip(places, totals, strict=True):
-                place.store(place.load(base, lanes) + total)
-        with f.when(accumulate ^ 1):
-            for place, total in zip(places, totals, strict=True):
-                place.store(total)
+        store_sums(places, totals, accumulate)
+
+
+def store_sums(
+    places: Sequence[Register], totals: Sequence[Register], accumulate: Register
+) -> None:
+    with accumulate.function.when(accumulate):
+        for place, total in zip(places, totals, strict=True):
+            place.store(place.load(total.base, total.lanes) + total)
+    with accumulate.function.when(accumulate ^ 1):
+        for place, total in zip(places, totals, strict=True):
+            place.store(total)
 
 
 def _offsets(depth: Depth) -> list[Shape]:
@@ -130,16 +140,16 @@ def _sum_over(
     return multiply(at_a + whole * a, at_b + whole * b, rest, loop.carried)
 
 
-def contiguous_run(axis: Axis, offset: Index) -> int:
-    """The length of the equal runs that `axis` falls into, each contiguous in memory."""
+def contiguous_run(axis: Axis, offset: Index, word: int = 1) -> int:
+    """The length of the equal runs that `axis` falls into, of adjacent elements or words."""
     parts, whole = split_axis(axis, [offset])
     split = offset.replace(lambda _: whole)
-    return parts[-1].size if parts and split.stride(parts[-1]) == 1 else 1
+    return parts[-1].size if parts and split.stride(parts[-1]) in (1, word) else 1
 
 
-def has_contiguous_vectors(axis: Axis, offset: Index, lanes: int) -> bool:
+def has_contiguous_vectors(axis: Axis, offset: Index, lanes: int, word: int = 1) -> bool:
     """Whether each aligned group of `lanes` positions along `axis` can be loaded as one vector."""
-    run = contiguous_run(axis, offset)
+    run = contiguous_run(axis, offset, word)
     return run == axis.size or run % lanes == 0
 
 
@@ -181,7 +191,7 @@ class Pack(NamedTuple):
         (source, first, count, panels), base, lanes = f.parameters[:4], self.base, self.lanes
         end = span.count()
         is_ragged = not isinstance(end, int) or end % self.width > 0
-        ahead = depth[-1][1] * _ROWS_AHEAD if depth else 0
+        ahead = depth[-1][1] * ROWS_AHEAD if depth else 0
         with (
             _loop_over(f, depth) as (read, written),
             f.loop(0, (count + (self.width - 1)) // self.width) as panel,
@@ -194,7 +204,7 @@ class Pack(NamedTuple):
                     for lane in range(0, self.width, lanes):
                         place = self._start(source.at(read, base), start + lane)
                         if ahead and not lane:
-                            _prefetch(place.at(ahead, base))
+                            prefetch(place.at(ahead, base))
                         if masked:
                             left = f.register(end - lane) - start
                             vector = masked_load(place, first_lanes(left, lanes), base)
@@ -237,7 +247,7 @@ def first_lanes(count: Register, lanes: int) -> Register:
     return count.function.counting(lanes).convert("trunc", "i32") < count
 
 
-def _prefetch(place: Register) -> None:
+def prefetch(place: Register) -> None:
     """A prefetch never faults, so `place` may lie outside the operand."""
     for_reading, nearest, of_data = (place.function.constant(n, "i32") for n in (0, 3, 1))
     place.function.call("llvm.prefetch.p0", [place, for_reading, nearest, of_data])

@@ -139,7 +139,7 @@ class Builder:
         self._orders[node] = order_of(held.strides)
 
     def _product(self, node: Value) -> None:
-        add_product(self._draft, node, self._allocate(node))
+        add_product(self._draft, node, self._allocate(node), bool(self._target.computed_in(node)))
 
     def _reduction(self, node: Value) -> None:
         add_reduction(self._draft, node, self._allocate(node), self._target)

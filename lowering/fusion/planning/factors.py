@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ....ir.ops.contraction import free_axes
 from ....ir.types import Shape
 from ....ir.value import Value
-from ..expr import Expr, Rewriter, make
+from ..expr import Expr, Rewriter, make, walk
 from ..index import ZERO, Axis, Index, Pick, axes_of, of, split_axis, unflatten
 from ..kernels import Extent, Strided
 from .pieces import Draft, Piece, every_position, row_of
@@ -16,7 +16,8 @@ from .reading import Held, Position, load
 from .run_time_sizes import digit
 
 
-def add_product(draft: Draft, node: Value, held: Held) -> None:
+def add_product(draft: Draft, node: Value, held: Held, computes: bool) -> None:
+    """If it `computes`, an operand may be an expression of strided loads."""
     contract, batch = node.attrs["contract"], node.attrs["batch"]
     sides, axes = [], []
     for side, (x, free) in enumerate(zip(node.operands, "mn", strict=True)):
@@ -29,15 +30,16 @@ def add_product(draft: Draft, node: Value, held: Held) -> None:
     limits = {digit(x, sides[0][1]): x for x in draft.sizes.terms(node)}
     uncopied = [0, 1]
     while True:
-        offsets = [x.attr.offset for x in reads if x.op == "load"]
+        offsets = [index for x in (walk(reads) if computes else reads) for index in x.indices()]
         parts, whole = split_axis(depth, [*offsets, *limits])
         split = Rewriter({depth: whole})
-        factors = [_factor(split.expr(x), parts) for x in reads]
+        elements = tuple(map(split.expr, reads))
+        factors = [loads_of(x, parts) if computes or x.op == "load" else [] for x in elements]
         # The sum can stop only at the end of a whole axis, which an operand's layout may cut up.
         stopped = [split.index(position).single for position in limits]
-        if None not in factors and all(x in parts for x in stopped):
+        if all(factors) and all(x in parts for x in stopped):
             break
-        side = factors.index(None) if None in factors else uncopied.pop()
+        side = factors.index([]) if [] in factors else uncopied.pop()
         x, at, own = sides[side]
         reads[side] = load(draft.copy(x, sum(own, ())), at)
     extents = tuple(
@@ -49,8 +51,21 @@ def add_product(draft: Draft, node: Value, held: Held) -> None:
     domain, at = every_position(node.shape, None)
     write = draft.store(node, at, held.buffer, row_of(domain), make("product", node.dtype))
     shape = batches.size, rows.size, columns.size, tuple(part.size for part in parts)
-    operands = [x for x in factors if x]
-    draft.add(Piece(domain, [write], [], operands, product=shape, extents=extents), node)
+    (left, *with_left), (right, *with_right) = factors
+    piece = Piece(domain, [write], [], [left, right, *with_left, *with_right], product=shape)
+    piece.extents, piece.computed = extents, elements if any(x.args for x in elements) else ()
+    draft.add(piece, node)
+
+
+def loads_of(element: Expr, axes: Sequence[Axis]) -> list[Strided]:
+    """Those of a product's operand, the largest first. Empty unless all step evenly on `axes`."""
+    loads = []
+    for x in walk([element]):
+        if x.op == "load" and (found := _factor(x, axes)) is not None:
+            loads.append((x.attr.offset.low - x.attr.offset.high, found))
+        elif x.indices() and (x.op != "index" or x.args or None in map(x.attr.stride, axes)):
+            return []
+    return [found for _, found in sorted(loads, key=lambda pair: pair[0])]
 
 
 def strided(draft: Draft, value: Value) -> Strided:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from ..expr import Rewriter, expressions
 from ..index import Axis, Index, of
-from ..kernels import Buffer
+from ..kernels import Buffer, Space
 from .pieces import ROWS, Domain, Piece, row_of
 
 _MAX_EXPRESSIONS = 200
@@ -34,6 +34,7 @@ class Group:
         self.rank: tuple[int, ...] = (number,)
         """Sorting by rank gives a valid order."""
         self.joined_to: Group | None = None
+        self.is_fixed = False
         exprs = expressions(piece.writes)
         self.size = len(exprs)
         self.loads: Offsets = {}
@@ -56,8 +57,12 @@ class Group:
         return [*self.stores, *(x.buffer for x in self.main.results)]
 
 
-def group_pieces(pieces: list[Piece]) -> list[Group]:
-    """Fuses the pieces, and returns the groups in an order in which they can run."""
+def group_pieces(pieces: list[Piece], frozen: Iterable[Buffer] = ()) -> list[Group]:
+    """Fuses the pieces, and returns the groups in an order in which they can run.
+
+    Work on `frozen` buffers alone is kept apart from all other, so that it can be done once.
+    """
+    fixed = set(frozen)
     groups = [Group(number, piece) for number, piece in enumerate(pieces)]
     popularity = Counter(buffer for group in groups for buffer in group.reads())
     writers: defaultdict[Buffer, list[Group]] = defaultdict(list)
@@ -66,6 +71,10 @@ def group_pieces(pieces: list[Piece]) -> list[Group]:
     last_to_raise: Group | None = None
     for group in groups:
         reads, written = group.reads(), group.written()
+        own = [x for x in reads if x.place is None or x.place.space is not Space.CONSTANT]
+        if own and fixed.issuperset(own):
+            group.is_fixed = True
+            fixed.update(written)
         for buffer in reads:
             if (len(writers[buffer]) - 1) * len(readers[buffer]) > _MAX_EDGES:
                 writers[buffer] = [_last_of(writers[buffer])]
@@ -100,7 +109,7 @@ def group_pieces(pieces: list[Piece]) -> list[Group]:
             if group.main.overwrites:
                 writers[buffer].clear()
             writers[buffer].append(group)
-        for partner in dict.fromkeys(partners):
+        for partner in dict.fromkeys(x for x in partners if x.is_fixed == group.is_fixed):
             _try_join(partner.current(), group.current(), next(ticks))
     return sorted((group for group in groups if group.joined_to is None), key=lambda x: x.rank)
 

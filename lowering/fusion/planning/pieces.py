@@ -38,6 +38,8 @@ class Piece:
     results: list[Strided] = field(default_factory=list)
     product: tuple[int, int, int, Shape] | None = None
     """The batch, rows, columns and depth."""
+    computed: tuple[Expr, ...] = ()
+    """As in `Product`. All of their loads are among `operands`, after the two largest."""
     overwrites: bool = False
     """Whether it changes some elements of a buffer that is already full."""
     early: bool = False

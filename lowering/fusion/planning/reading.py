@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ....ir import traits
-from ....ir.types import INT64, Array, Shape, strides_of
+from ....ir.types import INT32, INT64, Array, Shape, strides_of
 from ....ir.value import Value
 from ...ranges.liveness import Liveness
 from ..expr import Access, Bound, Expr, index_value, literal, make, pick, within
@@ -66,8 +66,9 @@ class Reader:
         data = node.attrs["data"]
         if data.size == 1:
             return literal(data.reshape(()), node.dtype)
-        if node.dtype == INT64 and (steps := _progression(data)) is not None:
-            return index_value(weighted_sum(at, steps, int(data.flat[0])))
+        if node.dtype in (INT32, INT64) and (steps := _progression(data)) is not None:
+            value = index_value(weighted_sum(at, steps, int(data.flat[0])))
+            return value if node.dtype == INT64 else make("cast", INT32, (value,))
         buffer = Buffer(node.dtype, node.size, Place(Space.CONSTANT, len(self.constants)))
         self.constants.append(np.ascontiguousarray(data))
         self.held[node] = Held(buffer, strides_of(node.shape))  # Later reads load it from here.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib.util
 import logging
@@ -13,17 +14,23 @@ from ....ir.errors import DeviceError
 from ....ir.fingerprint import fingerprint
 from ....ir.graph import Graph
 from ....ir.interpreter import unsupported
+from ....ir.options import Options
 from ....ir.passes.partition import Executor, host_calls, whole_graph_call
+from ....ir.types import Array
 from ....ir.value import Value
-from ...backend import Backend, Executable
+from ...backend import Backend, Executable, Store
 from ...cache.versions import host_processor
 from . import llvm
 from .code import from_bytes, generate, plan_of, prepared, to_bytes
 from .executable import GENERATED, CpuExecutable
 from .host_calls import host_steps
+from .kept import Shelf
 from .portable import generate_for, missing_threads, nearest
+from .store import OwnedWeights
 
 logger = logging.getLogger("wholestep")
+# What may be kept beside frozen weights, over their size: live ones, and a loaded program's.
+_SPARE_IF_FROZEN, _SPARE_IF_OWNED = 4.0, 0.02
 
 
 class CpuBackend(Backend):
@@ -38,6 +45,22 @@ class CpuBackend(Backend):
                 f"{names}, or 'cpu' for this processor."
             )
         self._name, self._instruction_set = name, instruction_set
+        self._spare: float | None = None
+        self._shelf = Shelf()
+
+    def _freezing(self, spare: float) -> Backend:
+        backend = copy.copy(self)
+        backend._spare, backend._shelf = spare, Shelf()
+        return backend
+
+    def configured(self, options: Options) -> Backend:
+        return self._freezing(_SPARE_IF_FROZEN) if options.frozen else self
+
+    def for_files(self) -> Backend:
+        return self._freezing(_SPARE_IF_OWNED)
+
+    def store(self, arrays: dict[str, Array]) -> Store | None:
+        return OwnedWeights(arrays, self)
 
     @functools.cached_property
     def _xla(self) -> Backend:
@@ -68,7 +91,8 @@ class CpuBackend(Backend):
     def _compile(self, graph: Graph) -> Executable:
         from ....lowering.cpu.pipeline import plan_for_cpu
 
-        ready = prepared(graph)
+        machine = llvm.host_machine()
+        ready = prepared(graph, machine, self._spare)
         if (whole := whole_graph_call(ready)) is not None:
             # XLA gets the graph itself, so that it can update the state in place.
             return self._compile_with_xla(graph, whole)
@@ -79,12 +103,13 @@ class CpuBackend(Backend):
                 compiled[digest] = self._compile_with_xla(call.attrs["graph"], call)
             return compiled[digest]
 
-        plan = plan_for_cpu(ready)
-        code = generate(plan, llvm.host_machine())
-        return CpuExecutable(graph, code, host_steps(plan, code, compile_once))
+        plan = plan_for_cpu(ready, machine, self._spare)
+        code = generate(plan, machine)
+        steps = host_steps(plan, code, compile_once)
+        return CpuExecutable(graph, code, steps, self._spare, self._shelf)
 
     def remark(self, graph: Graph) -> str:
-        ready = prepared(graph)
+        ready = prepared(graph, llvm.host_machine())
         calls = [x for x in host_calls(ready) if x.attrs["executor"] is Executor.XLA]
         for call in calls:
             if call.source:
@@ -97,11 +122,15 @@ class CpuBackend(Backend):
     def code_version(self) -> str:
         """XLA's code holds its own version, so that generated code fits with any JAX or none."""
         if self._instruction_set is not None:
-            return _named_version(self._instruction_set)
-        return f"{llvm.version()}, {host_processor()}"
+            return self._version(f"{sys.platform} {self._instruction_set}")
+        return self._version(host_processor())
+
+    def _version(self, processor: str) -> str:
+        weights = {None: "", _SPARE_IF_FROZEN: ", frozen weights", _SPARE_IF_OWNED: ", own weights"}
+        return f"{llvm.version()}{weights[self._spare]}, {processor}"
 
     def other_code_versions(self) -> Sequence[str]:
-        return [*map(_named_version, llvm.host_instruction_sets())]
+        return [self._version(f"{sys.platform} {x}") for x in llvm.host_instruction_sets()]
 
     def sized_for(self) -> str:
         return f"{llvm.host_machine().threads} threads"
@@ -116,13 +145,13 @@ class CpuBackend(Backend):
         if missing := missing_threads(codes):
             from ....lowering.cpu.pipeline import plan_for_cpu
 
-            ready = prepared(graph, machine)
+            ready = prepared(graph, machine, self._spare)
             if not codes and (calls := host_calls(ready)):
                 if named is not None:
                     raise _needs_this_processor(calls[0], named)
                 return (own := self.compile(graph).serialize()) and self.code_for_file(graph, own)
             on_xla = codes[0].host_calls if codes else ()
-            added = generate_for(missing, plan_for_cpu(ready), machine)
+            added = generate_for(missing, plan_for_cpu(ready, machine, self._spare), machine)
             codes += [code._replace(host_calls=on_xla) for code in added]
         return GENERATED + to_bytes(codes)
 
@@ -130,17 +159,14 @@ class CpuBackend(Backend):
         if code[: len(GENERATED)] != GENERATED:
             return self._xla.deserialize(graph, code)
         found = nearest(from_bytes(code[len(GENERATED) :]))
-        if not found.host_calls:
-            return CpuExecutable(graph, found)
         stored = iter(found.host_calls)
-        steps = host_steps(
-            plan_of(graph), found, lambda x: self._xla.deserialize(x.attrs["graph"], next(stored))
-        )
-        return CpuExecutable(graph, found, steps)
 
+        def restore(call: Value) -> Executable:
+            return self._xla.deserialize(call.attrs["graph"], next(stored))
 
-def _named_version(instruction_set: str) -> str:
-    return f"{llvm.version()}, {sys.platform} {instruction_set}"
+        plan = plan_of(graph, found, self._spare) if found.host_calls else None
+        steps = {} if plan is None else host_steps(plan, found, restore)
+        return CpuExecutable(graph, found, steps, self._spare, self._shelf)
 
 
 def _needs_this_processor(call: Value, instruction_set: str) -> DeviceError:

@@ -14,9 +14,9 @@ from ....ir.passes.partition import host_calls
 from ....ir.patterns import nested_nodes
 from ....ir.source import built_at
 from ....lowering.cpu.machine import Machine
-from ....lowering.fusion.kernels import Plan, Space
+from ....lowering.fusion.kernels import Job, Plan, Space
 from ....lowering.ranges.ops import RANGE_OPS, UnservedError
-from .llvm import compile_object, host_machine
+from .llvm import compile_object, host_machine, named_machine
 
 _ALIGNMENT = 64
 _HEADER = struct.Struct("<Q")
@@ -28,6 +28,8 @@ class Code(NamedTuple):
     """How many its tasks and blocks were sized for. It runs on any number."""
     steps: Sequence[tuple[str, int, Sequence[tuple[str, int, int]]]]
     """A function, its tasks and its parameters' places. All constants are one buffer."""
+    setup: Sequence[tuple[str, int, Sequence[tuple[str, int, int]]]]
+    jobs: Sequence[Job]
     scratch_bytes: int
     thread_scratch_bytes: int
     most_tasks: int
@@ -58,14 +60,15 @@ def from_bytes(data: bytes) -> list[Code]:
     parts, codes = [bytes(data[a:b]) for a, b in spans], []
     for fields, numbers in rows:
         object_code, constants, *host_calls = (parts[number] for number in numbers)
-        codes.append(Code._make([*fields, object_code, constants, host_calls]))
+        code = Code._make([*fields, object_code, constants, host_calls])
+        codes.append(code._replace(jobs=[*map(Job._make, code.jobs)]))
     return codes
 
 
-def prepared(graph: Graph, machine: Machine | None = None) -> Graph:
+def prepared(graph: Graph, machine: Machine, spare: float | None = None) -> Graph:
     from ....lowering.cpu.pipeline import prepare  # Stored code loads without the generator.
 
-    ready = prepare(graph, (machine or host_machine()).has_half)
+    ready = prepare(graph, machine, spare)
     for call in host_calls(ready):
         if any(node.op in RANGE_OPS for node in nested_nodes(call.attrs["graph"])):
             with built_at(call.source):
@@ -73,10 +76,12 @@ def prepared(graph: Graph, machine: Machine | None = None) -> Graph:
     return ready
 
 
-def plan_of(graph: Graph) -> Plan:
+def plan_of(graph: Graph, code: Code, spare: float | None) -> Plan:
+    """The one that `code` was generated from."""
     from ....lowering.cpu.pipeline import plan_for_cpu
 
-    return plan_for_cpu(prepared(graph))
+    machine = named_machine(code.instruction_set) if code.instruction_set else host_machine()
+    return plan_for_cpu(prepared(graph, machine, spare), machine, spare)
 
 
 def generate(
@@ -91,7 +96,7 @@ def generate(
         starts.append(len(constants))
         constants += array.tobytes() + bytes(-array.nbytes % _ALIGNMENT)
     steps = []
-    for step, (name, tasks) in zip(plan.steps, program.kernels, strict=True):
+    for step, (name, tasks) in zip((*plan.steps, *plan.setup), program.kernels, strict=True):
         places = [
             (space.value, 0, starts[number] + offset)
             if space is Space.CONSTANT
@@ -102,4 +107,5 @@ def generate(
     object_code = compile(program.text, machine.instruction_set)
     needs = plan.scratch_bytes, program.thread_scratch_bytes, program.most_tasks
     made_for = machine.instruction_set, machine.threads
-    return Code(*made_for, steps, *needs, object_code, bytes(constants))
+    work = steps[: len(plan.steps)], steps[len(plan.steps) :], plan.jobs
+    return Code(*made_for, *work, *needs, object_code, bytes(constants))

@@ -7,14 +7,14 @@ import sys
 from collections.abc import Mapping, Sequence
 from itertools import starmap
 from operator import call
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ....ir.graph import Graph, Role
 from ....ir.types import Array, Order
 from ....lowering.cpu.emit.scheduler import Call
-from ....lowering.fusion.kernels import Plan
+from ....lowering.fusion.kernels import Job, Plan
 from ....lowering.ranges.ops import output_shapes
 from ...arrays import as_array, overlapping, state_array, state_tensor, torch_dtype
 from ...backend import ArrayCall, BoundExecutable, Executable, Launch
@@ -22,6 +22,7 @@ from ...cores import default_threads
 from .code import Code, plan_of, to_bytes
 from .host_calls import FrameWithHostCalls, HostStep
 from .internals import allocator
+from .kept import FrozenTensors, Results, Shelf
 from .loaded import Frame, Loaded
 
 if TYPE_CHECKING:
@@ -39,10 +40,17 @@ def _threads() -> int:
 
 class CpuExecutable(Executable):
     def __init__(
-        self, graph: Graph, code: Code, host_steps: Mapping[int, HostStep] | None = None
+        self,
+        graph: Graph,
+        code: Code,
+        host_steps: Mapping[int, HostStep],
+        spare: float | None,
+        shelf: Shelf,
     ) -> None:
+        """`spare` is what the code was planned with."""
+        self._spare, self.shelf = spare, shelf
         self.graph, self.loaded = graph, Loaded(graph, code)
-        self.scratch_bytes, self._host_steps = code.scratch_bytes, host_steps or {}
+        self.scratch_bytes, self._host_steps = code.scratch_bytes, host_steps
         self._xla = [x.compiled for x in self._host_steps.values() if x.compiled is not None]
         self._output_forms = [(x.shape, x.dtype) for x in graph.outputs]
         self.output_shapes = output_shapes(graph)
@@ -58,13 +66,23 @@ class CpuExecutable(Executable):
         return _Bound(self, state, orders)
 
     def bind_arrays(self, state: Sequence[Array]) -> ArrayCall:
-        return functools.partial(
-            self._call, self.frame([x.ctypes.data for x in state]), list(state)
-        )
+        frame = self.frame([x.ctypes.data for x in state])
+        return functools.partial(self.call_on_arrays, frame, [*state], self.loaded.code.jobs)
 
-    def _call(
-        self, frame: Frame, kept_alive: object, arguments: Sequence[Array], numbers: Sequence[float]
+    def run_job(self, job: Job, sources: Sequence[Array]) -> Results:
+        return Results(self.loaded, job, [x.ctypes.data for x in sources], _threads())
+
+    def call_on_arrays(
+        self,
+        frame: Frame,
+        state: Sequence[Any],
+        jobs: Sequence[Job],
+        arguments: Sequence[Array],
+        numbers: Sequence[float],
     ) -> list[Array]:
+        """`jobs` are those whose sources may have changed."""
+        for job in jobs:
+            self.run_job(job, [state[number] for number in job.sources]).lend(frame, job)
         dense = [*map(np.ascontiguousarray, arguments)]
         forms = self._output_forms
         if self.output_shapes is not None:
@@ -85,7 +103,7 @@ class CpuExecutable(Executable):
     @functools.cached_property
     def _plan(self) -> Plan:
         """Planned again when a report asks, so that stored code need not hold the plan."""
-        return plan_of(self.graph)
+        return plan_of(self.graph, self.loaded.code, self._spare)
 
     @property
     def launches(self) -> Sequence[Launch]:  # type: ignore[override]
@@ -111,8 +129,8 @@ class CpuExecutable(Executable):
         ends, runs = np.zeros((len(self.loaded.code.steps) + 1, 2), np.int64), []
         frame.words[Call.TIMES] = ends.ctypes.data
         own = [x.item() for x in numbers[: len(numbers) - len(self.timed_sizes)]]
-        for _ in range(_TIMED_CALLS):
-            self._call(frame, state, arguments, [*own, *self.timed_sizes])
+        for jobs in (self.loaded.code.jobs, *[()] * (_TIMED_CALLS - 1)):
+            self.call_on_arrays(frame, state, jobs, arguments, [*own, *self.timed_sizes])
             runs.append(np.diff(ends @ (10**9, 1)))
         return (np.median(runs, 0) / 1e9).tolist()
 
@@ -128,7 +146,8 @@ class _Bound(BoundExecutable):
         """State that kernels cannot use in place, a dense twin of each, and if it is written."""
         values, written = graph.inputs_of(Role.STATE), set(graph.updated_positions())
         # The plan assumes that inputs do not overlap, and may write one before it reads another.
-        shared = overlapping(state, written) & written
+        aliased = overlapping(state, written)
+        shared = aliased & written
         for number, (value, tensor, order) in enumerate(zip(values, state, orders, strict=True)):
             is_dense = (tensor if order is None else state_tensor(tensor, order)).is_contiguous()
             if number in shared or not is_dense:
@@ -137,6 +156,10 @@ class _Bound(BoundExecutable):
                 tensor = twin
             dense.append(tensor)
         self._frame = executable.frame([x.data_ptr() for x in dense], dense)
+        self._frozen: FrozenTensors | None = None
+        if executable.loaded.code.jobs:
+            code = executable.loaded, self._frame, executable.shelf
+            self._frozen = FrozenTensors(*code, state, orders, dense, aliased)
         self._shapes, self._shapes_at = [x.shape for x in graph.outputs], executable.output_shapes
         self._dtypes = [torch_dtype(x.dtype) for x in graph.outputs]
         self._outputs = [*map(allocator, self._shapes, self._dtypes)]
@@ -155,7 +178,9 @@ class _Bound(BoundExecutable):
             word += 1
         for word, tensor in enumerate(outputs, frame.outputs):
             words[word] = tensor.data_ptr()
-        (self._call_staged if self._staged else frame.call)(numbers, self._threads(), arguments)
+        (self._call_staged if self._staged or self._frozen else frame.call)(
+            numbers, self._threads(), arguments
+        )
         return outputs
 
     def _call_staged(
@@ -163,6 +188,8 @@ class _Bound(BoundExecutable):
     ) -> None:
         for tensor, order, twin, _ in self._staged:
             np.copyto(as_array(twin), state_array(tensor, order))
+        if self._frozen is not None:
+            self._frozen.refresh(threads)
         self._frame.call(numbers, threads, arguments)
         for tensor, order, twin, is_written in self._staged:
             if is_written:

@@ -27,7 +27,7 @@ class _InstructionSet(NamedTuple):
     features: str
 
 
-_V2 = "cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3"
+_V2 = "cx16 popcnt sahf sse2 sse3 sse4.1 sse4.2 ssse3"
 _V3 = f"{_V2} avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave"
 _V4 = f"{_V3} avx512bw avx512cd avx512dq avx512f avx512vl"
 INSTRUCTION_SETS = {
@@ -55,9 +55,10 @@ def _host_architecture() -> str:
 
 def _machine(architecture: str, features: set[str]) -> Machine:
     if not architecture.startswith("x86"):
-        return Machine(16, 32, core_count(), is_x86=False)
+        return Machine(16, 32, core_count(), is_x86=False, features=frozenset(features))
     width = 64 if "avx512vl" in features else 32 if "avx" in features else 16
-    return Machine(width, 32 if width == 64 else 16, core_count(), has_half="f16c" in features)
+    machine = Machine(width, 32 if width == 64 else 16, core_count(), has_half="f16c" in features)
+    return machine._replace(features=frozenset(features))
 
 
 @functools.cache

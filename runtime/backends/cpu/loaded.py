@@ -29,15 +29,17 @@ class Loaded:
         self.code, self._library = code, Library(code.object_code)
         counts = {Space(role.value): len(graph.inputs_of(role)) for role in Role}
         counts |= {Space.OUTPUT: len(graph.outputs), Space.CONSTANT: 1, Space.SCRATCH: 1}
+        counts[Space.KEPT] = sum(len(job.buffers) for job in code.jobs)
         self.first: dict[str, int] = {}
         """For each space, the word of a call that holds its first address."""
         self.size = int(Call.BUFFERS)
         for space, count in counts.items():
             self.first[space], self.size = self.size, self.size + count
-        addresses = {name: self._library.address(name) for name in {x[0] for x in code.steps}}
+        steps = *code.steps, *code.setup
+        addresses = {name: self._library.address(name) for name in {x[0] for x in steps}}
         words: list[int] = []
         starts = []
-        for name, tasks, places in code.steps:
+        for name, tasks, places in steps:
             starts.append(len(words))
             words += [addresses[name], tasks, len(places)]
             for region, number, offset in places:
@@ -57,6 +59,12 @@ class Loaded:
         self.run = ctypes.CFUNCTYPE(None, pointer)(self._library.address("run"))
         self.help = ctypes.CFUNCTYPE(None, pointer, word, word)(self._library.address("help"))
 
+    @property
+    def state_in_use(self) -> set[int]:
+        """The state that calls touch. The rest is read by jobs alone, or not at all."""
+        places = (place for _, _, own in self.code.steps for place in own)
+        return {number for space, number, _ in places if space == Space.STATE}
+
 
 class Frame:
     """The table of one call at a time. Other frames, also of this code, may run beside it."""
@@ -66,6 +74,8 @@ class Frame:
         self._loaded, first = loaded, loaded.first
         self.words = words = (ctypes.c_int64 * loaded.size)()
         self.arguments, self.outputs = first[Space.ARGUMENT], first[Space.OUTPUT]
+        self.kept, self.held = first[Space.KEPT], dict[int, object]()
+        """The first word for kept buffers, and what keeps those alive."""
         self._numbers = ctypes.create_string_buffer(loaded.numbers.size)
         words[Call.STEPS], words[Call.STEP_COUNT] = loaded.steps.ctypes.data, len(loaded.code.steps)
         self._use_scratch(loaded.scratch)

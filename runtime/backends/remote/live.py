@@ -15,7 +15,7 @@ from ....ir.types import Array, Order
 from ....ir.value import ancestors
 from ...arrays import as_array, new_tensor, overlapping, state_array
 from ...backend import BoundExecutable
-from .internals import version_of
+from ...internals import version_of
 from .messages import dense_bytes
 from .program import ServerProgram
 from .session import Handle, Session

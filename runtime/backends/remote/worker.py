@@ -36,7 +36,7 @@ from ...arrays import aligned_empty, to_array
 from ...cache.compiler import Compiler
 from ...call.checked import CheckedExecutable
 from ...devices import Device
-from ...local_store import LocalStore
+from ...local_store import LocalStore, torch_place
 from . import messages
 from .limits import Limits
 from .messages import Message, type_of
@@ -64,7 +64,7 @@ class Worker:
 
     def __init__(self, device: Device, limits: Limits) -> None:
         self._device, self._limits = device, limits
-        self._store = LocalStore({}, device)
+        self._store = LocalStore({}, device.backend, torch_place(device))
         self._types: dict[str, TensorType] = {}
         self._programs: dict[str, _Program] = {}
         self._requests: dict[str, Callable[..., Message]] = {
@@ -101,7 +101,9 @@ class Worker:
 
     def _compile(self, arrays: Sequence[Array], program: str, options: dict[str, Any]) -> Message:
         graph = self._graph(arrays)
-        device = self._device.using(self._device.backend.configured(Options(**options)))
+        # A client may replace any of its tensors, and the arrays here have no version counters.
+        settings = Options(**options | {"frozen": False})
+        device = self._device.using(self._device.backend.configured(settings))
         executable = Compiler().compile(graph, device)
         self._programs[label(program)] = _Program(graph, executable)
         inner = executable.inner

@@ -12,7 +12,7 @@ from ....ir.types import Array, Order
 from ....lowering.fusion.kernels import Space
 from ...arrays import as_array, new_tensor, overlapping, state_array
 from ...backend import BoundExecutable
-from ..remote.internals import version_of
+from ...internals import version_of
 from .frame import Frame
 from .kernels import Kernels, failures_explained
 

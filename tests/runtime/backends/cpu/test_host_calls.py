@@ -11,6 +11,7 @@ from torch import nn
 
 import wholestep as ws
 from wholestep.ir.passes.partition import host_calls, whole_graph_call
+from wholestep.lowering.cpu.machine import PLAIN
 from wholestep.lowering.cpu.pipeline import prepare
 from wholestep.runtime.backends.xla import host
 
@@ -113,7 +114,7 @@ def test_an_op_with_no_kernel_for_one_type_leaves_the_rest_compiled():
 
 def test_xla_gets_float16_where_the_processor_cannot_convert_it():
     graph = ws.trace(lambda x: x + 1, torch.ones(3).half()).ir
-    assert whole_graph_call(prepare(graph, has_half=False)) is not None
+    assert whole_graph_call(prepare(graph, PLAIN._replace(has_half=False))) is not None
     assert host_calls(prepare(graph)) == []
 
 

@@ -1,0 +1,1 @@
+"""Work on weights that do not change is done once, before the first call."""

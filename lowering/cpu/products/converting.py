@@ -1,0 +1,191 @@
+"""Reads an operand that memory does not hold as words, such as a narrow or a quantized weight.
+
+It is converted a block at a time, on its way into panels or into registers, and never as a whole.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ....ir.types import Shape
+from ...fusion.expr import walk
+from ...fusion.index import Axis, of
+from ..emit.builder import Register, digits
+from ..emit.elementwise import memory_type, register_type
+from ..emit.scope import Scope
+from ..emit.spans import Span
+from .blocking import Side
+from .tiles import ROWS_AHEAD, contiguous_run, prefetch
+from .words import Factors, Words
+
+_MAX_UNROLLED = 8
+# So many sums keep the multipliers busy, although each has to wait for its last term.
+_INDEPENDENT_SUMS = 8
+_Body = Callable[[Scope, Register, list[Register]], list[Register]]
+"""Emits a loop's body: takes an offset and the loop-carried values, and returns the next ones."""
+
+
+class Run(NamedTuple):
+    """One pass's loop over the words of a summed axis, or of several that have extents."""
+
+    axes: Sequence[Axis]
+    lengths: Sequence[Register | int]
+    first: Register | int
+    count: Register | int
+    stride: int = 0
+    """That of the other array in the loop: the one that is written, or the scalars."""
+
+    def inside(self, scope: Scope, number: Register) -> Scope:
+        counters = digits(number + self.first, self.lengths)
+        return scope.inside(dict(zip(self.axes, counters, strict=True)))
+
+
+class Converter:
+    def __init__(self, scope: Scope, side: Side, factors: Factors, lanes: int) -> None:
+        """`scope` has the batch's counter."""
+        assert side.element is not None
+        self._f, self._side, self._factors, self._element = scope.f, side, factors, side.element
+        is_one_word = factors.words_along(factors.grouped) == 1
+        self._scope = scope.inside({factors.grouped: scope.f.constant(0)} if is_one_word else {})
+        self._lanes, self._base = lanes, register_type(factors.multiplier.total)
+
+    def to_panels(
+        self,
+        first: Register,
+        count: Register,
+        runs: Sequence[Run],
+        panels: Register,
+        width: int,
+        panel_stride: int,
+    ) -> None:
+        """For a side that is contiguous along its own axis. `runs` are in the order of memory."""
+        f, size, terms = self._f, self._side.axis.size, self._factors.multiplier.terms
+        is_paneled = contiguous_run(self._side.axis, self._side.offset, terms) == width
+        step = width if is_paneled else self._lanes
+        whole, rest = size - size % step, size % step
+
+        def chunk(scope: Scope, target: Register, number: Register, inner: Sequence[Run]) -> None:
+            target = target.at(number // width * panel_stride + number % width, self._base)
+            for lanes, test in ((step * bool(whole), "slt"), (rest, "eq")):
+                if lanes:
+                    with f.when((first + number).compare(test, whole) if rest else None):
+                        words, entered = self._across(scope, first + number, lanes, step)
+                        if not is_paneled:
+                            self._prefetch(entered, words, runs[-1])
+                        self._nest(entered, inner, words, self._storing(words, target))
+
+        def across(scope: Scope, at: Register, _: list[Register]) -> list[Register]:
+            with f.loop(0, count, step) as loop:
+                chunk(scope, panels.at(at, self._base), loop.counter, runs if is_paneled else ())
+            return []
+
+        self._nest(self._scope, () if is_paneled else runs, None, across)
+
+    def to_rows(
+        self,
+        span: Span,
+        first: Register,
+        count: Register,
+        runs: Sequence[Run],
+        rows: Register,
+        row_stride: int,
+    ) -> None:
+        """Gives each position a row of words. `runs` are in the order of memory."""
+        f, (*outer, last) = self._f, runs
+        axis, length = last.axes[-1], last.count
+        lanes = 1 if len(last.axes) > 1 else self._lanes
+
+        def along(scope: Scope, at: Register, _: list[Register]) -> list[Register]:
+            whole = length - length % lanes
+            rest = length % lanes if isinstance(length, int) else 1
+            for start, stop, step in ((0, whole, lanes), (whole, length, rest)):
+                if (is_run := stop > start) is False:
+                    continue
+                words = Words.of(self._element, self._factors, step, lambda x: {axis: of(axis) + x})
+                scope.evaluate(words.parts)
+                with f.when(None if is_run is True else is_run), f.loop(start, stop, step) as loop:
+                    vector = words.read(words.enter(last.inside(scope, loop.counter)))
+                    row.at(at + loop.counter, self._base).store(vector)
+            return []
+
+        with f.loop(0, count) as loop:
+            scope = self._scope.inside({self._side.axis: span.position(first + loop.counter)})
+            row = rows.at(loop.counter * row_stride, self._base)
+            self._nest(scope, outer, None, along)
+
+    def multiply(
+        self, column: Register, width: int, runs: Sequence[Run], rows: Sequence[Register]
+    ) -> list[Register]:
+        """The sums of one panel with a few `rows` of scalars, too few to repay packing it."""
+        f, lanes, base, multiplier = self._f, self._lanes, self._base, self._factors.multiplier
+        words, entered = self._across(self._scope, column, width, width)
+        count = len(rows) * width // lanes
+        sets = 2 if 2 * count <= _INDEPENDENT_SUMS else 1
+
+        def body(scope: Scope, at: Register, totals: list[Register]) -> list[Register]:
+            panel, own = words.read(scope), iter(totals)
+            vectors = [panel.shuffle(panel, range(x, x + lanes)) for x in range(0, width, lanes)]
+            scalars = [row.at(at, base).load(base).spread(lanes) for row in rows]
+            added = [multiplier.add(next(own), a, b) for a in scalars for b in vectors]
+            return [*own, *added]  # The sets take turns.
+
+        totals = self._nest(entered, runs, words, body, [f.constant(0, base, lanes)] * count * sets)
+        return [sum(totals[n + count :: count], totals[n]) for n in range(count)]
+
+    def _across(
+        self, scope: Scope, position: Register, count: int, period: int
+    ) -> tuple[Words, Scope]:
+        """Words along the side's own axis, from a `position` that is a multiple of `period`."""
+        own, start = self._side.axis, Axis("start", -(-self._side.axis.size // period))
+        words = Words.of(
+            self._element, self._factors, count, lambda x: {own: of(start) * period + x}
+        )
+        return words, words.enter(scope.inside({start: position // period}))
+
+    def _storing(self, words: Words, target: Register) -> _Body:
+        def store(scope: Scope, at: Register, _: list[Register]) -> list[Register]:
+            target.at(at, self._base).store(words.read(scope))
+            return []
+
+        return store
+
+    def _prefetch(self, scope: Scope, words: Words, innermost: Run) -> None:
+        for x in walk(words.parts):
+            if x.op == "load" and (stride := x.attr.offset.stride(innermost.axes[-1])):
+                at = scope.index(x.attr.offset, first_lane=True) + stride * ROWS_AHEAD
+                if at.lanes == 1:
+                    prefetch(scope.pointers[x.attr.buffer].at(at, memory_type(x.dtype)))
+
+    def _nest(
+        self,
+        scope: Scope,
+        runs: Sequence[Run],
+        words: Words | None,
+        body: _Body,
+        carried: Sequence[Register] = (),
+        at: Register | None = None,
+    ) -> list[Register]:
+        """Emits a loop for each run, with each part of `words` as far out as it can be."""
+        f, at = self._f, at or self._f.constant(0)
+        if not runs:
+            return body(scope, at, [*carried])
+        scope.evaluate(words.parts if words else ())
+        run, *inner = runs
+        step = 1 if inner or words is None else _unrolled(run.count)
+        with f.loop(0, run.count, step, carried) as loop:
+            for number in (loop.counter + n for n in range(step)):
+                here = run.inside(scope, number), inner, words, body
+                loop.carried = self._nest(*here, loop.carried, at + number * run.stride)
+        return loop.carried
+
+
+def _unrolled(count: Register | int) -> int:
+    """A short loop is unrolled whole, so that what depends on its counter alone is a constant."""
+    if not isinstance(count, int):
+        return 1
+    return count if count <= _MAX_UNROLLED else 2 - count % 2
+
+
+def with_strides(runs: Sequence[Run], strides: Shape, order: Sequence[int]) -> list[Run]:
+    return [runs[number]._replace(stride=strides[number]) for number in order]

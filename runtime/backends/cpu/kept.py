@@ -1,0 +1,91 @@
+"""What a plan's jobs compute from frozen weights: makes it, shares it, and makes it anew."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from ....ir.types import UINT8, Order, TensorType
+from ....lowering.cpu.emit.scheduler import Call
+from ....lowering.fusion.kernels import Job, Space
+from ...arrays import aligned_empty
+from ...internals import version_of, versions_of
+from .loaded import Frame, Loaded
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Results:
+    """Those buffers of one job that calls read."""
+
+    def __init__(self, loaded: Loaded, job: Job, sources: Sequence[int], threads: int) -> None:
+        """Runs the job. `sources` are addresses."""
+        frame, first = Frame(loaded, ()), loaded.first
+        arrays = [aligned_empty(TensorType(UINT8, (nbytes,))) for _, nbytes, _ in job.buffers]
+        for number, address in zip(job.sources, sources, strict=True):
+            frame.words[first[Space.STATE] + number] = address
+        for (number, _, _), array in zip(job.buffers, arrays, strict=True):
+            frame.words[first[Space.KEPT] + number] = array.ctypes.data
+        for step in job.steps:
+            frame.words[Call.STEPS] = loaded.step_addresses[len(loaded.code.steps) + step]
+            frame.words[Call.STEP_COUNT] = 1
+            frame.call([0] * (loaded.numbers.size // 8), threads)
+        self.arrays = [x for x, (_, _, is_read) in zip(arrays, job.buffers, strict=True) if is_read]
+        self.owners: object = None
+        """Keeps alive what the key that it is shared under names by address."""
+
+    def lend(self, frame: Frame, job: Job) -> None:
+        """The frame's calls read these from now on."""
+        numbers = (number for number, _, is_read in job.buffers if is_read)
+        for number, array in zip(numbers, self.arrays, strict=True):
+            frame.words[frame.kept + number] = array.ctypes.data
+        frame.held[job.steps[0]] = self
+
+
+Shelf: TypeAlias = weakref.WeakValueDictionary[Hashable, Results]
+"""By job and sources, so that the code for all shapes of one function shares one copy."""
+
+
+class FrozenTensors:
+    """Keeps a frame's results up to date with the version counters of live tensors."""
+
+    def __init__(
+        self,
+        loaded: Loaded,
+        frame: Frame,
+        shelf: Shelf,
+        state: Sequence[Tensor],
+        orders: Sequence[Order],
+        dense: Sequence[Tensor],
+        changing: set[int],
+    ) -> None:
+        """Kernels read `dense`. The `changing` state may be written with no sign of it."""
+        self._loaded, self._frame, self._shelf = loaded, frame, shelf
+        self._state, self._orders, self._dense = state, orders, dense
+        changing = changing | {n for n, x in enumerate(state) if version_of(x) is None}
+        self._always = [x for x in loaded.code.jobs if not changing.isdisjoint(x.sources)]
+        self._once = [x for x in loaded.code.jobs if changing.isdisjoint(x.sources)]
+        self._watched = [state[n] for n in {n for job in self._once for n in job.sources}]
+        self._versions: list[int] | None = None
+
+    def refresh(self, threads: int) -> None:
+        if (versions := versions_of(self._watched)) != self._versions:
+            for job in self._once:
+                self._shared(job, threads).lend(self._frame, job)
+            self._versions = versions
+        for job in self._always:
+            self._run(job, threads).lend(self._frame, job)
+
+    def _run(self, job: Job, threads: int) -> Results:
+        return Results(self._loaded, job, [self._dense[n].data_ptr() for n in job.sources], threads)
+
+    def _shared(self, job: Job, threads: int) -> Results:
+        sources = [(self._state[number], self._orders[number]) for number in job.sources]
+        key = job.digest, *((id(x), x.data_ptr(), x.stride(), y, version_of(x)) for x, y in sources)
+        if (found := self._shelf.get(key)) is None:
+            found = self._run(job, threads)
+            found.owners = [(x, x.untyped_storage()) for x, _ in sources]
+            self._shelf[key] = found
+        return found
