@@ -9,7 +9,7 @@ AARCH64 ?= build/aarch64
 .PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding bench-startup
 .PHONY: bench-revision strain conformance fuzz fuzz-files fuzz-sizes test-long test-browser bench-loops
 .PHONY: test-remote fuzz-remote bench-remote test-libraries bench-pieces bench-sizes fuzz-state
-.PHONY: bench-generation
+.PHONY: bench-generation bench-real
 .PHONY: gpu-check gpu-plan gpu-compile test-triton test-wgpu test-newest test-oldest test-aarch64
 
 # pip compiles nothing below, so Python has to keep the bytecode of what it imports.
@@ -33,6 +33,12 @@ fuzz fuzz-files fuzz-sizes fuzz-state gpu-check test-wgpu: export WHOLESTEP_CACH
 
 .venv/.bench: .venv/.dev
 	$(BIN)/python -m pip install --no-compile --editable '.[dev,bench]'
+	touch $@
+
+# OpenVINO's one other dependency is its telemetry.
+.venv/.engines: .venv/.bench
+	$(BIN)/python -m pip install --no-compile --editable '.[dev,bench,engines]'
+	$(BIN)/python -m pip install --no-compile --no-deps openvino
 	touch $@
 
 .venv/.libraries: .venv/.dev
@@ -65,6 +71,9 @@ format: .venv/.dev
 # ARGS="--help" lists the parts. bench-docs puts the results into docs/performance.md.
 bench: .venv/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-real: .venv/.engines
+	$(BIN)/python benchmarks/real.py $(ARGS)
 
 bench-docs: .venv/.bench
 	$(BIN)/python benchmarks/report.py --write-docs

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from .ir.errors import ArtifactError, CaptureError
 from .ir.program.file_form.contents import Contents
+from .ir.program.file_form.four_bits import with_four_bit_weights
 from .ir.program.file_form.manifest import traced_program
 from .ir.program.program import Program
 from .ir.program.tensors import require_memory
@@ -109,7 +110,8 @@ def _parts(program: Any) -> tuple[Contents, Callable[[str], Array], Sequence[fil
             contents, tensors = export(program)
             for name, tensor in tensors.items():
                 require_memory(tensor, name)
-            return contents, lambda name: to_array(tensors[name]), [], _default_target(program)
+            narrow = with_four_bit_weights(contents, lambda name: to_array(tensors[name]))
+            return *narrow, [], _default_target(program)
     raise ArtifactError(
         f"ws.save takes a graph or a loaded program, and got a {type(program).__name__}. "
         "Write ws.save(ws.trace(function, *example_arguments), path)."

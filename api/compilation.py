@@ -48,13 +48,16 @@ class Compilation:
         self.variants = Variants[DynamicGraph](MAX_SHAPES_KEPT if is_dynamic else MAX_CAPTURES_KEPT)
         self._ranges = RangeCompiler(settings.options)
         self._states = weakref.WeakValueDictionary[object, IdleStates]()
+        self._devices: dict[Device, Device] = {}
+        """All variants get one back end, which may hold what they share."""
         self.captures = 0
         self.causes: list[str] = []
         flattener = Flattener()
         self.flatten, self.loose_arguments = flattener.flatten, flattener.loose
 
     def compiled(self, captured: CapturedGraph, any_strides: bool) -> Caller:
-        self.device = _device_for(captured, self.settings)
+        device = _device_for(captured, self.settings)
+        self.device = self._devices.setdefault(device, device)
         # It holds no reference to `self`, since a backward pass may be compiled long after.
         compile: Compile = functools.partial(
             _compile, self.compiler, self.device, self.settings.options

@@ -112,7 +112,7 @@ class Side:
         return results(self._step, self._batches).numpy()
 
     def turn(self) -> float:
-        return measure._turn(self._step, self._batches)
+        return measure.turn(self._step, self._batches)
 
     def require_compiled_once(self) -> None:
         report = self._ws.explain(self._step)

@@ -150,7 +150,7 @@ def _wait_for_threads_to_sleep() -> None:
     raise RuntimeError("a side's threads still spin after two seconds, and would slow the others")
 
 
-def _turn(step: Step, batches: list[tuple[Tensor, ...]]) -> float:
+def turn(step: Step, batches: list[tuple[Tensor, ...]]) -> float:
     """The median seconds a call. The first, which finds cold caches, counts only if it is alone."""
     _wait_for_threads_to_sleep()
     times: list[float] = []
@@ -187,8 +187,7 @@ def speed(name: str, *sides: str) -> Figures:
     if COMPILE in steps or TUNED in steps:
         torch.compiler.set_stance("fail_on_recompile")
     rounds = [
-        {side: _turn(step, reference.batches) for side, step in steps.items()}
-        for _ in range(ROUNDS)
+        {side: turn(step, reference.batches) for side, step in steps.items()} for _ in range(ROUNDS)
     ]
     for side in steps:
         report[side]["turns_ms"] = [round(times[side] * 1e3, 4) for times in rounds]
@@ -206,7 +205,7 @@ def own_work(name: str) -> Figures:
     step, batch = ws.compile(workload.step, device=device), workload.batch()
     for _ in range(3):
         step(*batch)
-    turns = [_turn(step, [batch]) * 1e6 for _ in range(ROUNDS)]
+    turns = [turn(step, [batch]) * 1e6 for _ in range(ROUNDS)]
     assert ws.explain(step).captures == 1
     figures = {"us": statistics.median(turns), "best_us": min(turns), "worst_us": max(turns)}
     return figures | {"state_tensors": device.backend.state_count}

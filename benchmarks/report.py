@@ -18,6 +18,7 @@ from sides import COMPILE, EAGER, ONNX, OURS, SIDES, TUNED
 from workloads import WORKLOADS
 
 RESULTS = Path(__file__).with_name("results.json")
+REAL_RESULTS = RESULTS.with_name("real_results.json")
 DOCS = Path(__file__).parent.parent / "docs"
 Row = dict[str, Any]
 Results = dict[str, Row]
@@ -81,16 +82,28 @@ def _speed(results: Results) -> str:
     return _table(results, columns)
 
 
-def _headline(results: Results) -> str:
-    """For the README."""
-    columns: dict[str, Callable[[Row], str]] = {
+def _real_columns() -> dict[str, Callable[[Row], str]]:
+    return {
+        "wholestep ms": _milliseconds(OURS),
         "over eager": lambda row: f"{gain(row, EAGER):.1f}x",
-        "over the best of eager and torch.compile": lambda r: f"{gain(r, best_peer(r)):.1f}x",
-        "over ONNX Runtime": lambda row: f"{gain(row, ONNX):.1f}x",
-        "first result, s": lambda row: f"{row['start'][OURS]['wall_s']:.1f}",
-        "torch.compile's": lambda row: _figure(row["start"][COMPILE], "wall_s", ".0f"),
+        "fastest peer": lambda row: row["peer"],
+        "over that peer": lambda row: f"{gain(row, row['peer']):.2f}x",
     }
-    return _table({name: row for name, row in results.items() if name in WORKLOADS}, columns)
+
+
+def real_table(results: Results) -> str:
+    others = sorted({side for row in results.values() for side in _sides(row)} - {OURS})
+    columns = {f"{side} ms": _milliseconds(side) for side in others} | _real_columns()
+    columns["error"] = lambda r: (
+        f"{_sides(r)[OURS]['error']:.1e}" + " (worse)" * (not r["is_exact"])
+    )
+    columns["the peer's"] = lambda row: f"{_sides(row)[row['peer']]['error']:.1e}"
+    return _table(results, columns)
+
+
+def real_sections(results: Results) -> dict[str, str]:
+    """The headline is for the README."""
+    return {"real": real_table(results), "headline": _table(results, _real_columns())}
 
 
 def _floor(results: Results) -> str:
@@ -263,11 +276,11 @@ def main() -> None:
     parser.add_argument("--write-docs", action="store_true", help="and not only print the tables")
     arguments = parser.parse_args()
     results = load(arguments.results)
-    tables = sections(results)
+    tables = sections(results) | real_sections(json.loads(REAL_RESULTS.read_text()))
     print("\n\n".join(tables.values()))
     if arguments.write_docs:
         for page in (DOCS / "performance.md", DOCS.parent / "README.md"):
-            page.write_text(filled(page.read_text(), tables | {"headline": _headline(results)}))
+            page.write_text(filled(page.read_text(), tables))
         draw_chart(results, DOCS / "performance.svg")
 
 

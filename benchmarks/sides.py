@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
 
+import engines
+from engines import Step
 from workloads import Workload
 
-Step = Callable[..., Tensor]
 EAGER, OURS, ONNX = "eager", "wholestep", "onnxruntime"
 COMPILE, TUNED = "torch.compile", "torch.compile+"
 """The second has cpp_wrapper and trace_autograd_ops, and for inference, freezing."""
@@ -32,7 +30,9 @@ def compiling(side: str, workload: Workload, cache: Path) -> Iterator[Step]:
         os.environ["WHOLESTEP_CACHE_DIR"] = str(cache)
         yield ws.compile(workload.step, device="cpu", options=ws.Options(whole=True))
     elif side == ONNX:
-        yield _onnx_session(workload)
+        with engines.exported(workload) as path:
+            step = engines.onnx_runtime(path)
+        yield step
     else:
         with _inductor_settings(side == TUNED, workload.optimizer is None, cache) as options:
             yield torch.compile(workload.step, options=options)
@@ -50,31 +50,3 @@ def _inductor_settings(tuned: bool, infers: bool, cache: Path) -> Iterator[dict[
         inductor.patch(freezing=tuned and infers),
     ):
         yield {"cpp_wrapper": True} if tuned else None
-
-
-class _Exportable(nn.Module):
-    def __init__(self, workload: Workload) -> None:
-        super().__init__()
-        self.model, self.step = workload.model, workload.step
-
-    def forward(self, *batch: Tensor) -> Tensor:
-        return self.step(*batch)
-
-
-def _onnx_session(workload: Workload) -> Step:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        path = f"{folder}/model.onnx"
-        with torch.no_grad():
-            torch.onnx.export(_Exportable(workload).eval(), workload.batch(), path, verbose=False)
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    names = [entry.name for entry in session.get_inputs()]
-
-    def step(*batch: Tensor) -> Tensor:
-        feed = {name: x.numpy() for name, x in zip(names, batch, strict=True)}
-        return torch.from_numpy(session.run(None, feed)[0])
-
-    return step

@@ -16,6 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as _TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+from torch.utils._pytree import tree_leaves as tree_leaves
 
 __all__ = ["BatchNorm", "Op", "OpPacket", "without_dispatch_modes"]
 
@@ -316,3 +317,8 @@ def keeps_its_gradient(tensor: Tensor) -> bool:
     """Asks no view with a history for `is_leaf`, which may record that view again."""
     has_history = tensor._base is not None and tensor._base.requires_grad
     return tensor.retains_grad or (not has_history and tensor.is_leaf)
+
+
+def is_wrapper(cls: type) -> bool:
+    """Whether it is a kind of tensor that holds others, and says in Python what ops do to those."""
+    return hasattr(cls, "__tensor_flatten__")

@@ -120,6 +120,12 @@ _CACHE = Argument(
     help="for a Hugging Face language model: keep keys and values for this many tokens in the "
     "file, which then takes (input_ids, start) and gives the logits of the next token",
 )
+_QUANTIZE = Argument(
+    "--quantize",
+    choices=("int8", "int8-dynamic", "int4"),
+    help="have torchao quantize the model's linear layers: their weights to 8 bits, their inputs "
+    "as well, or their weights to 4 bits in groups of 32",
+)
 _INPUT_FILES = Argument(
     "inputs",
     nargs="*",
@@ -183,7 +189,18 @@ COMMANDS = {
         "compiling",
         "Capture a model or a training step, and save it as one .wstep file.\n"
         "The source may also be a .wstep file, whose code is then replaced. That needs no PyTorch.",
-        [_SOURCE, _INPUT, _PROGRAM_OUTPUT, _TARGET, _DYNAMIC, _SIZES, _CACHE, _NO_WINOGRAD, _JSON],
+        [
+            _SOURCE,
+            _INPUT,
+            _PROGRAM_OUTPUT,
+            _TARGET,
+            _DYNAMIC,
+            _SIZES,
+            _CACHE,
+            _QUANTIZE,
+            _NO_WINOGRAD,
+            _JSON,
+        ],
     ),
     "run": Command(
         "running",

@@ -18,6 +18,7 @@ from ..runtime.artifact.container import require_writable
 from ..runtime.artifact.targets import program_device
 from .inspect import description, summary
 from .output import print_report, stage, warn
+from .quantizing import quantize
 from .sources import Example, failures_reported, is_pretrained, load_source
 
 _REPORT_FIELDS = (
@@ -69,6 +70,9 @@ def _captured(arguments: argparse.Namespace) -> tuple[Any, bool]:
     function, args, kwargs = example = load_source(arguments)
     import torch
 
+    if arguments.quantize:
+        with stage("quantizing"), failures_reported(f"{arguments.source} could not be quantized"):
+            quantize(function, arguments.quantize, arguments.source)
     # A model is saved for inference. A function may be a training step.
     is_model, dynamic = isinstance(function, torch.nn.Module), _dynamic(arguments, example)
     is_training = is_model and function.training  # type: ignore[attr-defined]
@@ -112,9 +116,10 @@ def _refuse_new_options(arguments: argparse.Namespace) -> None:
 
 def _saved(arguments: argparse.Namespace) -> Any:
     _refuse_new_options(arguments)
-    if arguments.input or arguments.dynamic:
+    if arguments.input or arguments.dynamic or arguments.quantize:
+        what = "weights" if arguments.quantize else "arguments"
         raise WholestepError(
-            f"the arguments of {arguments.source} were fixed at capture. To change them, compile "
+            f"the {what} of {arguments.source} were fixed at capture. To change them, compile "
             "the model that it was made from."
         )
     with stage(f"loading {arguments.source}"):

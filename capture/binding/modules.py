@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..internals import MODULE_TABLES
+from ..internals import MODULE_TABLES, is_wrapper
 
 *_TENSOR_TABLES, _SUBMODULES = MODULE_TABLES
 
@@ -41,6 +41,15 @@ def checkpoint(modules: Sequence[tuple[str, nn.Module]]) -> dict[str, Tensor]:
     return {
         f"{name}.{key}" if len(kept) > 1 else key: tensor
         for name, module in kept
-        for key, tensor in module.state_dict(keep_vars=True).items()
-        if isinstance(tensor, Tensor)
+        for key, tensor in _plain_tensors(module.state_dict(keep_vars=True))
     }
+
+
+def _plain_tensors(entries: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """A tensor that wraps others, as a quantized weight does, gives those under longer keys."""
+    for key, entry in entries.items():
+        if is_wrapper(type(entry)):
+            names, _ = entry.__tensor_flatten__()
+            yield from _plain_tensors({f"{key}.{name}": getattr(entry, name) for name in names})
+        elif isinstance(entry, Tensor):
+            yield key, entry

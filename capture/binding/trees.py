@@ -56,7 +56,12 @@ def is_number(value: Any) -> bool:
 def can_be_loose(value: Any) -> bool:
     """Whether another object of its class would do as well, if the step read the same from it."""
     cls = type(value)
-    if cls in PLAIN_TYPES or cls is frozenset or issubclass(cls, _BY_IDENTITY):
+    if (
+        cls in PLAIN_TYPES
+        or cls is frozenset
+        or issubclass(cls, _BY_IDENTITY)
+        or internals.is_wrapper(cls)
+    ):
         return False
     if cls is types.FunctionType:
         return "<" in value.__qualname__  # A lambda or a nested function is made again and again.

@@ -46,6 +46,8 @@ class RecordingMode(internals.DispatchMode):
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace == "profiler":
             return op(*args, **kwargs or {})
+        if any(map(internals.is_wrapper, types)) and _only_reads(op, args, kwargs or {}):
+            return NotImplemented  # The wrapper's own Python runs, and its ops arrive here.
         with Unobserved():
             self._recorder.begin_op()
             call = Call(self._memory, op, args, kwargs or {})
@@ -223,6 +225,12 @@ class RecordingMode(internals.DispatchMode):
                 self._memory.reshape_in_place(target, Geometry.contiguous(shape))
             self._memory.write(target, self._memory.read(value))
         return targets if len(outs) > 1 else targets[0]
+
+
+def _only_reads(op: Op, args: Any, kwargs: Any) -> bool:
+    """Whether no wrapper is written or gets a gradient, as a quantized weight never does."""
+    wrappers = (x for x in internals.tree_leaves((args, kwargs)) if internals.is_wrapper(type(x)))
+    return not signature(op).mutates and not any(x.requires_grad for x in wrappers)
 
 
 def _casts_into_out(op: Op) -> bool:

@@ -21,6 +21,7 @@ from ...ir.program.guards import PLAIN_TYPES, is_same
 from ...ir.program.origins import MISSING, Field, is_a
 from ..binding import fields
 from ..context import StandIn
+from ..internals import is_wrapper
 from ..scalars.numbers import SYMBOLIC
 from ..tensors.memory import current_memory
 from . import lookalikes
@@ -172,7 +173,7 @@ class Attributes:
             state.refuse("the step asks what a tensor is a view of. Ask that outside the step.")
         if name == "storage_offset" and is_a(tensor, StandIn) and not state.reader_is_framework:
             current_memory().note_absolute_view(tensor)
-        if is_a(tensor, StandIn):
+        if is_a(tensor, StandIn) or id(tensor) in state.made:
             return None
         if (outer := self._state.known.get(id(tensor))) is not None:
             self._containers.touched_tensors[id(tensor)] = outer
@@ -241,8 +242,12 @@ class Attributes:
         ):
             self.on_class(type(descriptor), "__set__")
             return False
-        if issubclass(cls, Tensor) and not issubclass(cls, StandIn):
-            state.root(owner, "a tensor") if id(owner) not in state.known else None
+        is_new = id(owner) not in state.known and id(owner) not in state.made
+        if is_new and issubclass(cls, Tensor) and not issubclass(cls, StandIn):
+            if is_wrapper(cls) and not vars(owner):  # It is being given the tensors that it wraps.
+                state.made[id(owner)] = owner
+            else:
+                state.root(owner, "a tensor")
         if (outer := self.outer_of(owner)) is None:
             return False
         key: Any

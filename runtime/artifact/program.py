@@ -18,6 +18,7 @@ from ...ir.graph import Graph
 from ...ir.ops import inverse_order
 from ...ir.options import Options
 from ...ir.program.file_form.contents import Contents, result_names
+from ...ir.program.file_form.four_bits import unpacked
 from ...ir.program.file_form.manifest import verified_at, verify_static
 from ...ir.program.guards import MismatchError
 from ...ir.program.program import Program, invalid_sizes_refused
@@ -199,6 +200,7 @@ class LoadedProgram:
             for weight in self.contents.state_dict.values():
                 if weight not in copies:
                     array, order = self.state.read(weight.tensor), weight.order
+                    array = unpacked(array) if weight.has_nibbles else array
                     copies[weight] = copy(array.transpose(inverse_order(order)) if order else array)
         return {key: copies[weight] for key, weight in self.contents.state_dict.items()}
 

@@ -46,6 +46,8 @@ class Weight(NamedTuple):
 
     tensor: str
     order: Order
+    has_nibbles: bool = False
+    """Whether the entry is int8, and the stored tensor has eight of its elements in each int32."""
 
 
 def saved_program(

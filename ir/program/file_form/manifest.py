@@ -8,7 +8,7 @@ from typing import Any
 from ... import sizes
 from ...graph import Graph, Role
 from ...passes import bind_dims
-from ...types import TensorType
+from ...types import INT32, TensorType
 from ...verifier import verify
 from ..effects import WriteBack
 from ..program import Program
@@ -38,7 +38,7 @@ def encode(contents: Contents) -> tuple[dict[str, Any], bytes]:
         ],
         "differentiated": list(contents.differentiated),
         "tensors": {name: encoder.type(type) for name, type in contents.tensors.items()},
-        "state_dict": {key: list(weight) for key, weight in contents.state_dict.items()},
+        "state_dict": {key: x[: 2 + x.has_nibbles] for key, x in contents.state_dict.items()},
         "param_groups": [
             {key: encode_plain(value) for key, value in group.items()}
             for group in contents.param_groups
@@ -106,12 +106,16 @@ def _signature(parameters: Any, graph: Graph) -> Signature:
     return signature
 
 
-def _weight(tensors: Mapping[str, TensorType], name: str, order: list[int] | None) -> Weight:
+def _weight(
+    tensors: Mapping[str, TensorType], name: str, order: list[int] | None, has_nibbles: bool = False
+) -> Weight:
     expect(name in tensors, "state_dict names a tensor that it does not hold")
+    is_words = tensors[name].dtype == INT32 and tensors[name].ndim > 0
+    expect(is_words or not has_nibbles, "a tensor of four-bit numbers is not held in words")
     if order is None:
-        return Weight(name, None)
+        return Weight(name, None, bool(has_nibbles))
     expect(sorted(order) == list(range(tensors[name].ndim)), "an order is not a permutation")
-    return Weight(name, tuple(map(int, order)))
+    return Weight(name, tuple(map(int, order)), bool(has_nibbles))
 
 
 def verified_at(case: Program, named_sizes: Mapping[str, int]) -> Program:

@@ -313,10 +313,12 @@ def _options(
     for columns in _sizes(width, panel, _MAX_COLUMNS, max(threads, _MAX_COLUMNS // panel)):
         fitting = max(_PANELS_BYTES // (columns * itemsize), _MIN_DEPTH_BLOCK)
         fitting = _MIN_DEPTH_BLOCK if packs_scalars else fitting
-        passes = min(ceil_div(terms, fitting), outermost)
+        # With one tile of rows, a panel that is not packed is used once, and needs no cache.
+        is_streamed = height <= TILE_ROWS and not packs_vectors and run == panel
+        passes = 1 if is_streamed else min(ceil_div(terms, fitting), outermost)
         depth_block = ceil_div(outermost, passes)
         held = depth_block * (terms // outermost) * columns * itemsize
-        slowing = _FROM_FAR_CACHE if held > 2 * _PANELS_BYTES else 1
+        slowing = _FROM_FAR_CACHE if held > 2 * _PANELS_BYTES and not is_streamed else 1
         limit = height + unit if passes == 1 else _SUMS_BYTES // (columns * itemsize)
         for rows in _sizes(height, unit, limit, threads):
             found = [estimate(call, rows, columns, passes, slowing) for call in calls]

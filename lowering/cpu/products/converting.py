@@ -20,6 +20,8 @@ from .tiles import ROWS_AHEAD, contiguous_run, prefetch
 from .words import Factors, Words
 
 _MAX_UNROLLED = 8
+# Converting fills the processor's window, so its own loads do not reach far enough ahead.
+_BYTES_AHEAD, _LINE_BYTES = 2048, 64
 # So many sums keep the multipliers busy, although each has to wait for its last term.
 _INDEPENDENT_SUMS = 8
 _Body = Callable[[Scope, Register, list[Register]], list[Register]]
@@ -42,13 +44,14 @@ class Run(NamedTuple):
 
 
 class Converter:
-    def __init__(self, scope: Scope, side: Side, factors: Factors, lanes: int) -> None:
+    def __init__(self, scope: Scope, side: Side, factors: Factors, lanes: int, panel: int) -> None:
         """`scope` has the batch's counter."""
         assert side.element is not None
         self._f, self._side, self._factors, self._element = scope.f, side, factors, side.element
         is_one_word = factors.words_along(factors.grouped) == 1
         self._scope = scope.inside({factors.grouped: scope.f.constant(0)} if is_one_word else {})
         self._lanes, self._base = lanes, register_type(factors.multiplier.total)
+        self._is_paneled = contiguous_run(side.axis, side.offset, factors.multiplier.terms) == panel
 
     def to_panels(
         self,
@@ -60,8 +63,7 @@ class Converter:
         panel_stride: int,
     ) -> None:
         """For a side that is contiguous along its own axis. `runs` are in the order of memory."""
-        f, size, terms = self._f, self._side.axis.size, self._factors.multiplier.terms
-        is_paneled = contiguous_run(self._side.axis, self._side.offset, terms) == width
+        f, size, is_paneled = self._f, self._side.axis.size, self._is_paneled
         step = width if is_paneled else self._lanes
         whole, rest = size - size % step, size % step
 
@@ -157,6 +159,17 @@ class Converter:
                 if at.lanes == 1:
                     prefetch(scope.pointers[x.attr.buffer].at(at, memory_type(x.dtype)))
 
+    def _evaluate(self, scope: Scope, words: Words) -> None:
+        """Emits the parts that this scope has the counters for. Panels are fetched ahead."""
+        loads = [x for x in walk(words.parts, scope.values) if x.op == "load"]
+        scope.evaluate(words.parts)
+        for x in loads if self._is_paneled else ():
+            if x in scope.values and x.attr.offset.stride(words.lane) == 1:
+                at = scope.index(x.attr.offset, first_lane=True)
+                start = scope.pointers[x.attr.buffer].at(at, memory_type(x.dtype))
+                for line in range(0, words.lane.size * x.dtype.itemsize, _LINE_BYTES):
+                    prefetch(start.at(_BYTES_AHEAD + line, "i8"))
+
     def _nest(
         self,
         scope: Scope,
@@ -168,9 +181,10 @@ class Converter:
     ) -> list[Register]:
         """Emits a loop for each run, with each part of `words` as far out as it can be."""
         f, at = self._f, at or self._f.constant(0)
+        if words is not None:
+            self._evaluate(scope, words)
         if not runs:
             return body(scope, at, [*carried])
-        scope.evaluate(words.parts if words else ())
         run, *inner = runs
         step = 1 if inner or words is None else _unrolled(run.count)
         with f.loop(0, run.count, step, carried) as loop:

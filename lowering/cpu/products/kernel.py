@@ -166,7 +166,8 @@ class ProductWriter(KernelWriter[Product]):
         return self._converter(side).to_rows(span, first, count, runs, self.strip, self.row_stride)
 
     def _converter(self, side: Side) -> Converter:
-        return Converter(self.scope, side, self.plan.factors, self.lanes)
+        width = self.plan.panel_width if side is self.plan.vectors else STRIP_ROWS
+        return Converter(self.scope, side, self.plan.factors, self.lanes, width)
 
     def _runs(self, depth: Depth) -> list[Run]:
         """The loops of this pass, for a converter: one for each axis of `depth`."""
@@ -230,7 +231,7 @@ class ProductWriter(KernelWriter[Product]):
         )
         strides = zip(depth, self._scalar_strides(depth), of_vectors, strict=True)
         depth, row_stride = merged((x[0], a, b) for x, a, b in strides), self._row_stride()
-        lanes = self.lanes
+        lanes, multiplier = self.lanes, plan.factors.multiplier
         per_panel, all_vectors = plan.panel_width // lanes, ceil_div(plan.vectors.axis.size, lanes)
         with f.loop(0, count, TILE_ROWS) as tile:
             rows = self._tile_rows(first, tile.counter)
@@ -243,8 +244,9 @@ class ProductWriter(KernelWriter[Product]):
                 for (is_height, height), (is_width, width) in itertools.product(heights, widths):
                     with f.when(is_height), f.when(is_width):
                         code = Tile(base, height, row_stride, width, lanes, depth, self.sums_stride)
-                        code = code._replace(multiplier=plan.factors.multiplier)
-                        if side.extents and height < TILE_ROWS:  # It runs once, so keep it short.
+                        code = code._replace(multiplier=multiplier)
+                        # The last rows' tile runs once, so it is kept short.
+                        if (side.extents and height < TILE_ROWS) or not multiplier.unrolls:
                             code = code._replace(unroll=1)
                         code.call(rows[:height], source, target, accumulate, *self.per_call)
         return None

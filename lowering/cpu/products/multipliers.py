@@ -37,6 +37,11 @@ class Multiplier(NamedTuple):
     def terms(self) -> int:
         return self.total.itemsize // self.operands[0].itemsize
 
+    @property
+    def unrolls(self) -> bool:
+        """LLVM reorders the integer additions of an unrolled tile, and then lacks registers."""
+        return is_float(self.total) or self.instruction not in ("", "pmaddwd")
+
     def swapped(self) -> Multiplier:
         if self.operands[0] == self.operands[1]:
             return self

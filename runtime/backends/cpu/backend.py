@@ -20,7 +20,7 @@ from ....ir.types import Array
 from ....ir.value import Value
 from ...backend import Backend, Executable, Store
 from ...cache.versions import host_processor
-from . import llvm
+from . import four_bits, llvm
 from .code import from_bytes, generate, plan_of, prepared, to_bytes
 from .executable import GENERATED, CpuExecutable
 from .host_calls import host_steps
@@ -89,6 +89,14 @@ class CpuBackend(Backend):
         return is_claimed(node)
 
     def _compile(self, graph: Graph) -> Executable:
+        return self._with_four_bits(graph, self._generate(graph))
+
+    def _with_four_bits(self, graph: Graph, plain: Executable) -> Executable:
+        if self._spare != _SPARE_IF_FROZEN or not four_bits.candidates(graph):
+            return plain
+        return four_bits.FourBitExecutable(graph, plain, self._generate, self._shelf)
+
+    def _generate(self, graph: Graph) -> Executable:
         from ....lowering.cpu.pipeline import plan_for_cpu
 
         machine = llvm.host_machine()
@@ -166,7 +174,8 @@ class CpuBackend(Backend):
 
         plan = plan_of(graph, found, self._spare) if found.host_calls else None
         steps = {} if plan is None else host_steps(plan, found, restore)
-        return CpuExecutable(graph, found, steps, self._spare, self._shelf)
+        plain = CpuExecutable(graph, found, steps, self._spare, self._shelf)
+        return self._with_four_bits(graph, plain)
 
 
 def _needs_this_processor(call: Value, instruction_set: str) -> DeviceError:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from ....ir.types import UINT8, Order, TensorType
 from ....lowering.cpu.emit.scheduler import Call
@@ -33,8 +34,6 @@ class Results:
             frame.words[Call.STEP_COUNT] = 1
             frame.call([0] * (loaded.numbers.size // 8), threads)
         self.arrays = [x for x, (_, _, is_read) in zip(arrays, job.buffers, strict=True) if is_read]
-        self.owners: object = None
-        """Keeps alive what the key that it is shared under names by address."""
 
     def lend(self, frame: Frame, job: Job) -> None:
         """The frame's calls read these from now on."""
@@ -44,8 +43,20 @@ class Results:
         frame.held[job.steps[0]] = self
 
 
-Shelf: TypeAlias = weakref.WeakValueDictionary[Hashable, Results]
-"""By job and sources, so that the code for all shapes of one function shares one copy."""
+Shelf: TypeAlias = weakref.WeakValueDictionary[Hashable, Any]
+"""What is made from live tensors, so that the code for all shapes of a function shares one copy."""
+Made = TypeVar("Made")
+
+
+def shelved(
+    shelf: Shelf, what: str, sources: Sequence[tuple[Tensor, Order]], make: Callable[[], Made]
+) -> Made:
+    key = what, *((id(x), x.data_ptr(), x.stride(), order, version_of(x)) for x, order in sources)
+    if (found := shelf.get(key)) is None:
+        found = shelf[key] = make()
+        # The key has their addresses, which nothing else may get meanwhile.
+        vars(found)["sources"] = [(x, x.untyped_storage()) for x, _ in sources]
+    return found
 
 
 class FrozenTensors:
@@ -73,19 +84,12 @@ class FrozenTensors:
     def refresh(self, threads: int) -> None:
         if (versions := versions_of(self._watched)) != self._versions:
             for job in self._once:
-                self._shared(job, threads).lend(self._frame, job)
+                sources = [(self._state[number], self._orders[number]) for number in job.sources]
+                run = functools.partial(self._run, job, threads)
+                shelved(self._shelf, job.digest, sources, run).lend(self._frame, job)
             self._versions = versions
         for job in self._always:
             self._run(job, threads).lend(self._frame, job)
 
     def _run(self, job: Job, threads: int) -> Results:
         return Results(self._loaded, job, [self._dense[n].data_ptr() for n in job.sources], threads)
-
-    def _shared(self, job: Job, threads: int) -> Results:
-        sources = [(self._state[number], self._orders[number]) for number in job.sources]
-        key = job.digest, *((id(x), x.data_ptr(), x.stride(), y, version_of(x)) for x, y in sources)
-        if (found := self._shelf.get(key)) is None:
-            found = self._run(job, threads)
-            found.owners = [(x, x.untyped_storage()) for x, _ in sources]
-            self._shelf[key] = found
-        return found

@@ -14,6 +14,7 @@ import torch
 import wholestep as ws
 from support import assert_close, batch, small_model, trainer
 from wholestep.cli import main
+from wholestep.cli.quantizing import quantize
 
 SOURCE = """
 import torch
@@ -25,6 +26,9 @@ def lookup(table, rows):
 def training():
     print("this is not part of the report")
     return trainer().step, batch()
+
+def narrow():
+    return torch.nn.Linear(2, 64)
 
 def broken():
     return 1 / 0
@@ -250,3 +254,30 @@ def test_devices_and_cache(command, monkeypatch, tmp_path):
     }
     assert command("cache clear")["entries"] == 0
     assert (tmp_path / "sources.py").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "most_bytes"), [("int8", 1.1), ("int8-dynamic", 1.1), ("int4", 0.7)]
+)
+def test_a_quantized_model_is_stored_at_its_width(command, kind, most_bytes):
+    import transformers
+
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 512}
+    config = transformers.LlamaConfig(
+        **sizes, num_hidden_layers=1, num_attention_heads=4, tie_word_embeddings=True
+    )
+    model = transformers.LlamaForCausalLM(config).eval()
+    model.save_pretrained("llama")
+    report = command(f"compile llama --quantize {kind} --input input_ids=i64[1,3] --target cpu")
+    assert report["tensor_bytes"] < most_bytes * sum(x.numel() for x in model.parameters())
+    ids = torch.tensor([[5, 1, 300]])
+    exact = model(ids).logits
+    quantize(model, kind, "llama")
+    found, expected = ws.load("llama.wstep", "cpu")(input_ids=ids).logits, model(ids).logits
+    assert (found - expected).norm() < 0.2 * (exact - expected).norm()
+
+
+def test_only_a_model_with_linear_layers_is_quantized(command):
+    assert "gives a function" in command("compile sources.py:training --quantize int8", status=1)
+    error = command("compile sources.py:narrow --input f32[2] --quantize int4", status=1)
+    assert "has no nn.Linear whose inputs are a multiple of 32" in error
