@@ -9,7 +9,7 @@ from wholestep.ir.interpreter import run_graph
 from wholestep.ir.passes import bind_dims
 from wholestep.ir.passes.checks import ALL_PASSED, gate_on_checks
 from wholestep.ir.sizes import named_dim
-from wholestep.ir.types import FLOAT32, TensorType
+from wholestep.ir.types import FLOAT32, INT64, TensorType
 from wholestep.lowering.cpu.passes.attention import is_claimed
 from wholestep.lowering.ranges.ops import output_shapes
 from wholestep.lowering.ranges.padding import pad_graph
@@ -25,12 +25,21 @@ def graph_of(function, *shapes):
     return Graph(entries, list(function(*inputs)))
 
 
-def attention_graph(causal, keys, bias):
+def attention_and_gradients(grad, *operands, seed=None, rate=0, **settings):
+    """The output, the log-sum-exp and the three gradients. A `rate` of dropout needs a `seed`."""
+    op, first = ("dropout_attention", [seed]) if rate else ("attention", [])
+    settings |= {"stream": 3, "rate": rate} if rate else {}
+    forward = ops.results(ops.apply(op, *first, *operands, **settings))
+    backward = ops.apply(f"{op}_grad", *first, grad, *forward, *operands, **settings)
+    return [*forward, *ops.results(backward)]
+
+
+def attention_graph(causal, keys, bias, rate=0):
     """Attention with grouped keys, and its gradient."""
 
     def both(grad, *operands):
-        output, log_total = ops.attention(*operands, causal=causal, scale=0.1)
-        grads = ops.attention_grad(grad, output, log_total, *operands, causal=causal, scale=0.1)
+        settings = {"causal": causal, "scale": 0.1, "rate": rate, "seed": ops.constant(-77, INT64)}
+        output, _, *grads = attention_and_gradients(grad, *operands, **settings)
         return output, *grads
 
     shapes = (B, 4, N, 8), (B, 4, N, 12), (B, 2, keys, 12), (B, 2, keys, 8), *[bias] * bool(bias)

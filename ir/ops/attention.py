@@ -18,6 +18,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ..registry import define, require
 from ..traits import ATTENTION
 from ..types import FLOAT32, TensorType, widened
@@ -30,6 +32,17 @@ from .reduction import reduce, reduce_sum
 
 _Dropout = tuple[Value, int, float]
 """The seed, the stream and the rate."""
+DRAW_BITS = 24
+"""How many of a score's random bits, from the top, decide whether it is dropped."""
+
+
+def least_kept_draw(rate: float) -> int:
+    """For a kernel that compares those bits as an integer, and not as a float32 in [0, 1)."""
+    return math.ceil(float(np.float32(rate)) * 2**DRAW_BITS)
+
+
+def kept_factor(rate: float) -> float:
+    return 1 / (1 - rate) if rate < 1 else 0.0
 
 
 def all_operand_names(op: str) -> list[str]:
@@ -83,7 +96,7 @@ def _dropped(x: Value, dropout: _Dropout | None) -> Value:
         return x
     seed, stream, rate = dropout
     kept = unit_interval(random_bits(seed, stream, x.shape), FLOAT32) >= rate
-    return x * (cast(kept, x.dtype) * (1 / (1 - rate) if rate < 1 else 0))
+    return x * (cast(kept, x.dtype) * kept_factor(rate))
 
 
 def _attention(

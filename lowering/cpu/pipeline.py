@@ -30,7 +30,7 @@ _LONG_ROW, _ROW_CHUNK = 32768, 8192
 _LONG_COLUMN, _COLUMN_CHUNK, _MAX_COLUMN_CHUNK = 256, 128, 1024
 # Each row of a wide array is a stream of its own, and a processor fetches only so many ahead.
 _WIDE, _STREAMS = 512, 16
-_STOPS_SHORT = "reduce", "scatter", "dot", "attention", "attention_grad"
+_STOPS_SHORT = "reduce", "scatter", "dot", *traits.ATTENTION
 _CONVOLUTIONS = Rules(small_images.rules, winograd.rules, convolution.rules)
 rules = Rules(pooling.rules, attention.rules, scans.rules, sorting.rules)
 

@@ -29,6 +29,8 @@ _WRITERS: dict[str, type[KernelWriter[Any]]] = {
     "attention": Forward,
     "decoding": Decoding,
     "attention_grad": Backward,
+    "dropout_attention": Forward,
+    "dropout_attention_grad": Backward,
     "argsort": Sort,
     "scan": Scan,
 }

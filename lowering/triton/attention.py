@@ -6,9 +6,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
-from ...ir.ops.attention import operand_names
+from ...ir.ops.attention import DRAW_BITS, kept_factor, least_kept_draw, operand_names
 from ...ir.ops.random import GAMMA, ROUNDS
 from ...ir.types import FLOAT32, DType, ceil_div, strides_of, widened
 from ...ir.value import Value
@@ -206,13 +204,12 @@ class _Kernel:
                 f"bits = row_bits{down} + (columns.to(tl.uint64) * {GAMMA}){across}",
             )
             self.mix("bits")
-            threshold = math.ceil(float(np.float32(self.rate)) * 2**24)
-            self.write(f"kept = (bits >> 40).to(tl.int32) >= {threshold}")
+            draw = f"(bits >> {64 - DRAW_BITS}).to(tl.int32)"
+            self.write(f"kept = {draw} >= {least_kept_draw(self.rate)}")
 
     def dropped(self, value: str) -> str:
-        rate = self.rate
-        factor = 1 / (1 - rate) if rate < 1 else 0.0
-        return f"{value} * tl.where(kept, {factor!r}, 0.0)" if rate else value
+        factor = kept_factor(self.rate)
+        return f"{value} * tl.where(kept, {factor!r}, 0.0)" if self.rate else value
 
     @contextlib.contextmanager
     def over_keys(self) -> Iterator[None]:

@@ -88,12 +88,14 @@ class Backward(AttentionWriter):
         self.multiply_rows(self.values, key, keys, output_grads, grads)
         log_total = self._log_totals.at(at, F32).load(F32, self.panel)
         expected = self._expected.at(at, F32).load(F32, self.panel)
+        dropped = self.dropping(at)
         with self.f.loop(0, (keys + (TILE_ROWS - 1)) // TILE_ROWS * TILE_ROWS) as loop:
             places = [x.row(loop.counter) for x in (weights, grads)]
             product, weight_grad = (place.load(F32, self.panel) for place in places)
             score = self.score(product, first, at, key + loop.counter)
             weight = exp_of_nonpositive(score - log_total)
-            places[0].store(weight)
+            kept, weight_grad = dropped(key + loop.counter, weight, weight_grad)
+            places[0].store(kept)
             places[1].store(weight * (weight_grad - expected) * self.scale)
         self.weigh_rows(self.keys, key, keys, grads, self._query_sums.at(at * self.key_width, F32))
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ....ir.ops.attention import operand_names
@@ -20,6 +20,7 @@ from ..emit.entry import KernelWriter
 from ..machine import Machine
 from ..products.blocking import SKEW, TILE_ROWS, panel_width
 from ..products.tiles import PER_CALL, Pack, Tile, first_lanes, merged
+from .dropout import Dropout
 from .visibility import F32, visible_keys
 
 _QUERY_BLOCK = 64
@@ -86,6 +87,11 @@ class AttentionWriter(KernelWriter[Library]):
         self.queries = self.floats(self.block * self.key_width)
         self._bias = self.floats(self.block * self.key_rows * ("bias" in self.views))
         self._transposed = self.rows(self.panel, max(self.key_width, self.value_width))
+        self._dropout = None
+        if seed := self.views.get("seed"):
+            number, attrs = self.pointers[seed.buffer].at(seed.offset, "i64"), kernel.node.attrs
+            settings = attrs["stream"], attrs["rate"], self.real_keys
+            self._dropout = Dropout(number.load("i64"), *settings)
 
     def cycles(self, products: float) -> float:
         """An estimate for a kernel that takes this many matrix products per block of scores."""
@@ -172,6 +178,8 @@ class AttentionWriter(KernelWriter[Library]):
     def load_queries(self, batch: Register, head: Register, first: Register) -> Register:
         """Packs a block of queries, and their bias, into panels. Returns how many there are."""
         count = self.count_from(first, self.block)
+        if self._dropout:
+            self._first_row = (batch * self.heads + head) * self.real_length + first
         self.to_panels(self.head(self.views["query"], batch, head), first, count, self.queries)
         if "bias" in self.views:
             bias = self.head(self.views["bias"], batch, head)
@@ -230,6 +238,18 @@ class AttentionWriter(KernelWriter[Library]):
         if not self.is_causal:
             return score
         return first_lanes(key - first - at, self.panel).choose(-math.inf, score)
+
+    def dropping(self, at: Register) -> Callable[..., list[Register]]:
+        """For the panel at `at` in the block: a function that masks values, given their key."""
+        if (dropout := self._dropout) is None:
+            return lambda key, *values: [*values]
+        counters = dropout.counters(self._first_row + at, self.panel)
+
+        def dropped(key: Register, *values: Register) -> list[Register]:
+            factors = dropout.factors(counters, key)
+            return [x * factors for x in values]
+
+        return dropped
 
 
 def _tile_heights(rows: int) -> list[tuple[int, int]]:

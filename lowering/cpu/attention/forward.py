@@ -61,10 +61,11 @@ class Forward(AttentionWriter):
         rescale = exp_of_nonpositive(before - peak)
         with f.when(key > 0):
             self._scale_sums(at, rescale)
+        dropped = self.dropping(at)
         with f.loop(0, keys, carried=[f.constant(0, F32, panel)]) as loop:
             place = self._scores.row(loop.counter)
             weight = exp_of_nonpositive(place.load(F32, panel) - peak)
-            place.store(weight)
+            place.store(*dropped(key + loop.counter, weight))
             loop.carried = [loop.carried[0] + weight]
         totals.store((key > 0).choose(totals.load(F32, panel) * rescale, 0) + loop.carried[0])
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ....ir import ops
+from ....ir import ops, traits
 from ....ir.ops.attention import operand_names
 from ....ir.passes.rewrite import Rules
-from ....ir.types import FLOAT32, widened
+from ....ir.types import FLOAT32, is_float, widened
 from ....ir.value import Value, apply
 
 # Queries lie along the vectors, so fewer would leave most lanes empty.
@@ -17,7 +17,7 @@ rules = Rules()
 
 
 def is_claimed(node: Value) -> bool:
-    if node.op not in ("attention", "attention_grad"):
+    if node.op not in traits.ATTENTION:
         return False
     query = node.operands[operand_names(node).index("query")]
     has_kernel = query.shape[2] >= _MIN_QUERIES or is_decoding(node)
@@ -39,9 +39,11 @@ def _in_float32(node: Value) -> Value | None:
     if not is_claimed(whole):
         return None
     as_stored = (1, 2) if is_decoding(whole) else ()  # A cache is widened as it is read.
-    given = whole.operands
-    if all(x.dtype == FLOAT32 or i in as_stored for i, x in enumerate(given)):
+    operands = tuple(
+        ops.cast(x, FLOAT32) if is_float(x.dtype) and i not in as_stored else x
+        for i, x in enumerate(whole.operands)
+    )
+    if operands == whole.operands:
         return None
-    operands = (x if i in as_stored else ops.cast(x, FLOAT32) for i, x in enumerate(given))
     wide = apply(whole.op, *operands, **whole.attrs)
     return ops.cast(ops.results(wide)[node.attrs["index"]], node.dtype)

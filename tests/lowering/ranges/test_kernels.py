@@ -73,6 +73,13 @@ def test_attention_and_its_gradient_stop_at_the_real_queries_and_keys(causal, ke
     assert all(len(x.operands) % 3 == bool(bias) for x in libraries)
 
 
+@pytest.mark.parametrize(("causal", "keys"), [(False, M), (True, N), (False, 20)], ids=str)
+def test_attention_drops_what_it_would_at_the_exact_sizes(causal, keys):
+    ranges = {"b": (2, 3), "n": (2, 80), "m": (2, 256)}
+    kernels = check(attention_graph(causal, keys, None, rate=0.4), ranges, tolerance=1e-5)
+    assert sum(isinstance(x, Library) for x in kernels) == 2
+
+
 @pytest.mark.parametrize("bias", [(), [(B, 1, 1, M)]])
 def test_attention_for_one_query_stops_at_the_real_keys(bias):
     def decode(query, key, value, *bias):

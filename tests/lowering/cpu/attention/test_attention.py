@@ -2,32 +2,32 @@
 
 import numpy as np
 import pytest
+from range_support import attention_and_gradients
 
 from kernel_support import MACHINES, Program, Sketch, assert_agree, seeds
 from wholestep.ir import ops
 from wholestep.ir.interpreter import run_graph
-from wholestep.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from wholestep.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64
 from wholestep.lowering.fusion.kernels import Library
 
 LENGTHS = (12, 16, 17, 47, 64, 65, 130, 250)
 WIDTHS = (1, 3, 8, 13, 32, 40, 72)
 
 
-def both_directions(sketch, query, key, value, *bias, causal=False):
+def both_directions(sketch, query, *others, causal=False, rate=0):
+    grad = sketch.view((*query.shape[:3], others[1].shape[3]), query.dtype)
+    seed = sketch.argument((), INT64, limit=2**62) if rate else None
     settings = {"causal": causal, "scale": 0.3 / query.shape[3] ** 0.5}
-    output, log_total = ops.attention(query, key, value, *bias, **settings)
-    grad = sketch.view(output.shape, output.dtype)
-    grads = ops.attention_grad(grad, output, log_total, query, key, value, *bias, **settings)
-    return [output, log_total, *grads]
+    return attention_and_gradients(grad, query, *others, seed=seed, rate=rate, **settings)
 
 
 def whole_ops(plan):
     return [step.kernel.node.op for step in plan.steps if isinstance(step.kernel, Library)]
 
 
-@pytest.mark.parametrize("seed", seeds(30))
-def test_any_sizes_views_groups_and_masks(seed):
-    sketch = Sketch(seed)
+@pytest.mark.parametrize("seed", seeds(36))
+def test_any_sizes_views_groups_masks_and_dropout(seed):
+    sketch, rate = Sketch(seed), (0, 0, 0, 0, 0.1, 0.5, 0.9)[seed % 7]
     batch, key_heads, group = sketch.between(1, 2), sketch.between(1, 2), sketch.choice([1, 1, 3])
     queries, keys = sketch.choice(LENGTHS), sketch.choice((2, 5, *LENGTHS, 500))
     width, value_width = sketch.choice(WIDTHS), sketch.choice(WIDTHS)
@@ -39,9 +39,18 @@ def test_any_sizes_views_groups_and_masks(seed):
     ]
     if seed % 3 == 0:
         operands.append(sketch.view(scores[sketch.between(0, 3) :]))
-    results = both_directions(sketch, *operands, causal=seed % 2 == 1)
+    results = both_directions(sketch, *operands, causal=seed % 2 == 1, rate=rate)
     plan = sketch.check(results, machine=MACHINES[seed % len(MACHINES)], tolerance=2e-5)
-    assert whole_ops(plan) == ["attention", "attention_grad"]
+    assert whole_ops(plan) == ["dropout_" * bool(rate) + x for x in ("attention", "attention_grad")]
+
+
+@pytest.mark.parametrize(("dtype", "rate"), [(FLOAT32, 0.3), (FLOAT32, 1), (BFLOAT16, 0.3)])
+def test_dropout_counts_its_draws_over_hidden_keys_too(dtype, rate):
+    sketch = Sketch()
+    operands = [sketch.argument((2, 2, length, 8), dtype) for length in (20, 300, 300)]
+    bias = sketch.given(np.where(np.arange(300) < 70, 0, -np.inf).astype(dtype))
+    results = both_directions(sketch, *operands, bias, rate=rate)
+    assert len(whole_ops(sketch.check(results, tolerance=2e-5 if dtype == FLOAT32 else 3e-2))) == 2
 
 
 def test_keys_that_are_hidden_from_some_queries_or_from_all():
@@ -74,10 +83,11 @@ def test_other_types_and_too_few_queries_for_a_panel(dtype, queries, is_whole, t
     assert bool(whole_ops(plan)) == is_whole
 
 
-def test_no_matrix_of_scores_is_stored():
+@pytest.mark.parametrize("rate", [0, 0.1])
+def test_no_matrix_of_scores_is_stored(rate):
     sketch, length = Sketch(), 4096
     operands = [sketch.argument((1, 1, length, 16)) for _ in range(3)]
-    code = Program(sketch.graph(both_directions(sketch, *operands, causal=True))).code
+    code = Program(sketch.graph(both_directions(sketch, *operands, causal=True, rate=rate))).code
     assert code.scratch_bytes + code.thread_scratch_bytes < length * length // 4
 
 
