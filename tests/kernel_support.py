@@ -13,7 +13,7 @@ from wholestep.ir import ops
 from wholestep.ir.graph import Graph, Input, Role
 from wholestep.ir.interpreter import run_graph
 from wholestep.ir.passes.partition import host_calls
-from wholestep.ir.types import BOOL, FLOAT32, UINT8, is_float
+from wholestep.ir.types import BOOL, FLOAT32, UINT8, is_complex, is_float
 from wholestep.lowering.cpu.emit.scheduler import Call
 from wholestep.lowering.cpu.machine import Machine
 from wholestep.lowering.cpu.pipeline import plan_for_cpu, prepare
@@ -54,6 +54,9 @@ def machine_name(machine):
 def whole_numbers(random, type, limit=4):
     if type.dtype == BOOL:
         return random.random(type.shape) < 0.5
+    if is_complex(type.dtype):
+        real, imag = random.integers(-limit, limit + 1, (2, *type.shape))
+        return np.asarray(real + 1j * imag, type.dtype)
     low = 0 if type.dtype.kind == "u" else -limit
     return np.asarray(random.integers(low, limit + 1, type.shape).astype(type.dtype))
 
@@ -118,6 +121,8 @@ class Sketch:
 def assert_agree(actual, expected, tolerance=0):
     for number, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
         assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape)
+        if is_complex(found.dtype):
+            found, wanted = (np.stack([x.real, x.imag]) for x in (found, wanted))
         if is_float(found.dtype):
             found, wanted = found.astype(float), wanted.astype(float)
         if tolerance and is_float(found.dtype):

@@ -86,14 +86,7 @@ def round_to_decimals(out: TensorType, x: Value, decimals: int) -> Value:
 
 @promoting(aten.hypot)
 def hypot(a: Value, b: Value) -> Value:
-    a, b = (ops.absolute(ops.cast(x, FLOAT64)) for x in (a, b))
-    # Scaling by a power of two keeps the squares in range, and is exact.
-    large = ops.maximum(a, b)
-    scale = ops.select(large > 1e150, ops.full_like(large, 2.0**-600), 1)
-    scale = ops.select(large < 1e-150, 2.0**600, scale)
-    x, y = a * scale, b * scale
-    either_infinite = ops.eq(a, math.inf) | ops.eq(b, math.inf)
-    return ops.select(either_infinite, math.inf, ops.sqrt(x * x + y * y) / scale)
+    return ops.hypot(a, b)
 
 
 with internals.outside_dispatch():

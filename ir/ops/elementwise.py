@@ -15,6 +15,7 @@ from ..types import (
     COMPLEX64,
     COMPLEX128,
     FLOAT32,
+    FLOAT64,
     Array,
     DType,
     TensorType,
@@ -24,7 +25,7 @@ from ..types import (
     real_dtype,
     widened,
 )
-from ..value import Operand, Value, apply
+from ..value import Operand, Value, apply, constant
 from ..value import elementwise as _elementwise
 
 
@@ -198,6 +199,20 @@ def is_nan(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     return 1 / (1 + exp(-x))
+
+
+def hypot(a: Value, b: Value) -> Value:
+    """The result is float64, whatever the operands are."""
+    x, y = (absolute(cast(part, FLOAT64)) for part in (a, b))
+    either_infinite = eq(x, math.inf) | eq(y, math.inf)
+    if FLOAT64 not in (a.dtype, b.dtype):
+        return select(either_infinite, math.inf, sqrt(x * x + y * y))
+    # Scaling by a power of two keeps the squares in range, and is exact.
+    large = maximum(x, y)
+    scale = select(large > 1e150, constant(2.0**-600), 1)
+    scale = select(large < 1e-150, 2.0**600, scale)
+    x, y = x * scale, y * scale
+    return select(either_infinite, math.inf, sqrt(x * x + y * y) / scale)
 
 
 def trunc(x: Value) -> Value:

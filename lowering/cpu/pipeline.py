@@ -16,12 +16,13 @@ from ..fusion import complex_numbers
 from ..fusion import rules as shared
 from ..fusion.kernels import Plan, Target
 from ..fusion.nested_graphs import Bodies
-from ..fusion.passes import convolution, pooling, small_images
+from ..fusion.passes import complex_functions, convolution, pairs, pooling, small_images
 from ..fusion.pipeline import Pipeline
 from ..fusion.planner import plan
 from ..fusion.planning.building import is_planned
 from .emit import scans, sorting
 from .emit.elementwise import SUPPORTED
+from .fourier.cropping import lower_transforms
 from .passes import attention, winograd
 from .passes.loop_weights import pack_loop_weights
 from .passes.short_axes import widen_short_axes
@@ -32,7 +33,8 @@ _LONG_COLUMN, _COLUMN_CHUNK, _MAX_COLUMN_CHUNK = 256, 128, 1024
 _WIDE, _STREAMS = 512, 16
 _STOPS_SHORT = "reduce", "scatter", "dot", *traits.ATTENTION
 _CONVOLUTIONS = Rules(small_images.rules, winograd.rules, convolution.rules)
-rules = Rules(pooling.rules, attention.rules, scans.rules, sorting.rules)
+_COMPLEX = Rules(complex_numbers.rules, complex_functions.rules)
+rules = Rules(_COMPLEX, pooling.rules, attention.rules, scans.rules, sorting.rules)
 
 
 @rules("dot")
@@ -47,22 +49,31 @@ def _is_claimed(node: Value) -> bool:
 
 def _is_library(node: Value) -> bool:
     """Whether it has a kernel of its own, into which nothing is fused."""
-    return attention.is_claimed(node) or sorting.is_claimed(node) or node.op == "scan"
+    is_along_lines = node.op in ("scan", "fourier_lines")
+    return attention.is_claimed(node) or sorting.is_claimed(node) or is_along_lines
+
+
+def _is_complex(node: Value) -> bool:
+    return any(is_complex(x.dtype) for x in (node, *node.operands))
 
 
 def _has_kernel(node: Value) -> bool:
-    if node.op in traits.ELEMENTWISE:
+    if _is_complex(node) and complex_numbers.lacks_real_form(node):
+        return False
+    if node.op in traits.ELEMENTWISE and not _is_complex(node):
         return node.op in SUPPORTED and not (node.op == "nextafter" and node.dtype.itemsize == 2)
-    return is_planned(node) or _is_library(node)
+    return node.op in traits.ELEMENTWISE or is_planned(node) or _is_library(node)
 
 
 def _will_be_rewritten(node: Value) -> bool:
-    return OPS[node.op].expand is not None or any(node.op in x.by_op for x in (rules, shared.rules))
+    has_rule = any(node.op in x.by_op for x in (rules, shared.rules))
+    return (OPS[node.op].expand is not None or has_rule) and not _is_complex(node)
 
 
 def _split_complex_numbers(graph: Graph) -> Graph:
-    has_parts = any(node.op in complex_numbers.rules.by_op for node in graph.nodes)
-    return rewrite(graph, Rules(CLEAN_UP, complex_numbers.rules)) if has_parts else graph
+    if not any(map(_is_complex, graph.nodes)):
+        return graph
+    return lower_transforms(rewrite(pairs.separate_pairs(graph), Rules(CLEAN_UP, _COMPLEX)))
 
 
 def _convolutions_as_products(graph: Graph) -> Graph:
@@ -74,7 +85,7 @@ def prepare(graph: Graph, has_half: bool = True) -> Graph:
     """`has_half` is whether the processor converts float16. If not, XLA gets the ops on it."""
 
     def has_type(dtype: DType) -> bool:
-        return not is_complex(dtype) and (has_half or dtype != FLOAT16)
+        return has_half or dtype != FLOAT16
 
     bodies = Bodies(lambda body: prepare(body, has_half), pack_loop_weights)
 

@@ -17,6 +17,7 @@ from .emit.nested import NestedWriter
 from .emit.scans import Scan
 from .emit.scheduler import write_scheduler
 from .emit.sorting import Sort
+from .fourier.kernel import Fourier
 from .machine import Machine
 from .passes.attention import is_decoding
 from .products.kernel import ProductWriter
@@ -33,6 +34,7 @@ _WRITERS: dict[str, type[KernelWriter[Any]]] = {
     "dropout_attention_grad": Backward,
     "argsort": Sort,
     "scan": Scan,
+    "fourier_lines": Fourier,
 }
 
 

@@ -1,6 +1,7 @@
 """Complex arithmetic as real arithmetic, since no kernel language has a complex type.
 
 `_split` holds the formulas. `rules` applies them to a graph, and `on_real_numbers` to a kernel.
+`passes/complex_functions.py` has those that only graphs use.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ _TO_REAL: dict[str, Callable[..., Expr]] = {
     "ne": lambda a, b: _compare("ne", "or", a, b),
 }
 rules = Rules()
-"""Where complex numbers only spell a rotation, as in a rotary embedding, these leave none."""
+"""These leave the two parts apart, except where complex numbers are moved, stored or loaded."""
 
 
 def _split(
@@ -73,17 +74,27 @@ def _from_parts_of_operands(node: Value) -> Value | None:
     (z,) = node.operands
     if z.op == "constant":
         return ops.constant(getattr(z.attrs["data"], node.op).copy(), node.dtype)
-    is_sum = z.op == "reduce" and z.attrs["kind"] == "sum"
-    if not (z.op in _SPLIT_OPS or z.op in traits.MOVEMENT or is_sum):
-        return None
+    return _parts(z)[node.op == "imag"] if z.op == "complex" or z.op in traits.MOVEMENT else None
 
-    def parts_of(x: Value) -> Sequence[Value]:
-        return apply("real", x), apply("imag", x)
+
+@rules(*_SPLIT_OPS, "reduce", "scan")
+def _computed_in_parts(z: Value) -> Value | None:
+    if z.op == "complex":
+        a, b = z.operands
+        is_whole = (a.op, b.op) == ("real", "imag") and a.operands == b.operands
+        return a.operands[0] if is_whole else None
+    is_linear = z.attrs.get("kind", "sum") == "sum"
+    return ops.make_complex(*_parts(z)) if is_complex(z.dtype) and is_linear else None
+
+
+def _parts(z: Value) -> Sequence[Value]:
+    dtype = real_dtype(z.dtype)
 
     def build(op: str, *args: Value) -> Value:
-        return ops.cast(args[0], node.dtype) if op == "cast" else apply(op, *args, **z.attrs)
+        return ops.cast(args[0], dtype) if op == "cast" else apply(op, *args, **z.attrs)
 
-    return _split(z, z.operands, parts_of, build, ops.full_like(node, 0))[node.op == "imag"]
+    zero = ops.full(z.shape, 0, dtype)
+    return _split(z, z.operands, lambda x: (ops.real(x), ops.imag(x)), build, zero)
 
 
 class _Splitter(Rewriter):

@@ -202,6 +202,16 @@ def _argsort(site: Site, x: Padded, *, axis: int) -> Padded:
     return x._replace(value=ops.argsort(keys, axis))
 
 
+@_rule("fft")
+def _fft(site: Site, x: Padded, *, kind: str, length: int) -> Padded | None:
+    """Lines do not mix, so those of the padding are transformed as they are."""
+    if is_symbolic((length, x.shape[-1])):
+        raise UnservedError("an fft has a named length")
+    x = site.arrays.made_plain(x, [len(x.axes) - 1])
+    node = apply("fft", x.value, kind=kind, length=length)
+    return Padded(node, (*x.axes[:-1], node.shape[-1:])) if site.is_claimed(node) else None
+
+
 @_rule("in_range")
 def _in_range(site: Site, index: Padded, *, low: int, high: int) -> Padded:
     """It stays an `in_range` of the index, so that a failed check can say which one it got."""

@@ -31,8 +31,8 @@ as in `make conformance ARGS="--device cpu --samples 1 --dtype int64 --mode forw
 {inherited}
 ## What runs on XLA
 
-`cpu` and `flex` generate their own kernels, and give XLA the ops that have none: FFTs,
-factorizations, most complex arithmetic, a few special functions, and a branch or a loop that holds
+`cpu` and `flex` generate their own kernels, and give XLA the ops that have none:
+factorizations, a few special functions, the rarer complex ones, and a branch or a loop that holds
 one of those. XLA gets those ops alone if the rest of the graph has enough arithmetic, and
 otherwise the whole graph, as with OpInfo's small samples. That is no fallback to PyTorch. *On XLA*
 counts the passing entries for which it happened, and the tables below name them.

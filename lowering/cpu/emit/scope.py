@@ -115,6 +115,9 @@ class Scope:
             assert stride is not None
             if stride in (0, 1):
                 return pointer.load(base, lanes if stride else 1)
+            if stride == 2:  # One part of complex numbers. Neither load passes the last of them.
+                low, high = (pointer.at(n, base).load(base, lanes) for n in (0, lanes - 1))
+                return low.shuffle(high, [n + (n >= lanes) for n in range(0, 2 * lanes, 2)])
             return f.join([pointer.at(lane * stride, base).load(base) for lane in range(lanes)])
         mask = f.constant(True, "i1", lanes) if mask is None else mask.spread(lanes)
         return masked_load(pointer if is_plain else pointer.spread(lanes), mask, base)
@@ -140,8 +143,25 @@ class Scope:
 
     def run(self, stores: Sequence[Store]) -> None:
         self.evaluate(roots_of(stores))
-        for store in stores:
-            self.store(store)
+        pending = [*stores]
+        while pending:
+            if len(pending) > 1 and self._interleave(*pending[:2]):
+                self._store_pair(pending.pop(0), pending.pop(0))
+            else:
+                self.store(pending.pop(0))
+
+    def _interleave(self, a: Store, b: Store) -> bool:
+        """Whether the two fill a run of memory in turns, as the parts of complex numbers do."""
+        is_plain = not (a.guards or b.guards or a.combine or b.combine)
+        is_next = a.buffer == b.buffer and a.offset + 1 == b.offset
+        return is_plain and is_next and self._stride(a.offset) == 2
+
+    def _store_pair(self, a: Store, b: Store) -> None:
+        first, second = (self.values[x.value].spread(self.lanes) for x in (a, b))
+        picks = [lane + side for lane in range(self.lanes) for side in (0, self.lanes)]
+        dtype, start = a.value.dtype, self.index(a.offset, first_lane=True)
+        pointer = self._pointers[a.buffer].at(start, memory_type(dtype))
+        _write(pointer, first.shuffle(second, picks), dtype, None)
 
 
 def masked_load(pointer: Register, mask: Register, base: str) -> Register:

@@ -63,7 +63,7 @@ class CpuBackend(Backend):
     def claims(self, node: Value) -> bool:
         from ....lowering.cpu.passes.attention import is_claimed
 
-        return is_claimed(node)
+        return node.op == "fft" or is_claimed(node)
 
     def _compile(self, graph: Graph) -> Executable:
         from ....lowering.cpu.pipeline import plan_for_cpu

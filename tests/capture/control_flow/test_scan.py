@@ -101,9 +101,17 @@ def test_a_body_may_combine_a_named_axis(device):
 
 def test_a_body_with_an_op_that_has_no_kernel_runs_on_xla():
     def program(scan, xs):
-        return scan(lambda c, x: (torch.fft.irfft(torch.fft.rfft(c + x) / 2), c), xs[0], xs)
+        return scan(lambda c, x: (((c + x).sin() / 2).erfinv(), c), xs[0], xs)
 
     assert "XLA runs" in str(assert_matches_python(program, [[torch.randn(3, 4)]], "cpu"))
+
+
+def test_a_body_with_transforms_and_a_complex_carry_is_generated():
+    def program(scan, xs):
+        modes, rows = scan(lambda c, x: (torch.fft.fft(c * x) / 2, c.abs()), xs[0] * 1j, xs)
+        return modes.abs(), rows
+
+    assert "XLA runs" not in str(assert_matches_python(program, [[torch.randn(3, 4)]], "cpu"))
 
 
 def second_derivative(x):

@@ -245,8 +245,8 @@ def test_complex_values_pass_between_xla_and_a_custom_op(size, note):
     total = torch.zeros(size, size)
 
     def function(x):
-        spectrum = cube(torch.fft.rfft(x @ x / size))
-        return total.add_(torch.fft.irfft(spectrum, size) / size).clone()
+        spectrum = cube(torch.fft.rfft(x @ x / size).asinh())
+        return total.add_(torch.fft.irfft(spectrum.asinh(), size) / size).clone()
 
     compiled, x = ws.compile(function, device="flex"), torch.randn(size, size)
     found = compiled(x)

@@ -60,6 +60,20 @@ def test_random_draws_and_the_work_reported_are_those_of_the_exact_sizes():
     assert ws.explain(ranged).compilations == 1
 
 
+def test_transforms_and_complex_numbers_take_the_number_of_lines_at_run_time():
+    weight = torch.randn(3, 5, dtype=torch.cfloat)
+
+    def spectral(x):
+        modes = torch.fft.rfft(x, 12)[..., :3] @ weight
+        return modes, modes.sum(1).exp(), torch.fft.irfft(modes, 14)
+
+    compiled = ws.compile(spectral, "cpu", dynamic=SEQUENCES)
+    for shape in (3, 5), (2, 19):
+        x = torch.randn(*shape, 4) / 8
+        assert_close(compiled(x), spectral(x))
+    assert ws.explain(compiled).compilations == 1
+
+
 def test_an_index_is_checked_against_the_real_size_and_padding_fails_no_check():
     total = torch.zeros(4)
 
@@ -93,7 +107,8 @@ def input_gradient(x):
     ("function", "settings", "reason"),
     [
         (lambda x: x * 2, {"device": "tch"}, "this device has no code that takes sizes"),
-        (lambda x: torch.fft.rfft(x).abs(), {}, r"fft has no kernel .* at test_ranges.py:\d+"),
+        (lambda x: torch.fft.rfft(x).abs(), {}, r"fft has a named length at test_ranges.py:\d+"),
+        (lambda x: (x / 2).frac().erfinv(), {}, r"XLA runs erfinv at test_ranges.py:\d+"),
         (lambda x: x * 2, {"options": ws.Options(check_nan=True)}, "check_nan"),
         (input_gradient, {"options": ws.Options(winograd=False)}, "winograd=False"),
     ],

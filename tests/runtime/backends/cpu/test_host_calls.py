@@ -16,6 +16,11 @@ from wholestep.runtime.backends.xla import host
 
 
 def spectral(h):
+    """The complex `asinh` has no kernel."""
+    return torch.fft.irfft((torch.fft.rfft(h) / 64).asinh(), h.shape[-1])
+
+
+def filtered(h):
     spectrum = torch.fft.rfft(h)
     gate = spectrum.abs().mean(-1, keepdim=True).sigmoid()
     return torch.fft.irfft(spectrum * gate, h.shape[-1])
@@ -59,15 +64,16 @@ def two_layers():
     return nn.ModuleList([nn.Linear(256, 256), nn.Linear(256, 256)])
 
 
-@pytest.mark.parametrize("middle", [spectral, rotary, whitened, branching])
-def test_training_through_a_host_call(middle):
+@pytest.mark.parametrize("middle", [spectral, whitened, branching, filtered, rotary])
+def test_training_through_a_host_call_only_where_it_needs_one(middle):
     ours = two_layers()
     theirs = copy.deepcopy(ours)
     step, eager = ws.compile(training(ours, middle), device="cpu"), training(theirs, middle)
     for x in torch.randn(3, 256, 256):
         torch.testing.assert_close(step(x), eager(x))
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
-    assert "of this graph's steps, since no kernel is generated" in str(ws.explain(step))
+    needs_xla = "of this graph's steps, since no kernel is generated" in str(ws.explain(step))
+    assert needs_xla == ("XLA runs" in str(ws.explain(step))) == (middle not in (filtered, rotary))
     assert all(seconds >= 0 for seconds in ws.explain(step).time_by_line.values())
 
 
@@ -77,7 +83,7 @@ def test_the_log_gives_the_line_that_needs_xla(device, rows, caplog):
     model = two_layers().requires_grad_(False)
     with caplog.at_level("INFO", "wholestep"):
         ws.compile(lambda x: spectral(model[0](x)), device=device)(torch.randn(rows, 256))
-    assert re.search(r"compiling with XLA, for fft at .*test_host_calls.py:\d+", caplog.text)
+    assert re.search(r"compiling with XLA, for asinh at .*test_host_calls.py:\d+", caplog.text)
 
 
 def test_stored_code_holds_its_host_calls(tmp_path):
@@ -100,6 +106,18 @@ assert numpy.isfinite(program(numpy.ones((256, 256), "float32"))).all()
 assert wholestep.explain(program).compilations == 0
 """
     subprocess.run([sys.executable, "-c", script, tmp_path / "model.wstep"], check=True)
+
+
+def test_a_saved_transform_runs_without_torch_and_jax(tmp_path):
+    ws.save(ws.trace(lambda x: torch.fft.fft2(x), torch.ones(6, 8)), tmp_path / "f.wstep")
+    script = """
+import sys
+sys.modules["torch"] = sys.modules["jax"] = None
+import numpy, wholestep
+x = numpy.arange(48, dtype="float32").reshape(6, 8) % 5
+assert numpy.allclose(wholestep.load(sys.argv[1], device="cpu")(x), numpy.fft.fft2(x), atol=1e-4)
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "f.wstep"], check=True)
 
 
 def test_an_op_with_no_kernel_for_one_type_leaves_the_rest_compiled():
@@ -130,7 +148,7 @@ def test_a_failed_factorization_leaves_the_state_as_it_was():
 
 @pytest.mark.parametrize("uses_up_its_buffers", [False, True])
 def test_a_failure_of_xla_changes_nothing_and_can_be_retried(monkeypatch, uses_up_its_buffers):
-    """Nothing orders the FFT before the optimizer, or the batch norm's update, but the plan."""
+    """Only the plan orders the host call before the optimizer and the batch norm's update."""
     model = nn.Sequential(nn.Linear(256, 256), nn.BatchNorm1d(256), nn.Linear(256, 256))
     optimizer, failures = torch.optim.SGD(model.parameters(), 0.1), [MemoryError("XLA failed")]
 
@@ -138,7 +156,7 @@ def test_a_failure_of_xla_changes_nothing_and_can_be_retried(monkeypatch, uses_u
         optimizer.zero_grad()
         model(x).square().mean().backward()
         optimizer.step()
-        return torch.fft.rfft(x * model[0].weight.detach().sum()).abs().max()
+        return (x * model[0].weight.detach().sum()).sin().mul(0.5).erfinv().max()
 
     class Failing:
         def __init__(self, compiled):
@@ -159,6 +177,6 @@ def test_a_failure_of_xla_changes_nothing_and_can_be_retried(monkeypatch, uses_u
         compiled(x)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     found = compiled(x)
-    expected = torch.fft.rfft(x * model[0].weight.sum()).abs().max()
+    expected = (x * model[0].weight.sum()).sin().mul(0.5).erfinv().max()
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=0)
     assert not torch.equal(model[0].weight, before["0.weight"])

@@ -96,7 +96,7 @@ def test_the_command_saves_for_another_architecture(model, tmp_path):
     ("function", "target", "message"),
     [
         (torch.neg, "cpu:avx2", "names no instruction set. Give one of .*'cpu:x86-64-v3'"),
-        (lambda x: torch.fft.rfft(x).abs(), "cpu:x86-64-v3", "program's fft on x86-64-v3"),
+        (torch.erfinv, "cpu:x86-64-v3", "program's erfinv on x86-64-v3"),
     ],
 )
 def test_a_target_that_cannot_be_served_is_refused(tmp_path, function, target, message):

@@ -11,7 +11,7 @@ from wholestep.errors import DeviceError
 
 
 def spectrum(x):
-    return torch.fft.rfft(x).abs()
+    return torch.fft.rfft(x).tanh().abs()  # A complex `tanh` has no kernel of ours.
 
 
 def in_worker(function, x):
