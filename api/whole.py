@@ -22,6 +22,7 @@ from .capture.session import Adaptation, Session
 from .capture.tracing.history import History
 from .capture.tracking.python_state import reads_so_far
 from .compilation import MAX_CAPTURES_KEPT, MAX_SHAPES_KEPT, Compilation
+from .ir import collector
 from .ir.errors import (
     CaptureError,
     CheckFailedError,
@@ -156,13 +157,14 @@ class Whole(Compilation):
         for _ in range(_ATTEMPTS):
             kept, templates = self.variants.callers, self.variants.templates
             try:
-                captured = self._captured(args, kwargs, cause, call)
-                if isinstance(captured, DynamicGraph):
-                    caller = super().specialize(captured, self.flatten(args, kwargs))
-                    self.variants.templates = [captured, *templates[: MAX_CAPTURES_KEPT - 1]]
-                    self.variants.limit = MAX_SHAPES_KEPT
-                else:
-                    caller = self.compiled(captured, any_strides=False)
+                with collector.paused():
+                    captured = self._captured(args, kwargs, cause, call)
+                    if isinstance(captured, DynamicGraph):
+                        caller = super().specialize(captured, self.flatten(args, kwargs))
+                        self.variants.templates = [captured, *templates[: MAX_CAPTURES_KEPT - 1]]
+                        self.variants.limit = MAX_SHAPES_KEPT
+                    else:
+                        caller = self.compiled(captured, any_strides=False)
                 self.variants.add(caller)
                 obstacle = self._automatic and self._automatic.obstacle
                 self.count_capture(f"{cause}, and {obstacle}" if obstacle else cause)

@@ -1,8 +1,8 @@
-"""A plan to one LLVM module."""
+"""A plan to LLVM IR."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from ...ir.fingerprint import attr_key, fingerprint
@@ -22,6 +22,8 @@ from .machine import Machine
 from .passes.attention import is_decoding
 from .products.kernel import ProductWriter
 
+# LLVM takes about a twentieth of a second for this many lines. Units are cut alike on any machine.
+_UNIT_LINES = 1500
 _WRITERS: dict[str, type[KernelWriter[Any]]] = {
     "loops": LoopWriter,
     "reduction": LoopWriter,
@@ -39,16 +41,24 @@ _WRITERS: dict[str, type[KernelWriter[Any]]] = {
 
 
 class Program(NamedTuple):
-    text: str
+    units: list[str]
+    """Modules that can be compiled side by side. The first has the scheduler."""
     kernels: list[tuple[str, int]]
     """For each step, its function and its number of tasks."""
     thread_scratch_bytes: int
     most_tasks: int
     """Of any step, those in branches and loops included."""
 
+    @property
+    def text(self) -> str:
+        return "\n".join(self.units)
 
-def write_program(plan: Plan, machine: Machine) -> Program:
-    module = Module(machine.vector_bytes)
+
+def write_program(
+    plan: Plan, machine: Machine, on_unit: Callable[[str], object] = lambda _: None
+) -> Program:
+    """`on_unit` is given each unit as soon as it is written."""
+    module, units = Module(machine.vector_bytes), list[str]()
     writers: dict[Hashable, KernelWriter[Any]] = {}
     most_parameters = max((len(step.places) for step in plan.steps), default=1)
     write_scheduler(module, most_parameters, machine.is_x86)
@@ -63,10 +73,20 @@ def write_program(plan: Plan, machine: Machine) -> Program:
             writers[key].write()
         return writers[key]
 
-    kernels = [(x.f.name, x.tasks) for x in (writer_for(step.kernel) for step in plan.steps)]
+    def end_unit(least_lines: int) -> None:
+        if module.line_count >= least_lines:
+            units.append(module.take_unit())
+            on_unit(units[-1])
+
+    kernels = []
+    for step in plan.steps:
+        writer = writer_for(step.kernel)
+        kernels.append((writer.f.name, writer.tasks))
+        end_unit(_UNIT_LINES)
+    end_unit(1)
     scratch_bytes = max((x.scratch_bytes for x in writers.values()), default=0)
     most_tasks = max([1, *(x.tasks for x in writers.values())])
-    return Program(str(module), kernels, scratch_bytes, most_tasks)
+    return Program(units, kernels, scratch_bytes, most_tasks)
 
 
 def _identity(kernel: Kernel) -> Hashable:

@@ -94,6 +94,7 @@ def _indices(op: str, attr: Any) -> tuple[Index, ...]:
 
 _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
 _serials = itertools.count()
+_NO_AXES: frozenset[Axis] = frozenset()
 
 
 def make(op: str, dtype: DType, args: tuple[Expr, ...] = (), attr: Any = None) -> Expr:
@@ -106,9 +107,11 @@ def make(op: str, dtype: DType, args: tuple[Expr, ...] = (), attr: Any = None) -
     new.op, new.dtype, new.attr, new.serial = op, dtype, attr, next(_serials)
     if indices := _indices(op, attr):
         new.args = picked(indices)
-        new.axes = frozenset().union(*[index.axes() for index in indices])
+        new.axes = _NO_AXES.union(*[index.axes() for index in indices])
     else:
-        new.args, new.axes = args, frozenset().union(*[arg.axes for arg in args])
+        new.args, new.axes = args, _NO_AXES
+        for arg in args:
+            new.axes = arg.axes if new.axes <= arg.axes else new.axes | arg.axes
         if op == "reduce":
             new.axes = frozenset(axis for axis in new.axes if not axis.name.startswith(INNER))
     _interned[key] = new
@@ -181,16 +184,18 @@ def below(position: Index, extent: Expr, size: int) -> Bound:
 def walk(roots: Iterable[Expr], known: Container[Any] = ()) -> list[Expr]:
     """`roots` and what they need, except the `known`: arguments first, in a repeatable order."""
     done: dict[Expr, None] = {}
-    stack = [root for root in roots if root not in known][::-1]
-    while stack:
-        top = stack[-1]
-        if top in done:
-            stack.pop()
-        elif waiting := [arg for arg in top.args if arg not in done and arg not in known]:
-            stack += reversed(waiting)
+    stack, waiting, parents = [], iter(roots), []
+    while True:
+        for x in waiting:
+            if x not in done and x not in known:
+                stack.append(waiting)
+                parents.append(x)
+                waiting = iter(x.args)
+                break
         else:
-            done[stack.pop()] = None
-    return list(done)
+            if not stack:
+                return list(done)
+            done[parents.pop()], waiting = None, stack.pop()
 
 
 class Rewriter:
@@ -217,7 +222,7 @@ class Rewriter:
 
     def expr(self, root: Expr) -> Expr:
         done = self._exprs
-        for x in walk([root], done):
+        for x in () if root in done else walk([root], done):
             done[x] = self._rebuilt(x, [done[arg] for arg in x.args])
         return done[root]
 

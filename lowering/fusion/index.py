@@ -6,6 +6,7 @@ rounds down, and is simplified by those ranges, so that a reshape and its invers
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 INT32_LIMIT = 2**31 - 2**20
 """The largest 32-bit index, less room for the part of a last tile that lies past the end."""
+# Equal layers, and the elements of one tile, ask for the same few indices again and again.
+_remembered = functools.lru_cache(maxsize=2048)
 
 
 class Axis(NamedTuple):
@@ -88,16 +91,19 @@ class Index:
             and self.terms == other.terms
         )
 
+    @_remembered
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, Index):
             return weighted_sum((self, other), (1, 1))
         return Index(self.constant + other, self.terms) if other else self
 
+    @_remembered
     def __mul__(self, factor: int) -> Index:
         if factor == 1:
             return self
         return Index(self.constant * factor, [(atom, f * factor) for atom, f in self.terms])
 
+    @_remembered
     def __floordiv__(self, unit: int) -> Index:
         if unit == 1:
             return self
@@ -111,6 +117,7 @@ class Index:
             return whole + of(Digit(atom.base, atom.unit * unit, ceil_div(atom.size, unit)))
         return whole + of(Digit(rest, unit, rest.high // unit + 1))
 
+    @_remembered
     def __mod__(self, size: int) -> Index:
         rest = _separate(self, size)[1]
         if rest.high < size:
@@ -137,6 +144,7 @@ class Index:
             if isinstance(atom, Digit):
                 yield from atom.base.atoms()
 
+    @_remembered
     def axes(self) -> frozenset[Axis]:
         return frozenset().union(*[axes_of(atom) for atom, _ in self.terms])
 
@@ -172,6 +180,7 @@ class Index:
 ZERO = Index()
 
 
+@_remembered
 def of(atom: Atom) -> Index:
     return Index(0, ((atom, 1),))
 
@@ -183,6 +192,11 @@ def axes_of(atom: Atom) -> frozenset[Axis]:
 
 
 def weighted_sum(parts: Iterable[Index], weights: Iterable[int], constant: int = 0) -> Index:
+    return _weighted_sum(tuple(parts), tuple(weights), constant)
+
+
+@_remembered
+def _weighted_sum(parts: tuple[Index, ...], weights: Shape, constant: int) -> Index:
     terms: dict[Atom, int] = {}
     for part, weight in zip(parts, weights, strict=True):
         constant += part.constant * weight

@@ -27,14 +27,11 @@ class Register:
     vector, and compare integers as signed.
     """
 
-    __slots__ = ("base", "function", "lanes", "name")
+    __slots__ = ("base", "function", "lanes", "name", "type")
 
     def __init__(self, function: Function, name: str, base: str, lanes: int = 1) -> None:
         self.function, self.name, self.base, self.lanes = function, name, base, lanes
-
-    @property
-    def type(self) -> str:
-        return type_name(self.base, self.lanes)
+        self.type = type_name(base, lanes)
 
     @property
     def mangled(self) -> str:
@@ -60,11 +57,13 @@ class Register:
     def alike(self, *others: Operand) -> list[Register]:
         """This register and `others`, all broadcast to the same number of lanes."""
         found = [self, *(x if isinstance(x, Register) else self.like(x) for x in others)]
-        lanes = max(x.lanes for x in found)
+        lanes = max([x.lanes for x in found])
         return [x.spread(lanes) for x in found]
 
     def apply(self, instruction: str, other: Operand, base: str | None = None) -> Register:
-        a, b = self.alike(other)
+        a, b = self, other if isinstance(other, Register) else self.like(other)
+        if a.lanes != b.lanes:
+            a, b = a.alike(b)
         return self.function.emit(f"{instruction} {a}, {b.name}", base or a.base, a.lanes)
 
     def _arithmetic(self, name: str, other: Operand) -> Register:
@@ -288,6 +287,8 @@ class Function:
 
 
 class Module:
+    """Its functions come out in units, which are compiled apart and may call earlier ones."""
+
     def __init__(self, vector_bytes: int) -> None:
         self._functions: dict[str, Function] = {}
         self.shared: dict[Hashable, str] = {}
@@ -301,6 +302,15 @@ class Module:
     def declare(self, name: str, result: str, parameters: Sequence[str]) -> None:
         if name not in self._functions and name not in self._declarations:
             self._declarations[name] = f"declare {result} @{name}({', '.join(parameters)})"
+
+    @property
+    def line_count(self) -> int:
+        return sum(len(function.lines) for function in self._functions.values())
+
+    def take_unit(self) -> str:
+        """The text of the functions since the last unit, which must all be finished."""
+        text, self._functions, self._declarations = str(self), {}, {}
+        return text
 
     def __str__(self) -> str:
         widths = (f'"{x}-vector-width"="{self._vector_bits}"' for x in ("prefer", "min-legal"))

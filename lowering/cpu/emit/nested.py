@@ -86,5 +86,6 @@ class NestedWriter(KernelWriter[Nested]):
             writer = self._writer_for(step.kernel)
             for position, (space, number, offset) in enumerate(step.places):
                 self._table.at(position, "ptr").store(starts[space, number].at(offset, "i8"))
+            f.module.declare(writer.f.name, "void", [x.type for x in writer.f.parameters])
             function = Register(f, f"@{writer.f.name}", "ptr")
             f.call("dispatch", [self.call, function, f.constant(writer.tasks), self._table])

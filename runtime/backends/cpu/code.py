@@ -16,7 +16,7 @@ from ....ir.source import built_at
 from ....lowering.cpu.machine import Machine
 from ....lowering.fusion.kernels import Plan, Space
 from ....lowering.ranges.ops import RANGE_OPS, UnservedError
-from .llvm import compile_object, host_machine
+from .llvm import compile_object, compiling, host_machine
 
 _ALIGNMENT = 64
 _HEADER = struct.Struct("<Q")
@@ -31,13 +31,14 @@ class Code(NamedTuple):
     scratch_bytes: int
     thread_scratch_bytes: int
     most_tasks: int
-    object_code: bytes
+    objects: Sequence[bytes]
+    """An object file for each unit."""
     constants: bytes
     host_calls: Sequence[bytes] = ()
     """XLA's code for each host call."""
 
 
-_TABLE_FIELDS = Code._fields.index("object_code")
+_TABLE_FIELDS = Code._fields.index("objects")
 
 
 def to_bytes(codes: Sequence[Code]) -> bytes:
@@ -45,8 +46,9 @@ def to_bytes(codes: Sequence[Code]) -> bytes:
     parts: dict[bytes, int] = {}
     rows = []
     for code in codes:
-        own = code.object_code, code.constants, *code.host_calls
-        rows.append([code[:_TABLE_FIELDS], [parts.setdefault(x, len(parts)) for x in own]])
+        groups = code.objects, [code.constants], code.host_calls
+        numbers = [[parts.setdefault(x, len(parts)) for x in group] for group in groups]
+        rows.append([code[:_TABLE_FIELDS], numbers])
     table = zlib.compress(json.dumps([rows, [*map(len, parts)]]).encode(), 1)
     return b"".join([_HEADER.pack(len(table)), table, *parts])
 
@@ -57,8 +59,8 @@ def from_bytes(data: bytes) -> list[Code]:
     spans = itertools.pairwise(itertools.accumulate(sizes, initial=start))
     parts, codes = [bytes(data[a:b]) for a, b in spans], []
     for fields, numbers in rows:
-        object_code, constants, *host_calls = (parts[number] for number in numbers)
-        codes.append(Code._make([*fields, object_code, constants, host_calls]))
+        objects, (constants,), host_calls = ([parts[n] for n in group] for group in numbers)
+        codes.append(Code._make([*fields, objects, constants, host_calls]))
     return codes
 
 
@@ -86,7 +88,9 @@ def generate(
 ) -> Code:
     from ....lowering.cpu.program import write_program
 
-    program, constants, starts = write_program(plan, machine), bytearray(), []
+    with compiling(lambda unit: compile(unit, machine.instruction_set)) as workers:
+        program = write_program(plan, machine, workers.add)
+    constants, starts = bytearray(), []
     for array in plan.constants:
         starts.append(len(constants))
         constants += array.tobytes() + bytes(-array.nbytes % _ALIGNMENT)
@@ -99,7 +103,6 @@ def generate(
             for space, number, offset in step.places
         ]
         steps.append((name, tasks, places))
-    object_code = compile(program.text, machine.instruction_set)
     needs = plan.scratch_bytes, program.thread_scratch_bytes, program.most_tasks
     made_for = machine.instruction_set, machine.threads
-    return Code(*made_for, steps, *needs, object_code, bytes(constants))
+    return Code(*made_for, steps, *needs, workers.objects(), bytes(constants))

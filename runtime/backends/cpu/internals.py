@@ -1,16 +1,37 @@
-"""Every private torch name that this back end uses. torch is imported only once it is needed."""
+"""Every private name of torch and llvmlite that this back end uses. torch is imported late."""
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from llvmlite.binding import ffi  # type: ignore[import-untyped]
 
 from ....ir.ops.strided import Geometry
 from ....ir.types import Shape
 
 if TYPE_CHECKING:
     import torch
+
+
+def emit_object(machine: Any, module: Any) -> bytes:
+    """`machine.emit_object` outside llvmlite's lock. Both, and the context, are this thread's.
+
+    With a release whose wrappers differ, it takes the lock, and units are compiled in turn.
+    """
+    emit = getattr(getattr(ffi.lib, "LLVMPY_TargetMachineEmitToMemory", None), "_cfn", None)
+    if emit is None or len(emit.argtypes) != 4:
+        return machine.emit_object(module)
+    with ffi.OutputString() as error:
+        if not (buffer := emit(machine, module, 1, error)):
+            raise RuntimeError(str(error))
+    try:
+        start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+        return ctypes.string_at(start, size)
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 @functools.lru_cache(maxsize=64)  # A growing cache has new shapes in each call, in all its layers.

@@ -1,11 +1,13 @@
-"""Compiles LLVM IR for a processor, and loads object code. All use of llvmlite is here."""
+"""Compiles LLVM IR for a processor, and loads object code. All public use of llvmlite is here."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import sys
 import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import llvmlite.binding as llvm  # type: ignore[import-untyped]
@@ -13,8 +15,10 @@ import llvmlite.binding as llvm  # type: ignore[import-untyped]
 from ....ir.forks import on_fork
 from ....lowering.cpu.machine import Machine
 from ...cores import core_count
+from .internals import emit_object
+from .workers import Workers
 
-# llvmlite has one context for the process.
+# One program at a time is compiled or loaded. Compiling one takes all the cores.
 _lock = threading.Lock()
 # A fork waits for a compilation, whose locks would stay held in the child.
 on_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -91,19 +95,27 @@ def _target_machine(instruction_set: str | None = None) -> llvm.TargetMachine:
         llvm.initialize_all_asmprinters()
         architecture, processor, _ = INSTRUCTION_SETS[instruction_set]
         triple, features = f"{architecture}-{triple.partition('-')[2]}", ""
+    # On x86, level 2 adds a late scheduler that takes a tenth of the time and gains nothing.
+    level = 1 if triple.startswith("x86") else 2
     return llvm.Target.from_triple(triple).create_target_machine(
-        processor, features, opt=2, reloc="pic", codemodel="small", jit=True
+        processor, features, opt=level, reloc="pic", codemodel="small", jit=True
     )
 
 
 def compile_object(text: str, instruction_set: str | None = None) -> bytes:
     """The generator has done the vectorizing and hoisting, so only LLVM's code generator runs."""
-    with _lock:
-        machine, context = _target_machine(instruction_set), llvm.create_context()
-        with llvm.parse_assembly(text, context) as module:
-            module.triple, module.data_layout = machine.triple, str(machine.target_data)
-            module.verify()
-            return machine.emit_object(module)
+    machine, context = _target_machine(instruction_set), llvm.create_context()
+    with llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        return emit_object(machine, module)
+
+
+@contextlib.contextmanager
+def compiling(compile: Callable[[str], bytes]) -> Iterator[Workers]:
+    _features()  # LLVM's targets are registered before any thread looks one up.
+    with _lock, Workers(compile) as workers:
+        yield workers
 
 
 @functools.cache
@@ -120,13 +132,14 @@ def _link_system_functions() -> None:
 class Library:
     """Object code, loaded. The addresses of its functions are valid while this object lives."""
 
-    def __init__(self, object_code: bytes) -> None:
+    def __init__(self, objects: Sequence[bytes]) -> None:
         with _lock:
             _link_system_functions()
             # llvmlite's own memory manager keeps code and its constants within reach of each other.
             empty = llvm.parse_assembly("")
             self._engine = llvm.create_mcjit_compiler(empty, _target_machine(), use_lmm=True)
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
+            for code in objects:
+                self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
 
     def address(self, name: str) -> int:

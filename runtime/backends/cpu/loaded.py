@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 class Loaded:
     def __init__(self, graph: Graph, code: Code) -> None:
-        self.code, self._library = code, Library(code.object_code)
+        self.code, self._library = code, Library(code.objects)
         counts = {Space(role.value): len(graph.inputs_of(role)) for role in Role}
         counts |= {Space.OUTPUT: len(graph.outputs), Space.CONSTANT: 1, Space.SCRATCH: 1}
         self.first: dict[str, int] = {}

@@ -78,7 +78,7 @@ def test_code_has_no_instruction_beyond_its_set(model, tmp_path):
     """`vzeroupper` ends each function that has used AVX's registers."""
     ws.save(model[0], tmp_path / "f", targets=["cpu:x86-64-v2", "cpu:x86-64-v3"])
     codes = [from_bytes(x.data[len(GENERATED) :])[0] for x in file.read(str(tmp_path / "f")).code]
-    assert [b"\xc5\xf8\x77" in code.object_code for code in codes] == [False, True]
+    assert [b"\xc5\xf8\x77" in b"".join(code.objects) for code in codes] == [False, True]
 
 
 @on_x86
@@ -87,7 +87,7 @@ def test_the_command_saves_for_another_architecture(model, tmp_path):
     assert main(["compile", path, "--target", "cpu:aarch64"]) == 0
     (stored,) = file.read(path).code
     for code in from_bytes(stored.data[len(GENERATED) :]):
-        assert struct.unpack_from("<H", code.object_code, 18) == (183,)  # ELF's EM_AARCH64.
+        assert struct.unpack_from("<H", code.objects[0], 18) == (183,)  # ELF's EM_AARCH64.
     with pytest.warns(WholestepWarning, match="its code is for linux aarch64, and this is linux x"):
         assert_close(ws.load(path, "cpu")(model[1]), model[2])
 

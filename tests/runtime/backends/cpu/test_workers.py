@@ -1,0 +1,63 @@
+"""A program's units are compiled side by side, and linked as they are loaded."""
+
+import threading
+
+import pytest
+import torch
+
+import wholestep as ws
+from wholestep.lowering.cpu import program
+from wholestep.runtime.backends.cpu import workers
+from wholestep.runtime.backends.cpu.workers import Workers
+
+
+@pytest.fixture(autouse=True)
+def three_cores(monkeypatch):
+    monkeypatch.setattr(workers, "core_count", lambda: 3)
+    yield
+    assert "wholestep-llvm" not in [thread.name for thread in threading.enumerate()]
+
+
+def compiled(compile, units):
+    with Workers(compile) as team:
+        for unit in units:
+            team.add(unit)
+    return team.objects()
+
+
+def test_each_core_takes_a_unit_and_the_results_keep_their_order():
+    together = threading.Barrier(3, timeout=120)
+
+    def compile(unit):
+        together.wait()
+        return unit.encode()
+
+    assert compiled(compile, "abcdef") == [x.encode() for x in "abcdef"]
+
+
+def test_an_error_in_any_unit_is_raised():
+    with pytest.raises(ValueError, match="'c'"):
+        compiled(lambda unit: bytes(int(unit)), "12c45")
+
+
+def test_the_caller_compiles_alone_if_no_thread_can_start(monkeypatch):
+    def refuse(self):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert compiled(str.encode, "abc") == [b"a", b"b", b"c"]
+
+
+def test_a_branch_and_a_product_call_code_in_earlier_units(monkeypatch, tmp_path):
+    monkeypatch.setattr(program, "_UNIT_LINES", 1)
+
+    def function(x):
+        y = (x @ x).sin()
+        return torch.cond(y.sum() > 0, lambda z: (z @ z).sin(), lambda z: (z @ z).cos(), (y,))
+
+    x = torch.randn(24, 24) / 5
+    ws.save(ws.trace(function, x), tmp_path / "f.wstep", targets=["cpu"])
+    loaded = ws.load(tmp_path / "f.wstep", device="cpu")
+    y = (x @ x).sin()
+    torch.testing.assert_close(loaded(x), (y @ y).sin() if y.sum() > 0 else (y @ y).cos())
+    assert ws.explain(loaded).compilations == 0
