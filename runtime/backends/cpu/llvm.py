@@ -138,7 +138,9 @@ class Library:
             # llvmlite's own memory manager keeps code and its constants within reach of each other.
             empty = llvm.parse_assembly("")
             self._engine = llvm.create_mcjit_compiler(empty, _target_machine(), use_lmm=True)
-            for code in objects:
+            # Objects may land far apart. A call gets a stub that reaches any address only if its
+            # callee is not loaded yet, and each unit calls only earlier ones.
+            for code in reversed(objects):
                 self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
 

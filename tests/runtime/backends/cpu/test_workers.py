@@ -1,7 +1,10 @@
 """A program's units are compiled side by side, and linked as they are loaded."""
 
+import mmap
 import threading
 
+import llvmlite.binding as llvm
+import numpy as np
 import pytest
 import torch
 
@@ -48,7 +51,26 @@ def test_the_caller_compiles_alone_if_no_thread_can_start(monkeypatch):
     assert compiled(str.encode, "abc") == [b"a", b"b", b"c"]
 
 
-def test_a_branch_and_a_product_call_code_in_earlier_units(monkeypatch, tmp_path):
+@pytest.fixture
+def far_apart(monkeypatch):
+    """Each object is loaded beyond the reach of a 32-bit offset from those before it."""
+    held, add = [], llvm.ExecutionEngine.add_object_file
+
+    def mapped(nbytes):
+        held.append(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE, prot=0))
+        return np.frombuffer(held[-1], np.uint8).ctypes.data
+
+    def add_elsewhere(engine, code):
+        gap = mapped(4 << 30)
+        for nbytes in (1 << 24, 1 << 18, mmap.PAGESIZE):  # Fills the holes above the gap.
+            while mapped(nbytes) > gap:
+                pass
+        add(engine, code)
+
+    monkeypatch.setattr(llvm.ExecutionEngine, "add_object_file", add_elsewhere)
+
+
+def test_a_branch_and_a_product_call_code_in_earlier_units(monkeypatch, tmp_path, far_apart):
     monkeypatch.setattr(program, "_UNIT_LINES", 1)
 
     def function(x):
