@@ -7,6 +7,8 @@ called a condition, which is checked before every call.
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import numpy as np
 
 from ...ir import ops
@@ -36,6 +38,8 @@ def no_value(
 class HostValues:
     def __init__(self) -> None:
         self.conditions: list[Check] = []
+        self.answers: dict[Hashable, bool] = {}
+        """Comparisons that are guarded already. An optimizer repeats them for each parameter."""
         self._arrays: dict[Value, Array | None] = {}
         self._varying: set[Value] = set()
         self.from_python_state: dict[Value, str] = {}

@@ -27,6 +27,7 @@ from ..recording.recorder import Recorder
 from .math_functions import FUNCTIONS, TESTS
 
 SYMBOLIC = (torch.SymFloat, torch.SymInt, torch.SymBool)
+_RELATIONS = "eq", "ne", "lt", "le", "gt", "ge"
 set_class = vars(object)["__class__"].__set__
 
 
@@ -69,6 +70,18 @@ class Number:
     def for_comparison(self) -> Any:
         """The result of a comparison: a plain, guarded bool if the host knows it, else symbolic."""
         return self.concrete() if self.has_hint() else self.symbolic()
+
+    def compare(self, relation: str, number: Any) -> Any:
+        """With a plain number. A float's answer is kept, since it is guarded the first time."""
+        answers = self.recorder.host_values.answers
+        question = self.value, relation, number
+        if question in answers and active.recorder is self.recorder:
+            return answers[question]
+        result = getattr(self, relation)(self.wrap(number))
+        answer = result.for_comparison()
+        if self.is_float() and result.has_hint():
+            answers[question] = answer
+        return answer
 
     def fits_in_shape(self) -> bool:
         return False
@@ -216,6 +229,8 @@ def as_number(operand: object, like: Number) -> Number | None:
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     def recorded(self: Arithmetic, operand: object) -> Any:
+        if name in _RELATIONS and type(self.node) is Number and type(operand) in (int, float):
+            return self.node.compare(name, operand)
         other = as_number(operand, self.node)
         if other is None:
             return NotImplemented

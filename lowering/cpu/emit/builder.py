@@ -10,6 +10,9 @@ from typing import TypeAlias
 
 FLOATS = ("float", "double")
 _MANGLED = {"float": "f32", "double": "f64", "half": "f16", "ptr": "p0"}
+# Calls out of a unit load the callee's address: ours by `nonlazybind`, and LLVM's own by this flag.
+# The loader aborts on a direct call that is too far, and reserves no memory for a stub's address.
+_CALLS_BY_ADDRESS = '!llvm.module.flags = !{!0}\n!0 = !{i32 7, !"RtLibUseGOT", i32 1}'
 
 
 def type_name(base: str, lanes: int) -> str:
@@ -301,7 +304,8 @@ class Module:
 
     def declare(self, name: str, result: str, parameters: Sequence[str]) -> None:
         if name not in self._functions and name not in self._declarations:
-            self._declarations[name] = f"declare {result} @{name}({', '.join(parameters)})"
+            bind = "" if name.startswith("llvm.") else " nonlazybind"
+            self._declarations[name] = f"declare {result} @{name}({', '.join(parameters)}){bind}"
 
     @property
     def line_count(self) -> int:
@@ -317,6 +321,5 @@ class Module:
         # Stack probes make a frame that overflows the stack fault, and not skip the guard page.
         probes = '"probe-stack"="inline-asm"'
         attributes = f"attributes #0 = {{ nounwind {probes} {' '.join(widths)} }}"
-        return "\n".join(
-            [*self._declarations.values(), *map(str, self._functions.values()), attributes]
-        )
+        functions = *self._declarations.values(), *map(str, self._functions.values())
+        return "\n".join([*functions, attributes, _CALLS_BY_ADDRESS])

@@ -95,10 +95,8 @@ def _target_machine(instruction_set: str | None = None) -> llvm.TargetMachine:
         llvm.initialize_all_asmprinters()
         architecture, processor, _ = INSTRUCTION_SETS[instruction_set]
         triple, features = f"{architecture}-{triple.partition('-')[2]}", ""
-    # On x86, level 2 adds a late scheduler that takes a tenth of the time and gains nothing.
-    level = 1 if triple.startswith("x86") else 2
     return llvm.Target.from_triple(triple).create_target_machine(
-        processor, features, opt=level, reloc="pic", codemodel="small", jit=True
+        processor, features, opt=2, reloc="pic", codemodel="small", jit=True
     )
 
 
@@ -138,9 +136,7 @@ class Library:
             # llvmlite's own memory manager keeps code and its constants within reach of each other.
             empty = llvm.parse_assembly("")
             self._engine = llvm.create_mcjit_compiler(empty, _target_machine(), use_lmm=True)
-            # Objects may land far apart. A call gets a stub that reaches any address only if its
-            # callee is not loaded yet, and each unit calls only earlier ones.
-            for code in reversed(objects):
+            for code in objects:
                 self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
 

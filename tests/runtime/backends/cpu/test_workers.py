@@ -1,5 +1,6 @@
 """A program's units are compiled side by side, and linked as they are loaded."""
 
+import ctypes
 import mmap
 import threading
 
@@ -10,7 +11,9 @@ import torch
 
 import wholestep as ws
 from wholestep.lowering.cpu import program
+from wholestep.lowering.cpu.emit.builder import Module
 from wholestep.runtime.backends.cpu import workers
+from wholestep.runtime.backends.cpu.llvm import Library, compile_object
 from wholestep.runtime.backends.cpu.workers import Workers
 
 
@@ -70,7 +73,23 @@ def far_apart(monkeypatch):
     monkeypatch.setattr(llvm.ExecutionEngine, "add_object_file", add_elsewhere)
 
 
-def test_a_branch_and_a_product_call_code_in_earlier_units(monkeypatch, tmp_path, far_apart):
+def test_a_unit_calls_another_and_the_c_library_from_any_distance(far_apart):
+    module, objects = Module(16), []
+    for name, callee in ("first", None), ("second", "first"), ("third", "second"):
+        f = module.function(name, ["ptr"])
+        (numbers,) = f.parameters
+        for n in range(1, 600):  # With over a page of code, no two share their memory.
+            numbers.at(n, "i64").store(numbers.at(n - 1, "i64").load("i64") * 3 ^ n)
+        numbers.store(numbers.load("double").apply("frem", 7.0) + 5)  # LLVM calls `fmod`.
+        if callee:
+            f.call(callee, [numbers])
+        objects.append(compile_object(module.take_unit()))
+    library, numbers = Library(objects), np.full(600, 10.0)
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address("third"))(numbers.ctypes.data)
+    assert numbers[0] == ((10 % 7 + 5) % 7 + 5) % 7 + 5
+
+
+def test_a_branch_and_a_product_call_code_in_earlier_units(monkeypatch, tmp_path):
     monkeypatch.setattr(program, "_UNIT_LINES", 1)
 
     def function(x):
