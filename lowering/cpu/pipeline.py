@@ -18,12 +18,13 @@ from ..fusion import complex_numbers
 from ..fusion import rules as shared
 from ..fusion.kernels import Plan, Target
 from ..fusion.nested_graphs import Bodies
-from ..fusion.passes import convolution, pooling, small_images
+from ..fusion.passes import complex_functions, convolution, pairs, pooling, small_images
 from ..fusion.pipeline import Pipeline
 from ..fusion.planner import plan
 from ..fusion.planning.building import is_planned
 from .emit import scans, sorting
 from .emit.elementwise import SUPPORTED
+from .fourier.cropping import lower_transforms
 from .frozen.jobs import freeze
 from .machine import PLAIN, Machine
 from .passes import attention, winograd
@@ -35,9 +36,10 @@ _LONG_ROW, _ROW_CHUNK = 32768, 8192
 _LONG_COLUMN, _COLUMN_CHUNK, _MAX_COLUMN_CHUNK = 256, 128, 1024
 # Each row of a wide array is a stream of its own, and a processor fetches only so many ahead.
 _WIDE, _STREAMS = 512, 16
-_STOPS_SHORT = "reduce", "scatter", "dot", "attention", "attention_grad"
+_STOPS_SHORT = "reduce", "scatter", "dot", *traits.ATTENTION
 _CONVOLUTIONS = Rules(small_images.rules, winograd.rules, convolution.rules)
-rules = Rules(pooling.rules, attention.rules, scans.rules, sorting.rules)
+_COMPLEX = Rules(complex_numbers.rules, complex_functions.rules)
+rules = Rules(_COMPLEX, pooling.rules, attention.rules, scans.rules, sorting.rules)
 
 
 def _is_claimed(node: Value) -> bool:
@@ -46,22 +48,31 @@ def _is_claimed(node: Value) -> bool:
 
 def _is_library(node: Value) -> bool:
     """Whether it has a kernel of its own, into which nothing is fused."""
-    return attention.is_claimed(node) or sorting.is_claimed(node) or node.op == "scan"
+    is_along_lines = node.op in ("scan", "fourier_lines")
+    return attention.is_claimed(node) or sorting.is_claimed(node) or is_along_lines
+
+
+def _is_complex(node: Value) -> bool:
+    return any(is_complex(x.dtype) for x in (node, *node.operands))
 
 
 def _has_kernel(node: Value) -> bool:
-    if node.op in traits.ELEMENTWISE:
+    if _is_complex(node) and complex_numbers.lacks_real_form(node):
+        return False
+    if node.op in traits.ELEMENTWISE and not _is_complex(node):
         return node.op in SUPPORTED and not (node.op == "nextafter" and node.dtype.itemsize == 2)
-    return is_planned(node) or _is_library(node)
+    return node.op in traits.ELEMENTWISE or is_planned(node) or _is_library(node)
 
 
 def _will_be_rewritten(node: Value) -> bool:
-    return OPS[node.op].expand is not None or any(node.op in x.by_op for x in (rules, shared.rules))
+    has_rule = any(node.op in x.by_op for x in (rules, shared.rules))
+    return (OPS[node.op].expand is not None or has_rule) and not _is_complex(node)
 
 
 def _split_complex_numbers(graph: Graph) -> Graph:
-    has_parts = any(node.op in complex_numbers.rules.by_op for node in graph.nodes)
-    return rewrite(graph, Rules(CLEAN_UP, complex_numbers.rules)) if has_parts else graph
+    if not any(map(_is_complex, graph.nodes)):
+        return graph
+    return lower_transforms(rewrite(pairs.separate_pairs(graph), Rules(CLEAN_UP, _COMPLEX)))
 
 
 def _convolutions_as_products(graph: Graph) -> Graph:
@@ -70,7 +81,7 @@ def _convolutions_as_products(graph: Graph) -> Graph:
 
 
 def _operands(graph: Graph, machine: Machine, spare: float | None) -> Operands:
-    weights = set(graph.inputs_of(Role.STATE))
+    weights = {x for x in graph.inputs_of(Role.STATE) if not is_complex(x.dtype)}
     if spare is None:
         return Operands(machine, weights)
     uses = use_counts(graph)  # A weight with a second use stays, so its panels are a second copy.
@@ -82,7 +93,7 @@ def prepare(graph: Graph, machine: Machine = PLAIN, spare: float | None = None) 
     """`spare` is as in `plan_for_cpu`."""
 
     def has_type(dtype: DType) -> bool:
-        return not is_complex(dtype) and (machine.has_half or dtype != FLOAT16)
+        return machine.has_half or dtype != FLOAT16
 
     bodies = Bodies(lambda body: prepare(body, machine), pack_loop_weights)
 
