@@ -9,7 +9,7 @@ from ....ir.types import FLOAT32
 from ..emit.builder import Register
 from ..emit.functions.exponential import exp_of_nonpositive
 from ..products.blocking import SKEW, TILE_ROWS, panel_width
-from ..products.tiles import PER_CALL, Tile
+from ..products.tiles import PER_CALL
 from .blocks import F32, AttentionWriter, Matrix
 
 _KEY_BLOCK = 48
@@ -25,6 +25,10 @@ class Backward(AttentionWriter):
         self._log_totals, self._expected = self.floats(self.block), self.floats(self.block)
         self._weights = self.rows(_KEY_BLOCK, self.block + SKEW)
         self._score_grads = self.rows(_KEY_BLOCK, self.block + SKEW)
+        self._keys_to_weigh, self._grads_to_weigh = self.keys, None
+        if self.multiplier is not None:  # These two are summed over both of their axes.
+            self._keys_to_weigh = self.rows(self.key_rows // 2, self.key_width)
+            self._grads_to_weigh = self.rows(_KEY_BLOCK // 2, self.block + SKEW)
         tasks = self.machine.tasks_for(self.cycles(5))
         units, most = self.real_batch * self.key_heads, self.batch * self.key_heads
         with self.own_share(units, most, tasks) as share, f.loop(*share) as loop:
@@ -33,6 +37,9 @@ class Backward(AttentionWriter):
     def _key_head(self, batch: Register, key_head: Register) -> None:
         f, all_sums = self.f, (self._key_sums, self._value_sums)
         self.load_keys(batch, key_head)
+        self.pair_rows(self.keys, self.real_keys, self._keys_to_weigh)
+        for rows in (self.keys, self.values):
+            self.pair_columns(rows, self.real_key_rows(), rows.columns)
         for sums in all_sums:
             with f.loop(0, self.real_key_rows() * sums.row_stride, self.lanes) as loop:
                 sums.start.at(loop.counter, F32).store(f.constant(0, F32, self.lanes))
@@ -78,6 +85,9 @@ class Backward(AttentionWriter):
                 a, b = (x.at(place, F32).load(F32, panel) for x in (self._grads, self._outputs))
                 loop.carried = [a.intrinsic("fmuladd", b, loop.carried[0])]
             self._expected.at(outer.counter, F32).store(loop.carried[0])
+        self.pair_panels(self._grads, count, self.value_width)
+        for rows in (self._query_rows, self._grad_rows):
+            self.pair_rows(rows, count)
 
     def _panel(self, first: Register, at: Register, key: Register, keys: Register) -> None:
         """Fills a panel's weights and score gradients, and adds to its queries' gradients."""
@@ -97,7 +107,9 @@ class Backward(AttentionWriter):
             kept, weight_grad = dropped(key + loop.counter, weight, weight_grad)
             places[0].store(kept)
             places[1].store(weight * (weight_grad - expected) * self.scale)
-        self.weigh_rows(self.keys, key, keys, grads, self._query_sums.at(at * self.key_width, F32))
+        self.pair_rows(grads._replace(columns=self.panel), keys, self._grads_to_weigh)
+        sums = self._query_sums.at(at * self.key_width, F32)
+        self.weigh_rows(self._keys_to_weigh, key, keys, self._grads_to_weigh or grads, sums)
 
     def _add_to_keys(
         self,
@@ -112,17 +124,20 @@ class Backward(AttentionWriter):
         """sums[key] += the sum over queries of weights[key, query] * rows[query]."""
         f, depth, lanes = self.f, ((PER_CALL, 1, rows.row_stride),), self.lanes
         widest = panel_width(self.machine, FLOAT32)
+        self.pair_columns(weights, (keys + (TILE_ROWS - 1)) // TILE_ROWS * TILE_ROWS, count)
         for column in range(0, rows.row_stride, widest):
             vectors = min(widest, rows.row_stride - column) // lanes
-            tile = Tile(F32, TILE_ROWS, weights.row_stride, vectors, lanes, depth, sums.row_stride)
+            tile = self.tile(TILE_ROWS, weights.row_stride, vectors, lanes, depth, sums.row_stride)
             with f.loop(0, keys, TILE_ROWS) as loop:
                 # The panels before the first query that sees these keys have not been computed.
                 ahead = (key + loop.counter - first).intrinsic("smax", 0)
-                skipped = ahead if self.is_causal else f.constant(0)
+                skipped = (
+                    ahead // (2 if self.multiplier else 1) if self.is_causal else f.constant(0)
+                )
                 tile.call(
                     [weights.start.at(loop.counter * weights.row_stride + skipped, F32)],
                     rows.start.at(skipped * rows.row_stride + column, F32),
                     sums.start.at((key + loop.counter) * sums.row_stride + column, F32),
                     f.constant(True, "i1"),
-                    count - skipped,
+                    self.words(count) - skipped,
                 )

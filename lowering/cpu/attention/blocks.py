@@ -9,18 +9,20 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....ir.ops.attention import operand_names
-from ....ir.types import FLOAT32, ceil_div, round_up
+from ....ir.types import BFLOAT16, FLOAT32, ceil_div, round_up
 from ...fusion.index import Axis, of
 from ...fusion.kernels import ATTENTION_AXES, Library, View
 from ..emit.builder import Function, Module, Register, digits, product
 from ..emit.entry import KernelWriter
 from ..machine import Machine
 from ..products.blocking import SKEW, TILE_ROWS, panel_width
+from ..products.multipliers import multipliers
 from ..products.tiles import PER_CALL, Pack, Tile, first_lanes, merged
 from .dropout import Dropout
+from .pairs import ColumnPairs, RowPairs
 from .visibility import F32, visible_keys
 
 _QUERY_BLOCK = 64
@@ -87,11 +89,37 @@ class AttentionWriter(KernelWriter[Library]):
         self.queries = self.floats(self.block * self.key_width)
         self._bias = self.floats(self.block * self.key_rows * ("bias" in self.views))
         self._transposed = self.rows(self.panel, max(self.key_width, self.value_width))
+        narrow = multipliers(machine, FLOAT32, BFLOAT16, BFLOAT16)
+        is_even = self.key_width % 2 == self.value_width % 2 == 0
+        takes_pairs = is_even and kernel.node.attrs.get("was_bfloat16")
+        self.multiplier = next(narrow, None) if takes_pairs else None
+        """If there is one, each product's operands are paired along the axis that it sums over."""
         self._dropout = None
         if seed := self.views.get("seed"):
             number, attrs = self.pointers[seed.buffer].at(seed.offset, "i64"), kernel.node.attrs
             settings = attrs["stream"], attrs["rate"], self.real_keys
             self._dropout = Dropout(number.load("i64"), *settings)
+
+    def words(self, terms: Register | int) -> Any:
+        return terms if self.multiplier is None else (terms + 1) // 2
+
+    def pair_rows(self, x: Matrix, rows: Register | int, target: Matrix | None = None) -> None:
+        if self.multiplier is not None:
+            pairs = RowPairs(x.columns, self.lanes, x.row_stride)
+            pairs.call(x.start, self.f.register(rows), (target or x).start)
+
+    def pair_columns(self, x: Matrix, rows: Register, columns: Register | int) -> None:
+        if self.multiplier is not None:
+            ColumnPairs(self.lanes, x.row_stride).call(x.start, rows, self.f.register(columns))
+
+    def pair_panels(self, panels: Register, count: Register, depth: int) -> None:
+        if self.multiplier is not None:
+            with self.f.loop(0, count, self.panel) as loop:
+                start = panels.at(loop.counter * depth, F32)
+                self.pair_rows(Matrix(start, depth, self.panel, self.panel, 1), depth)
+
+    def tile(self, *settings: Any) -> Tile:
+        return Tile(F32, *settings, multiplier=self.multiplier)
 
     def cycles(self, products: float) -> float:
         """An estimate for a kernel that takes this many matrix products per block of scores."""
@@ -181,6 +209,7 @@ class AttentionWriter(KernelWriter[Library]):
         if self._dropout:
             self._first_row = (batch * self.heads + head) * self.real_length + first
         self.to_panels(self.head(self.views["query"], batch, head), first, count, self.queries)
+        self.pair_panels(self.queries, count, self.key_width)
         if "bias" in self.views:
             bias = self.head(self.views["bias"], batch, head)
             self.to_panels(bias, first, count, self._bias, self.key_rows)
@@ -206,8 +235,9 @@ class AttentionWriter(KernelWriter[Library]):
         self, rows: Matrix, key: Register, keys: Register, panel: Register, scores: Matrix
     ) -> None:
         """scores[key, query] = rows[key] . panel[:, query], for whole tiles of keys."""
-        depth, vectors = merged(((rows.columns, 1, self.panel),)), self.panel // self.lanes
-        tile = Tile(F32, TILE_ROWS, rows.row_stride, vectors, self.lanes, depth, scores.row_stride)
+        depth = merged(((self.words(rows.columns), 1, self.panel),))
+        vectors = self.panel // self.lanes
+        tile = self.tile(TILE_ROWS, rows.row_stride, vectors, self.lanes, depth, scores.row_stride)
         with self.f.loop(0, keys, TILE_ROWS) as loop:
             row, target = rows.row(key + loop.counter), scores.row(loop.counter)
             tile.call([row], panel, target, self.f.constant(False, "i1"))
@@ -220,12 +250,12 @@ class AttentionWriter(KernelWriter[Library]):
             ((PER_CALL, rows.row_stride, weights.row_stride),),
             self.panel // self.lanes,
         )
-        start, first = rows.row(key), 0
+        start, first, terms = rows.row(self.words(key)), 0, self.words(keys)
         for height, count in _tile_heights(rows.columns):
-            tile = Tile(F32, height, 1, vectors, self.lanes, depth, self.panel)
+            tile = self.tile(height, 1, vectors, self.lanes, depth, self.panel)
             with self.f.loop(first, first + height * count, height) as loop:
                 target = panel.at(loop.counter * self.panel, F32)
-                tile.call([start.at(loop.counter, F32)], weights.start, target, key > 0, keys)
+                tile.call([start.at(loop.counter, F32)], weights.start, target, key > 0, terms)
             first += height * count
 
     def score(self, product: Register, first: Register, at: Register, key: Register) -> Register:

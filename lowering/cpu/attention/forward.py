@@ -29,6 +29,8 @@ class Forward(AttentionWriter):
             batch, head = unit // (blocks * self.heads), unit // blocks % self.heads
             with f.when(unit.compare("eq", start) | (unit % (blocks * self.group) < 1)):
                 self.load_keys(batch, head // self.group)
+                self.pair_columns(self.keys, self.real_key_rows(), self.key_width)
+                self.pair_rows(self.values, self.real_keys)
             self._query_block(batch, head, unit % blocks * self.block)
 
     def _query_block(self, batch: Register, head: Register, first: Register) -> None:
@@ -40,6 +42,7 @@ class Forward(AttentionWriter):
             key, queries = loop.counter, self.queries.at(at * self.key_width, F32)
             self.multiply_rows(self.keys, key, keys, queries, self._scores)
             self._exponentiate(first, at, key, keys)
+            self.pair_rows(self._scores, keys)
             sums = self._sums.at(at * self.value_width, F32)
             self.weigh_rows(self.values, key, keys, self._scores, sums)
         output, log_totals = (self.head(view, batch, head) for view in self.kernel.results)

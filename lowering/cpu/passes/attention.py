@@ -5,7 +5,7 @@ from __future__ import annotations
 from ....ir import ops, traits
 from ....ir.ops.attention import operand_names
 from ....ir.passes.rewrite import Rules
-from ....ir.types import FLOAT32, is_float, widened
+from ....ir.types import BFLOAT16, FLOAT32, is_float, widened
 from ....ir.value import Value, apply
 
 # Queries lie along the vectors, so fewer would leave most lanes empty.
@@ -45,5 +45,6 @@ def _in_float32(node: Value) -> Value | None:
     )
     if operands == whole.operands:
         return None
-    wide = apply(whole.op, *operands, **whole.attrs)
+    is_narrow = whole.operands[operand_names(whole).index("query")].dtype == BFLOAT16
+    wide = apply(whole.op, *operands, **whole.attrs, **{"was_bfloat16": True} if is_narrow else {})
     return ops.cast(ops.results(wide)[node.attrs["index"]], node.dtype)

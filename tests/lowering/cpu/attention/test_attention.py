@@ -1,13 +1,17 @@
 """The attention kernels against the reference expansion."""
 
+import re
+
 import numpy as np
 import pytest
 from range_support import attention_and_gradients
 
-from kernel_support import MACHINES, Program, Sketch, assert_agree, seeds
+from kernel_support import MACHINES, Program, Sketch, assert_agree, machine_for, seeds
 from wholestep.ir import ops
 from wholestep.ir.interpreter import run_graph
 from wholestep.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64
+from wholestep.lowering.cpu.products.multipliers import TABLE
+from wholestep.lowering.cpu.program import write_program
 from wholestep.lowering.fusion.kernels import Library
 
 LENGTHS = (12, 16, 17, 47, 64, 65, 130, 250)
@@ -51,6 +55,19 @@ def test_dropout_counts_its_draws_over_hidden_keys_too(dtype, rate):
     bias = sketch.given(np.where(np.arange(300) < 70, 0, -np.inf).astype(dtype))
     results = both_directions(sketch, *operands, bias, rate=rate)
     assert len(whole_ops(sketch.check(results, tolerance=2e-5 if dtype == FLOAT32 else 3e-2))) == 2
+
+
+@pytest.mark.parametrize("seed", seeds(12))
+def test_bfloat16_is_multiplied_as_it_is(seed):
+    sketch, multiplier = Sketch(seed), TABLE[seed // 2 % 2]
+    queries, keys = sketch.choice(LENGTHS), sketch.choice((3, *LENGTHS, 499))
+    width, value_width = (sketch.choice([2, 8, 18, 40, 72]) for _ in range(2))
+    shapes = (2, queries, width), (1, keys, width), (1, keys, value_width)
+    operands = [sketch.argument((2, *shape), BFLOAT16) for shape in shapes]
+    results = both_directions(sketch, *operands, causal=seed % 2 == 1, rate=0.3 * (seed % 3 == 0))
+    plan = sketch.check(results, machine=(machine := machine_for(multiplier)), tolerance=2e-2)
+    tiles = re.findall(r"define void @tile.*?\n}", write_program(plan, machine).text, re.DOTALL)
+    assert tiles and all(multiplier.intrinsic in tile for tile in tiles)
 
 
 def test_keys_that_are_hidden_from_some_queries_or_from_all():

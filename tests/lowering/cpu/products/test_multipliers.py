@@ -35,25 +35,27 @@ def linear(sketch, multiplier, rows, depth, columns):
     return ops.matmul(x, narrow(sketch, multiplier, weight, Role.STATE), transpose_b=True)
 
 
-def text_of(sketch, result, machine):
-    return write_program(
-        plan_for_cpu(prepare(sketch.graph([result]), machine), machine), machine
-    ).text
+def written(sketch, result, machine):
+    return write_program(plan_for_cpu(prepare(sketch.graph([result]), machine), machine), machine)
+
+
+def text_of(*args):
+    return written(*args).text
 
 
 @each_multiplier
 def test_the_machine_code_holds_the_instruction(multiplier):
     is_x86 = "x86" in multiplier.intrinsic
     sketch, machine = Sketch(), machine_for(multiplier)._replace(is_x86=is_x86)
-    text = text_of(sketch, linear(sketch, multiplier, 24, 64, 128), machine)
+    program = written(sketch, linear(sketch, multiplier, 24, 64, 128), machine)
     llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
     triple = f"{'x86_64' if is_x86 else 'aarch64'}-unknown-linux-gnu"
     processor = {16: "x86-64", 32: "x86-64-v3", 64: "x86-64-v4"}[multiplier.vector_bytes]
     target = llvm.Target.from_triple(triple).create_target_machine(
         processor if is_x86 else "generic", f"+{multiplier.feature}"
     )
-    assert multiplier.intrinsic in text
-    assert multiplier.instruction in target.emit_assembly(llvm.parse_assembly(text))
+    assembly = (target.emit_assembly(llvm.parse_assembly(x)) for x in program.units)
+    assert any(multiplier.instruction in x for x in assembly)
 
 
 @each_multiplier
