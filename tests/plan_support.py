@@ -12,7 +12,7 @@ from wholestep.ir.interpreter import kernel_for, run_graph
 from wholestep.ir.registry import OPS
 from wholestep.ir.types import UINT8
 from wholestep.lowering.cpu.pipeline import plan_for_cpu, prepare
-from wholestep.lowering.fusion.expr import expressions
+from wholestep.lowering.fusion.expr import expressions, walk
 from wholestep.lowering.fusion.index import Axis, Digit
 from wholestep.lowering.fusion.kernels import HostCall, Library, Product, Space
 from wholestep.lowering.fusion.verifier import verify_plan
@@ -133,7 +133,7 @@ class _Launch:
         self._inner = () if is_product else kernel.inner
         self._axes, self._known = (*outer, *self._inner), grid((*outer, *self._inner))
         for x in expressions(kernel.stores):
-            self._known[x] = np.asarray(self._compute(x))
+            self._known[x] = np.asarray(self._compute(x, self._known))
         for buffer, offset, value, combine, _ in kernel.stores:
             who = self._positions(offset.axes())
             offsets = np.broadcast_to(index_at(offset, self._known), who.shape)
@@ -164,8 +164,7 @@ class _Launch:
         position = index_at(bound.position, self._known)
         return (position >= 0) & (position < bound.size)
 
-    def _compute(self, x):
-        known = self._known
+    def _compute(self, x, known):
         if x.op == "literal":
             return x.number
         if x.op in ("index", "within"):
@@ -191,9 +190,14 @@ class _Launch:
         return OPS[x.op].evaluate(*args, **attrs)
 
     def _product(self):
-        kernel, sides = self._kernel, []
+        kernel = self._kernel
         steps = np.array(list(itertools.product(*map(range, kernel.depth))))
-        for buffer, offset, strides in (kernel.left, kernel.right):
-            starts = np.asarray(index_at(offset, self._known))[..., None]
-            sides.append(self._read(buffer, starts + steps @ np.array(strides, np.int64)))
-        return (sides[0] * sides[1]).sum(-1)
+        known = {axis: np.asarray(self._known[axis])[..., None] for axis in self._axes}
+        known |= dict(zip(kernel.depth_axes, steps.T, strict=True))
+        for x in walk(kernel.elements):
+            if x.op == "load":
+                known[x] = self._read(x.attr.buffer, index_at(x.attr.offset, known))
+            else:
+                known[x] = self._compute(x, known)
+        left, right = (known[x] for x in kernel.elements)
+        return (left * right * np.ones(len(steps), left.dtype)).sum(-1, left.dtype)

@@ -7,13 +7,14 @@ from plan_support import run_plan
 from random_graphs import RandomGraph
 from wholestep.ir.interpreter import run_graph
 from wholestep.ir.passes.partition import Executor, partition
-from wholestep.ir.passes.rewrite import rewrite
+from wholestep.ir.passes.rewrite import Rules, rewrite
 from wholestep.lowering.cpu.pipeline import plan_for_cpu, prepare
+from wholestep.lowering.fusion import rules as shared
 from wholestep.lowering.fusion.kernels import Loops, Target
 from wholestep.lowering.fusion.planner import plan
-from wholestep.lowering.fusion.rules import rules
 
 _BATCH = 25
+rules = Rules(shared.rules, shared.untiled_products(shared.is_float_matrix_product))
 
 
 def for_the_cpu(graph):

@@ -1,6 +1,8 @@
 """One piece of code at many sizes, with every argument and output against an unreadable page."""
 
 import itertools
+import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,8 +11,11 @@ from fuzz import sizes as random_programs
 from range_support import B, M, N, RangeProgram, attention_graph, graph_of
 
 import wholestep as ws
-from kernel_support import MACHINES, machine_name, seeds
+from kernel_support import MACHINES, machine_for, machine_name, multiplier_name, seeds
 from wholestep.ir import ops
+from wholestep.ir.graph import Role
+from wholestep.ir.types import BFLOAT16, FLOAT32, INT8, INT32
+from wholestep.lowering.cpu.products.multipliers import TABLE
 from wholestep.lowering.fusion.kernels import Library, Loops, Product
 
 
@@ -123,3 +128,26 @@ def test_convolutions_take_the_batch_and_the_image_size_at_run_time(channels):
         torch.testing.assert_close(found, step(x), rtol=1e-3, atol=1e-3)
     products = [x.kernel for x in program.program.plan.steps if isinstance(x.kernel, Product)]
     assert products and all(x.extents for x in products)
+
+
+@pytest.mark.parametrize(
+    "multiplier", [TABLE[0], TABLE[3], TABLE[6], None], ids=lambda x: x and multiplier_name(x)
+)
+@pytest.mark.parametrize("rows", [(B, N), (N,)], ids=str)
+def test_narrow_products_take_their_sizes_at_run_time(multiplier, rows):
+    narrow = INT8 if multiplier and multiplier.total == INT32 else BFLOAT16
+    wide, count = multiplier.total if multiplier else FLOAT32, math.prod(rows)
+
+    def layer(x, weight, grad):
+        x, weight, grad = (ops.cast(ops.cast(y, narrow), wide) for y in (x, weight, grad))
+        x, grad = ops.reshape(x, (count, 72)), ops.reshape(grad, (count, 52))
+        result = ops.matmul(x, weight, transpose_b=True)
+        others = ops.matmul(grad, weight), ops.matmul(grad, x, transpose_a=True)
+        return result, *others, ops.matmul(x, x, transpose_b=True)
+
+    graph = graph_of(layer, (*rows, 72), (52, 72), (*rows, 52))
+    x, weight, grad = graph.inputs
+    graph = replace(graph, inputs=[x, replace(weight, role=Role.STATE), grad])
+    machine = machine_for(multiplier) if multiplier else MACHINES[0]
+    kernels = check(graph, {"b": (2, 3), "n": (2, 40)}, machine)
+    assert sum(isinstance(x, Product) and bool(x.computed) for x in kernels) >= 2

@@ -17,9 +17,11 @@ from kernel_support import HOST, ROUNDS, Sketch, assert_agree
 from wholestep.ir import ops
 from wholestep.ir.interpreter import run_graph
 from wholestep.lowering.cpu.emit.scheduler import Board
+from wholestep.lowering.cpu.pipeline import plan_for_cpu, prepare
 from wholestep.runtime.backends.cpu import loaded
-from wholestep.runtime.backends.cpu.code import generate, plan_of
+from wholestep.runtime.backends.cpu.code import generate
 from wholestep.runtime.backends.cpu.executable import CpuExecutable
+from wholestep.runtime.backends.cpu.kept import Shelf
 from wholestep.runtime.backends.cpu.team import team
 
 
@@ -33,9 +35,9 @@ class Counter:
         graph = sketch.graph([ops.reduce_sum(square, [0])], {total: total + square})
         self._x, self._total = sketch.data
         self._expected = run_graph(graph, self._x, np.zeros_like(self._total))
-        code = generate(plan_of(graph), HOST._replace(threads=threads))
+        code = generate(plan_for_cpu(prepare(graph)), HOST._replace(threads=threads))
         assert max(tasks for _, tasks, _ in code.steps) >= threads
-        self.executable = CpuExecutable(graph, code)
+        self.executable = CpuExecutable(graph, code, {}, None, Shelf())
 
     def check(self, calls):
         total = self._total.copy()
