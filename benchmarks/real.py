@@ -147,7 +147,7 @@ def main() -> int:
         merge(arguments.results, arguments.rows, figures, whole=True)
         print(report.real_table({arguments.rows[0]: figures}))
         return not figures["is_exact"]
-    has_bfloat16 = {"avx512bf16", "bf16"} & host_machine().features
+    has_bfloat16 = {"avx512bf16", "amx-bf16", "bf16"} & host_machine().features
     rows = arguments.rows or [
         x for x, row in ROWS.items() if has_bfloat16 or not row.needs_bfloat16
     ]

@@ -62,7 +62,9 @@ def _machine(architecture: str, features: set[str]) -> Machine:
         return Machine(16, 32, core_count(), is_x86=False, features=frozenset(features))
     width = 64 if "avx512vl" in features else 32 if "avx" in features else 16
     machine = Machine(width, 32 if width == 64 else 16, core_count(), has_half="f16c" in features)
-    return machine._replace(features=frozenset(features))
+    # Only AMD's processors have sse4a. On Intel's, vdpbf16ps is no faster than float32.
+    slow = () if "sse4a" in features else ["avx512bf16"]
+    return machine._replace(features=frozenset(features.difference(slow)))
 
 
 @functools.cache
