@@ -246,7 +246,7 @@ class ProductWriter(KernelWriter[Product]):
                         code = Tile(base, height, row_stride, width, lanes, depth, self.sums_stride)
                         code = code._replace(multiplier=multiplier)
                         # The last rows' tile runs once, so it is kept short.
-                        if (side.extents and height < TILE_ROWS) or not multiplier.unrolls:
+                        if height < min(TILE_ROWS, side.axis.size) or not multiplier.unrolls:
                             code = code._replace(unroll=1)
                         code.call(rows[:height], source, target, accumulate, *self.per_call)
         return None
