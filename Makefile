@@ -5,6 +5,7 @@ VERSIONS ?= build/versions
 NEWEST_PYTHON ?= >=3.12
 OLDEST_PYTHON ?= 3.11
 AARCH64 ?= build/aarch64
+AARCH64_CPU ?= neoverse-n1
 
 .PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding bench-startup
 .PHONY: bench-revision strain conformance fuzz fuzz-files fuzz-sizes test-long test-browser bench-loops
@@ -170,7 +171,7 @@ test-aarch64: $(AARCH64)/root
 		--target $(AARCH64)/packages llvmlite numpy 'ml_dtypes!=0.7.0' networkx tqdm xxhash pytest
 	rm -rf build/lib
 	$(UV) pip install --no-deps --reinstall --target $(AARCH64)/packages .
-	WHOLESTEP_VERIFY=1 PYTHONPATH=$(AARCH64)/packages qemu-aarch64 -cpu neoverse-n1 -L $(AARCH64)/root \
+	WHOLESTEP_VERIFY=1 PYTHONPATH=$(AARCH64)/packages qemu-aarch64 -cpu $(AARCH64_CPU) -L $(AARCH64)/root \
 		$(AARCH64)/root/usr/bin/python3.11 -m pytest -q --noconftest $(or $(ARGS),tests/lowering/cpu)
 
 # The page that ws.explain saves, in a real browser. Needs chromium on PATH.

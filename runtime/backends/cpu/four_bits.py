@@ -28,7 +28,10 @@ def candidates(graph: Graph) -> list[int]:
 
 class _Words:
     def __init__(self, array: Array) -> None:
-        self.tensor = new_tensor(to_nibbles(array)) if are_nibbles(array) else None
+        import torch
+
+        with torch.inference_mode(False):  # Without a version counter it would not be frozen.
+            self.tensor = new_tensor(to_nibbles(array)) if are_nibbles(array) else None
 
 
 class FourBitExecutable(Executable):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from ....ir.types import UINT8, Order, TensorType
 from ....lowering.cpu.emit.scheduler import Call
 from ....lowering.fusion.kernels import Job, Space
-from ...arrays import aligned_empty
+from ...arrays import aligned_empty, as_array
 from ...internals import version_of, versions_of
 from .loaded import Frame, Loaded
 
@@ -48,10 +48,15 @@ Shelf: TypeAlias = weakref.WeakValueDictionary[Hashable, Any]
 Made = TypeVar("Made")
 
 
+def _stamp(x: Tensor) -> Hashable:
+    """A batch norm updates its statistics and moves no counter, so vectors are compared."""
+    return as_array(x).tobytes() if x.ndim <= 1 else version_of(x)
+
+
 def shelved(
     shelf: Shelf, what: str, sources: Sequence[tuple[Tensor, Order]], make: Callable[[], Made]
 ) -> Made:
-    key = what, *((id(x), x.data_ptr(), x.stride(), order, version_of(x)) for x, order in sources)
+    key = what, *((id(x), x.data_ptr(), x.stride(), order, _stamp(x)) for x, order in sources)
     if (found := shelf.get(key)) is None:
         found = shelf[key] = make()
         # The key has their addresses, which nothing else may get meanwhile.
@@ -78,16 +83,19 @@ class FrozenTensors:
         changing = changing | {n for n, x in enumerate(state) if version_of(x) is None}
         self._always = [x for x in loaded.code.jobs if not changing.isdisjoint(x.sources)]
         self._once = [x for x in loaded.code.jobs if changing.isdisjoint(x.sources)]
-        self._watched = [state[n] for n in {n for job in self._once for n in job.sources}]
-        self._versions: list[int] | None = None
+        watched = [state[n] for n in {n for job in self._once for n in job.sources}]
+        self._matrices = [x for x in watched if x.ndim > 1]
+        self._vectors = [as_array(x) for x in watched if x.ndim <= 1]
+        self._stamps: object = None
 
     def refresh(self, threads: int) -> None:
-        if (versions := versions_of(self._watched)) != self._versions:
+        stamps = versions_of(self._matrices), [x.tobytes() for x in self._vectors]
+        if stamps != self._stamps:
             for job in self._once:
                 sources = [(self._state[number], self._orders[number]) for number in job.sources]
                 run = functools.partial(self._run, job, threads)
                 shelved(self._shelf, job.digest, sources, run).lend(self._frame, job)
-            self._versions = versions
+            self._stamps = stamps
         for job in self._always:
             self._run(job, threads).lend(self._frame, job)
 

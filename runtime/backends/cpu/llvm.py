@@ -41,6 +41,8 @@ INSTRUCTION_SETS = {
     "aarch64": _InstructionSet("aarch64", "generic", ""),
 }
 """Those that code can be saved for, the fastest first."""
+_ARM_CAPABILITIES = {"dotprod": (16, 20), "bf16": (26, 14)}
+"""Linux's word, which is AT_HWCAP or AT_HWCAP2, and the bit in it."""
 
 
 @functools.cache
@@ -48,9 +50,24 @@ def _features() -> llvm.targets.FeatureMap:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     try:
-        return llvm.get_host_cpu_features()
+        features = llvm.get_host_cpu_features()
     except RuntimeError:  # LLVM may not list them on ARM, where the processor's name implies them.
-        return llvm.targets.FeatureMap()
+        features = llvm.targets.FeatureMap()
+    features.update(
+        dict.fromkeys(_arm_products() if _host_architecture() == "aarch64" else (), True)
+    )
+    return features
+
+
+def _arm_products() -> list[str]:
+    """LLVM's list of an ARM processor's features lacks these. All of Apple's have the first."""
+    if sys.platform != "linux":
+        return ["dotprod"] * (sys.platform == "darwin")
+    capabilities = ctypes.CDLL(None).getauxval
+    capabilities.restype = ctypes.c_ulong
+    return [
+        name for name, (word, bit) in _ARM_CAPABILITIES.items() if capabilities(word) >> bit & 1
+    ]
 
 
 def _host_architecture() -> str:

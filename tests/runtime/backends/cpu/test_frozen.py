@@ -78,7 +78,8 @@ def test_winograds_filters_and_a_batch_norm_are_folded_once(jobs):
         "rsqrt" in launch.ops for launch in ws.explain(compiled).profiles[0].executable.launches
     )
     count = len(jobs)
-    model[1].running_var.add_(1)
+    model.train()(x * 5)  # This moves no version counter of the statistics.
+    model.eval()
     assert_close(compiled(x), model(x), atol=1e-4, rtol=1e-4)
     assert (count, len(jobs)) == (3, 4)
 
