@@ -21,18 +21,17 @@ from torch.utils._pytree import tree_leaves
 import wholestep as ws
 from gpu_check import WORKLOADS as NINE
 from gpu_workloads import build
-from wholestep.lowering.triton.pipeline import lower
+from wholestep.lowering.triton.pipeline import Program, lower
 from wholestep.lowering.triton.program import (
     Call,
     Choice,
     KernelCall,
-    Program,
     Settings,
     with_bodies,
 )
 from wholestep.lowering.triton.target import Target
 from wholestep.runtime.backends.triton import binaries, internals
-from wholestep.runtime.call.checked import without_checks
+from wholestep.runtime.call.checked import graph_for
 from workloads import WORKLOADS, Workload
 
 TARGETS = ("cuda:sm_80", "cuda:sm_90", "rocm:gfx942")
@@ -82,7 +81,7 @@ def graph_of(workload: Workload, dtype: torch.dtype = torch.float32):
     """As a back end gets it. Any other type than float32 is by autocast."""
     narrow = dtype != torch.float32
     with torch.autocast("cpu", dtype) if narrow else contextlib.nullcontext():
-        return without_checks(ws.trace(workload.step, *workload.batch()).ir)
+        return graph_for(ws.trace(workload.step, *workload.batch()).ir, makes_checks=True)
 
 
 def kernels_of(program: Program, every_form: bool) -> list[KernelCall]:

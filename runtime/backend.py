@@ -118,10 +118,14 @@ class Backend(ABC):
     """Whether different bindings, even of one executable, may run at once and while it compiles."""
     takes_sizes = False
     """Whether it compiles the padded graphs of `lowering/ranges`, which serve a range of sizes."""
+    makes_checks = False
+    """Whether `compile` takes graphs with checks. If one fails, a run leaves the state as it was.
+
+    Such a run's last result is the position of that check, or `ALL_PASSED`, on the host."""
 
     @abstractmethod
     def compile(self, graph: Graph) -> Executable:
-        """`graph` has no checks: the runtime has turned them into ordinary values."""
+        """Unless it `makes_checks`, the runtime has turned those into ordinary values."""
 
     def claims(self, node: Value) -> bool:
         """Whether a padded attention node gets a kernel of its own."""

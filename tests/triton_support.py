@@ -9,7 +9,7 @@ from support import assert_matches_eager
 from wholestep.lowering.triton.pipeline import lower
 from wholestep.lowering.triton.program import Settings
 from wholestep.lowering.triton.target import Target
-from wholestep.runtime.call.checked import without_checks
+from wholestep.runtime.call.checked import graph_for
 
 DEVICE = "triton:interpret"
 IS_CHOSEN = DEVICE in os.environ.get("WHOLESTEP_TEST_DEVICES", "")
@@ -26,7 +26,7 @@ def check(function, *args, launches=None, **tolerances):
 
 def program_of(function, *args, target="cuda:sm_90", **settings):
     """What would run on a GPU. Nothing is compiled or launched."""
-    graph = without_checks(ws.trace(function, *args).ir)
+    graph = graph_for(ws.trace(function, *args).ir, makes_checks=True)
     return lower(graph, Settings(Target.named(target), **settings))
 
 

@@ -41,7 +41,7 @@ def tensor_builder(recipe: TensorRecipe) -> Callable[[Sequence[Tensor], Sequence
     def build(outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> Tensor:
         tensor = outputs[base] if isinstance(base, int) else base.fetch(leaves)
         if device is not None and tensor.device != device:
-            tensor = tensor.to(device)
+            tensor = tensor.to(device, non_blocking=tensor.is_cpu and not tensor.ndim)
         if view is not None:
             tensor = _view_of(tensor if autograd == "base's" else tensor.detach(), view, recipe)
         if autograd == "leaf":

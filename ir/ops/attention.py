@@ -10,6 +10,8 @@ The forms with dropout take a seed as their first operand. They drop the probabi
 In a padded graph, the attribute `extents` has the real batch size and numbers of queries and keys.
 It changes no result inside those, since the operands are masked, but a kernel may stop there.
 One with dropout has to, and counts its draws by those sizes: such a node is never expanded.
+
+The bias's gradient is an op apart, which only a back end that names it has a kernel for.
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ from typing import Any
 
 from ..registry import define, require
 from ..traits import ATTENTION
-from ..types import FLOAT32, TensorType, widened
+from ..types import FLOAT32, DType, Shape, TensorType, widened
 from ..value import Value, apply, results
 from .contraction import matmul
 from .elementwise import cast, eq, exp, log, select
@@ -30,6 +32,7 @@ from .reduction import reduce, reduce_sum
 
 _Dropout = tuple[Value, int, float]
 """The seed, the stream and the rate."""
+BIAS_GRADS = "attention_bias_grad", "dropout_attention_bias_grad"
 
 
 def all_operand_names(op: str) -> list[str]:
@@ -97,30 +100,61 @@ def _attention(
     return cast(reshape(output, (*query.shape[:3], value.shape[3])), query.dtype), log_total
 
 
-def _attention_grad(
-    *operands: Value, causal: bool, scale: float, dropout: _Dropout | None = None, **_: object
-) -> tuple[Value, ...]:
+def _score_grads(
+    operands: tuple[Value, ...], causal: bool, scale: float, dropout: _Dropout | None
+) -> tuple[Value, Value]:
+    """The probabilities and the gradient of the scores, both grouped."""
     grad, output, _log_total, query, key, value, *bias = operands
     # Written as in the forward pass, so that the two merge and nothing is computed twice.
     probabilities = _grouped(_probabilities(query, key, bias, causal, scale)[0], key)
     wide, grad = probabilities.dtype, _grouped(grad, key)
-    value_grad = matmul(cast(_dropped(probabilities, dropout), grad.dtype), grad, transpose_a=True)
     expected = reduce_sum(cast(grad, wide) * cast(_grouped(output, key), wide), [3], keep=True)
     weight_grad = _dropped(matmul(grad, value, transpose_b=True), dropout)
-    score_grad = probabilities * (weight_grad - expected) * scale
-    score_grad = cast(score_grad, query.dtype)
+    return probabilities, probabilities * (weight_grad - expected)
+
+
+def _attention_grad(
+    *operands: Value, causal: bool, scale: float, dropout: _Dropout | None = None, **_: object
+) -> tuple[Value, ...]:
+    probabilities, score_grad = _score_grads(operands, causal, scale, dropout)
+    query, key = operands[3:5]
+    grad, score_grad = _grouped(operands[0], key), cast(score_grad * scale, query.dtype)
+    value_grad = matmul(cast(_dropped(probabilities, dropout), grad.dtype), grad, transpose_a=True)
     query_grad = reshape(matmul(score_grad, key), query.shape)
     key_grad = matmul(score_grad, _grouped(query, key), transpose_a=True)
     return tuple(cast(x, query.dtype) for x in (query_grad, key_grad, value_grad))
+
+
+def _bias_grad(
+    *operands: Value,
+    causal: bool,
+    scale: float,
+    shape: Shape,
+    dtype: DType,
+    dropout: _Dropout | None = None,
+) -> Value:
+    query, key = operands[3:5]
+    scores = (*query.shape[:3], key.shape[2])
+    grads = reshape(_score_grads(operands, causal, scale, dropout)[1], scores)
+    summed = [axis for axis, size in enumerate(shape) if type(size) is int and size == 1]
+    return cast(reduce_sum(grads, summed, keep=True), dtype)
+
+
+def _infer_bias_grad(*operands: TensorType, shape: Shape, dtype: DType, **_: object) -> TensorType:
+    query, key = operands[3:5]
+    scores = (*query.shape[:3], key.shape[2])
+    fits = len(shape) == 4 and all(a == b or a == 1 for a, b in zip(shape, scores, strict=True))
+    require(fits, "the gradient's shape does not broadcast to that of the scores")
+    return TensorType(dtype, tuple(shape))
 
 
 def _define(op: str, infer: Callable[..., Any], expand: Callable[..., Any]) -> None:
     def flops(result: TensorType, *operands: TensorType, **_: object) -> int:
         query, key, value = operands[all_operand_names(op).index("query") :][:3]
         forward = 2 * math.prod(query.shape[:3]) * key.shape[2] * (query.shape[3] + value.shape[3])
-        return 2 * forward if op.endswith("grad") else forward
+        return 2 * forward if op.endswith("attention_grad") else forward
 
-    define(op, infer, expand=expand, traits=[ATTENTION], flops=flops)
+    define(op, infer, expand=expand, traits=[] if op in BIAS_GRADS else [ATTENTION], flops=flops)
 
 
 def _define_both(op: str, infer: Callable[..., Any], expand: Callable[..., Any]) -> None:
@@ -130,11 +164,15 @@ def _define_both(op: str, infer: Callable[..., Any], expand: Callable[..., Any])
         return expand(*operands, dropout=(seed, stream, rate), **attrs)
 
     _define(op, infer, expand)
-    _define(f"dropout_{op}", lambda seed, *operands, **_: infer(*operands), with_dropout)
+    _define(
+        f"dropout_{op}", lambda seed, *operands, **attrs: infer(*operands, **attrs), with_dropout
+    )
 
 
 _define_both("attention", _infer_attention, _attention)
 _define_both("attention_grad", lambda *operands, **_: list(operands[3:6]), _attention_grad)
+# The gradient of the scores, summed to a 4-d `shape`. It has the operands of `attention_grad`.
+_define_both("attention_bias_grad", _infer_bias_grad, _bias_grad)
 
 
 def attention(*operands: Value, causal: bool, scale: float) -> tuple[Value, ...]:

@@ -7,7 +7,7 @@ before the program starts, or it selects between the old and the new state insid
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from .. import ops
@@ -25,7 +25,18 @@ ALL_PASSED = -1
 
 def split_checks(graph: Graph) -> tuple[list[Check], Graph]:
     """The checks that are cheap enough for the host, and the graph with only the others."""
-    if not graph.updates:
+    return _split_cheap(graph) if graph.updates else ([], graph)
+
+
+def split_early_checks(graph: Graph) -> tuple[list[Check], Graph]:
+    """Those that a device makes before all else, so that the host soon knows their outcome."""
+    early, rest = _split_cheap(graph)
+    # With no state to protect, all stay together, so that the first to fail is the one reported.
+    return (early, rest) if graph.updates or not rest.checks else ([], graph)
+
+
+def _split_cheap(graph: Graph) -> tuple[list[Check], Graph]:
+    if not graph.checks:
         return [], graph
     depth: dict[Value, int] = {
         entry.value: 0 for entry in graph.inputs if entry.value.size <= _HOST_MAX_ELEMENTS
@@ -42,8 +53,16 @@ def split_checks(graph: Graph) -> tuple[list[Check], Graph]:
 
 def gate_on_checks(graph: Graph) -> Graph:
     """Adds a last output, the index of the first failed check, and keeps the state if one fails."""
+    status = first_failure(graph.checks)
+    passed = ops.eq(status, ALL_PASSED)
+    updates = {state: ops.select(passed, new, state) for state, new in graph.updates.items()}
+    return verified("gate on checks", Graph(graph.inputs, [*graph.outputs, status], updates))
+
+
+def first_failure(checks: Sequence[Check]) -> Value:
+    """The index of the first check that fails, or ALL_PASSED."""
     status = ops.constant(ALL_PASSED, INT32)
-    numbered = list(enumerate(graph.checks))
+    numbered = list(enumerate(checks))
     runs = [list(run) for _, run in itertools.groupby(numbered, lambda x: _failure_code(*x))]
     for run in reversed(runs):
         (index, check), count = run[0], len(run)
@@ -53,9 +72,7 @@ def gate_on_checks(graph: Graph) -> Graph:
             code, first = check.passed.operands
             failed = (first <= code) & (code < first + count)
             status = ops.select(failed, code - first + index, status)
-    passed = ops.eq(status, ALL_PASSED)
-    updates = {state: ops.select(passed, new, state) for state, new in graph.updates.items()}
-    return verified("gate on checks", Graph(graph.inputs, [*graph.outputs, status], updates))
+    return status
 
 
 def _failure_code(index: int, check: Check) -> Hashable:

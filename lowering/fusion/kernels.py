@@ -184,6 +184,8 @@ class Space(StrEnum):
     SCRATCH = "scratch"
     ROW = "row"
     """In no plan. A back end may use it for the row of a sequence that a loop has come to."""
+    STATUS = "status"
+    """In no plan. A back end that makes a graph's checks may use it for their outcome."""
 
 
 Slot: TypeAlias = tuple[Space, int]
@@ -239,6 +241,10 @@ class PlacedView(NamedTuple):
     dtype: DType
     shape: Shape
     strides: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Work(NamedTuple):

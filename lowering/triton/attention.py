@@ -1,4 +1,4 @@
-"""Flash attention (Dao, 2023): one kernel forward, and two backward. No scores are stored."""
+"""Flash attention (Dao, 2023): one kernel forward, two or three backward, and no stored scores."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...ir.ops.attention import operand_names
+from ...ir import traits
+from ...ir.ops.attention import BIAS_GRADS, operand_names
 from ...ir.ops.random import GAMMA, ROUNDS
 from ...ir.types import FLOAT32, DType, ceil_div, strides_of, widened
 from ...ir.value import Value
@@ -32,6 +33,10 @@ _LOADED = {
     "mean": ("expected", "rows"),
 }
 """For each variable that holds a loaded tile, its array and its axes."""
+
+
+def is_attention(node: Value) -> bool:
+    return node.op in traits.ATTENTION or node.op in BIAS_GRADS
 
 
 def supports(node: Value) -> bool:
@@ -59,6 +64,9 @@ def calls(step: Step, kernel: Library, settings: Settings, workspace: Place) -> 
     if "grad" not in views:
         views |= dict(zip(("output", "log_total"), results, strict=True))
         return [_forward(_Kernel("forward", kernel, views, settings), work._replace(flops=flops))]
+    if kernel.node.op in BIAS_GRADS:
+        views["bias_grad"] = results[0]
+        return [_bias_grad(_Kernel("bias", kernel, views, settings), work._replace(flops=flops))]
     views |= dict(zip(("query_grad", "key_grad", "value_grad"), results, strict=True))
     views["expected"] = PlacedView(workspace, FLOAT32, rows, strides_of(rows))
     # Each of the two reads all operands.
@@ -77,6 +85,8 @@ def _tiles(kernel: str, dtype: DType, width: int, target: Target) -> tuple[int, 
         return (64, 32, 8, 1) if kernel == "forward" else (32, 16, 8, 1)
     if kernel == "forward":
         return (128, 64, 8, stages) if target.capability >= 90 else (64, 64, 4, stages)
+    if kernel == "bias":
+        return 64, 64 if width <= 64 else 32, 8, 1
     return (64, 64 if width <= 64 else 32, 4, stages) if kernel == "query" else (64, 32, 4, stages)
 
 
@@ -133,11 +143,14 @@ class _Kernel:
         self.span(axis, "first")
         if head == "head":
             self.write(f"key_head = head // {self.group}")
+        self.find_stream()
+        return count * heads * self.batches
+
+    def find_stream(self) -> None:
         if self.rate:
             offset = (self.stream + 1) * GAMMA % 2**64
             self.write(f"stream = tl.load(seed).to(tl.uint64, bitcast=True) + {offset}")
             self.mix("stream")
-        return count * heads * self.batches
 
     def span(self, axis: str, start: str) -> None:
         self.write(f"{axis} = {start} + tl.arange(0, {self.tile[axis]})")
@@ -308,3 +321,54 @@ def _key_grad(kernel: _Kernel, work: Work) -> KernelCall:
     kernel.store("key_grad", f"key_result * {kernel.scale}", "columns", "d")
     kernel.store("value_grad", "value_result", "columns", "e")
     return kernel.call("attention_key_grad", programs, work)
+
+
+def _bias_grad(kernel: _Kernel, work: Work) -> KernelCall:
+    """A program owns a tile of the gradient, and loops along each axis that the bias lacks."""
+    write, view, tile = kernel.write, kernel.views["bias_grad"], kernel.tile
+    counts = {"batch": kernel.batches, "head": kernel.heads}
+    counts |= {f"{x}_tile": ceil_div(kernel.sizes[x], tile[x]) for x in ("rows", "columns")}
+    kept = {name: size > 1 for name, size in zip(counts, view.shape, strict=True)}
+    owned = [counts[name] if kept[name] else 1 for name in counts]
+    write(
+        "program = tl.program_id(0).to(tl.int64)",
+        *(f"{name} = tl.arange(0, {tile[name]})" for name in "de"),
+        f"total = {kernel.zeros('rows', 'columns')}",
+    )
+    kernel.find_stream()
+    summed = [1 if kept[name] else counts[name] for name in counts]
+
+    def find_tile(turn: str) -> None:
+        for number, name in enumerate(counts):
+            counter, sizes = ("program", owned) if kept[name] else (turn, summed)
+            place = f"{counter} // {math.prod(sizes[number + 1 :])} % {sizes[number]}"
+            write(f"{name} = ({place}).to(tl.{'int32' if name.endswith('tile') else 'int64'})")
+        for axis in "rows", "columns":
+            kernel.span(axis, f"{axis}_tile * {tile[axis]}")
+
+    with write.block(f"for turn in range({math.prod(summed)})"):
+        write("wide_turn = tl.full([], 0, tl.int64) + turn")
+        find_tile("wide_turn")
+        write(f"key_head = head // {kernel.group}")
+        kernel.load("q", "g", "o", "shift", "k", "v")
+        kernel.scores()
+        grads = "tl.exp(scores - shift[:, None]) * (weight_grads - mean[:, None])"
+        if inside := all_of(
+            [kernel.inside("rows", "[:, None]"), kernel.inside("columns", "[None, :]")]
+        ):
+            grads = f"tl.where({inside}, {grads}, 0.0)"
+        write(
+            "mean = tl.reduce(g.to(tl.float32) * o.to(tl.float32), 1, plus)",
+            f"weight_grads = {kernel.dropped(kernel.dot('g', 'tl.trans(v)'))}",
+            f"total += {grads}",
+        )
+    find_tile("(program * 0)")
+    value, mask = "total", []
+    for number, (axis, lay) in enumerate((("rows", "[:, None]"), ("columns", "[None, :]"))):
+        if not kept[f"{axis}_tile"]:
+            value = f"tl.reduce({value}, {number}, plus){'[:, None]' if number else '[None, :]'}"
+            mask.append(f"{axis}{lay} == 0")
+    address, inside = kernel.place("bias_grad", "rows", "columns")
+    kernel.written.append(view.place)
+    write(store(address, f"({value}).to({type_name(view.dtype)})", all_of([inside, *mask])))
+    return kernel.call("attention_bias_grad", math.prod(owned), work)

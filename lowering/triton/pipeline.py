@@ -2,27 +2,70 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from ...ir import traits
 from ...ir.graph import Graph
 from ...ir.passes import simplify
+from ...ir.passes.checks import first_failure, gate_on_checks, split_early_checks
 from ...ir.passes.partition import Executor
 from ...ir.passes.rewrite import merge_common_subexpressions, rewrite
 from ...ir.patterns import inner_graphs
+from ...ir.types import Array
 from ...ir.value import Value
 from ..fusion import kernels, planner
-from ..fusion.kernels import HostCall, Library, Nested, Place, Product, Space, Step
+from ..fusion.kernels import HostCall, Library, Nested, Place, Product, Slot, Space, Step
 from ..fusion.nested_graphs import Bodies
 from ..fusion.pipeline import Pipeline
 from . import attention, loops, rules
 from .batches import Batcher
 from .products import Products
-from .program import Call, Choice, LibraryCall, Program, Settings
+from .program import (
+    EARLY_STATUS,
+    LATE_STATUS,
+    SCRATCH_ALIGNMENT,
+    Call,
+    Choice,
+    LibraryCall,
+    Settings,
+    count_launches,
+)
+from .prologues import unless_a_check_failed, with_moving_addresses
 from .repeats import Repeats
 from .scan import scan
 
-_SCRATCH_ALIGNMENT = 256
+MIN_RECORDED_CALLS = 5
+"""Fewer launches do not repay the upload of addresses that a CUDA graph needs."""
+
+
+@dataclass(frozen=True)
+class Program:
+    steps: Sequence[Call | Choice]
+    constants: Sequence[Array]
+    planned_bytes: int
+    fallbacks: Sequence[str]
+    statuses: Mapping[Slot, Sequence[int]]
+    """The checks that each status counts, by their positions among the graph's."""
+
+    def calls(self, picks: Mapping[str, str]) -> list[Call]:
+        """`picks` has the name of a form, by a choice's key."""
+        calls: list[Call] = []
+        for step in self.steps:
+            if isinstance(step, Choice):
+                calls += step.forms.get(picks.get(step.key, "")) or next(iter(step.forms.values()))
+            else:
+                calls.append(step)
+        if EARLY_STATUS in self.statuses:
+            calls = unless_a_check_failed(calls, self.planned_bytes)
+        return with_moving_addresses(calls) if is_worth_recording(calls) else calls
+
+    def scratch_bytes(self, calls: Iterable[Call]) -> int:
+        return self.planned_bytes + max((call.workspace for call in calls), default=0)
+
+
+def is_worth_recording(calls: Sequence[Call]) -> bool:
+    return count_launches(calls) >= MIN_RECORDED_CALLS
 
 
 def _choose_what_to_store(graph: Graph) -> Graph:
@@ -47,34 +90,65 @@ def _prepare(graph: Graph, settings: Settings) -> Graph:
     return pipeline.prepare(graph)
 
 
+def _parts(graph: Graph) -> Iterator[tuple[Graph, Slot, list[int]]]:
+    """Graphs to run in turn. If one has any of the checks, their status is its last output."""
+    positions = {id(check): position for position, check in enumerate(graph.checks)}
+    early, rest = split_early_checks(graph)
+    if early:
+        first = Graph(graph.inputs, [first_failure(early)])
+        yield first, EARLY_STATUS, [positions[id(check)] for check in early]
+    late = [positions[id(check)] for check in rest.checks]
+    yield gate_on_checks(rest) if late else rest, LATE_STATUS, late
+
+
 def lower(graph: Graph, settings: Settings) -> Program:
-    graph, batcher = _prepare(graph, settings), Batcher()
+    batcher = Batcher()
     target = kernels.Target(
         is_library=rules.is_library,
         chunk=loops.partial_sum_length,
         inline_scalars=True,
         result_order=rules.result_order,
         batch=batcher.key,
-        alignment=_SCRATCH_ALIGNMENT,
+        alignment=SCRATCH_ALIGNMENT,
         stops_short={"reduce", "scatter", "dot", *traits.ATTENTION},
     )
-    plan = planner.plan(graph, target)
-    constants, workspace = list(plan.constants), Place(Space.SCRATCH, 0, plan.scratch_bytes)
+    batches: list[Sequence[Step]] = []
+    constants: list[Array] = []
+    fallbacks: list[str] = []
+    statuses, planned_bytes = {}, 0
+    for part, status, checks in _parts(graph):
+        plan = planner.plan(part := _prepare(part, settings), target)
+        renamed: dict[Slot, Slot] = {
+            (Space.CONSTANT, number): (Space.CONSTANT, len(constants) + number)
+            for number in range(len(plan.constants))
+        }
+        if checks:
+            renamed[Space.OUTPUT, len(part.outputs) - 1], statuses[status] = status, checks
+        batches += _batches([_with_slots(step, renamed) for step in plan.steps], batcher)
+        constants += plan.constants
+        fallbacks += _fallbacks(part)
+        planned_bytes = max(planned_bytes, plan.scratch_bytes)
+    workspace = Place(Space.SCRATCH, 0, planned_bytes)
     products = Products(settings, batcher, workspace)
     repeats = Repeats(lambda step: calls_of([step]))
 
     def calls_of(batch: Sequence[Step]) -> Sequence[Call | Choice]:
         first = batch[0]
         if isinstance(first.kernel, Nested):
-            return [repeats.lower(first, first.kernel)]
+            return repeats.lower(first, first.kernel)
         if isinstance(first.kernel, Library | HostCall):
             return _whole_op(first, settings, workspace)
         if isinstance(first.kernel, Product):
             return [products.lower(first)]
         return [batcher.call(batch, constants)]
 
-    steps = [call for batch in _batches(plan.steps, batcher) for call in calls_of(batch)]
-    return Program(steps, constants, plan.scratch_bytes, list(dict.fromkeys(_fallbacks(graph))))
+    steps = [call for batch in batches for call in calls_of(batch)]
+    return Program(steps, constants, planned_bytes, list(dict.fromkeys(fallbacks)), statuses)
+
+
+def _with_slots(step: Step, renamed: Mapping[Slot, Slot]) -> Step:
+    places = (Place(*renamed[x[:2]], x.offset) if x[:2] in renamed else x for x in step.places)
+    return step._replace(places=tuple(places))
 
 
 def _fallbacks(graph: Graph) -> Iterator[str]:
@@ -104,7 +178,7 @@ def _whole_op(step: Step, settings: Settings, workspace: Place) -> Sequence[Call
     operands, results = step.placed(kernel.operands), step.placed(kernel.results)
     if isinstance(kernel, HostCall):
         return [LibraryCall(kernel, operands, results, work)]
-    if kernel.node.op in traits.ATTENTION:
+    if attention.is_attention(kernel.node):
         return attention.calls(step, kernel, settings, workspace)
     if kernel.node.op == "scan":
         return [scan(kernel.node, operands[0], results[0], work)]

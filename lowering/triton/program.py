@@ -6,14 +6,20 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-from ...ir.types import Array
 from ...ir.value import Value
-from ..fusion.kernels import HostCall, Place, PlacedView, Work
+from ..fusion.kernels import HostCall, Place, PlacedView, Slot, Space, Work
 from .code import Code
 from .target import Target
 
 ALIGNMENT = 16
 """In bytes. The runtime gives every buffer an address that is a multiple of this."""
+SCRATCH_ALIGNMENT = 256
+PER_CALL = (Space.ARGUMENT, Space.OUTPUT)
+"""The memory that may lie elsewhere in each call."""
+EARLY_STATUS: Slot = Space.STATUS, 0
+"""The first to fail of the checks that are made before any other kernel runs."""
+LATE_STATUS: Slot = Space.STATUS, 1
+"""The first to fail of the others. These select between the old and the new state."""
 
 
 class Settings(NamedTuple):
@@ -31,6 +37,12 @@ class Table:
     """An array of int64, in which a place stands for its address."""
 
     entries: Sequence[int | Place]
+
+
+class Offset(Place):
+    """A place that a kernel is given as its distance from the start of its slot."""
+
+    __slots__ = ()
 
 
 class KernelCall(NamedTuple):
@@ -61,6 +73,12 @@ class LibraryCall(NamedTuple):
     results: tuple[PlacedView, ...]
     work: Work
     workspace: int = 0
+    moves: bool = False
+    """Whether it uses an argument or an output, whose address a recording would fix."""
+
+    @property
+    def is_host_call(self) -> bool:
+        return isinstance(self.callee, HostCall)
 
     @property
     def name(self) -> str:
@@ -86,8 +104,6 @@ class Repeat(NamedTuple):
     reverse: bool
     rows: Sequence[tuple[Place, Place, int]]
     """A place that the calls use, where its first row lies, and the bytes from row to row."""
-    carried: Sequence[tuple[PlacedView, PlacedView]]
-    """Where each value is carried, and the first value, which is copied there."""
     places: tuple[Place, ...]
     written: tuple[Place, ...]
     work: Work
@@ -112,32 +128,15 @@ def with_bodies(calls: Iterable[Call]) -> Iterator[Call]:
             yield from with_bodies(call.calls)
 
 
+def count_launches(calls: Iterable[Call]) -> int:
+    return sum(x.length * count_launches(x.calls) if isinstance(x, Repeat) else 1 for x in calls)
+
+
 class Choice(NamedTuple):
     """Alternative forms of one step, by name. Unless autotuning times them, the first is taken."""
 
     key: str
     forms: Mapping[str, Sequence[Call]]
-
-
-@dataclass(frozen=True)
-class Program:
-    steps: Sequence[Call | Choice]
-    constants: Sequence[Array]
-    planned_bytes: int
-    fallbacks: Sequence[str]
-
-    def calls(self, picks: Mapping[str, str]) -> list[Call]:
-        """`picks` has the name of a form, by a choice's key."""
-        calls: list[Call] = []
-        for step in self.steps:
-            if isinstance(step, Choice):
-                calls += step.forms.get(picks.get(step.key, "")) or next(iter(step.forms.values()))
-            else:
-                calls.append(step)
-        return calls
-
-    def scratch_bytes(self, calls: Iterable[Call]) -> int:
-        return self.planned_bytes + max((call.workspace for call in calls), default=0)
 
 
 def kernel_call(

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ...ir import ops
 from ..fusion.kernels import Nested, Place, Slot, Space, Step, carried_count
+from .copies import copies
 from .program import ALIGNMENT, Call, Choice, KernelCall, Repeat
 
 
@@ -16,7 +17,8 @@ class Repeats:
         self._lower, self._numbers = lower, itertools.count()
         self._unaligned: set[Slot] = set()
 
-    def lower(self, step: Step, kernel: Nested) -> Repeat:
+    def lower(self, step: Step, kernel: Nested) -> list[Call]:
+        """Copies of the first values to where the loop carries them, and then the loop."""
         starts, rows = {}, []
         for slot, (view, row_bytes) in kernel.slots(0).items():
             starts[slot] = start = step.placed([view])[0].place
@@ -38,17 +40,18 @@ class Repeats:
         node, count = kernel.node, carried_count(kernel.node)
         trips, *operands = step.placed(kernel.operands)
         known, results = ops.uniform_constant(node.operands[0]), step.placed(kernel.results)
-        return Repeat(
+        loop = Repeat(
             [_with_unaligned(x, self._unaligned) for x in calls],
             trips if known is None else int(known),
             node.attrs["length"],
             node.attrs["reverse"],
             rows,
-            [*zip(results[:count], operands, strict=False)],
             step.places,
             tuple(step.written),
             step.work,
         )
+        carried = zip(results[:count], operands, strict=False)
+        return [*(x for pair in carried for x in copies(*pair, step.work.sources)), loop]
 
 
 def _moved(place: Place, nbytes: int) -> Place:

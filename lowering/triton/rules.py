@@ -6,6 +6,7 @@ import numpy as np
 
 from ...ir import ops, traits
 from ...ir.graph import Graph
+from ...ir.ops.attention import BIAS_GRADS
 from ...ir.passes.partition import Executor
 from ...ir.passes.rewrite import Rules
 from ...ir.passes.substitute import substitute
@@ -47,7 +48,7 @@ define(
 
 def is_claimed(node: Value) -> bool:
     """Whether a composite stays whole."""
-    if node.op in traits.ATTENTION:
+    if attention.is_attention(node):
         return attention.supports(node)
     if node.op in traits.CONVOLUTION:
         return _fits_the_library(node)
@@ -62,7 +63,7 @@ def is_fallback(node: Value) -> bool:
 
 def is_library(node: Value) -> bool:
     """Whether it has a kernel or a recordable library call of its own, into which nothing fuses."""
-    return node.op in traits.ATTENTION or node.op in ("scan", "library_conv")
+    return attention.is_attention(node) or node.op in ("scan", "library_conv")
 
 
 def executor_for(node: Value, deterministic: bool) -> Executor | None:
@@ -116,6 +117,19 @@ def _cancel_around_a_split(node: Value) -> Value | None:
             sources[axis], left = source, left // size
     places = [(sources[axis], axis) for axis in node.attrs["order"] if axis in sources]
     return ops.reshape(inner.operands[0], node.shape) if places == sorted(places) else None
+
+
+@views("reduce")
+def _sum_within_the_bias_gradient(node: Value) -> Value | None:
+    """The gradient of a bias that was expanded before attention then never has the full size."""
+    (grads,), axes = node.operands, node.attrs["axes"]
+    if grads.op == "cast" and grads.dtype == widened(grads.operands[0].dtype):
+        (grads,) = grads.operands
+    if grads.op not in BIAS_GRADS or node.attrs["kind"] != "sum":
+        return None
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(grads.shape))
+    attrs = grads.attrs | {"shape": shape, "dtype": node.dtype}
+    return ops.reshape(apply(grads.op, *grads.operands, **attrs), node.shape)
 
 
 @rules(*traits.CONVOLUTION)

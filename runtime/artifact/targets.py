@@ -13,7 +13,7 @@ from ...ir.graph import Graph
 from ..backend import Backend
 from ..cache.disk import DiskCache
 from ..cache.versions import code_key, code_version, disk_key
-from ..call.checked import without_checks
+from ..call.checked import graph_for
 from ..call.lock import using
 from ..devices import Device, is_installed, requested_device
 from .file import Code
@@ -77,17 +77,17 @@ def backend_for(target: str) -> Backend:
 def compile_targets(graph: Graph, targets: Sequence[str], known: Sequence[Code]) -> list[Code]:
     """Code for each target that stores any, which `ndarray` does not. `known` code is reused."""
     backends = {target: backend_for(target) for target in targets if target != STABLEHLO}
-    unchecked, disk = without_checks(graph), DiskCache()
-    digest, stored = fingerprint(unchecked), {code.key: code.data for code in known}
+    disk, stored = DiskCache(), {code.key: code.data for code in known}
     found: dict[str, Code] = {}
     for target, backend in backends.items():
         if (version := code_version(backend)) is None:
             continue
-        key = code_key(digest, version)
+        given = graph_for(graph, backend.makes_checks)
+        key = code_key(digest := fingerprint(given), version)
         if (data := stored.get(key)) is None and disk.limit:
             data = disk.get(disk_key(digest, version, backend))
         with using(backend):
-            data = stored[key] = backend.code_for_file(unchecked, data or None) or b""
+            data = stored[key] = backend.code_for_file(given, data or None) or b""
         if data:
             found.setdefault(key, Code(target, version, key, data))
     if STABLEHLO in targets:

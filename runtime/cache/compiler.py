@@ -48,7 +48,10 @@ class Compiler:
                 self.fallbacks.update(dict.fromkeys(executable.fallbacks))
             return executable
 
-        return CheckedExecutable(graph, reuse_or_build, device.backend.is_thread_safe)
+        backend = device.backend
+        return CheckedExecutable(
+            graph, reuse_or_build, backend.is_thread_safe, backend.makes_checks
+        )
 
     def _build(self, graph: Graph, digest: str, backend: Backend) -> Executable:
         disk = DiskCache()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ...ir import cost
 from ...ir.graph import Check, Graph, Role
 from ...ir.interpreter import Interpreter
-from ...ir.passes.checks import ALL_PASSED, gate_on_checks, split_checks
+from ...ir.passes.checks import ALL_PASSED, gate_on_checks, split_checks, split_early_checks
 from ...ir.program.environment import Run
 from ...ir.sizes import bind
 from ...ir.types import Array, Order
@@ -23,12 +23,34 @@ if TYPE_CHECKING:
 
 
 def without_checks(graph: Graph) -> Graph:
-    """What a back end is given for `graph`."""
-    return _gated(split_checks(graph)[1])
+    """What a back end is given for `graph`, unless it `makes_checks`."""
+    return graph_for(graph, makes_checks=False)
 
 
-def _gated(graph: Graph) -> Graph:
-    return gate_on_checks(graph) if graph.checks else graph
+def graph_for(graph: Graph, makes_checks: bool) -> Graph:
+    return _Shares.of(graph, makes_checks).graph
+
+
+class _Shares(NamedTuple):
+    """Who makes which of a graph's checks."""
+
+    graph: Graph
+    """The back end's."""
+    on_device: Sequence[Check]
+    on_host: Sequence[Check] = ()
+    explained: Sequence[Check] = ()
+    """Those of the device that the host can repeat after a failure, to name the bad index."""
+
+    @staticmethod
+    def of(graph: Graph, makes_checks: bool) -> _Shares:
+        if not makes_checks:
+            early, rest = split_checks(graph)
+            return _Shares(gate_on_checks(rest) if rest.checks else rest, rest.checks, early)
+        early, rest = split_early_checks(graph)
+        read = set(ancestors([check.passed for check in early]))
+        if any(x.value in read and x.role is not Role.NUMBER for x in graph.inputs):
+            return _Shares(graph, graph.checks, explained=early)
+        return _Shares(rest, rest.checks, early)
 
 
 class Sizing(NamedTuple):
@@ -43,20 +65,23 @@ class Sizing(NamedTuple):
 
 
 class CheckedExecutable:
-    """`inner` is the back end's code for `graph`, in which the checks are ordinary values."""
+    """`inner` is the back end's code for `graph`, which gives the outcome of its checks last."""
 
     sizing = Sizing()
     expiry: Callable[[object], str | None] | None = None
     """A guard that fails once its variant is to be compiled anew."""
 
     def __init__(
-        self, graph: Graph, compile: Callable[[Graph], Executable], is_thread_safe: bool = False
+        self,
+        graph: Graph,
+        compile: Callable[[Graph], Executable],
+        is_thread_safe: bool = False,
+        makes_checks: bool = False,
     ) -> None:
         self.is_thread_safe = is_thread_safe
-        on_host, rest = split_checks(graph)
+        self.graph, self._gated_checks, on_host, explained = _Shares.of(graph, makes_checks)
         self._host_checks = _HostChecks(on_host, graph) if on_host else None
-        self._gated_checks = rest.checks
-        self.graph = _gated(rest)
+        self._explained = _HostChecks(explained, graph) if explained else None
         self.inner = compile(self.graph)
 
     def at(self, sizing: Sizing) -> CheckedExecutable:
@@ -84,13 +109,19 @@ class CheckedExecutable:
         return self._checked(run, lambda position: store.peek(names[position]), [None] * len(names))
 
     def _checked(self, run: Run, state: Callable[[int], Any], orders: Sequence[Order]) -> Run:
-        host_checks, gated_checks = self._host_checks, self._gated_checks
+        host_checks, gated_checks, explained = (
+            self._host_checks,
+            self._gated_checks,
+            self._explained,
+        )
 
         def checked(arguments: Sequence[Any], numbers: Sequence[float]) -> list[Any]:
             if host_checks is not None:
                 host_checks.require(arguments, numbers, state, orders)
             outputs = run(arguments, numbers)
             if gated_checks and (failed := outputs.pop().item()) != ALL_PASSED:
+                if explained is not None:
+                    explained.require(arguments, numbers, state, orders)
                 raise gated_checks[failed].error()
             return outputs
 

@@ -7,6 +7,7 @@ CPU it falls apart into products and a softmax, which no back end could join aga
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +17,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ....ir.ops.strided import Geometry
+from ....ir.source import built_at
 from ....ir.temporary import temporarily
 from ... import internals
 from ...context import current
+from ...rules.attention import bias_grad
 from ...rules.table import aten
+from ...tensors.memory import current_memory
 
 
 def attention(
@@ -80,7 +85,7 @@ def _fits(operands: list[Any], rate: float, causal: bool, options: dict[str, Any
         return True
     scores = (*query.shape[:3], key.shape[2])
     return (
-        not (causal or mask.requires_grad)
+        not (causal or (mask.requires_grad and not query.is_cuda))
         and mask.dtype in (torch.bool, torch.float32, query.dtype)
         and 2 <= mask.ndim <= 4
         and all(a == b or a == 1 for a, b in zip(mask.shape[::-1], scores[::-1], strict=False))
@@ -97,6 +102,7 @@ class _Attention(torch.autograd.Function):
         output, log_total = aten._scaled_dot_product_flash_attention_for_cpu(
             query, key, value, ctx.rate, ctx.causal, attn_mask=mask, scale=ctx.scale
         )
+        ctx.source = output.made_at and output.made_at._replace(backward=True)
         ctx.save_for_backward(query, key, value, output, log_total, mask)
         return output
 
@@ -105,17 +111,25 @@ class _Attention(torch.autograd.Function):
         *saved, mask = ctx.saved_tensors
         with temporarily(current().randomness, "stream", ctx.stream):  # The same dropout again.
             if torch.is_grad_enabled():
-                grads = _differentiable_grads(ctx, grad, saved[:3], mask)
-            else:
-                grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                    grad, *saved, ctx.rate, ctx.causal, attn_mask=mask, scale=ctx.scale
-                )
-        return *grads, None, None, None, None
+                return *_differentiable_grads(ctx, grad, saved[:3], mask), None, None, None
+            grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                grad, *saved, ctx.rate, ctx.causal, attn_mask=mask, scale=ctx.scale
+            )
+        mask_grad = _mask_grad(ctx, grad, saved, mask) if ctx.needs_input_grad[3] else None
+        return *grads, mask_grad, None, None, None
+
+
+def _mask_grad(ctx: Any, grad: Tensor, saved: list[Tensor], mask: Tensor) -> Tensor:
+    memory = current_memory()
+    with temporarily(current().randomness, "stream", ctx.stream), built_at(ctx.source):
+        operands = [*map(memory.read, (grad, *saved[3:], *saved[:3], mask))]
+        value = bias_grad(operands, ctx.rate, ctx.causal, ctx.scale)
+        return memory.new_tensor(value, Geometry.contiguous(value.shape), mask.device)
 
 
 def _differentiable_grads(ctx: Any, grad: Tensor, saved: list[Tensor], mask: Tensor | None) -> Any:
     # Views, so that a tensor that is given twice gets each of its gradients once.
-    inputs = [x.view_as(x) for x in saved]
+    inputs, mask = [x.view_as(x) for x in saved], None if mask is None else mask.view_as(mask)
     query, key, value = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in inputs)
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = query @ key.mT * (query.shape[3] ** -0.5 if ctx.scale is None else ctx.scale)
@@ -125,6 +139,7 @@ def _differentiable_grads(ctx: Any, grad: Tensor, saved: list[Tensor], mask: Ten
     if ctx.rate:
         weights = torch.native_dropout(weights, ctx.rate, True)[0]
     output = (weights.to(value.dtype) @ value).to(grad.dtype)
-    needed = [x for x in inputs if x.requires_grad]
+    wanted = [x is not None and x.requires_grad for x in (*inputs, mask)]
+    needed: list[Any] = [*itertools.compress((*inputs, mask), wanted)]
     grads = iter(torch.autograd.grad(output, needed, grad, create_graph=True))
-    return [next(grads) if x.requires_grad else None for x in inputs]
+    return [next(grads) if is_wanted else None for is_wanted in wanted]

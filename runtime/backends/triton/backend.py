@@ -24,6 +24,7 @@ from .machine import Machine
 
 class TritonBackend(Backend):
     takes_sizes = True
+    makes_checks = True
 
     def __init__(self, target: Target, machine: Machine | None, tune: bool = False) -> None:
         self._target, self._machine, self._tune = target, machine, tune

@@ -6,29 +6,31 @@ import functools
 import itertools
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ....ir.errors import DeviceError, StateLostError, WholestepWarning
 from ....ir.graph import Graph
-from ....ir.types import Array, Order, TensorType
-from ....lowering.fusion.kernels import SCRATCH, Place, Slot, Space
+from ....ir.passes.checks import ALL_PASSED
+from ....ir.types import INT32, Array, Order, TensorType
+from ....lowering.fusion.kernels import SCRATCH, Slot, Space
 from ....lowering.ranges.ops import output_shapes
-from ....lowering.triton.program import Call, Repeat, Settings
+from ....lowering.triton.pipeline import is_worth_recording
+from ....lowering.triton.program import EARLY_STATUS, Call, Settings, count_launches
 from ....lowering.triton.target import Target
-from ...arrays import overlapping, state_array, state_tensor
+from ...arrays import new_tensor, number_tensor, overlapping, state_array, state_tensor
 from ...backend import BoundExecutable
 from ..torch.foreign import plain_kernels
-from .frame import Frame, HostPack, tables_of
-from .library import Library, can_be_recorded
-from .machine import Action, Machine
-
-MIN_RECORDED_CALLS = 5
-"""Fewer launches do not repay the copies of arguments and results that a CUDA graph needs."""
-_PER_CALL = (Space.ARGUMENT, Space.OUTPUT)
+from .frame import Frame, tables_of
+from .host_pack import HostPack
+from .host_scalars import HostScalars
+from .library import Library
+from .machine import Machine
+from .runs import Run
 
 
 def settings_now(target: Target, tune: bool) -> Settings:
@@ -54,6 +56,10 @@ class Loaded(NamedTuple):
     settings: Settings
     graph: Graph
     calls: Sequence[Call]
+    runs: Sequence[Run]
+    statuses: Mapping[Slot, Sequence[int]]
+    host_scalars: Callable[[tuple[Slot, ...]], HostScalars]
+    """By the slots that lie on the host. Cached, since some steps are bound anew in each call."""
     kernels: Mapping[str, Any]
     library: Library
     types: Mapping[Slot, TensorType]
@@ -64,13 +70,6 @@ class Loaded(NamedTuple):
 
     def new_frame(self, machine: Machine) -> Frame:
         return Frame(machine, self.kernels, self.library, self.types, self.constants)
-
-
-class _Run(NamedTuple):
-    calls: Sequence[Call]
-    replay: Action | None = None
-    """Replays the calls as a CUDA graph. None if they are issued one by one."""
-    writes_state: bool = False
 
 
 class Bound(BoundExecutable):
@@ -89,25 +88,16 @@ class Bound(BoundExecutable):
             frame.put(SCRATCH, machine.shared_scratch(frame.types[SCRATCH].size))
         else:
             frame.put(SCRATCH, frame.empty(SCRATCH))
-        self._place_state()
-        self._is_static = machine.can_record and _launches(loaded.calls) >= MIN_RECORDED_CALLS
-        for slot in frame.types if self._is_static else ():
-            if slot[0] in _PER_CALL:
-                frame.put(slot, frame.empty(slot))
+        self._make_pack(self._place_state())
         self._output_shapes = output_shapes(loaded.graph)
-        self._moving_tables = []
-        for table in tables_of(loaded.calls):
-            moves = any(isinstance(x, Place) and x.space in _PER_CALL for x in table.entries)
-            if moves and not self._is_static:
-                self._moving_tables.append(table)
-            else:
-                frame.fill_tables([table])
-        self._runs: list[_Run] | None = None
+        self._runs = loaded.runs
+        self._is_to_record = machine.can_record and is_worth_recording(loaded.calls)
         self._warm_thread: int | None = None
         self._stream: Any = None
         self._is_writing = False
 
-    def _place_state(self) -> None:
+    def _place_state(self) -> dict[Slot, Array]:
+        """Returns the state that lies on the host."""
         machine, frame = self._machine, self._frame
         self._written = written = set(self._loaded.graph.updated_positions())
         copied = overlapping(self._state, written)
@@ -125,10 +115,17 @@ class Bound(BoundExecutable):
             else:
                 self._in_place.add(slot)
                 frame.put(slot, tensor)
-        self._pack = pack = HostPack(frame, [*self._slots[Space.NUMBER], *on_host])
-        self._numbers = [pack.arrays[slot] for slot in self._slots[Space.NUMBER]]
-        self._host_reads = [(pack.arrays[slot], array) for slot, array in on_host.items()]
-        self._host_writes = [(pack.arrays[x], on_host[x]) for x in on_host if x[1] in written]
+        return on_host
+
+    def _make_pack(self, on_host: dict[Slot, Array]) -> None:
+        loaded, sent = self._loaded, (*self._slots[Space.NUMBER], *on_host)
+        self._on_host, self._scalars = on_host, loaded.host_scalars(sent)
+        computed = set(self._scalars.slots)
+        self._downloaded = [x for x in on_host if x[1] in self._written and x not in computed]
+        returned = [*loaded.statuses, *self._downloaded]
+        self._pack = pack = HostPack(self._frame, tables_of(loaded.calls), sent, returned)
+        self._numbers = [pack.sent[slot] for slot in self._slots[Space.NUMBER]]
+        self._host_reads = [(pack.sent[slot], array) for slot, array in on_host.items()]
 
     def _require_reachable(self, tensor: Tensor) -> None:
         """Refuses a tensor on another GPU. One on the host is copied by each call."""
@@ -152,8 +149,9 @@ class Bound(BoundExecutable):
                 self._keep_memory_for(stream)
             try:
                 outputs = self._bring_in(arguments, numbers)
-                self._launch()
-                self._hand_back(outputs)
+                failed = self._failed_check(self._launch())
+                if failed == ALL_PASSED:
+                    self._update_host(outputs)
             except Exception as error:
                 # A fault shows at some later launch, and leaves the device's memory unreadable.
                 health.is_lost = self._is_writing or isinstance(error, torch.AcceleratorError)
@@ -162,10 +160,9 @@ class Bound(BoundExecutable):
                 raise
             finally:
                 self._is_writing = False
-                for space in () if self._is_static else _PER_CALL:
-                    for slot in self._slots[space]:
-                        self._frame.tensors.pop(slot, None)
-        return outputs
+                for slot in (*self._slots[Space.ARGUMENT], *self._slots[Space.OUTPUT]):
+                    self._frame.tensors.pop(slot, None)
+        return [*outputs, number_tensor(failed, INT32)] if self._loaded.statuses else outputs
 
     def _keep_memory_for(self, stream: Any) -> None:
         """Stops PyTorch's allocator from reusing our buffers while `stream` may still use them."""
@@ -175,21 +172,22 @@ class Bound(BoundExecutable):
 
     def _bring_in(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
         """Puts the inputs where kernels expect them, and returns new tensors for the results."""
-        frame = self._frame
+        frame, machine = self._frame, self._machine
         for slot, tensor in zip(self._slots[Space.ARGUMENT], arguments, strict=True):
-            self._require_reachable(tensor)
-            if self._is_static:
-                _start_of(frame.tensors[slot], tensor.shape).copy_(tensor)
-            elif self._machine.can_address(tensor):
+            if machine.can_address(tensor):
                 frame.put(slot, tensor)
+                continue
+            self._require_reachable(tensor)
+            frame.put(slot, dense := frame.empty(slot, tensor.shape))
+            if machine.reaches(tensor):
+                dense.copy_(tensor)
             else:
-                frame.put(slot, frame.empty(slot, tensor.shape).copy_(tensor))
+                machine.upload(dense, tensor)
         slots = self._slots[Space.OUTPUT]
         shapes = self._output_shapes(numbers) if self._output_shapes else [None] * len(slots)
         outputs = [*map(frame.empty, slots, shapes)]
-        for number, tensor in enumerate(() if self._is_static else outputs):
-            frame.put((Space.OUTPUT, number), tensor)
-        frame.fill_tables(self._moving_tables)
+        for slot, tensor in zip(slots, outputs, strict=True):
+            frame.put(slot, tensor)
         for number in self._staged:
             frame.tensors[Space.STATE, number].copy_(self._state_view(number))
         for packed, value in itertools.chain(
@@ -202,18 +200,29 @@ class Bound(BoundExecutable):
     def _state_view(self, number: int) -> Tensor:
         return state_tensor(self._state[number], self._orders[number])
 
-    def _launch(self) -> None:
+    def _launch(self) -> Sequence[Slot]:
+        """Queues all of the call's work, and returns the statuses that will arrive."""
         # A library sets itself up on its first call from each thread, which cannot be recorded.
-        thread = threading.get_ident()
-        if self._is_static and self._runs is None and self._warm_thread == thread:
-            self._runs = self._record()
-        for calls, replay, writes_state in self._runs or [_Run(self._loaded.calls)]:
-            if replay is None:
-                self._issue(calls)
+        thread, pack = threading.get_ident(), self._pack
+        if self._is_to_record and self._warm_thread == thread:
+            self._runs, self._is_to_record = self._record(), False
+        for run in self._runs:
+            if run.needs_early_checks and pack.received(EARLY_STATUS) != ALL_PASSED:
+                return [EARLY_STATUS]
+            if run.replay is None:
+                self._issue(run.calls)
             else:
-                replay()
-                self._is_writing |= writes_state
+                run.replay()
+                self._is_writing |= run.writes_state
+            if run.status is not None:
+                pack.download(run.status)
         self._warm_thread = thread
+        for number in self._written.intersection(self._staged):
+            # Through `.data`, since version counters are for the caller to move.
+            self._state_view(number).data.copy_(self._frame.tensors[Space.STATE, number])
+        if self._downloaded:
+            pack.download(self._downloaded[-1])
+        return [*self._loaded.statuses]
 
     def _issue(self, calls: Sequence[Call]) -> None:
         for call in calls:
@@ -223,14 +232,14 @@ class Bound(BoundExecutable):
     def _writes_state(self, calls: Sequence[Call]) -> bool:
         return any(place[:2] in self._in_place for call in calls for place in call.written)
 
-    def _record(self) -> list[_Run]:
+    def _record(self) -> Sequence[Run]:
         runs = []
         try:
-            for is_recordable, run in itertools.groupby(self._loaded.calls, can_be_recorded):
-                calls, replay = list(run), None
-                if is_recordable and _launches(calls) > 1:
-                    replay = self._machine.record(functools.partial(self._issue, calls))
-                runs.append(_Run(calls, replay, self._writes_state(calls)))
+            for run in self._runs:
+                replay = None
+                if run.is_recordable and count_launches(run.calls) > 1:
+                    replay = self._machine.record(functools.partial(self._issue, run.calls))
+                runs.append(run._replace(replay=replay, writes_state=self._writes_state(run.calls)))
         except RuntimeError as error:
             warnings.warn(
                 f"the step could not be recorded as a GPU graph, and is launched kernel by kernel, "
@@ -238,31 +247,27 @@ class Bound(BoundExecutable):
                 WholestepWarning,
                 stacklevel=2,
             )
-            return []
+            return self._runs
         finally:
             self._is_writing = False  # Nothing has run.
         return runs
 
-    def _hand_back(self, outputs: list[Tensor]) -> None:
-        tensors = self._frame.tensors
-        for number, tensor in enumerate(outputs if self._is_static else ()):
-            tensor.copy_(_start_of(tensors[Space.OUTPUT, number], tensor.shape))
-        if self._host_writes:
-            self._pack.download()
-        for packed, array in self._host_writes:
-            array[...] = packed
-        for number in self._written.intersection(self._staged):
-            # Through `.data`, since version counters are for the caller to move.
-            self._state_view(number).data.copy_(tensors[Space.STATE, number])
+    def _failed_check(self, statuses: Sequence[Slot]) -> int:
+        for slot in statuses:
+            if (failed := int(self._pack.received(slot))) != ALL_PASSED:
+                return self._loaded.statuses[slot][failed]
+        return ALL_PASSED
 
-
-def _launches(calls: Sequence[Call]) -> int:
-    return sum(x.length * _launches(x.calls) if isinstance(x, Repeat) else 1 for x in calls)
-
-
-def _start_of(buffer: Tensor, shape: torch.Size) -> Tensor:
-    """With sizes at run time, an argument or a result fills only the start of its buffer."""
-    return buffer if buffer.shape == shape else buffer.view(-1)[: shape.numel()].view(shape)
+    def _update_host(self, outputs: list[Tensor]) -> None:
+        """Writes the host's state, and replaces the outputs that the host can give by itself."""
+        for slot in self._downloaded:
+            self._on_host[slot][...] = self._pack.received(slot)
+        scalars = self._scalars
+        for slot, value in zip(scalars.slots, scalars.compute(self._pack.sent), strict=True):
+            if slot[0] is Space.STATE:
+                self._on_host[slot][...] = value
+            else:
+                outputs[slot[1]] = new_tensor(np.asarray(value))
 
 
 def _state_lost() -> StateLostError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 from collections.abc import Iterator, Sequence
@@ -14,11 +15,13 @@ from torch import Tensor
 from ....ir.errors import DeviceError
 from ....ir.graph import Graph
 from ....ir.passes.partition import has_foreign_op
-from ....ir.types import UINT8, Order, TensorType
+from ....ir.types import INT32, UINT8, Order, TensorType
 from ....lowering.fusion.kernels import SCRATCH, Slot, Space, slot_values
 from ....lowering.triton.code import Code, module_text
 from ....lowering.triton.pipeline import lower
 from ....lowering.triton.program import (
+    EARLY_STATUS,
+    LATE_STATUS,
     Choice,
     KernelCall,
     LibraryCall,
@@ -34,9 +37,11 @@ from ..torch.kernels import Function
 from . import binaries
 from .bound import Bound, Health, Loaded, settings_now
 from .frame import Frame
-from .library import Library, can_be_recorded
+from .host_scalars import HostScalars
+from .library import Library
 from .machine import Machine
-from .tuning import pick_forms
+from .runs import may_wait, runs_of
+from .tuning import pick_forms, time_calls
 
 
 class TritonExecutable(Executable):
@@ -95,7 +100,18 @@ class TritonExecutable(Executable):
         shares_scratch = not (self._is_inner or any(map(has_foreign_op, graph.nodes)))
         types = _types(graph, self.scratch_bytes)
         self._loaded = Loaded(
-            settings, graph, calls, kernels, library, types, constants, shares_scratch, self._health
+            settings,
+            graph,
+            calls,
+            runs_of(calls, bool(graph.updates)),
+            program.statuses,
+            functools.cache(functools.partial(HostScalars, graph)),
+            kernels,
+            library,
+            types,
+            constants,
+            shares_scratch,
+            self._health,
         )
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
@@ -129,11 +145,11 @@ class TritonExecutable(Executable):
 
     def time_launches(self) -> list[float] | None:
         machine = self._machine
-        if machine is None or machine.identity is None or not all(map(can_be_recorded, self.calls)):
+        if machine is None or machine.identity is None or any(map(may_wait, self.calls)):
             return None
         frame = self._loaded.new_frame(machine)
         with machine.session(), plain_kernels():
-            return [frame.time([call]) for call in self.calls]
+            return [time_calls(frame, [call]) for call in self.calls]
 
     def _parts(self) -> Iterator[TritonExecutable]:
         yield self
@@ -154,4 +170,5 @@ class TritonExecutable(Executable):
 
 def _types(graph: Graph, scratch_bytes: int) -> dict[Slot, TensorType]:
     types = {slot: value.type for slot, value in slot_values(graph).items()}
+    types |= dict.fromkeys([EARLY_STATUS, LATE_STATUS], TensorType(INT32, ()))
     return types | {SCRATCH: TensorType(UINT8, (scratch_bytes,))}

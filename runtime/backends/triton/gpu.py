@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ....ir import collector
 from ....ir.errors import DeviceError
@@ -18,6 +19,8 @@ from . import binaries
 from .machine import Action, Machine, Span
 
 _REPEATS, _ROUNDS = 8, 5
+_MAX_PINNED_UPLOAD = 1 << 18
+"""The host may be hundreds of calls ahead, and each keeps a pinned copy until its turn."""
 
 
 class Gpu(Machine):
@@ -72,6 +75,22 @@ class Gpu(Machine):
         self, kernel: Any, programs: int, addresses: Sequence[int], spans: Callable[[], list[Span]]
     ) -> None:
         kernel[programs, 1, 1](*addresses)
+
+    def upload(self, target: Tensor, source: Tensor) -> None:
+        if source.nbytes > _MAX_PINNED_UPLOAD:
+            target.copy_(source)
+            return
+        # CUDA may wait for the stream before it reads pageable memory. PyTorch's allocator keeps
+        # a pinned block until the copy from it has run, so each upload takes a new one.
+        pinned = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=True)
+        target.copy_(pinned.copy_(source), non_blocking=True)
+
+    def download_buffer(self, nbytes: int) -> Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=nbytes > 0)
+
+    def download(self, target: Tensor, source: Tensor) -> Action:
+        target.copy_(source, non_blocking=True)
+        return torch.cuda.current_stream().record_event().synchronize
 
     @functools.cached_property
     def _recording_stream(self) -> torch.cuda.Stream:

@@ -10,18 +10,11 @@ from torch import Tensor
 from ....ir.graph import Graph
 from ....ir.value import Value
 from ....lowering.fusion.kernels import HostCall
-from ....lowering.triton.program import Call, KernelCall, LibraryCall, Repeat
+from ....lowering.triton.program import Call, LibraryCall
 from ..torch.kernels import STORAGE_ONLY, Function, host_function
 
 # Their PyTorch forms make host tensors, or read their operands through NumPy.
 _ON_THE_HOST = ("row_order",)
-
-
-def can_be_recorded(call: Call) -> bool:
-    """A host call cannot: it may wait for the GPU, or decide on the host what to launch."""
-    if isinstance(call, Repeat):
-        return isinstance(call.trips, int) and all(map(can_be_recorded, call.calls))
-    return isinstance(call, KernelCall) or not isinstance(call.callee, HostCall)
 
 
 class Library:

@@ -59,6 +59,18 @@ class Machine(ABC):
     ) -> None:
         """`spans` gives the start and the end of each buffer that the kernel may touch."""
 
+    def upload(self, target: Tensor, source: Tensor) -> None:
+        """Queues a copy of a host tensor, which is free to change once this returns."""
+        target.copy_(source)
+
+    def download_buffer(self, nbytes: int) -> Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+
+    def download(self, target: Tensor, source: Tensor) -> Action:
+        """Queues a copy into a `download_buffer`, and returns what waits for it to arrive."""
+        target.copy_(source)
+        return lambda: None
+
     def record(self, action: Action) -> Action:
         """Records the launches of `action` without running them, and returns their replay."""
         raise NotImplementedError

@@ -1,5 +1,6 @@
 """Recording, tuning and faults, on an interpreter that acts as a GPU does in those respects."""
 
+import functools
 import gc
 import threading
 import weakref
@@ -8,11 +9,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from twins import assert_same_story
 
 import wholestep as ws
 from support import assert_close, batch, state_of, trainer
-from triton_support import DEVICE, check
+from triton_support import DEVICE, check, program_of
 from wholestep.runtime.backends.triton import backend, library
 from wholestep.runtime.backends.triton.interpreter import Interpreter
 
@@ -37,7 +39,7 @@ class Recording(Interpreter):
             self.tape.append((action, arguments))
 
     def launch(self, kernel, programs, addresses, spans):
-        self.issue(super().launch, kernel, programs, addresses, spans().copy)
+        self.issue(super().launch, kernel, programs, addresses, spans)
 
     def taped(self, action):
         self.tape = tape = []
@@ -87,7 +89,8 @@ def test_a_step_is_recorded_once_and_replayed_whole(machine):
 
     (step,) = assert_same_story(story, DEVICE, captures=1)
     assert (machine.counts.recorded, machine.counts.replayed) == (1, 4)
-    assert machine.counts.issued == 2 * ws.explain(step).launches
+    # The one kernel that checks the labels goes before the recording.
+    assert machine.counts.issued == 2 * (ws.explain(step).launches - 1) + 5
 
 
 def test_state_that_has_moved_is_recorded_again(machine):
@@ -132,7 +135,57 @@ def test_a_replay_with_a_bad_index_changes_nothing(machine):
     with pytest.raises(IndexError):
         step(x, good * 2)
     assert_close(state_of(twin), before, rtol=0, atol=0)
-    assert machine.counts.replayed == 3
+    assert machine.counts.replayed == 2 * 3  # The outcome is sent between two recordings.
+
+
+seen_by_custom_op = []
+
+
+@torch.library.custom_op("triton_tests::note", mutates_args=())
+def note(x: torch.Tensor) -> torch.Tensor:
+    seen_by_custom_op.append(x.clone())
+    return x.clone()
+
+
+note.register_fake(torch.empty_like)
+
+
+def test_a_bad_index_stops_the_call_before_a_custom_op(machine):
+    table, total = torch.randn(4, 3), torch.zeros(3)
+    step = ws.compile(lambda rows: total.add_(note(table[rows]).sum(0)), DEVICE)
+    with pytest.raises(IndexError, match="but got 4"):
+        step(torch.tensor([0, 4]))
+    assert not seen_by_custom_op and not total.any()
+    assert_close(step(torch.tensor([0, 3])), table[[0, 3]].sum(0))
+
+
+def test_a_checked_write_to_a_cache_moves_only_its_row():
+    cache = torch.zeros(4096, 64)
+
+    def step(row, x):
+        cache.index_copy_(0, row, x)
+
+    calls = program_of(step, torch.tensor([5]), torch.ones(1, 64)).calls({})
+    assert sum(call.work.bytes_moved for call in calls) < cache.nbytes / 100
+
+
+def test_a_bad_index_stops_a_loop_and_a_convolution_from_writing_state(machine):
+    class Layers(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.gru = nn.Conv1d(1, 3, 1), nn.GRU(3, 3, batch_first=True)
+
+        def forward(self, x):
+            return self.gru(self.conv(x[:, None]).mT)[0][:, -1]
+
+    twin = trainer(functools.partial(torch.optim.SGD, lr=0.1), Layers)
+    step, (x, y) = ws.compile(twin.step, DEVICE), batch(2)
+    step(x, y)
+    before = state_of(twin)
+    with pytest.raises(IndexError):
+        step(-x, y + 3)
+    assert_close(state_of(twin), before, rtol=0, atol=0)
+    assert "loop over" in ws.explain(step).code
 
 
 def test_a_call_that_waits_for_the_host_lies_between_two_recordings(machine):
