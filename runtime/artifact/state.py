@@ -28,7 +28,8 @@ class SavedState:
         return self.store.read(name)
 
     def require_reachable(self, tensor: Any, name: str) -> None:
-        if str(tensor.device) != (place := torch_place(self.device)):
+        place, reached = torch_place(self.device), self.device.backend.tensor_devices
+        if str(tensor.device) != place and not (place == "cpu" and tensor.device.type in reached):
             raise DeviceError(
                 f"the '{self.device}' device cannot reach tensors on {tensor.device}. Move "
                 f"argument {name} with .to('{place}'), or load the program on another device."

@@ -160,3 +160,15 @@ def memory_holders(tensor: Tensor) -> tuple[int, int, int]:
     storage = tensor.untyped_storage()
     in_cpp = 1 if tensor.requires_grad else tensor._use_count()  # type: ignore[attr-defined]
     return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage), in_cpp
+
+
+def unowned_alias(tensor: Tensor) -> Tensor:
+    """Shows the tensor's memory, but neither keeps it alive nor counts among its holders."""
+    import torch
+
+    own = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(
+        own.data_ptr(), own.device, own.nbytes()
+    )
+    alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

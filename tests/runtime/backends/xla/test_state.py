@@ -1,7 +1,9 @@
 """State on `cpu`: updated in place where that is safe, and right everywhere."""
 
+import functools
 import gc
 import mmap
+import os
 import platform
 import re
 import subprocess
@@ -14,7 +16,7 @@ from torch import nn
 
 import wholestep as ws
 from support import assert_close, assert_same_state, batch, trainer
-from wholestep.runtime.backends.xla import compiler, resident
+from wholestep.runtime.backends.xla import backend, compiler, resident
 
 LARGE = (64, 64)
 
@@ -192,18 +194,80 @@ def test_an_option_that_xla_lacks_is_left_out(monkeypatch):
     assert ws.compile(lambda x: x + 1, device="xla:cpu")(torch.ones(())) == 2
 
 
-def test_the_path_for_accelerators_is_right_on_jaxs_own_cpu_device():
+@pytest.fixture
+def accelerator():
+    """The path for accelerators, on JAX's own CPU device."""
     import jax
 
-    from wholestep.runtime.backends.xla.backend import XlaBackend
+    return ws.Device("xla").using(backend.XlaBackend("xla", jax.devices("cpu")[0]))
 
-    device = ws.Device("xla")
-    device.backend = XlaBackend("xla", jax.devices("cpu")[0])
+
+def test_an_accelerator_updates_live_host_state(accelerator):
     eager, twin = trainer(), trainer()
-    step = ws.compile(twin.step, device=device)
+    step = ws.compile(twin.step, device=accelerator)
     for x, y in (batch(), batch()):
         assert_close(step(x, y), eager.step(x, y))
     assert_same_state(twin, eager)
+
+
+def test_an_accelerator_updates_the_arrays_that_a_server_holds(accelerator):
+    total, scale = torch.zeros(3), torch.full((3,), 2.0)
+    graph = ws.trace(lambda x: total.add_(x * scale).sum(), torch.ones(3)).ir
+    state = [np.full(3, 2, np.float32) for _ in range(2)]
+    run = accelerator.backend.compile(graph).bind_arrays(state)
+    assert [run([np.ones(3, np.float32)], [])[0] for _ in range(2)] == [12, 18]
+    assert sorted(x[0] for x in state) == [2, 6]
+
+
+@pytest.fixture
+def loaded_twins(accelerator, tmp_path):
+    eager = trainer()
+    ws.save(ws.trace(eager.step, *batch()), tmp_path / "step.wstep", targets=[])
+    return eager, ws.load(tmp_path / "step.wstep", accelerator)
+
+
+def test_a_loaded_programs_state_stays_on_the_accelerator(loaded_twins, monkeypatch):
+    import jax
+
+    (eager, program), crossed = loaded_twins, []
+
+    def counted(transfer, arrays, *rest):
+        crossed.extend(x.shape for x in jax.tree.leaves(arrays))
+        return transfer(arrays, *rest)
+
+    def addresses():
+        return {x.unsafe_buffer_pointer() for x in program.state.store._held.values()}
+
+    for name in "device_put", "device_get":
+        monkeypatch.setattr(jax, name, functools.partial(counted, getattr(jax, name)))
+    seen = []
+    for x, y in (batch(), batch()):
+        with pytest.raises(IndexError):
+            program(x, y + 3)
+        assert_close(program(x, y), eager.step(x, y))
+        seen.append(addresses())
+    assert crossed == [(8, 40), (8,), ()] * 2 and seen[0] == seen[1]
+    assert_close(list(program.state_dict().values()), list(eager.model.state_dict().values()))
+
+
+def test_a_fault_on_the_accelerator_loses_a_loaded_programs_state(loaded_twins, monkeypatch):
+    def fail(_):
+        raise RuntimeError("the device has gone")
+
+    with monkeypatch.context() as patch, pytest.raises(ws.errors.StateLostError):
+        patch.setattr("jax.block_until_ready", fail)
+        loaded_twins[1](*batch())
+    with pytest.raises(ws.errors.StateLostError, match="Load the program again"):
+        loaded_twins[1].state_dict()
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, "false"), ("true", "true")])
+def test_jax_takes_a_gpus_memory_only_as_it_needs_it(given, expected, monkeypatch):
+    name, seen = "XLA_PYTHON_CLIENT_PREALLOCATE", []
+    monkeypatch.setattr(os, "environ", {} if given is None else {name: given})
+    monkeypatch.setattr("jax.devices", lambda _: [seen.append(os.environ[name])])
+    backend.create("xla:cuda")
+    assert seen == [expected]
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc needs it")
