@@ -30,7 +30,10 @@ WORKLOADS = (
     *("train_mlp", "train_pinn", "train_gru", "train_gpt2", "train_llama", "train_resnet18"),
     *("infer_minilm", "infer_resnet18", "infer_vit"),
 )
-BEHAVIOURS = ("attention", "dropout", "bad_index", "streams")
+BEHAVIOURS = (
+    *("attention", "learned_bias", "dropout", "bad_index", "streams"),
+    *("running_ahead", "eager_backward", "loaded"),
+)
 SIDES = EAGER, COMPILE, OURS = "eager", "torch.compile", "wholestep"
 TARGET = 1.3
 SECONDS = 450

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import statistics
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -14,12 +17,14 @@ from torch import Tensor
 import wholestep as ws
 from agreement import SLACK, Reference, results
 from gpu_workloads import build
+from workloads import Workload
 
 WHOLE = ws.Options(whole=True)
 CHECKED_CALLS = 4
 """The first call launches kernel by kernel, the second is recorded, and the rest are replays."""
 EAGER, COMPILE, OURS = "eager", "torch.compile", "wholestep"
 _ROUNDS, _ROUND_SECONDS = 5, 0.2
+_LOOSE = {"rtol": 1e-3, "atol": 1e-4}
 Step = Callable[..., Tensor]
 
 
@@ -44,20 +49,31 @@ def check_workload(name: str, device: str, place: str) -> str:
     return summary
 
 
-def attention(device: str, place: str) -> str:
-    """Causal and grouped, in bfloat16, over several tiles that are not full."""
+def _check_attention(shapes: list[tuple[int, ...]], device: str, place: str) -> str:
+    """In bfloat16. It is causal, unless there is a fourth shape, for a bias."""
 
     def attend(*inputs: Tensor) -> Tensor:
         inputs = tuple(x.detach().requires_grad_() for x in inputs)
-        output = F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+        output = F.scaled_dot_product_attention(
+            *inputs, is_causal=len(inputs) == 3, enable_gqa=True
+        )
         grads = torch.autograd.grad(output.square().sum(), inputs)
-        return torch.cat([output.detach(), *grads], 1).double()
+        return torch.cat([x.flatten() for x in (output.detach(), *grads)]).double()
 
-    inputs = [torch.randn(1, heads, 150, 32, device=place).bfloat16() for heads in (2, 1, 1)]
+    inputs = [torch.randn(shape, device=place).bfloat16() for shape in shapes]
     reference = Reference([], attend(*(x.double() for x in inputs)), attend(*inputs))
     return _require_close(
         reference, ws.compile(attend, device, options=WHOLE)(*inputs), reference.bound
     )
+
+
+def attention(device: str, place: str) -> str:
+    """Grouped, over several tiles that are not full."""
+    return _check_attention([(1, heads, 150, 32) for heads in (2, 1, 1)], device, place)
+
+
+def learned_bias(device: str, place: str) -> str:
+    return _check_attention([*[(2, 2, 70, 32)] * 3, (1, 2, 70, 70)], device, place)
 
 
 def dropout(device: str, place: str) -> str:
@@ -72,16 +88,21 @@ def dropout(device: str, place: str) -> str:
     return ""
 
 
+def _state(workload: Workload) -> list[object]:
+    parameters = [(x.detach(), x.grad) for x in workload.model.parameters()]
+    return [parameters, workload.optimizer.state_dict()["state"]]
+
+
 def bad_index(device: str, place: str) -> str:
     workload = build("train_mlp", True, place)
     step, (x, y) = ws.compile(workload.step, device, options=WHOLE), workload.batch()
     for _ in range(CHECKED_CALLS):
         step(x, y)
-    before = [p.detach().clone() for p in workload.model.parameters()]
+    before = copy.deepcopy(_state(workload))
     try:
         step(x, y + 10)
     except IndexError:
-        torch.testing.assert_close(list(workload.model.parameters()), before, rtol=0, atol=0)
+        torch.testing.assert_close(_state(workload), before, rtol=0, atol=0)
         return ""
     raise AssertionError("a label out of range gave a loss")
 
@@ -104,7 +125,80 @@ def streams(device: str, place: str) -> str:
     return ""
 
 
-BEHAVIOURS = {check.__name__: check for check in (attention, dropout, bad_index, streams)}
+@contextlib.contextmanager
+def _no_stream_waits(device: str) -> Iterator[None]:
+    """PyTorch raises where the host would wait for a whole stream. XLA's devices do wait."""
+    is_watched = device in ("cuda", "rocm")
+    try:
+        if is_watched:
+            torch.cuda.set_sync_debug_mode("error")
+        yield
+    finally:
+        if is_watched:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def running_ahead(device: str, place: str) -> str:
+    """Steps with changing rates are queued behind a busy GPU, with and without an index check."""
+    for name in "train_pinn", "train_mlp":
+        eager, ours = build(name, True, place), build(name, True, place)
+        step, batches = (
+            ws.compile(ours.step, device, options=WHOLE),
+            [eager.batch() for _ in range(5)],
+        )
+        found = [step(*batch) for batch in batches[:2]]
+        delay = torch.zeros((8192, 8192) if place == "cuda" else (1, 1), device=place)
+        torch.mm(delay, delay)
+        with _no_stream_waits(device):
+            for batch in batches[2:]:
+                ours.optimizer.param_groups[0]["lr"] *= 2
+                found.append(step(*batch))
+        expected = []
+        for number, batch in enumerate(batches):
+            eager.optimizer.param_groups[0]["lr"] *= 2 if number >= 2 else 1
+            expected.append(eager.step(*batch))
+        torch.testing.assert_close([found, _state(ours)], [expected, _state(eager)], **_LOOSE)
+    return ""
+
+
+def eager_backward(device: str, place: str) -> str:
+    """Several calls are alive before any backward pass, so each replay meets other addresses."""
+    workload = build("train_mlp", True, place)
+    model, inputs = workload.model, [workload.batch()[0] for _ in range(CHECKED_CALLS)]
+
+    def gradients(forward: Step) -> list[tuple[Tensor, ...]]:
+        losses = [forward(x).sin().sum() for x in inputs]
+        return [torch.autograd.grad(loss, list(model.parameters())) for loss in losses]
+
+    compiled = ws.compile(lambda x: model(x).softmax(0).log_softmax(1), device, options=WHOLE)
+    expected = gradients(lambda x: model(x).softmax(0).log_softmax(1))
+    torch.testing.assert_close(gradients(compiled), expected, **_LOOSE)
+    return ""
+
+
+def loaded(device: str, place: str) -> str:
+    """A saved step trains on state that stays on the device."""
+    eager = build("train_mlp", True)
+    with tempfile.TemporaryDirectory() as folder:
+        ws.save(ws.trace(eager.step, *eager.batch()), path := f"{folder}/step.wstep", targets=[])
+        program = ws.load(path, device)
+        for batch in [eager.batch() for _ in range(CHECKED_CALLS)]:
+            found = program(*(x.to(place) for x in batch))
+            torch.testing.assert_close(found, eager.step(*batch).to(place), **_LOOSE)
+    return ""
+
+
+_CHECKS = (
+    attention,
+    learned_bias,
+    dropout,
+    bad_index,
+    streams,
+    running_ahead,
+    eager_backward,
+    loaded,
+)
+BEHAVIOURS = {check.__name__: check for check in _CHECKS}
 
 
 def check(name: str, device: str, place: str) -> str:

@@ -74,7 +74,8 @@ def test_jobs_that_hang_or_die_cost_only_their_own_results(tmp_path, monkeypatch
 @pytest.mark.parametrize("name", gpu_jobs.BEHAVIOURS)
 def test_each_behaviour_passes_and_can_fail(name, monkeypatch):
     gpu_jobs.check(name, DEVICE, "cpu")
-    monkeypatch.setattr(ws, "compile", lambda *_, **__: lambda x, *_: torch.ones(()).double())
+    for entry in "compile", "load":
+        monkeypatch.setattr(ws, entry, lambda *_, **__: lambda x, *_: torch.ones(()).double())
     with pytest.raises((AssertionError, RuntimeError)):
         gpu_jobs.check(name, DEVICE, "cpu")
 
@@ -104,4 +105,4 @@ def test_without_a_gpu_it_says_so():
 def test_a_rehearsal_runs_from_start_to_end():
     options = ["--rehearse", "--workloads", "train_mlp", "--seconds", "3000"]
     output = subprocess.run([*SCRIPT, *options], check=True, capture_output=True, text=True).stdout
-    assert "11 of 11 checks passed" in output and "| train_mlp |" in output
+    assert "19 of 19 checks passed" in output and "| train_mlp |" in output

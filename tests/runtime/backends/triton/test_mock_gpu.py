@@ -1,4 +1,4 @@
-"""Runs mock_gpu/scenarios.py in a process whose CUDA is the mock. It needs gcc."""
+"""Runs the tests of mock_gpu/ in a process whose CUDA is the mock. It needs gcc."""
 
 import os
 import subprocess
@@ -26,5 +26,15 @@ def test_the_gpu_runtime_on_a_mock_gpu(tmp_path):
     subprocess.run(["gcc", *options, MOCK / "cuda.c", "-o", library], check=True)
     own = {"LD_PRELOAD": library, "TRITON_LIBCUDA_PATH": tmp_path, "TRITON_CACHE_DIR": tmp_path}
     own["PYTHONPATH"] = MOCK.parent
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", MOCK / "scenarios.py"]
+    files = [MOCK / name for name in ("scenarios.py", "costs.py", "on_xla.py")]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-p",
+        "mock_gpu.fixtures",
+        *files,
+    ]
     subprocess.run(command, env=os.environ | own, check=True)

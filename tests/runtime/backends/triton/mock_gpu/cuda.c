@@ -1,5 +1,5 @@
 // Stands in for CUDA's runtime and driver: one GPU, whose memory is the host's.
-// Whatever launches, waits or records is passed to `hook`, which device.py sets.
+// Whatever launches, copies, waits or records is passed to `hook`, which device.py sets.
 #include <driver_types.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -21,7 +21,7 @@ static word tell(const char *event, word a, word b, word c, word d) {
 #define NOT_IMITATED(name) int name(void) { tell("illegal", (word)#name, 0, 0, 0); return 0; }
 
 IGNORE(cudaSetDevice) IGNORE(cudaGetLastError) IGNORE(cudaPeekAtLastError)
-IGNORE(cudaEventDestroy) IGNORE(cudaEventQuery) IGNORE(cudaThreadExchangeStreamCaptureMode)
+IGNORE(cudaEventDestroy) IGNORE(cudaThreadExchangeStreamCaptureMode)
 IGNORE(cudaGraphDestroy) IGNORE(cuCtxSetCurrent) IGNORE(cuFuncSetAttribute)
 IGNORE(cuFuncSetCacheConfig) IGNORE(cuCtxGetLimit) IGNORE(cuCtxSetLimit) IGNORE(cuGetErrorString)
 GIVE(cudaGetDeviceCount, int, 1) GIVE(cudaGetDevice, int, 0) GIVE(cuDeviceGet, int, 0)
@@ -32,9 +32,7 @@ GIVE(cuFuncGetAttribute, int, 1024) GIVE(cuDeviceGetAttribute, int, 227 * 1024)
 GIVE(cudaEventElapsedTime, float, 1 + rand() % 9)
 NEW(cudaStreamCreateWithPriority) NEW(cudaEventCreateWithFlags) NEW(cuModuleLoadData)
 NEW(cuModuleGetFunction)
-NOT_WHILE_RECORDING(cudaDeviceSynchronize) NOT_WHILE_RECORDING(cudaStreamSynchronize)
-NOT_WHILE_RECORDING(cudaEventSynchronize) NOT_WHILE_RECORDING(cudaGraphExecDestroy)
-NOT_WHILE_RECORDING(cuModuleUnload)
+NOT_WHILE_RECORDING(cudaGraphExecDestroy) NOT_WHILE_RECORDING(cuModuleUnload)
 NOT_IMITATED(cudaLaunchKernel) NOT_IMITATED(__cudaLaunchKernel) NOT_IMITATED(cudaLaunchKernelExC)
 NOT_IMITATED(cudaMemsetAsync) NOT_IMITATED(cuPointerGetAttribute)
 
@@ -55,14 +53,32 @@ int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
   return 0;
 }
 
-int cudaMalloc(void **out, size_t size) { return posix_memalign(out, 512, size); }
-int cudaHostAlloc(void **out, size_t size) { return cudaMalloc(out, size); }
-int cudaFree(void *memory) { return free(memory), 0; }
-int cudaFreeHost(void *memory) { return free(memory), 0; }
+// New memory holds NaNs, so that reading what nothing has written shows.
+int cudaMalloc(void **out, size_t size) {
+  return posix_memalign(out, 512, size) || !memset(*out, 0xFF, size);
+}
 
-int cudaMemcpyAsync(void *to, const void *from, size_t size) {
-  if (capturing) tell("illegal", (word) "cudaMemcpyAsync", 0, 0, 0);
-  return memcpy(to, from, size), 0;
+int cudaHostAlloc(void **out, size_t size) {
+  return cudaMalloc(out, size) || tell("pin", (word)*out, size, 0, 0);
+}
+
+int cudaPointerGetAttributes(struct cudaPointerAttributes *out, word address) {
+  int is_pinned = tell("is_pinned", address, 0, 0, 0);
+  *out = (struct cudaPointerAttributes){is_pinned ? cudaMemoryTypeHost : cudaMemoryTypeUnregistered};
+  return 0;
+}
+
+int cudaDeviceSynchronize(void) { return tell("finish_device", 0, 0, 0, 0); }
+int cudaStreamSynchronize(word stream) { return tell("finish_stream", stream, 0, 0, 0); }
+int cudaEventSynchronize(word event) { return tell("finish_event", event, 0, 0, 0); }
+int cudaEventQuery(word event) { return tell("is_pending", event, 0, 0, 0) ? cudaErrorNotReady : 0; }
+int cudaFree(void *memory) { return cudaDeviceSynchronize(), free(memory), 0; }
+int cudaFreeHost(void *memory) { return tell("pin", (word)memory, 0, 0, 0), cudaFree(memory); }
+
+int cudaMemcpyAsync(word to, word from, size_t size, enum cudaMemcpyKind kind, word stream) {
+  if (capturing || (kind != cudaMemcpyHostToDevice && kind != cudaMemcpyDeviceToHost))
+    tell("illegal", (word) "cudaMemcpyAsync", 0, 0, 0);
+  return tell(kind == cudaMemcpyHostToDevice ? "upload" : "download", to, from, size, stream);
 }
 
 int cudaEventRecord(word event, word stream) { return tell("event", event, stream, 0, 0); }

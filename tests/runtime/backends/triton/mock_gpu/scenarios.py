@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conformance.opinfo_entries import entries, shuffled_samples
-from mock_gpu.device import MockGpu
+from models.architectures import ARCHITECTURES
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -21,38 +21,10 @@ import wholestep as ws
 from agreement import Reference, results
 from gpu_workloads import build
 from support import assert_close, batch, small_model, trainer
+from triton_support import program_of
 from wholestep.ir import ops
-from wholestep.runtime.backends.triton.gpu import Gpu
 
 pytestmark = pytest.mark.filterwarnings("error::wholestep.errors.WholestepWarning")
-_the_gpu = functools.cache(MockGpu)
-
-
-@pytest.fixture
-def compiling():
-    """Kernels are compiled, and go through Triton's launcher."""
-    gpu, load = _the_gpu(), Gpu.load
-
-    def remembering(self, codes, stored=None):
-        kernels = load(self, codes := list(codes), stored)
-        gpu.codes |= {kernels[code.digest].function: code for code in codes}
-        return kernels
-
-    gpu.log.clear()
-    gpu.faults.clear()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Gpu, "load", remembering)
-        yield gpu
-    assert not gpu.faults, gpu.faults[0]
-
-
-@pytest.fixture
-def gpu(compiling):
-    """Quicker: no kernel is compiled."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Gpu, "load", lambda _, codes, stored=None: {x.digest: x for x in codes})
-        patch.setattr(Gpu, "launch", lambda _, *arguments: compiling.launch(*arguments[:3]))
-        yield compiling
 
 
 def chain(x):
@@ -73,12 +45,17 @@ def test_work_goes_to_the_current_stream_and_waits_for_the_last_one(compiling):
 
 
 def test_a_cross_compiled_file_runs_without_the_compiler(compiling, tmp_path, monkeypatch):
-    x = torch.randn(16, 16) / 4
-    ws.save(ws.trace(chain, x), tmp_path / "chain.wstep", targets=["cuda:sm_90"])
+    def f(x, rows):
+        return chain(x)[rows]
+
+    x, rows = torch.randn(16, 16) / 4, torch.tensor([3, 15])
+    ws.save(ws.trace(f, x, rows), tmp_path / "chain.wstep", targets=["cuda:sm_90"])
     monkeypatch.setattr("triton.compile", None)
     program = ws.load(tmp_path / "chain.wstep", "cuda")
     for _ in range(3):
-        assert_close(program(x.cuda()).cpu(), chain(x))
+        assert_close(program(x.cuda(), rows.cuda()).cpu(), f(x, rows))
+    with pytest.raises(IndexError, match="but got 16"):
+        program(x.cuda(), (rows + 1).cuda())
 
 
 @pytest.mark.parametrize("bfloat16", [False, True], ids=["float32", "bfloat16"])
@@ -96,7 +73,7 @@ def test_a_workload_is_captured_on_gpu_tensors_and_replayed(gpu, name, bfloat16)
     found = results(lambda *given: step(*(x.cuda() for x in given)).cpu(), batches)
     assert reference.distance(found) <= reference.bound + bfloat16 * 2**-8
     assert (ws.explain(step).captures, ws.explain(step).fallbacks) == (1, [])
-    assert [entry[0] for entry in gpu.log].count("replay") == 2
+    assert gpu.count("replay") == 2 * gpu.count("record") > 0
 
 
 class Through(nn.Module):
@@ -134,6 +111,7 @@ def assert_trains_as_on_the_cpu(make_model, optimizer, on_the_gpu):
     for x, y in [batch() for _ in range(3)]:
         assert_close(step(x.cuda(), y.cuda()).cpu(), eager.step(x, y).detach())
     assert ws.explain(step).fallbacks == []
+    return step
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -143,7 +121,11 @@ def test_a_layer_that_has_its_own_gpu_kernel(gpu, name):
 
 @pytest.mark.parametrize("form", ["fused", "capturable"])
 def test_an_optimizer_that_keeps_its_counters_on_the_gpu(gpu, form):
-    assert_trains_as_on_the_cpu(small_model, torch.optim.AdamW, {form: True})
+    step = assert_trains_as_on_the_cpu(small_model, torch.optim.AdamW, {form: True})
+    given = [x.cuda() for x in batch()]
+    gpu.settle()
+    step(*given)
+    assert [kind for kind, _ in gpu.waits] == ["event"]  # For the labels.
 
 
 def attended(layer, x):
@@ -226,7 +208,7 @@ def test_the_step_moves_host_tensors_by_itself(gpu):
 
 def test_a_missing_c_compiler_is_named(compiling, tmp_path):
     ws.save(ws.trace(chain, torch.ones(8, 8)), tmp_path / "chain.wstep", targets=["cuda:sm_90"])
-    script = "from scenarios import *; MockGpu(); ws.load(sys.argv[1], 'cuda')"
+    script = "import sys, device, wholestep; device.MockGpu(); wholestep.load(sys.argv[1], 'cuda')"
     bare = {"CC": "/no/compiler", "TRITON_CACHE_DIR": str(tmp_path)}
     bare["PYTHONPATH"] = os.pathsep.join([os.path.dirname(__file__), *sys.path])
     command = [sys.executable, "-c", script, tmp_path / "chain.wstep"]
@@ -272,6 +254,29 @@ def test_opinfo_is_captured_on_gpu_tensors_wherever_it_is_on_the_host(gpu):
     # Eager refuses the first three under a GPU's autocast, and moving the last loses its base.
     excused = {"nn.functional.binary_cross_entropy", "svd_lowrank", "pca_lowrank"}
     assert {name for name, _ in worse} <= {*excused, "as_strided.partial_views"}, worse
+
+
+@pytest.mark.parametrize("is_autocast", [False, True], ids=["float32", "autocast"])
+@pytest.mark.parametrize("is_training", [False, True], ids=["eval", "train"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_real_model_on_gpu_tensors_is_lowered_with_no_fallback(
+    gpu, name, is_training, is_autocast
+):
+    model, make_batch = ARCHITECTURES[name]()
+    model.cuda().train(is_training)
+
+    def step(given):
+        with (
+            torch.set_grad_enabled(is_training),
+            torch.autocast("cuda", torch.bfloat16, is_autocast),
+        ):
+            loss = model(**given)["loss"]
+        if is_training:
+            loss.backward()
+        return loss.detach()
+
+    program = program_of(step, {key: x.cuda() for key, x in make_batch().items()})
+    assert program.fallbacks == [] and program.calls({})
 
 
 def test_a_tensor_made_on_cuda_is_on_the_current_gpu(gpu):
@@ -330,7 +335,7 @@ def test_recordings_in_and_out_of_inference_mode(gpu):
 
 def test_a_dropped_program_gives_its_memory_back(gpu):
     gc.collect()
-    x, f = torch.ones(16, 16).cuda(), ws.compile(chain)
+    x, f = torch.ones(128, 128).cuda(), ws.compile(chain)
     before = torch.cuda.memory_allocated()
     for _ in range(3):
         f(x)
