@@ -197,6 +197,8 @@ class Space(StrEnum):
     """Computed from frozen weights by a `Job`, and kept between calls."""
     ROW = "row"
     """In no plan. A back end may use it for the row of a sequence that a loop has come to."""
+    STATUS = "status"
+    """In no plan. A back end that makes a graph's checks may use it for their outcome."""
 
 
 Slot: TypeAlias = tuple[Space, int]
@@ -252,6 +254,10 @@ class PlacedView(NamedTuple):
     dtype: DType
     shape: Shape
     strides: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Work(NamedTuple):
