@@ -24,10 +24,11 @@ def quantize(model: Any, kind: str, name: str) -> None:
     if not is_installed("torchao"):
         raise WholestepError("--quantize needs torchao. Install it with: pip install torchao")
     ao = importlib.import_module("torchao.quantization")
+    four_bits = torch.int4  # type: ignore[attr-defined]
     config = {
         "int8": ao.Int8WeightOnlyConfig,
         "int8-dynamic": ao.Int8DynamicActivationInt8WeightConfig,
-        "int4": lambda: ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(_GROUP)),
+        "int4": lambda: ao.IntxWeightOnlyConfig(four_bits, ao.PerGroup(_GROUP)),
     }[kind]()
     unit = _GROUP if kind == "int4" else 1
     # Attention's own projection is read as a plain weight, and never called.

@@ -119,7 +119,7 @@ class AttentionWriter(KernelWriter[Library]):
                 self.pair_rows(Matrix(start, depth, self.panel, self.panel, 1), depth)
 
     def tile(self, *settings: Any) -> Tile:
-        return Tile(F32, *settings, multiplier=self.multiplier)
+        return Tile(F32, *settings)._replace(multiplier=self.multiplier)
 
     def cycles(self, products: float) -> float:
         """An estimate for a kernel that takes this many matrix products per block of scores."""

@@ -89,7 +89,7 @@ class Operands:
         operands, other = [*node.operands], node.operands[1 - side]
         operands[side] = ops.cast(ops.bitcast(narrow[side] ^ -128, UINT8), INT32)
         sums = ops.reduce_sum(other, node.attrs["contract"][1 - side])
-        return ops.dot(*operands, **node.attrs) - ops.along(sums, 1 - side, 2) * 128
+        return apply("dot", *operands, **node.attrs) - ops.along(sums, 1 - side, 2) * 128
 
 
 def _is_widening(x: Value) -> bool:

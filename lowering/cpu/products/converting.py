@@ -34,7 +34,7 @@ class Run(NamedTuple):
     axes: Sequence[Axis]
     lengths: Sequence[Register | int]
     first: Register | int
-    count: Register | int
+    words: Register | int
     stride: int = 0
     """That of the other array in the loop: the one that is written, or the scalars."""
 
@@ -95,11 +95,11 @@ class Converter:
     ) -> None:
         """Gives each position a row of words. `runs` are in the order of memory."""
         f, (*outer, last) = self._f, runs
-        axis, length = last.axes[-1], last.count
+        axis, length = last.axes[-1], last.words
         lanes = 1 if len(last.axes) > 1 else self._lanes
 
         def along(scope: Scope, at: Register, _: list[Register]) -> list[Register]:
-            whole = length - length % lanes
+            whole = length // lanes * lanes
             rest = length % lanes if isinstance(length, int) else 1
             for start, stop, step in ((0, whole, lanes), (whole, length, rest)):
                 if (is_run := stop > start) is False:
@@ -186,8 +186,8 @@ class Converter:
         if not runs:
             return body(scope, at, [*carried])
         run, *inner = runs
-        step = 1 if inner or words is None else _unrolled(run.count)
-        with f.loop(0, run.count, step, carried) as loop:
+        step = 1 if inner or words is None else _unrolled(run.words)
+        with f.loop(0, run.words, step, carried) as loop:
             for number in (loop.counter + n for n in range(step)):
                 here = run.inside(scope, number), inner, words, body
                 loop.carried = self._nest(*here, loop.carried, at + number * run.stride)

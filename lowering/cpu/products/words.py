@@ -80,7 +80,7 @@ class Words(NamedTuple):
     parts: tuple[Expr, ...]
     """One for each term of a word, or a single one that has all terms side by side."""
     lane: Axis
-    count: int
+    length: int
     base: str
 
     @staticmethod
@@ -110,4 +110,4 @@ class Words(NamedTuple):
         if len(parts) > 1:
             bits = 32 // len(parts)
             parts = [x.convert("zext", "i32").apply("shl", n * bits) for n, x in enumerate(parts)]
-        return functools.reduce(operator.or_, parts).regrouped(self.base, self.count)
+        return functools.reduce(operator.or_, parts).regrouped(self.base, self.length)

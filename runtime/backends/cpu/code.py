@@ -111,4 +111,4 @@ def generate(
     needs = plan.scratch_bytes, program.thread_scratch_bytes, program.most_tasks
     made_for = machine.instruction_set, machine.threads
     work = steps[: len(plan.steps)], steps[len(plan.steps) :], plan.jobs
-    return Code(*made_for, *work, *needs, workers.objects(), bytes(constants))
+    return Code._make([*made_for, *work, *needs, workers.objects(), bytes(constants), ()])
