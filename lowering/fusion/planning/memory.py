@@ -25,12 +25,14 @@ def plan_memory(bodies: Sequence[Body], times: Sequence[int], target: Target) ->
     raising = (time for time, body in zip(times, bodies, strict=True) if body.main.may_raise)
     last_to_raise = max(raising, default=-1)
     writers = Counter(buffer for body in bodies for buffer in body.written)
+    # These outlast the call, so nothing may overwrite them.
+    fixed = {buffer for body in bodies if body.group.is_fixed for buffer in body.written}
     successor: dict[Buffer, Buffer] = {}
     for time, body in zip(times, bodies, strict=True):
         for new, candidates in body.overwritable():
             if writers[new] > 1 or new.replaces is not None:
                 continue
-            for old in candidates:
+            for old in (x for x in candidates if body.group.is_fixed or x not in fixed):
                 is_last_use = last[old] == time and uses_at[old, time] == 1
                 # `old` takes the place of `new`, so it must not write state while a step may raise.
                 is_too_early = new.is_state and first[old] <= last_to_raise
