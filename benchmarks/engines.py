@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -79,6 +80,7 @@ def llama_cpp(model: Any, width: str) -> Step:
     """One token a call, of a Llama model. `width` is a type of GGML's, such as Q4_0."""
     import llama_cpp as api
 
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     api.llama_backend_init()
     with tempfile.TemporaryDirectory() as folder:
         _write_gguf(model, width, path := f"{folder}/model.gguf")

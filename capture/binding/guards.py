@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import repeat
 from operator import attrgetter, is_not
 from typing import Any
@@ -22,6 +22,7 @@ from ...ir.program.guards import (
 from ...ir.program.origins import Fixed, Leaves
 from ...ir.program.tensors import Metadata
 from .. import internals
+from .fields import METADATA
 from .optimizers import OptimizerGuard
 from .slots import Unchanged
 
@@ -77,15 +78,36 @@ def batched(guards: Sequence[Guard]) -> list[Guard]:
     """
     kinds: dict[Any, list[Any]] = {}
     for guard in guards:
-        if isinstance(guard, HasLength) or (
-            isinstance(guard, Holds) and not guard.slot.is_per_call
-        ):
+        is_fixed = isinstance(guard, Holds) and not guard.slot.is_per_call
+        if isinstance(guard, Holds) and is_fixed and guard.slot.key is METADATA:
+            kinds.setdefault(_KeepMetadata, []).append(guard)
+        elif is_fixed or isinstance(guard, HasLength):
             kinds.setdefault(Unchanged, []).append(guard)
         elif isinstance(guard, HasGrad) and isinstance(guard.tensor, Fixed):
             kinds.setdefault(_HaveGrads, []).append(guard)
         elif not isinstance(guard, OptimizerGuard):
             kinds[guard] = []
     return [kind(members) if members else kind for kind, members in kinds.items()]
+
+
+class _KeepMetadata(Guard):
+    """Asks in C++, since a quantized weight runs Python to tell each of its properties."""
+
+    def __init__(self, guards: Sequence[Holds]) -> None:
+        self._guards = guards
+        self._tensors = [guard.slot.container for guard in guards]
+        self._as_last_seen: Callable[..., bool] = lambda *_: False
+
+    def violation(self, leaves: Leaves) -> str | None:
+        if self._as_last_seen(*self._tensors):
+            return None
+        problem = first_violation(self._guards, leaves)
+        if problem is None and all(x.layout is torch.strided for x in self._tensors):
+            self._as_last_seen = internals.metadata_check(self._tensors)
+        return problem
+
+    def __str__(self) -> str:
+        return " and ".join(map(str, self._guards))
 
 
 class _HaveGrads(Guard):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...ir.errors import PythonWriteError
 from ...ir.program.guards import PLAIN_TYPES, is_plain, length_of
-from ...ir.program.origins import MISSING, builtin_base, fetch, is_a
+from ...ir.program.origins import MISSING, Field, builtin_base, fetch, is_a
 from ..binding import fields
 from ..context import StandIn
 from ..frames import user_source
@@ -64,6 +64,8 @@ class Containers:
         self.touched_tensors: dict[int, Outer] = {}
         """Outer tensors whose metadata Python may have looked at."""
         self._array_copies: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._has_key: dict[int, Field] = {}
+        """By the key's id, so that every layer's asking the same of a set needs one guard."""
 
     def find(self, value: Any) -> Outer | None:
         """The record of an outer collection, or of the one behind a read-only view."""
@@ -179,7 +181,8 @@ class Containers:
             return (self.among(self.read_whole(outer), *args),)
         elif name == "__contains__" and is_set and not outer.appended:
             key = self._key(outer, *args)
-            state.read(outer, fields.computed("an entry of {}", lambda x: set.__contains__(x, key)))
+            has_key = fields.computed("an entry of {}", lambda x: set.__contains__(x, key))
+            state.read(outer, self._has_key.setdefault(id(key), has_key))
             return (key,)
         elif name in ("__getitem__", "__setitem__") and not is_set:
             return self._at_index(outer, name, plain(args[0]), args[1:])
