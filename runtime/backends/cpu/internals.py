@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from llvmlite.binding import ffi  # type: ignore[import-untyped]
 
 from ....ir.ops.strided import Geometry
 from ....ir.types import Shape
+from .team import ask_for_huge_pages, suits_huge_pages
 
 if TYPE_CHECKING:
     import torch
@@ -40,4 +42,12 @@ def allocator(shape: Shape, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
     from torch._C._dynamo import guards
 
     strides = Geometry.contiguous(shape).strides
-    return functools.partial(guards._empty_strided_cpu, shape, strides, dtype)  # type: ignore[attr-defined]
+    new = functools.partial(guards._empty_strided_cpu, shape, strides, dtype)  # type: ignore[attr-defined]
+    if not suits_huge_pages(nbytes := math.prod(shape) * dtype.itemsize):
+        return new
+
+    def in_huge_pages() -> torch.Tensor:
+        ask_for_huge_pages((tensor := new()).data_ptr(), nbytes)
+        return tensor
+
+    return in_huge_pages

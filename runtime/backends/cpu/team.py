@@ -6,7 +6,6 @@ a second pool would have to fight them for the cores.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import mmap
 import queue
@@ -27,6 +26,16 @@ _HUGE_PAGE = 2 << 20
 _BOARD_BYTES = round_up(Board.SIZE * 8, PAGE)
 
 
+def suits_huge_pages(nbytes: int) -> bool:
+    return nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+
+
+def ask_for_huge_pages(address: int, nbytes: int) -> None:
+    """A fault for each small page of fresh memory adds a quarter to a product that fills it."""
+    start = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+    ctypes.pythonapi.madvise(start, ctypes.c_size_t(nbytes), mmap.MADV_HUGEPAGE)
+
+
 class Block:
     """Pages that take no memory until they are touched, and are given back with the block.
 
@@ -39,11 +48,10 @@ class Block:
             self.pages = mmap.mmap(-1, _BOARD_BYTES + nbytes, access=mmap.ACCESS_COPY)
         except (OSError, OverflowError) as error:
             raise out_of_memory(nbytes) from error
-        if nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-            with contextlib.suppress(OSError):
-                self.pages.madvise(mmap.MADV_HUGEPAGE)
         self.board = ctypes.addressof(ctypes.c_char.from_buffer(self.pages))
         self.address = self.board + _BOARD_BYTES
+        if suits_huge_pages(nbytes):
+            ask_for_huge_pages(self.board, len(self.pages))
 
 
 class Helpers:
