@@ -102,6 +102,8 @@ class Whole(Compilation):
                     self._require_budget(cause, call)
                 return self._capture_and_call(args, kwargs, cause, call)
         except _FAILED_CHECKS as failed:
+            if failed.follows_sending:
+                raise
             needs_python = self.is_piece or isinstance(failed, BeyondGraphError)
             if self.settings.is_whole or not (needs_python or self._catches(failed, args, kwargs)):
                 raise

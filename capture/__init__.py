@@ -8,6 +8,7 @@ From the bottom up. Each part imports only those before it:
     shapes        the type, shape and strides of each op's result
     tensors       the tensors that user code sees, and their memory
     tracing       follows the step's Python: what it reads, writes and calls
+    distributed   collectives, and DistributedDataParallel
     tracking      state outside tensor memory: objects, gradients, optimizers, generators
     rules         the meaning of each ATen op in the IR
     dispatch      intercepts ATen calls and picks their rule

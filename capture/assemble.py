@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from ..ir import ops
-from ..ir.errors import CaptureError, UndeclaredInputError
+from ..ir.errors import CaptureError, SideEffectError, UndeclaredInputError
 from ..ir.graph import Graph, Input, Role
 from ..ir.ops.strided import Geometry
 from ..ir.program.effects import Effect, Invoke, Refill, Store, WriteBack
@@ -83,6 +83,8 @@ class Boundary:
 
 def assemble(session: Session, boundary: Boundary, result: Any) -> CapturedGraph:
     session.recorder.require_no_refusal()
+    session.trackers.reducers.settle()
+    session.trackers.collectives.settle()
     with suspended():
         captured = _Assembly(session, boundary).build(result)
     return captured if boundary.backward is None else boundary.backward.attach(captured)
@@ -125,6 +127,13 @@ class _Assembly:
         recipes = outputs.recipes()
         if (backward := self.boundary.backward) is not None:
             backward.record(outputs.tensors, recipes)
+            if backward.is_needed and self.trackers.collectives.count:
+                raise SideEffectError(
+                    "the call makes collectives, and its results need a backward pass, which may "
+                    "have to run it again. Compile the step with its backward(), or use "
+                    "torch.no_grad() if there is none.",
+                    user_source(),
+                )
 
         undeclared = self.boundary.undeclared
         externals = [x for x in memory.externals.all if x.placeholder not in self.absent]
@@ -312,11 +321,12 @@ class _Assembly:
         inputs += [Input(x, Role.NUMBER, _number_name(found)) for x, found in numbers.items()]
         inputs = _with_unique_names(inputs)
         graphs = []
+        checks, gate = self.trackers.collectives.finish()
         for whole in (
-            Graph(inputs, self.outputs.values, updates, recorder.checks),
+            Graph(inputs, self.outputs.values, updates, checks),
             Graph(inputs, [], {}, recorder.host_values.conditions),
         ):
-            graph = recorder.simplified(whole, self.absent)
+            graph = recorder.simplified(whole, self.absent | gate)
             # A write of the old contents is dropped here, but still counts as a write to Python.
             needed = {*ancestors(graph.roots), *whole.updates}
             kept = [entry for entry in inputs if entry.value in needed]

@@ -19,6 +19,7 @@ from . import internals
 from .binding.guards import in_present_modes, restore_modes
 from .context import active, suspended
 from .dispatch.mode import RecordingMode
+from .distributed.groups import current_collectives
 from .frames import OpSources, user_source
 from .patches import installer
 from .recording.recorder import InterruptedBetweenOps, Probe, Recorder
@@ -100,6 +101,7 @@ class Session:
                 undo.enter_context(self.memory.named_sizes.active(self.recorder))
             undo.enter_context(temporarily(current_memory, "part", self.memory))
             undo.enter_context(temporarily(current_trackers, "part", self.trackers))
+            undo.enter_context(temporarily(current_collectives, "part", self.trackers.collectives))
             undo.enter_context(temporarily(active, "recorder", self.recorder))
             undo.callback(setattr, origin, "source", None)
             undo.callback(self.complete)

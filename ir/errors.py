@@ -8,6 +8,9 @@ from .source import Source
 class WholestepError(Exception):
     """The base of all of wholestep's errors. `source` is the user's line, where there is one."""
 
+    follows_sending = False
+    """Whether the call that raised it has made collectives, and so must not be made again."""
+
     def __init__(self, message: str, source: Source | None = None) -> None:
         super().__init__(message if source is None else f"{message}\n{source.quote()}")
         self.source = source

@@ -41,13 +41,19 @@ class Check:
     """Whether it stands for a branch that Python took on data. Then failing is no error."""
     is_limit: bool = False
     """Whether eager may well succeed on the data that fails it, where only a graph cannot."""
+    follows_sending: bool = False
+    """Whether a collective comes before it, so that a call that fails it cannot be made again."""
 
     def error(self, detail: str = "") -> Exception:
         if self.is_branch:
             return OtherBranch(self)
         kind = IndexOutOfRangeError if self.about_index else CheckFailedError
         kind = BeyondGraphError if self.is_limit else kind
-        return kind(f"{self.message}{detail}. The call changed no state.", self.source)
+        if self.follows_sending:
+            detail += ". The collectives before this line have run, and none after it"
+        error = kind(f"{self.message}{detail}. The call changed no state.", self.source)
+        error.follows_sending = self.follows_sending
+        return error
 
 
 class BeyondGraphError(CheckFailedError):

@@ -21,6 +21,18 @@ def _state(thing):
     return thing.detach() if isinstance(thing, torch.Tensor) else thing
 
 
+def told(story, wrap):
+    torch.manual_seed(0)
+    for seen in story(wrap):
+        yield _copied([_state(x) for x in (seen if isinstance(seen, tuple) else (seen,))])
+
+
+def assert_same_yields(found, expected, **tolerances):
+    assert expected
+    for index, (actual, wanted) in enumerate(zip(found, expected, strict=True)):
+        assert_close(actual, wanted, msg=lambda text, i=index: f"yield {i}: {text}", **tolerances)
+
+
 def assert_same_story(story, device, captures=None, whole=True, **tolerances):
     """`story(wrap)` is a generator that builds its own objects and yields what is to be compared.
 
@@ -35,15 +47,8 @@ def assert_same_story(story, device, captures=None, whole=True, **tolerances):
         compiled.append(ws.compile(target, device, options=ws.Options(whole=whole)))
         return compiled[-1]
 
-    def told(wrap):
-        torch.manual_seed(0)
-        for seen in story(wrap):
-            yield _copied([_state(x) for x in (seen if isinstance(seen, tuple) else (seen,))])
-
-    expected = list(told(lambda target, *_: target))
-    assert expected
-    for index, (actual, wanted) in enumerate(zip(told(compiling), expected, strict=True)):
-        assert_close(actual, wanted, msg=lambda text, i=index: f"yield {i}: {text}", **tolerances)
+    expected = list(told(story, lambda target, *_: target))
+    assert_same_yields(told(story, compiling), expected, **tolerances)
     if captures is not None:
         reports = [ws.explain(x) for x in compiled]
         assert sum(x.captures for x in reports) == captures, [x.causes for x in reports]

@@ -15,7 +15,8 @@ from ..capture.binding.trees import split
 from ..capture.function import capture_call
 from ..capture.session import Adaptation
 from ..capture.tracing.history import History
-from ..ir.errors import CaptureError, UnsupportedOpError
+from ..ir import ops
+from ..ir.errors import CaptureError, UnsupportedOpError, WholestepError
 from ..ir.program.origins import Fixed, Seed
 from ..pieces.draws import GraphDraws
 from ..pieces.running import running_originals
@@ -59,6 +60,12 @@ class Trial:
             program = capture_call(*call, adaptation=Adaptation(History(), interpret)).program
         except (CaptureError, UnsupportedOpError):
             return {}
+        if any(map(ops.is_collective, program.graph.nodes)):
+            raise WholestepError(
+                "ws.verify cannot take a step with collectives: it runs parts of the step again "
+                "on a rank that finds a fault, and the other ranks would not follow. Verify the "
+                "same step over the plain module, in one process."
+            )
         reached: dict[str, Any]
         reached = {x.name: x.origin.tensor for x in program.tensors if isinstance(x.origin, Fixed)}
         optimizers = [guard.optimizer for guard in optimizer_guards(program)]

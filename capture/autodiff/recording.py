@@ -39,6 +39,10 @@ class BackwardRecording:
         self.reads: list[Value] = []
         """The values of the forward pass that the backward pass reads."""
 
+    @property
+    def is_needed(self) -> bool:
+        return self._backward is not None
+
     def argument(self, external: External, stand_in: CapturedTensor) -> Tensor:
         """What the step is given for an argument."""
         return self._boundary.argument(external, stand_in)

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...ir import ops
 from ...ir.errors import UnsupportedOpError
 from ...ir.graph import Check
-from ...ir.types import INT64, Array
+from ...ir.types import INT64
 from ...ir.value import Value
 from .. import internals
 from ..frames import user_source
 from ..scalars.numbers import SYMBOLIC
 from ..shapes.meta import Meta, result_types
 from ..tensors.cells import Place
+from ..tensors.overlap import may_overlap
 from .call import Call
 
 _LITERALS = (
@@ -120,36 +119,10 @@ class _Operands:
     def require_apart(self, targets: Sequence[Tensor]) -> None:
         """Refuses overlapping arguments: the kernel gets copies, which would not see its writes."""
         for target, ((place, *_), index) in itertools.product(targets, self._indices.items()):
-            if index != self.index_of(target) and _overlap(self._call.memory.place(target), place):
+            if index != self.index_of(target) and may_overlap(
+                self._call.memory.place(target), place
+            ):
                 raise _refusal(self._call, "it writes to memory that another argument also views")
-
-
-def _overlap(a: Place, b: Place) -> bool:
-    starts = [0, 0] if a.cell is b.cell else [_real_start(a), _real_start(b)]
-    if starts[0] is None or starts[1] is None:
-        return False
-    return np.shares_memory(_addresses(a, starts[0]), _addresses(b, starts[1]))
-
-
-def _real_start(place: Place) -> int | None:
-    """The address that the offset of a view of a real tensor counts from."""
-    external = place.cell.external
-    if external is None or external.span is None:
-        return None
-    return external.span.start - external.view.offset * external.home.dtype.itemsize
-
-
-def _addresses(place: Place, start: int) -> Array:
-    """An array that lies where `place` does. It has no memory, and must not be read."""
-    width = place.dtype.itemsize
-    interface = {
-        "data": (1 + start + place.view.offset * width, True),  # NumPy refuses address 0.
-        "shape": place.view.shape,
-        "strides": tuple(stride * width for stride in place.view.strides),
-        "typestr": f"|V{width}",
-        "version": 3,
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def _leaves(nested: Any) -> Iterator[Any]:

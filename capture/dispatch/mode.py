@@ -12,6 +12,7 @@ from torch import Tensor
 from ...ir.errors import CaptureError, UnsupportedOpError
 from ...ir.ops.strided import Geometry
 from .. import internals, schemas
+from ..distributed.internals import FUNCTIONAL_NAMESPACE
 from ..dtypes import ir_dtype
 from ..frames import user_source
 from ..internals import Op
@@ -26,6 +27,7 @@ from ..tensors.memory import TensorMemory
 from ..tracing.events import Unobserved
 from ..tracking.generators import require_default_generator
 from .call import Call
+from .collectives import record_functional
 from .fallback import record_fallback
 
 aten = torch.ops.aten
@@ -56,6 +58,8 @@ class RecordingMode(internals.DispatchMode):
     def _record(self, call: Call) -> Any:
         """Tries each way to give the op a meaning, in the order that `rules/table.py` gives."""
         op, traits = call.op, call.signature
+        if op.namespace == FUNCTIONAL_NAMESPACE:
+            return record_functional(call)
         if call.kwargs.get("generator") is not None:
             require_default_generator(call.kwargs["generator"])
         if traits.mutates and (op in _CHECK_OVERLAP or torch.Tag.pointwise in op.tags):

@@ -91,7 +91,10 @@ def make_handle(original: Any, *args: Any, **kwargs: Any) -> None:
 def run_backward(original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
     _, keeps_graph, *_ = args
     accumulates = kwargs.get("accumulate_grad", False)
-    with current_trackers().gradients.backward(roots, accumulates, keeps_graph):
+    trackers = current_trackers()
+    with trackers.gradients.backward(roots, accumulates, keeps_graph) as leaves:
+        if accumulates and trackers.reducers:
+            return trackers.reducers.run_backward(original, (roots, *args), leaves)
         return original(roots, *args, **kwargs)
 
 

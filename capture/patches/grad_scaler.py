@@ -83,8 +83,12 @@ def step_if_finite(_: Any, __: Any, optimizer: Any, state: Any, *args: Any, **kw
     before = {x: x.place.read() for x in memory.externals.all}
     python = current_trackers().python
     writes_before = len(python.written)
+    collectives = current_trackers().collectives
+    sent_before = collectives.count
     if _step(optimizer, *args, **kwargs) is not None:
         raise _refusal(optimizer, "returns a value from step()")
+    if collectives.count != sent_before:
+        raise _refusal(optimizer, "makes collectives in step()")
     if any(key != STEP_WAS_CALLED for _, key in python.written[writes_before:]):
         require_at_run_time(
             ~skipped,

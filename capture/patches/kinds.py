@@ -46,7 +46,10 @@ class Callee(Attribute):
     """
 
     def build(self, owner: Any, name: str) -> Any:
-        return functools.partial(self.replacement, getattr(owner, name))
+        function = getattr(owner, name)
+        if type(function).__name__ == "instancemethod":  # As pybind11 wraps a class's functions.
+            function = function.__func__
+        return functools.partial(self.replacement, function)
 
 
 @dataclass(frozen=True, eq=False)

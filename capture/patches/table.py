@@ -13,6 +13,7 @@ import numpy.random
 import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
@@ -21,11 +22,13 @@ from torch.utils.hooks import RemovableHandle
 from ...ir.ops.resampling import MODES
 from .. import internals
 from ..control_flow.higher_order import record_higher_order
+from ..distributed import internals as c10d
 from ..scalars.numbers import SYMBOLIC
 from ..scalars.sizes import adopting_sizes
 from . import (
     autograd,
     data_branches,
+    distributed,
     grad_scaler,
     number_functions,
     objects,
@@ -47,6 +50,7 @@ aten = torch.ops.aten
 _CUDA = (torch.cuda, torch.cuda.random)
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 _INTERPOLATIONS = [getattr(aten, name).vec for name in MODES if hasattr(aten, name)]
+_REDUCER_METHODS = f"prepare_for_forward {c10d.REBUILD_BUCKETS} {c10d.BEFORE_BACKWARD}"
 _INDEX_FILLS = [aten.index_fill.int_Tensor, aten.index_fill_.int_Tensor]
 _RANK_FORMS = ("out", "out_tol_tensor", "atol_rtol_float_out", "atol_rtol_tensor_out")
 _OUT_FORMS = [
@@ -154,6 +158,20 @@ PATCHES: dict[Attribute | Kernel, str] = {
         "Checkpointing restores each device's generator, to repeat the draws of the forward pass.",
     Callee(numpy.random, "default_rng", randomness.new_generator):
         "The draws of a generator with no seed would be frozen into the graph.",
+
+    # torch.distributed.
+    Callee(c10d.PROCESS_GROUP, c10d.group_methods, distributed.group_method):
+        "A collective becomes a step of the graph, and a capture sends nothing.",
+    Callee(c10d.MODULE, c10d.BROADCAST_COALESCED, distributed.broadcast_coalesced):
+        "DistributedDataParallel broadcasts its buffers with it, from C++.",
+    Callee(DistributedDataParallel, c10d.BEFORE_FORWARD, distributed.before_forward):
+        "Finds the reducer to which each call has to hand the gradients.",
+    Callee(c10d.REDUCER, _REDUCER_METHODS, distributed.reducer_method):
+        "Each call makes these calls for real, in their place among the collectives.",
+    Callee(c10d.LOGGER, "set_runtime_stats_and_log", distributed.reducer_method):
+        "Each call makes this call for real, so that DDP's statistics go on.",
+    Callee(torch.autograd, c10d.ALLOWS_REENTRANT_CHECKPOINT, distributed.allows_reentrant_checkpoint):
+        "Under DistributedDataParallel, a full backward pass is recorded as autograd.grad.",
 
     # ATen ops that have to be caught above autograd.
     Kernel([aten.one_hot.default], composites.one_hot):

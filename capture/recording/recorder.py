@@ -21,6 +21,7 @@ from ...ir.interrupts import Uninterrupted
 from ...ir.passes import simplify
 from ...ir.passes.loops import prune_loops
 from ...ir.passes.rewrite import Rules, rewrite
+from ...ir.patterns import producer
 from ...ir.source import Source, origin
 from ...ir.temporary import temporarily
 from ...ir.types import BOOL, INT64, Shape
@@ -206,8 +207,8 @@ class Recorder:
 
     def _assume(self, flag: Value, message: str) -> None:
         if any(
-            check.passed.op == "result" and check.passed.operands[0].op == "foreign"
-            for check in self.checks
+            producer(x.passed).op == "foreign" and not ops.is_collective(x.passed)
+            for x in self.checks
         ):
             raise CaptureError(
                 "the step branches on tensor data after a custom op, which would run twice if a "

@@ -36,7 +36,12 @@ class Evaluation:
 
     def __call__(self, flag: Value) -> bool:
         checks = [x for x in self._memory.recorder.checks if not x.is_branch]
+        has_sent = any(ops.is_collective(x.passed) for x in checks)
         checks = [x for x in checks if x.passed not in self._passed]
+        if has_sent:
+            if ops.follows_from_collective(flag):
+                raise _refusal("that comes from a collective, which would run twice")
+            checks = [x for x in checks if not ops.follows_from_collective(x.passed)]
         roots = [flag, *(x.passed for x in checks)]
         needed = list(ancestors(roots))
         if any(not x.attrs["target"].startswith("aten.") for x in ops.foreign_nodes(needed)):
@@ -53,6 +58,8 @@ class Evaluation:
                 raise _refusal("at sizes for which there is no data")
             result, *passed = map(bool, self._interpret(graph, tensors))
         for check, has_passed in zip(checks, passed, strict=True):
+            if not has_passed and has_sent:  # The other ranks wait for what eager sends first.
+                raise _refusal("after a collective and a failed check")
             if not has_passed:  # Eager would not have come this far.
                 raise check.error()
             self._passed.add(check.passed)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,6 +38,8 @@ class TensorMemory:
         self.externals = Externals()
         self.journal: dict[Cell, Value] | None = None
         """Set it to a dict to collect what each cell holds before its first write, for undoing."""
+        self.before_access: Callable[[Place], None] | None = None
+        """Is told of each read and write, while a collective is writing somewhere."""
         # By id. Holding the tensor stops Python from reusing its id.
         self._origins: dict[int, tuple[Tensor, Origin]] = {}
         self._host_readable: set[int] = set()
@@ -83,6 +86,8 @@ class TensorMemory:
 
     def read(self, tensor: Tensor) -> Value:
         place = self.place(tensor)
+        if self.before_access is not None:
+            self.before_access(place)
         if place.cell.external is not None:
             place.cell.external.was_read = True
         return _lazy_signs(tensor, place.read())
@@ -102,6 +107,8 @@ class TensorMemory:
         self.write_place(place, _lazy_signs(tensor, value))
 
     def write_place(self, place: Place, value: Value) -> None:
+        if self.before_access is not None:
+            self.before_access(place)
         external = place.cell.external
         sharing = [] if external is None else self.externals.note_write(external)
         if self.journal is not None:

@@ -275,7 +275,8 @@ class Calls:
         """A method of one of torch's C++ objects may change it, as those of DDP's reducer do."""
         outer, name = self._state.known.get(id(args[0])) if args else None, function.__name__
         method = outer and getattr(getattr(type(outer.value), name, None), "__func__", None)
-        if outer is not None and method is function and not is_a(args[0], scripted.HOLDERS):
+        is_unknown = target is function and method is function
+        if outer is not None and is_unknown and not is_a(args[0], scripted.HOLDERS):
             return self._effect(f"calls {outer.label}.{name}", function, *args, **kwargs)
         return self._exposed(target, *args, **kwargs)
 

@@ -23,6 +23,7 @@ from ...ir.types import TensorType
 from ...ir.value import Value
 from .. import internals
 from ..binding.optimizers import TensorSeed, entries, number_type
+from ..distributed.groups import current_collectives
 from ..dtypes import torch_dtype
 from ..frames import user_source
 from ..scalars import numbers
@@ -44,6 +45,7 @@ class FirstStep:
         self._places = {external: external.place for external in self._memory.externals.all}
         self._python_writes = len(python.written)
         self._stream = self._memory.recorder.randomness.stream
+        self._collectives = current_collectives().count
         self._journal: dict[Cell, Value] = {}
         self._memory.journal = self._journal
 
@@ -63,8 +65,9 @@ class FirstStep:
         return FirstStep(tracked, python)
 
     def _is_repeatable(self) -> bool:
-        """False if it ran another optimizer or changed an object: `_rewind` undoes neither."""
-        if self._memory.journal is not self._journal:
+        """False after what `_rewind` cannot undo: another optimizer, a collective, a write."""
+        has_sent = current_collectives().count != self._collectives
+        if has_sent or self._memory.journal is not self._journal:
             return False
         own = self._python.known[id(tables_of(self._tracked.optimizer))]
         return all(outer is own for outer, _ in self._python.written[self._python_writes :])

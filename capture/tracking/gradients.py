@@ -133,7 +133,8 @@ class Gradients:
     @contextlib.contextmanager
     def backward(
         self, roots: Sequence[Any], accumulates: bool, keeps_graph: bool = False
-    ) -> Iterator[None]:
+    ) -> Iterator[list[Tensor]]:
+        """Surrounds a backward pass, and gives the leaves that it reaches."""
         self._recorder.require_open()
         self._require_complete_history()
         # After autograd.grad(create_graph=True), the caller may differentiate all of it again.
@@ -151,7 +152,7 @@ class Gradients:
                 self._carry(record)
             grad = get_grad(record.tensor)
             waiting.append((record, None if grad is None else self._memory.read(grad)))
-        yield
+        yield leaves
         for record, value in waiting:
             grad = get_grad(record.tensor)
             if grad is not None and self._memory.read(grad) is not value:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from .. import internals
 from ..context import CurrentPart
+from ..distributed.data_parallel import Reducers
+from ..distributed.order import Collectives
 from ..scalars.numbers import NumberInputs
 from ..tensors.memory import TensorMemory
 from ..tracing.tracer import Tracer
@@ -21,6 +23,8 @@ class Trackers:
         mode: internals.DispatchMode,
     ) -> None:
         self.tracer, self.python = tracer, tracer.state
+        self.collectives = Collectives(memory)
+        self.reducers = Reducers(self.collectives, tracer)
         self.gradients = Gradients(memory, mode, tracer)
         self.optimizers = Optimizers(memory, inputs, tracer)
         self.generators = Generators(memory.recorder.randomness)

@@ -2,6 +2,7 @@
 
 from ..value import broadcast, common_shape, constant, results
 from .attention import *
+from .collective import *
 from .contraction import *
 from .control_flow import *
 from .convolution import *

@@ -51,8 +51,9 @@ def check_finite(graph: Graph) -> Graph:
             *((_produced(x, problem), x.source) for x in results for problem in _PROBLEMS),
             *((f"check_nan: {x.name} held a NaN before the call", None) for x in inputs),
         ]
+        has_sent = any(check.follows_sending for check in graph.checks)
         checks = [
-            Check(ops.ne(first, index), message, source=source)
+            Check(ops.ne(first, index), message, source=source, follows_sending=has_sent)
             for index, (message, source) in enumerate(messages)
         ]
     return verified("check finite", replace(graph, checks=[*graph.checks, *checks]), graph)

@@ -36,8 +36,12 @@ def split_checks(graph: Graph) -> tuple[list[Check], Graph]:
             below = max((depth[x] for x in node.operands), default=0)
             if below < _HOST_MAX_DEPTH:
                 depth[node] = below + 1
-    on_host = [check for check in graph.checks if check.passed in depth]
-    return on_host, replace(graph, checks=[c for c in graph.checks if c.passed not in depth])
+    on_host: list[Check] = []
+    rest: list[Check] = []
+    for check in graph.checks:
+        # The other ranks wait for the collectives that precede a check, whether or not it passes.
+        (on_host if check.passed in depth and not check.follows_sending else rest).append(check)
+    return on_host, replace(graph, checks=rest)
 
 
 def gate_on_checks(graph: Graph) -> Graph:
@@ -54,6 +58,10 @@ def gate_on_checks(graph: Graph) -> Graph:
             failed = (first <= code) & (code < first + count)
             status = ops.select(failed, code - first + index, status)
     passed = ops.eq(status, ALL_PASSED)
+    if all(ops.is_collective(check.passed) for check in graph.checks):  # It only keeps them alive.
+        return verified(
+            "gate on checks", Graph(graph.inputs, [*graph.outputs, status], graph.updates)
+        )
     updates = {state: ops.select(passed, new, state) for state, new in graph.updates.items()}
     return verified("gate on checks", Graph(graph.inputs, [*graph.outputs, status], updates))
 

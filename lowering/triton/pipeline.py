@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ...ir import traits
+from ...ir import ops, traits
 from ...ir.graph import Graph
 from ...ir.passes import simplify
 from ...ir.passes.partition import Executor
@@ -79,7 +79,7 @@ def lower(graph: Graph, settings: Settings) -> Program:
 
 def _fallbacks(graph: Graph) -> Iterator[str]:
     for node in graph.nodes:
-        if rules.is_fallback(node):
+        if rules.is_fallback(node) and not ops.is_collective(node):
             yield node.attrs.get("target") or f"{node.op} ({node.operands[0].dtype.name})"
         for inner in inner_graphs(node).values():
             yield from _fallbacks(inner)

@@ -40,7 +40,7 @@ class FlexBackend(CpuBackend):
 
 def with_fallbacks(graph: Graph, compile: Compile) -> Executable:
     """Compiles `graph`, warns of its foreign ops, and lists them in the result."""
-    foreign = list(ops.foreign_nodes(graph.nodes))
+    foreign = list(ops.fallback_nodes(graph.nodes))
     for node in foreign:
         _warn_once(node.attrs["target"], node.source)
     executable = compile(graph)

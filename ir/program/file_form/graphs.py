@@ -88,6 +88,12 @@ class Encoder:
         }
 
     def _node(self, node: Value, number: dict[Value, int]) -> list[Any]:
+        if ops.is_collective(node):
+            raise UnsupportedOpError(
+                f"{node.attrs['target']} needs this job's process group, which a file cannot hold. "
+                "Save the plain module, such as ddp.module, or a step without collectives.",
+                node.source,
+            )
         if node.op == "foreign":
             raise UnsupportedOpError(
                 f"{node.attrs['target']} has no lowering, and a saved program cannot call "

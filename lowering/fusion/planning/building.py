@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from ....ir import traits
+from ....ir import ops, traits
 from ....ir.graph import Graph
 from ....ir.passes.substitute import use_counts
 from ....ir.patterns import producer
@@ -35,6 +35,16 @@ def is_planned(node: Value) -> bool:
     return is_free or node.op in INLINED or node.op in _ALWAYS_STORED
 
 
+def _raising_or_overlapped(graph: Graph) -> Iterator[Value]:
+    """The steps that may raise, and the work that the program does while a collective runs."""
+    in_flight = 0
+    for node in graph.nodes:
+        if node.op == "host_call":
+            in_flight += ops.change_in_flight(node.attrs["graph"].nodes[0])
+        if in_flight or may_raise(node):
+            yield node
+
+
 class Builder:
     def __init__(self, graph: Graph, target: Target, live: Liveness, plan: Planner) -> None:
         """`plan` is for the graphs that branches and loops hold."""
@@ -55,7 +65,7 @@ class Builder:
     def build(self) -> Draft:
         ends = self._destinations()
         # What a step that may raise needs comes first, and writes no state.
-        self._early = early = set(ancestors(filter(may_raise, self._graph.nodes)))
+        self._early = early = set(ancestors(_raising_or_overlapped(self._graph)))
         # These roots are computed straight into their destination, with no copy.
         self._homes = {
             x: end

@@ -56,7 +56,7 @@ class CpuBackend(Backend):
         return self._xla.compile(graph)
 
     def compile(self, graph: Graph) -> Executable:
-        for node in ops.foreign_nodes(graph.nodes):
+        for node in ops.fallback_nodes(graph.nodes):
             raise unsupported(node, self._name)
         return self._compile(graph)
 
@@ -130,7 +130,7 @@ class CpuBackend(Backend):
         if code[: len(GENERATED)] != GENERATED:
             return self._xla.deserialize(graph, code)
         found = nearest(from_bytes(code[len(GENERATED) :]))
-        if not found.host_calls:
+        if not found.host_calls and not any(map(ops.is_collective, graph.nodes)):
             return CpuExecutable(graph, found)
         stored = iter(found.host_calls)
         steps = host_steps(

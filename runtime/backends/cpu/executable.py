@@ -77,7 +77,7 @@ class CpuExecutable(Executable):
         return outputs
 
     def serialize(self) -> bytes | None:
-        if self._calls_pytorch:
+        if any(x.compiled is None and x.collective is None for x in self._host_steps.values()):
             return None
         host_calls = [x.serialize() or b"" for x in self._xla]
         return GENERATED + to_bytes([self.loaded.code._replace(host_calls=host_calls)])

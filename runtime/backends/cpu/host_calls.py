@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ....ir.ops.strided import Geometry
 from ....ir.passes.partition import Executor
 from ....ir.types import Array, TensorType
 from ....ir.value import Value
 from ....lowering.cpu.emit.scheduler import Call
 from ....lowering.fusion.kernels import HostCall, Place, PlacedView, Plan, Space, Step
-from ...arrays import array_at, as_array, new_tensor
+from ...arrays import array_at, as_array, new_tensor, tensor_at
 from ...backend import Executable
 from ...call.bindings import Bindings
 from .code import Code
@@ -30,11 +31,17 @@ class HostStep:
 
     def __init__(self, step: Step, call: HostCall, compiled: Executable | None) -> None:
         self.operands, self.results = step.placed(call.operands), step.placed(call.results)
-        self.compiled = compiled
+        self.compiled, self.collective = compiled, None
         if compiled is None:
-            from ..torch.kernels import host_function  # A saved program is loaded without torch.
+            # A saved program is loaded without torch.
+            from ...distributed.collectives import in_place
+            from ..torch.foreign import plain_kernels
+            from ..torch.kernels import host_function
 
-            self._on_pytorch = host_function(call.graph)
+            if (collective := in_place(call.graph)) is not None:
+                self.collective = plain_kernels()(collective)
+            else:
+                self._on_pytorch = host_function(call.graph)
         else:
             self._on_xla = Bindings(lambda: compiled.bind_arrays([]))
 
@@ -96,12 +103,22 @@ class FrameWithHostCalls(Frame):
                 self._run_host_step(self._steps[end - 1], arguments)
 
     def _run_host_step(self, step: HostStep, arguments: Sequence[Tensor]) -> None:
+        if step.collective is not None:
+            step.collective([*map(self._view, step.operands)], [*map(self._view, step.results)])
+            return
         operands, results = ([*map(self._array, x)] for x in (step.operands, step.results))
         found = step.run(operands, {Space.ARGUMENT: arguments, Space.STATE: self._state})
         for result, array in zip(results, found, strict=True):
             np.copyto(result, array)
 
+    def _address_of(self, place: Place) -> int:
+        return self.words[self._loaded.first[place.space] + place.number] + place.offset
+
     def _array(self, view: PlacedView) -> Array:
-        (space, number, offset), dtype, shape, strides = view
-        address = self.words[self._loaded.first[space] + number] + offset
-        return array_at(address, TensorType(dtype, shape), None, strides)
+        place, dtype, shape, strides = view
+        return array_at(self._address_of(place), TensorType(dtype, shape), None, strides)
+
+    def _view(self, view: PlacedView) -> Tensor:
+        place, dtype, shape, strides = view
+        span = TensorType(dtype, (Geometry(shape, strides).span,))
+        return tensor_at(self._address_of(place), span, None).as_strided_(shape, strides)

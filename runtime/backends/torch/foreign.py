@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ....ir.errors import UnsupportedOpError
-from ....ir.ops import ForeignCall, OperandRef
+from ....ir.ops import ForeignCall, OperandRef, is_collective
 from ....ir.types import TensorType
 from ....ir.value import Value
 from ...arrays import torch_dtype
+from ...distributed.collectives import Collective
 
 
 @contextlib.contextmanager
@@ -35,7 +36,11 @@ def copy_of(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-class ForeignKernel:
+def foreign_kernel(node: Value) -> Callable[..., list[Tensor]]:
+    return Collective(node) if is_collective(node) else _ForeignKernel(node)
+
+
+class _ForeignKernel:
     """From a node's operands to its results, which share no memory with them."""
 
     def __init__(self, node: Value) -> None:

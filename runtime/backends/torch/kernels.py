@@ -22,7 +22,7 @@ from ....ir.patterns import inner_graphs
 from ....ir.types import DType, Shape
 from ....ir.value import Value
 from ...arrays import as_array, new_tensor, numpy_dtype, torch_dtype
-from .foreign import ForeignKernel, copy_of, plain_kernels
+from .foreign import copy_of, foreign_kernel, plain_kernels
 from .linalg import LINALG_KERNELS
 
 Function = Callable[[Any], list[Any]]
@@ -226,7 +226,7 @@ KERNELS |= {
 }
 NODE_KERNELS: dict[str, Callable[[Value], Kernel]] = {
     "constant": _constant,
-    "foreign": ForeignKernel,
+    "foreign": foreign_kernel,
     **dict.fromkeys(traits.CONTROL_FLOW, _control_flow),
 }
 """For the ops that prepare something once: from the node to its kernel."""

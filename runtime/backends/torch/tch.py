@@ -27,7 +27,7 @@ class Replayed(Executable):
     def __init__(self, graph: Graph, evaluate: Function) -> None:
         """`evaluate` takes the arguments, the state and the numbers, and gives the roots."""
         self.graph, self.evaluate = graph, evaluate
-        self.fallbacks = list({x.attrs["target"]: None for x in ops.foreign_nodes(graph.nodes)})
+        self.fallbacks = list({x.attrs["target"]: None for x in ops.fallback_nodes(graph.nodes)})
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
         return _Bound(self, state, orders)

@@ -11,6 +11,7 @@ from ....ir.graph import Graph
 from ....ir.value import Value
 from ....lowering.fusion.kernels import HostCall
 from ....lowering.triton.program import Call, KernelCall, LibraryCall, Repeat
+from ...distributed.collectives import InPlace, in_place
 from ..torch.kernels import STORAGE_ONLY, Function, host_function
 
 # Their PyTorch forms make host tensors, or read their operands through NumPy.
@@ -29,14 +30,21 @@ class Library:
         """`compile` is for the graphs that branches and loops hold."""
         self._compile = compile
         self._functions: dict[Graph, Function] = {}
+        self._collectives: dict[Graph, InPlace] = {}
 
     def prepare(self, call: Call) -> None:
         if isinstance(call, LibraryCall) and isinstance(call.callee, HostCall):
-            self._functions[call.callee.graph] = host_function(call.callee.graph, self._compile)
+            graph = call.callee.graph
+            if (collective := in_place(graph)) is not None:
+                self._collectives[graph] = collective
+            else:
+                self._functions[graph] = host_function(graph, self._compile)
 
     def run(self, call: LibraryCall, operands: list[Tensor], results: list[Tensor]) -> None:
         if call.callee is None:
             _product(results[0], *operands)
+        elif isinstance(call.callee, HostCall) and call.callee.graph in self._collectives:
+            self._collectives[call.callee.graph](operands, results)
         elif isinstance(call.callee, HostCall):
             graph = call.callee.graph
             if _needs_host_tensors(graph.nodes[0]):

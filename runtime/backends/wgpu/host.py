@@ -34,9 +34,9 @@ def host_function(graph: Graph, compile: Callable[[Graph], Function]) -> Functio
 
 
 def _on_pytorch(node: Value) -> Kernel:
-    from ..torch.foreign import ForeignKernel, plain_kernels
+    from ..torch.foreign import foreign_kernel, plain_kernels
 
-    kernel = plain_kernels()(ForeignKernel(node))
+    kernel = plain_kernels()(foreign_kernel(node))
     return lambda *operands: [
         *map(as_array, kernel(*(new_tensor(np.asarray(x)) for x in operands)))
     ]
@@ -46,7 +46,7 @@ def fallbacks_of(graph: Graph) -> Iterator[str]:
     """The ops that the host computes for a host call. It only steers branches and loops."""
     for node in graph.nodes:
         if node.op == "foreign":
-            yield node.attrs["target"]
+            yield from (x.attrs["target"] for x in ops.fallback_nodes([node]))
         elif node.operands and node.op not in ("result", "cond", "while", *traits.VIEW):
             types = (x.dtype for x in (node, *node.operands) if not x.parts)
             yield f"{node.op} ({max(types, key=lambda x: (x.kind in 'fc', x.itemsize)).name})"
