@@ -1,6 +1,6 @@
 """DistributedDataParallel in a whole step. Each call hands its gradients to DDP's own reducer.
 
-The reducer so keeps its buckets, rebuilds them after the first step, and sends what it sends in eager.
+So the reducer keeps its buckets, rebuilds them after the first step, and sends what eager would.
 During capture it must see nothing: its C++ hooks would take the stand-ins for real gradients.
 """
 
@@ -49,7 +49,7 @@ class Reducer:
             self._collectives.held_back = self._feed
 
     def note_call(self, name: str) -> None:
-        """Puts a call off, so that a check in the forward pass can still precede all collectives."""
+        """Puts a call off, so that the forward pass's checks can still precede all collectives."""
         self._hold_back()
         self._calls.append(name)
         self.is_armed |= name == internals.BEFORE_BACKWARD
@@ -118,8 +118,9 @@ class Reducers:
     def track(self, ddp: Any) -> None:
         if not internals.uses_reducer(ddp):
             return
-        with Unobserved(), suspended():
-            internals.finish_setup(ddp)
+        if internals.has_optimizer_in_backward(ddp):
+            refuse("DistributedDataParallel is used with optimizers in the backward pass.")
+        internals.skip_setup(ddp)
         if (feature := internals.unproved_feature(ddp)) is not None:
             refuse(f"DistributedDataParallel is used with {feature}.")
         if any(x.ddp.reducer is ddp.reducer for x in self._all):

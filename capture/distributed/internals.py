@@ -24,7 +24,7 @@ BROADCAST_COALESCED = "_broadcast_coalesced"
 BEFORE_FORWARD = "_pre_forward"
 BEFORE_BACKWARD = "prepare_for_backward"
 REBUILD_BUCKETS = "_rebuild_buckets"
-ALLOWS_REENTRANT_CHECKPOINT = "_is_checkpoint_valid"
+MAY_CHECKPOINT = "_is_checkpoint_valid"
 
 IN_PLACE_METHODS = ("allreduce", "allreduce_coalesced", "broadcast", "reduce")
 RECEIVING_METHODS = (
@@ -47,10 +47,14 @@ def group_methods(owner: type) -> list[str]:
     return [name for name in names if hasattr(owner, name)]
 
 
-def finish_setup(ddp: Any) -> None:
-    """What the first forward pass does once. It may register a communication hook."""
-    if not getattr(ddp, "_lazy_init_ran", True):
-        ddp._lazy_init()
+@followed
+def skip_setup(ddp: Any) -> None:
+    """The first forward pass looks for optimizers in backward, which would cost a capture."""
+    ddp._lazy_init_ran = True
+
+
+def has_optimizer_in_backward(ddp: Any) -> bool:
+    return any(hasattr(x, "_in_backward_optimizers") for x in ddp._module_parameters)
 
 
 @followed

@@ -1,12 +1,13 @@
 """The collectives of one capture, as a chain that keeps eager's order.
 
-A call that is tried again, on another graph or in Python, must not have sent anything. So each check
+A call that is tried again, on another graph or in Python, must not have sent anything. So a check
 whose failure leads to another try is moved in front of the first collective.
 """
 
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
@@ -17,15 +18,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...ir import ops
 from ...ir.errors import SideEffectError
 from ...ir.graph import Check
-from ...ir.ops import CollectiveCall, Exchange, Held, Phase
-from ...ir.types import BOOL, TensorType
+from ...ir.ops import CollectiveCall, Held, Phase
+from ...ir.passes.checks import first_failure
+from ...ir.patterns import producer
+from ...ir.types import INT32, TensorType
 from ...ir.value import Value
 from ..frames import user_source
 from ..tensors.cells import Place
 from ..tensors.memory import TensorMemory
 from ..tensors.overlap import may_overlap
 
-_WAS_SKIPPED = "a collective was skipped, because an earlier check failed"
 _numbers = WeakIdKeyDictionary()
 _next_number = itertools.count()
 
@@ -52,10 +54,11 @@ class Collectives:
         self.memory, self._recorder = memory, memory.recorder
         self.held_back: Callable[[], None] | None = None
         """Records the work that was put off until just before the next collective."""
-        self._exchange = Exchange()
-        self._gate = ops.placeholder(BOOL)
-        """Stands for all that has to hold before anything is sent, which only `finish` knows."""
+        self._running = threading.local()
+        self._first_failure = ops.placeholder(INT32)
+        """Among the checks that precede all collectives, which only `finish` knows."""
         self._tokens: list[Check] = []
+        """They hold each collective's place among the recorder's checks."""
         self._started: dict[int, _Started] = {}
 
     @property
@@ -77,22 +80,22 @@ class Collectives:
     ) -> list[Value]:
         """Appends one step to the chain, and returns its results."""
         self.flush()
-        checks, enabled, since = self._recorder.checks, self._gate, []
+        checks, token, failure, since = self._recorder.checks, _true(), self._first_failure, []
         if self._tokens:
-            enabled, since = self._tokens[-1].passed, checks[self._index(self._tokens[-1]) + 1 :]
-        for check in since:
-            enabled &= check.passed
+            token, since = self._tokens[-1].passed, checks[self._index(self._tokens[-1]) + 1 :]
+            failure = first_failure(since)
         call = CollectiveCall(
             arguments,
             (),
             tuple(range(len(types))),
             phase=phase,
             position=self.count,
-            follows_check=bool(since),
-            exchange=self._exchange,
+            checks=[replace(_after_sending(x), passed=_true()) for x in since],
+            running=self._running,
         )
-        *results, token = ops.foreign(f"distributed.{name}", operands, call, types, enabled)
-        self._tokens.append(Check(token, _WAS_SKIPPED, source=user_source()))
+        target = f"distributed.{name}"
+        *results, token = ops.foreign(target, [*operands, failure], call, types, token)
+        self._tokens.append(Check(token, "the collectives have run", source=user_source()))
         checks.append(self._tokens[-1])
         return results
 
@@ -150,21 +153,28 @@ class Collectives:
             self.wait(position)
 
     def finish(self) -> tuple[list[Check], dict[Value, Value]]:
-        """The graph's checks, and the value of the placeholder that the chain starts from."""
+        """The graph's checks, and the value of the placeholder that the chain starts from.
+
+        A check between two collectives is left to the second. No state is written before that.
+        """
         checks = self._recorder.checks
         if not self._tokens:
             return checks, {}
-        first, *_ = map(self._index, self._tokens)
-        before, after = checks[:first], []
-        for check in checks[first:]:
-            if (check.is_branch or check.is_limit) and not ops.follows_from_collective(
-                check.passed
-            ):
-                before.append(check)
-            elif check.message is not _WAS_SKIPPED or check is self._tokens[-1]:
-                after.append(replace(check, is_branch=False, is_limit=False, follows_sending=True))
-        gate = ops.constant(True)
-        for check in before:
-            gate &= check.passed
-        self._exchange.may_be_skipped = bool(before)
-        return [*before, *after], {self._gate: gate}
+        places = [*map(self._index, self._tokens)]
+        before = [*checks[: places[0]], *filter(_can_be_moved_up, checks[places[0] :])]
+        after = [_after_sending(x) for x in checks[places[-1] :] if not _can_be_moved_up(x)]
+        first: CollectiveCall = producer(self._tokens[0].passed).attrs["call"]
+        first.checks[:] = [replace(x, passed=_true()) for x in before]
+        return [*before, *after], {self._first_failure: first_failure(before)}
+
+
+def _true() -> Value:
+    return ops.constant(True)
+
+
+def _can_be_moved_up(check: Check) -> bool:
+    return (check.is_branch or check.is_limit) and not ops.follows_from_collective(check.passed)
+
+
+def _after_sending(check: Check) -> Check:
+    return replace(check, is_branch=False, is_limit=False, follows_sending=True)

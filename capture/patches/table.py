@@ -170,7 +170,7 @@ PATCHES: dict[Attribute | Kernel, str] = {
         "Each call makes these calls for real, in their place among the collectives.",
     Callee(c10d.LOGGER, "set_runtime_stats_and_log", distributed.reducer_method):
         "Each call makes this call for real, so that DDP's statistics go on.",
-    Callee(torch.autograd, c10d.ALLOWS_REENTRANT_CHECKPOINT, distributed.allows_reentrant_checkpoint):
+    Callee(torch.autograd, c10d.MAY_CHECKPOINT, distributed.allows_reentrant_checkpoint):
         "Under DistributedDataParallel, a full backward pass is recorded as autograd.grad.",
 
     # ATen ops that have to be caught above autograd.

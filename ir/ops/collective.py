@@ -1,6 +1,7 @@
 """A step of torch.distributed: a `foreign` node that the user's own process group runs.
 
-Each one takes the last result of the one before it as its `enabled` flag, so they keep their order.
+Its last operand is the last result of the one before it, which keeps them in order. The operand
+before that is the index of the first of its checks to fail: then it sends nothing, and raises.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from ..graph import Check
 from ..patterns import producer
 from ..value import Value, ancestors
 from .foreign import ForeignCall, foreign_nodes
@@ -24,7 +26,7 @@ class Phase(StrEnum):
     BROADCAST = "broadcast"
     """Replaces all its operands by one rank's, as DistributedDataParallel does with buffers."""
     FEED = "feed"
-    """Hands gradients to the reducer of a DistributedDataParallel, which starts each full bucket."""
+    """Hands gradients to the reducer of a DistributedDataParallel, which starts full buckets."""
     FINISH = "finish"
     """Feeds the last gradients, waits for all buckets, and gives every averaged gradient."""
 
@@ -53,24 +55,15 @@ class TensorRef:
     device: Any
 
 
-@dataclass(eq=False)
-class Exchange:
-    """What the collectives of one graph share."""
-
-    may_be_skipped: bool = True
-    """Whether any check comes before the first of them."""
-    running: threading.local = field(default_factory=threading.local, repr=False)
-    """The runtime keeps here what is in flight during a thread's call."""
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CollectiveCall(ForeignCall):
     phase: Phase
     position: int
     """Among the graph's collectives."""
-    follows_check: bool
-    """If not, it is enabled whenever the one before it was, and a GPU need not be asked."""
-    exchange: Exchange
+    checks: list[Check]
+    """Those since the collective before it. Only their errors count, and not their flags."""
+    running: threading.local = field(repr=False)
+    """Shared by the graph's collectives, for what is in flight during a thread's call."""
 
 
 def is_collective(value: Value) -> bool:

@@ -7,7 +7,7 @@ before the program starts, or it selects between the old and the new state insid
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from .. import ops
@@ -46,8 +46,17 @@ def split_checks(graph: Graph) -> tuple[list[Check], Graph]:
 
 def gate_on_checks(graph: Graph) -> Graph:
     """Adds a last output, the index of the first failed check, and keeps the state if one fails."""
+    status, updates = first_failure(graph.checks), graph.updates
+    if not all(ops.is_collective(check.passed) for check in graph.checks):  # That one cannot fail.
+        passed = ops.eq(status, ALL_PASSED)
+        updates = {state: ops.select(passed, new, state) for state, new in updates.items()}
+    return verified("gate on checks", Graph(graph.inputs, [*graph.outputs, status], updates))
+
+
+def first_failure(checks: Sequence[Check]) -> Value:
+    """The index of the first check that fails, or ALL_PASSED."""
     status = ops.constant(ALL_PASSED, INT32)
-    numbered = list(enumerate(graph.checks))
+    numbered = list(enumerate(checks))
     runs = [list(run) for _, run in itertools.groupby(numbered, lambda x: _failure_code(*x))]
     for run in reversed(runs):
         (index, check), count = run[0], len(run)
@@ -57,13 +66,7 @@ def gate_on_checks(graph: Graph) -> Graph:
             code, first = check.passed.operands
             failed = (first <= code) & (code < first + count)
             status = ops.select(failed, code - first + index, status)
-    passed = ops.eq(status, ALL_PASSED)
-    if all(ops.is_collective(check.passed) for check in graph.checks):  # It only keeps them alive.
-        return verified(
-            "gate on checks", Graph(graph.inputs, [*graph.outputs, status], graph.updates)
-        )
-    updates = {state: ops.select(passed, new, state) for state, new in graph.updates.items()}
-    return verified("gate on checks", Graph(graph.inputs, [*graph.outputs, status], updates))
+    return status
 
 
 def _failure_code(index: int, check: Check) -> Hashable:

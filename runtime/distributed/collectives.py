@@ -12,6 +12,7 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.graph import Graph
 from ...ir.ops import CollectiveCall, Held, Phase, TensorRef
+from ...ir.passes.checks import ALL_PASSED
 from ...ir.value import Value
 from ..arrays import torch_dtype
 from . import internals
@@ -25,7 +26,6 @@ class Collective:
     def __init__(self, node: Value) -> None:
         self._node = node
         self._call: CollectiveCall = node.attrs["call"]
-        self._running = self._call.exchange.running
         if self._call.phase in (Phase.FEED, Phase.FINISH):
             target, *rest = self._call.args
             self._reducer = ReducerStep(*target.value, *rest)
@@ -35,27 +35,24 @@ class Collective:
 
     def run(self, operands: Sequence[Tensor], given: Sequence[Tensor | None]) -> list[Tensor]:
         """Fills the results that it is given, and makes the others."""
-        call, running, (*inputs, enabled) = self._call, self._running, operands
-        *results, token = (
-            enabled.new_empty(x.shape, dtype=torch_dtype(x.dtype)) if found is None else found
-            for x, found in zip(self._node.parts, given, strict=True)
-        )
+        call, (*inputs, failure, token) = self._call, operands
+        # With no checks it reads nothing, so the host does not wait for a GPU.
+        if call.checks and (failed := int(failure)) != ALL_PASSED:
+            raise call.checks[failed].error()
         if call.position == 0:
-            running.works = {}
-            running.is_enabled = not call.exchange.may_be_skipped or bool(enabled)
-        elif call.follows_check:
-            running.is_enabled = bool(enabled)
+            call.running.works = {}
+        results = [
+            token.new_empty(x.shape, dtype=torch_dtype(x.dtype)) if found is None else found
+            for x, found in zip(self._node.parts, given, strict=True)
+        ]
         try:
-            if running.is_enabled:
-                self._communicate(inputs, results)
-            else:
-                for result in results:
-                    result.zero_()
+            self._communicate(inputs, results[:-1])
         except Exception as error:
             if (source := self._node.source) is not None:
                 error.add_note(f"It was raised by {self._node.attrs['target']},\n{source.quote()}")
             raise
-        return [*results, token.fill_(running.is_enabled)]
+        results[-1].fill_(True)
+        return results
 
     def _communicate(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         call = self._call
@@ -64,9 +61,9 @@ class Collective:
         elif call.phase is Phase.FINISH:
             self._reducer.finish(inputs, results)
         elif call.phase is Phase.START:
-            self._running.works[call.position] = _start(inputs, *call.args)
+            call.running.works[call.position] = _start(inputs, *call.args)
         elif call.phase is Phase.WAIT:
-            _fill(results, self._running.works.pop(*call.args)())
+            _fill(results, call.running.works.pop(*call.args)())
         else:
             _fill(results, _broadcast(inputs, *call.args))
 

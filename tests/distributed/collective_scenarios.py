@@ -257,7 +257,7 @@ def what_is_refused():
     ):
         with pytest.raises(ws.errors.CaptureError, match=problem):
             compile_whole(step)(own(3))
-    with pytest.raises(ws.errors.UnsupportedOpError, match="distributed.allreduce"):
+    with pytest.raises(ws.errors.UnsupportedOpError, match="allreduce has no lowering"):
         compile_whole(summed, "ndarray")(own(3))
     with pytest.raises(ws.errors.WholestepError, match="cannot take a step with collectives"):
         ws.verify(summed, own(3))

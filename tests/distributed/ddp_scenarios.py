@@ -306,7 +306,7 @@ def what_runs_in_pieces():
     assert_like_eager(unused, "tch", split="get no gradient" if dist.get_rank() else None)
 
     def uneven(wrap):
-        model, optimizer, step = trainer()
+        model, _, step = trainer()
         step = wrap(step)
         with model.join():
             for call in range(2 + dist.get_rank()):
