@@ -9,14 +9,14 @@ AARCH64 ?= build/aarch64
 .PHONY: demo test lint format bench bench-docs bench-autograd bench-sharding bench-startup
 .PHONY: bench-revision strain conformance fuzz fuzz-files fuzz-sizes test-long test-browser bench-loops
 .PHONY: test-remote fuzz-remote bench-remote test-libraries bench-pieces bench-sizes fuzz-state
-.PHONY: bench-generation
+.PHONY: bench-generation bench-distributed test-distributed
 .PHONY: gpu-check gpu-plan gpu-compile test-triton test-wgpu test-newest test-oldest test-aarch64
 
 # pip compiles nothing below, so Python has to keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
 # No measurement or sweep is served by the user's cache, or fills it.
-bench-autograd bench-pieces bench-sharding strain conformance: export WHOLESTEP_CACHE_MB = 0
+bench-autograd bench-distributed bench-pieces bench-sharding strain conformance: export WHOLESTEP_CACHE_MB = 0
 test-remote fuzz-remote bench-remote: export WHOLESTEP_CACHE_MB = 0
 fuzz fuzz-files fuzz-sizes fuzz-state gpu-check test-wgpu: export WHOLESTEP_CACHE_MB = 0
 
@@ -79,6 +79,9 @@ bench-autograd: .venv/.dev
 bench-pieces: .venv/.dev
 	$(BIN)/python benchmarks/pieces.py $(ARGS)
 
+bench-distributed: .venv/.dev
+	$(BIN)/python benchmarks/distributed.py $(ARGS)
+
 bench-sharding: .venv/.dev
 	$(BIN)/python benchmarks/sharding.py $(ARGS)
 
@@ -129,6 +132,10 @@ test-long: .venv/.dev
 	WHOLESTEP_TEST_DEVICES="cpu xla:cpu tch triton:interpret" $(BIN)/python -m pytest -q tests/capture/autodiff
 	WHOLESTEP_TEST_ARCHITECTURES=1 $(BIN)/python -m pytest -q tests/capture/autodiff/test_real_models.py
 	WHOLESTEP_TEST_SHARDING=1 $(BIN)/python -m pytest -q -s tests/runtime/sharding
+
+# Jobs on torch.distributed: two and four processes, lost ones, and two network namespaces.
+test-distributed: .venv/.dev
+	WHOLESTEP_TEST_DISTRIBUTED=1 $(BIN)/python -m pytest -q -rs -s tests/distributed $(ARGS)
 
 # Every test that takes a device, and the random programs, through a server on loopback.
 test-remote: .venv/.dev

@@ -7,7 +7,10 @@ from __future__ import annotations
 
 import argparse
 import collections
+import ctypes
+import gc
 import os
+import pathlib
 import statistics
 import subprocess
 import sys
@@ -26,6 +29,8 @@ import wholestep as ws
 from workloads import WORKLOADS, Workload, language_model
 
 CHECKED_STEPS, ROUNDS, STEPS_PER_ROUND = 5, 8, 3
+MEMORY_LAYERS = 16
+BUCKETS, SHARDED_GROUPS = 2, 5  # Those of train_llama.
 WHOLE = ws.Options(whole=True)
 Step = Callable[..., Tensor]
 
@@ -94,28 +99,98 @@ def measure(names: list[str]) -> None:
             f"| {name} | {median * 1e3:.0f} | {medians['eager DDP'] / median:.2f}x | {difference} |"
         )
     count = sum(x.numel() for x in llama().model.parameters())
-    for tensor in (torch.zeros(1), torch.zeros(count)):
-        times = [seconds_per_call(lambda x=tensor: dist.all_reduce(x), 5) for _ in range(ROUNDS)]
-        say(f"all_reduce of {tensor.nbytes:,} bytes: {statistics.median(times) * 1e3:.2f} ms")
+    extrapolate(*(all_reduce_seconds(torch.zeros(size)) for size in (1, count)))
+
+
+def all_reduce_seconds(tensor: Tensor) -> float:
+    times = [seconds_per_call(lambda: dist.all_reduce(tensor), 10) for _ in range(ROUNDS)]
+    say(f"all_reduce of {tensor.nbytes:,} bytes: {statistics.median(times) * 1e3:.2f} ms")
+    return statistics.median(times)
+
+
+def extrapolate(of_nothing: float, of_gradients: float) -> None:
+    """A pass around a ring of n takes n - 1 hops, and sends (n - 1) / n of the bytes."""
+    size = dist.get_world_size()
+    hop = of_nothing / 2 / (size - 1)
+    whole = (of_gradients - of_nothing) / 2 * size / (size - 1)
+    say("| workers | DDP's communication, ms | fully_shard's, ms |")
+    say("| ---: | ---: | ---: |")
+    for n in (8, 64, 512):
+        latency, transfer = (n - 1) * hop * 1e3, (n - 1) / n * whole * 1e3
+        ddp = 2 * (BUCKETS * latency + transfer)
+        say(f"| {n} | {ddp:.0f} | {3 * (SHARDED_GROUPS * latency + transfer):.0f} |")
+
+
+def megabytes(field: str) -> float:
+    status = pathlib.Path("/proc/self/status").read_text()
+    return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
+
+
+def trained(is_sharded: bool, is_compiled: bool, layers: int) -> tuple[Step, float]:
+    """A wider Llama's step, and the megabytes of all its weights, gradients and moments."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=4096, hidden_size=512, intermediate_size=1408, num_hidden_layers=layers,
+        num_attention_heads=8, max_position_embeddings=128,
+    )  # fmt: skip
+    model = LlamaForCausalLM(config)
+    state = 4 * sum(x.nbytes for x in model.parameters()) / 1e6
+    model = sharded(model) if is_sharded else DistributedDataParallel(model)
+    step = language_model(model, config.vocab_size).step
+    return ws.compile(step) if is_compiled else step, state
+
+
+def measure_memory(name: str) -> None:
+    """What a process holds beyond its libraries, which a model of one layer has loaded."""
+
+    def settled() -> float:
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        return megabytes("VmRSS")
+
+    kind, ids = ("fully_shard" in name, "compiled" in name), torch.randint(4096, (1, 32))
+    trained(*kind, layers=1)[0](ids)
+    before = settled()
+    step, state = trained(*kind, layers=MEMORY_LAYERS)
+    step(ids), step(ids), settled()
+    pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    step(ids)
+    shares = (torch.tensor([settled(), megabytes("VmHWM")]) - before) / state
+    dist.all_reduce(shares, dist.ReduceOp.MAX)
+    say(f"| {name} | {state:.0f} MB of state | {shares[0]:.0%} held | {shares[1]:.0%} at most |")
+
+
+def launch(processes: int, arguments: list[str]) -> None:
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    command = [*launcher, f"--nproc-per-node={processes}", __file__, *arguments]
+    settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    if "--memory" in arguments:  # Or else glibc keeps freed tensors, and the peak is not theirs.
+        settings["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    subprocess.run(command, env=os.environ | settings, check=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("sides", nargs="*", help="words that pick among: " + "; ".join(SIDES))
+    parser.add_argument("--memory", action="store_true", help="measure memory, and not time")
     given = parser.parse_args()
+    picked = [x for x in SIDES if not given.sides or any(word in x for word in given.sides)]
     if "RANK" not in os.environ:
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
-        command = [*launcher, f"--nproc-per-node={given.processes}", *sys.argv]
-        settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        sys.exit(subprocess.run(command, env=os.environ | settings).returncode)
+        apart = [["--memory", x] for x in picked if "DDP" in x or "fully_shard" in x]
+        for arguments in apart if given.memory else [given.sides]:
+            launch(given.processes, arguments)
+        return
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {cores[int(os.environ["LOCAL_RANK"]) % len(cores)]})
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", ".* is not one graph")
     dist.init_process_group("gloo")
-    picked = (x for x in SIDES if not given.sides or any(word in x for word in given.sides))
-    measure([*dict.fromkeys(["eager DDP", *picked])])
+    if given.memory:
+        measure_memory(picked[0])
+    else:
+        measure([*dict.fromkeys(["eager DDP", *picked])])
     dist.destroy_process_group()
 
 

@@ -238,6 +238,11 @@ def require_plain(tensor: Tensor) -> None:
         raise outside_scope(tensor.made_at)
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
         problem = "only dense tensors with memory can be captured. Convert this one first"
+    elif type(tensor).__module__.startswith("torch.distributed.tensor"):
+        problem = (
+            "a DTensor, such as a parameter under fully_shard, runs its ops in Python. The layers "
+            "that get plain tensors are compiled one by one, so nothing needs to change"
+        )
     elif type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         problem = f"{type(tensor).__name__} redefines ops. Pass the plain tensors inside it"
     elif tensor.is_conj() or tensor.is_neg():

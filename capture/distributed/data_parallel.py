@@ -50,9 +50,12 @@ class Reducer:
 
     def note_call(self, name: str) -> None:
         """Puts a call off, so that the forward pass's checks can still precede all collectives."""
+        if self._gradients:  # A step makes its calls first, and these came before this one.
+            self._collectives.flush()
         self._hold_back()
         self._calls.append(name)
-        self.is_armed |= name == internals.BEFORE_BACKWARD
+        if name == internals.BEFORE_BACKWARD:
+            self.is_armed, self._buckets = True, 0
 
     def note_gradient(self, index: int) -> None:
         # Under no_sync, find_unused_parameters still has to learn which parameters were used.
@@ -88,7 +91,7 @@ class Reducer:
         externals = [*map(self._memory.external, self.parameters)]
         self._collectives.held_back = None
         averages = self._feed(Phase.FINISH, [x.placeholder.type for x in externals])
-        self.is_armed, self.ready, self._buckets = False, set(), 0
+        self.is_armed, self.ready = False, set()
 
         def store() -> None:
             for parameter, external, value in zip(

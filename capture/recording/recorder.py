@@ -117,6 +117,8 @@ class Recorder:
         """One that the step has caught. The capture is lost, whatever the handler does."""
         self.shows_values = False
         """Whether the text of a stand-in has to be that of the real value, or be refused."""
+        self.has_branched = False
+        """Whether what the capture does, or why it is refused, may depend on this call's data."""
         self._branches: dict[Value, bool] = {}
         self._refusals_caught = 0
         self._max_nodes, self._op_count = max_nodes, 0
@@ -179,10 +181,6 @@ class Recorder:
     def may_branch_on_data(self) -> bool:
         return self.evaluate is not None
 
-    @property
-    def has_branched(self) -> bool:
-        return bool(self._branches)
-
     def concrete(self, value: Value, capture_id: int) -> Any:
         """The 0-d `value` as a plain number, because Python is about to depend on it."""
         if value.dtype == BOOL and self.host_values.peek(value) is None:
@@ -202,6 +200,7 @@ class Recorder:
                     user_source(),
                 )
             taken = self._branches[flag] = evaluate(flag)
+            self.has_branched = True
             self._assume(flag if taken else ~flag, "the data takes another branch")
         return self._branches[flag]
 

@@ -40,7 +40,12 @@ class Evaluation:
         checks = [x for x in checks if x.passed not in self._passed]
         if has_sent:
             if ops.follows_from_collective(flag):
-                raise _refusal("that comes from a collective, which would run twice")
+                raise CaptureError(
+                    "the step branches on data that comes from a collective, which would run "
+                    "twice. Choose with torch.where. If the collective is only DDP's broadcast "
+                    "of constant buffers, turn that off.",
+                    user_source(),
+                )
             checks = [x for x in checks if not ops.follows_from_collective(x.passed)]
         roots = [flag, *(x.passed for x in checks)]
         needed = list(ancestors(roots))
@@ -59,6 +64,7 @@ class Evaluation:
             result, *passed = map(bool, self._interpret(graph, tensors))
         for check, has_passed in zip(checks, passed, strict=True):
             if not has_passed and has_sent:  # The other ranks wait for what eager sends first.
+                self._memory.recorder.has_branched = True
                 raise _refusal("after a collective and a failed check")
             if not has_passed:  # Eager would not have come this far.
                 raise check.error()

@@ -154,7 +154,10 @@ class Calls:
         return self._for_native(callee) if callable(callee) else None
 
     def _for_function(self, function: types.FunctionType) -> Any:
-        package = str(function.__globals__.get("__name__")).partition(".")[0]
+        module = str(function.__globals__.get("__name__"))
+        package = module.partition(".")[0]
+        if module.startswith("torch.distributed.fsdp."):
+            return self._refuse_sharded_module
         if id(function) in _LOGGING:
             return functools.partial(self._effect, "logs a message", function)
         if package in natives.WAITING_MODULES and function.__name__ not in natives.NOT_WAITING:
@@ -164,6 +167,12 @@ class Calls:
             return functools.partial(self.call, original)
         is_skipped = kind_of(function.__code__, function.__globals__) is Kind.SKIPPED
         return EXPOSE if is_skipped else None
+
+    def _refuse_sharded_module(self, *_: Any, **__: Any) -> None:
+        self._state.refuse(
+            "fully_shard gathers and frees each layer's parameters in Python. The layers are "
+            "compiled one by one, so nothing needs to change."
+        )
 
     def _for_compiled(self, compiled: Any) -> Any:
         """A compiled function or module becomes part of the enclosing graph."""

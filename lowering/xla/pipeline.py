@@ -13,6 +13,7 @@ from ...ir.passes.rewrite import Rules, rewrite
 from ...ir.value import Value
 from . import composites, products
 from .counters import vectorize_counters
+from .gradient_buckets import bucket_gradients
 from .halos import keep_windows_whole
 from .placement import keep_batch_split
 from .primitives import LOWERINGS
@@ -51,7 +52,7 @@ def prepare(graph: Graph, device: str) -> Graph:
     return run_passes(graph, passes)
 
 
-def prepare_for_partitioner(graph: Graph, device: str, count: int) -> Graph:
+def prepare_for_partitioner(graph: Graph, device: str, count: int, buckets: bool) -> Graph:
     """Like `prepare`, for a graph that XLA will split along its batch axis over `count` devices.
 
     The partitioner follows that axis through a reshape only while it is the outermost of the axes
@@ -64,6 +65,7 @@ def prepare_for_partitioner(graph: Graph, device: str, count: int) -> Graph:
 
     passes = {
         "expand composites": lambda graph: _expand(graph, device, is_claimed),
+        "bucket gradients": lambda graph: bucket_gradients(graph, count) if buckets else graph,
         **_FUSION_PASSES,
         "keep windows whole": keep_windows_whole,
         "keep the batch split": lambda graph: keep_batch_split(graph, count),

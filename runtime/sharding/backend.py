@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...ir import ops
+from ...ir.errors import DeviceError
 from ...ir.graph import Graph, Role
 from ...ir.types import Array, Order
 from ...ir.value import Value
@@ -18,9 +20,10 @@ from ...lowering.xla.pipeline import prepare_for_partitioner
 from ..arrays import as_array, state_array, torch_dtype
 from ..backend import Backend, BoundExecutable, Executable
 from ..backends.flex import around_foreign_ops, with_fallbacks
+from ..backends.xla.scratch import scratch_for
 from .agreement import Agreement
 from .cluster import Cluster
-from .compiler import compile_sharded, inputs_read
+from .compiler import compile_sharded, in_donation_order, inputs_read
 from .layout import choose_layouts
 from .mirror import digest_of, mirrors_for
 from .transfers import fresh_handle, gather, scatter
@@ -31,6 +34,12 @@ class ShardedBackend(Backend):
         self._name, self._cluster, self._split_state = name, cluster, split_state
 
     def compile(self, graph: Graph) -> Executable:
+        for node in filter(ops.is_collective, graph.nodes):
+            raise DeviceError(
+                f"the step makes a collective of its own, {node.attrs['target']}, where shard= "
+                "runs it as one program on the whole batch. Leave out shard=, or the collectives.",
+                node.source,
+            )
         if self._name == "flex":
             executable = with_fallbacks(graph, lambda x: around_foreign_ops(x, self._compile))
         else:
@@ -43,8 +52,10 @@ class ShardedBackend(Backend):
         return f"XLA runs this graph, since it is sharded, and splits {split}"
 
     def _compile(self, graph: Graph) -> Executable:
-        prepared = prepare_for_partitioner(graph, self._name, self._cluster.size)
-        return _Sharded(graph, prepared, self._cluster, self._split_state)
+        # An accelerator's runtime joins collectives itself, and a bucket would not be split.
+        buckets = self._cluster.platform == "cpu" and not self._split_state
+        prepared = prepare_for_partitioner(graph, self._name, self._cluster.size, buckets)
+        return _Sharded(graph, in_donation_order(prepared), self._cluster, self._split_state)
 
 
 class _Sharded(Executable):
@@ -55,6 +66,7 @@ class _Sharded(Executable):
         peers = cluster.peers
         self.agreement = Agreement(graph, self.inputs, peers, split_state) if peers else None
         self.scratch_bytes = getattr(self.compiled.memory_analysis(), "temp_size_in_bytes", None)
+        self.scratch = scratch_for(self.scratch_bytes or 0) if cluster.runs_on_caller else None
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
         return _Bound(self, list(map(state_array, state, orders)))
@@ -109,7 +121,8 @@ class _Bound(BoundExecutable):
         for donated in filter(None, mirrors):
             donated.digest = None  # The call uses its array up, even if it fails.
         # No tensor is written until all of the step has succeeded.
-        results = jax.block_until_ready(executable.compiled(*inputs))
+        with executable.scratch or contextlib.nullcontext():
+            results = jax.block_until_ready(executable.compiled(*inputs))
         gather(results, [*written, *map(as_array, outputs)], executable.cluster)
         for mirror, array, contents in zip(mirrors, results, written, strict=False):
             if mirror is not None:

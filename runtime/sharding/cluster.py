@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -25,6 +27,9 @@ class Cluster:
         self.replicated = self.split_along(None)
         self.replicate = jax.jit(lambda arrays: arrays, out_shardings=self.replicated)
         is_alone = ordered[0].process_index == ordered[-1].process_index
+        own = sum(x.process_index == jax.process_index(x.client) for x in ordered)
+        self.runs_on_caller = self.platform == "cpu" and own == 1
+        """Whether XLA may compute on the calling thread, as it does unless JAX had started."""
         self.peers = None if is_alone else Peers(ordered)
 
     def split_along(self, axis: int | None) -> NamedSharding:
@@ -34,13 +39,26 @@ class Cluster:
 _cluster_of = functools.cache(Cluster)
 
 
+@contextlib.contextmanager
+def _synchronous_cpu() -> Iterator[None]:
+    """For a job's CPU client. A worker thread would map XLA's scratch memory anew in each call."""
+    setting = "jax_cpu_enable_async_dispatch"
+    before = jax.config.values[setting]
+    jax.config.update(setting, before and not jax.distributed.is_initialized())
+    try:
+        yield
+    finally:
+        jax.config.update(setting, before)
+
+
 @functools.cache
 def cluster_for(name: str) -> Cluster:
     join_processes()
     platforms = {"cpu": "cpu", "flex": "cpu", "xla": None}
     platform = platforms.get(name, name.removeprefix("xla:"))
     try:
-        devices = jax.devices(platform)
+        with _synchronous_cpu():
+            devices = jax.devices(platform)
     except RuntimeError as error:
         raise not_enabled(name, f"JAX could not start its devices: {error}") from error
     if len(devices) == 1:

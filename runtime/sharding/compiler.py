@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -22,6 +23,16 @@ def inputs_read(graph: Graph) -> list[Value]:
     """The inputs that the graph reads. A gradient that is only written needs no device memory."""
     used = use_counts(graph)
     return [entry.value for entry in graph.inputs if entry.value in used]
+
+
+def in_donation_order(graph: Graph) -> Graph:
+    """Lists the updates as their inputs are listed, and those that read no input last.
+
+    JAX gives each donated buffer to the first result of its type. If that is another tensor's
+    update, XLA has to copy both.
+    """
+    states = [x for x in inputs_read(graph) if x in graph.updates]
+    return replace(graph, updates={x: graph.updates[x] for x in (*states, *graph.updates)})
 
 
 def compile_sharded(graph: Graph, layouts: Mapping[Value, Layout], cluster: Cluster) -> Any:

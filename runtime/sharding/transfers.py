@@ -48,13 +48,15 @@ def gather(arrays: Sequence[Any], targets: Sequence[Array], cluster: Cluster) ->
 
 def fresh_handle(array: Any) -> Any:
     """The same array without its cached shards, which `jax.live_arrays` would count twice."""
+    if array.is_fully_replicated:  # It was read without asking for shards.
+        return array
     pieces = [shard.data for shard in array.addressable_shards]
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, pieces)
 
 
 def _copy_pieces(array: Any, target: Array) -> None:
     if array.is_fully_replicated:
-        pieces = [((), array.addressable_data(0))]
+        pieces = [((), array)]
     else:
         pieces = [(shard.index, shard.data) for shard in array.addressable_shards]
     for index, piece in pieces:

@@ -6,11 +6,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from ranks import assert_like_eager, own, quick, scenario
 from torch import nn
 
 import wholestep as ws
+from ranks import assert_like_eager, own, quick, scenario
 from support import assert_close, compile_whole
+from wholestep.pieces import race
 
 
 def calls_of(step, count=3):
@@ -211,6 +212,39 @@ def a_check_that_the_step_catches():
             yield compiled(own(3), torch.tensor([9 if call == 1 + dist.get_rank() % 2 else 1]))
 
     assert_like_eager(story, split="")
+
+
+@scenario
+def a_check_fails_between_a_collective_and_a_branch():
+    def step(x, index):
+        dist.all_reduce(y := x * 2)
+        return y + 1 if x[index].sum() > 0 else y
+
+    def story(wrap):
+        compiled = wrap(step)
+        for call in range(4):
+            try:
+                yield compiled(own(3, seed=call), torch.tensor([9 if call % 2 == 0 else 1]))
+            except IndexError:
+                yield None
+
+    assert_like_eager(story, split="")
+
+
+@scenario
+def a_piece_with_a_collective_races_eager():
+    class Summed(nn.Linear):
+        def forward(self, x):
+            dist.all_reduce(y := super().forward(x))
+            return y
+
+    def story(wrap):
+        layer = Summed(3, 3)
+        step = wrap(torch.no_grad()(lambda x: (x.nonzero(), layer(x))[1]))
+        for call in range(race.WARM_CALLS + 40):
+            yield step(own(3, seed=call))
+
+    assert assert_like_eager(story, split="nonzero").compilations == 1
 
 
 @scenario

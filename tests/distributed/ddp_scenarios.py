@@ -1,19 +1,25 @@
 """Steps over DistributedDataParallel."""
 
 import contextlib
+import datetime
+import os
+import signal
+import tempfile
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from ranks import assert_like_eager, own, quick, scenario
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
 import wholestep as ws
-from support import compile_whole
+from ranks import assert_like_eager, own, quick, scenario
+from support import assert_close, compile_whole, state_of
 
 
 def network():
@@ -65,6 +71,8 @@ def a_step_is_whole_and_buckets_overlap_the_backward_pass():
     # The first two are the start of the forward pass, and the broadcast of the buffers.
     assert any("dot" in ops for ops in steps[calls[2] : calls[-1]]), steps
     assert not report.fallbacks
+    if dist.get_rank() == 0:  # Explaining sends nothing, so one rank can do it alone.
+        assert str(report) and report.time_by_line
 
 
 @scenario
@@ -156,7 +164,8 @@ def no_sync_inside_the_step():
 @scenario
 def no_sync_around_the_step():
     assert_like_eager(accumulation(False))
-    for settings in ({"find_unused_parameters": True}, {"gradient_as_bucket_view": True}):
+    searching = {"find_unused_parameters": True, "bucket_cap_mb": 5e-4}
+    for settings in (searching, {"gradient_as_bucket_view": True}):
         for is_inside in (False, True):
             assert_like_eager(accumulation(is_inside, **settings), "tch")
 
@@ -327,9 +336,64 @@ def what_runs_in_pieces():
 
 
 @scenario
+def gradients_left_in_the_buckets():
+    def story(wrap):
+        model = DDP(plain_network(), gradient_as_bucket_view=True)
+
+        def eager(x):
+            before = model.module[0].weight.grad
+            before = 0 if before is None else before.clone()
+            model(x).square().sum().backward()
+            return model.module[0].weight.grad - before
+
+        step = wrap(eager)
+        for call in range(5):
+            yield (eager if call == 2 else step)(batch(call)[0]), model
+
+    assert_like_eager(story, split="left in DDP's buckets", atol=1e-4, rtol=1e-4)
+
+
+@scenario
+def code_comes_from_the_disk_cache():
+    model, _, step = trainer()
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WHOLESTEP_CACHE_DIR", folder)
+        patch.setenv("WHOLESTEP_CACHE_MB", "50")
+        first, second = compile_whole(step), compile_whole(step)
+        for call, compiled in enumerate((first, second, first, second)):
+            compiled(*batch(call))
+    assert [ws.explain(x).compilations for x in (first, second)] == [1, 0]
+    weights = [torch.empty(32, 8) for _ in range(dist.get_world_size())]
+    dist.all_gather(weights, model.module[0].weight.detach())
+    assert all(x.equal(weights[0]) for x in weights)
+
+
+@scenario
 def a_traced_graph():
     (model, _, step), (twin, _, eager) = (torch.manual_seed(0) and trainer() for _ in range(2))
     graph = ws.compile(ws.trace(step, *batch(0)))
     for call in range(3):
         torch.testing.assert_close(graph(*batch(call)), eager(*batch(call)))
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+def lose_the_last_rank(how):
+    """In the middle of a step. The others raise, with their state whole."""
+    model, optimizer, step = trainer()
+    is_victim = dist.get_rank() == dist.get_world_size() - 1
+    step = compile_whole(step)
+    for call in range(3):
+        step(*batch(call))
+    twin = SimpleNamespace(model=model, optimizer=optimizer)
+    before = state_of(twin)
+    dist.barrier()
+    if how == signal.SIGSTOP:  # A killed process closes its sockets, and a frozen one does not.
+        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=5))
+    if is_victim:  # It still makes the step's first collective, the broadcast of the buffers.
+        model(batch(0)[0])
+        os.kill(os.getpid(), how)
+    start = time.monotonic()
+    with pytest.raises(RuntimeError, match=r"It was raised by distributed\.ddp"):
+        step(*batch(3))
+    print(f"rank {dist.get_rank()} raised {time.monotonic() - start:.2f} s after {how.name}")
+    assert_close(state_of(twin), before, atol=0, rtol=0)

@@ -67,6 +67,17 @@ def test_training_equals_eager_with_edits_between_the_steps(shard, size):
     assert_close(state_of(ours), before, atol=0, rtol=0)
 
 
+def test_data_sends_all_gradients_at_once_and_copies_no_state():
+    ours, eager = trainer(), trainer()
+    step = ws.compile(ours.step, shard="data")
+    for x, y in (batch(8), batch(8)):
+        assert_close(step(x, y), eager.step(x, y))
+    assert_same_state(ours, eager)
+    sent = [line for line in listing(step).splitlines() if " all-reduce(" in line]
+    assert sent and not any("f32[64,40]" in line or "f32[3,64]" in line for line in sent)
+    assert not re.search(r"f32\[64,40\]\S* copy\(", listing(step))
+
+
 def test_fsdp_leaves_a_quarter_of_the_state_on_each_device_and_resumes_on_one():
     before = bytes_by_device()
     ours, resumed, eager = trainer(), trainer(), trainer()
