@@ -356,6 +356,7 @@ def gradients_left_in_the_buckets():
 @scenario
 def code_comes_from_the_disk_cache():
     model, _, step = trainer()
+    step(*batch(0))  # An optimizer with no state would give the first capture another graph.
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("WHOLESTEP_CACHE_DIR", folder)
         patch.setenv("WHOLESTEP_CACHE_MB", "50")
