@@ -3,6 +3,7 @@ import signal
 
 import pytest
 import torch
+import torch.distributed as dist
 
 # Set before wholestep reads it on import. The processes that tests start inherit it.
 os.environ.setdefault("WHOLESTEP_VERIFY", "1")
@@ -51,3 +52,12 @@ def device(request):
 def lowered_device(request):
     """Runs a test on the back ends that never call PyTorch's kernels."""
     return request.param
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    """A process group of this process alone."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()

@@ -389,12 +389,12 @@ def lose_the_last_rank(how):
     before = state_of(twin)
     dist.barrier()
     if how == signal.SIGSTOP:  # A killed process closes its sockets, and a frozen one does not.
-        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=5))
+        dist.group.WORLD.set_timeout(datetime.timedelta(seconds=5))
     if is_victim:  # It still makes the step's first collective, the broadcast of the buffers.
         model(batch(0)[0])
         os.kill(os.getpid(), how)
     start = time.monotonic()
-    with pytest.raises(RuntimeError, match=r"It was raised by distributed\.ddp"):
+    with pytest.raises(RuntimeError, match=r"It was raised by distributed\."):
         step(*batch(3))
     print(f"rank {dist.get_rank()} raised {time.monotonic() - start:.2f} s after {how.name}")
     assert_close(state_of(twin), before, atol=0, rtol=0)

@@ -88,7 +88,7 @@ def a_sharded_model_by_itself():
         forward = wrap(model)
         with torch.no_grad():
             for call in range(3):
-                yield forward(own(5, 8, seed=call))
+                yield forward(own(64, 8, seed=call))
 
     assert assert_like_eager(story, "tch", split="fully_shard").compiled_share > 0.9
     with pytest.raises(ws.errors.CaptureError, match="fully_shard"), torch.no_grad():

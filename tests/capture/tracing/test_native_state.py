@@ -209,14 +209,6 @@ def test_verify_has_each_steps_effects_once():
     assert out.getvalue() == "tensor(2.)\n" * 3
 
 
-@pytest.fixture
-def one_rank(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
-
-
 @pytest.mark.parametrize("wrapped", ["model", "step"])
 def test_ddp_reduces_in_every_step(told_twice, one_rank, wrapped):
     def story(wrap):

@@ -78,6 +78,31 @@ def test_data_sends_all_gradients_at_once_and_copies_no_state():
     assert not re.search(r"f32\[64,40\]\S* copy\(", listing(step))
 
 
+def test_a_weight_that_is_used_at_every_time_step_is_sent_once():
+    class Unrolled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.head = nn.RNNCell(8, 16), nn.Linear(16, 3)
+
+        def forward(self, x, hidden=None):
+            for part in x.chunk(5, 1):
+                hidden = self.cell(part, hidden)
+            return self.head(hidden)
+
+    ours, eager = (trainer(make_model=Unrolled) for _ in range(2))
+    step, (x, y) = ws.compile(ours.step, shard="data"), batch(8)
+    assert_close(step(x, y), eager.step(x, y))
+    assert_close(state_of(ours)["grads"], state_of(eager)["grads"])
+    sizes = re.findall(r"f32\[(\d+)\]\S* all-reduce\(", listing(step))
+    assert 400 < max(map(int, sizes)) < 1.1 * sum(p.numel() for p in ours.model.parameters())
+
+
+def test_a_step_with_collectives_of_its_own_is_refused(one_rank):
+    step = ws.compile(lambda x: torch.distributed.all_reduce(x), shard="data")
+    with pytest.raises(ws.errors.DeviceError, match="makes a collective of its own"):
+        step(torch.ones(4))
+
+
 def test_fsdp_leaves_a_quarter_of_the_state_on_each_device_and_resumes_on_one():
     before = bytes_by_device()
     ours, resumed, eager = trainer(), trainer(), trainer()

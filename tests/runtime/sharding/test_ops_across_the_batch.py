@@ -62,16 +62,16 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("size", [2, 7, 8, 9])
+@pytest.mark.parametrize(("shard", "size"), [*(("fsdp", x) for x in (2, 7, 8, 9)), ("data", 8)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_ops_match_eager(family, size):
+def test_ops_match_eager(family, shard, size):
     weight = torch.randn(6, 5)
 
     def function(x, index):
         return FAMILIES[family](x, index, weight)
 
     x, index = torch.randn(size, 5), torch.randint(1, size, (size,))
-    actual = ws.compile(function, device="xla:cpu", shard="fsdp")(x, index)
+    actual = ws.compile(function, device="xla:cpu", shard=shard)(x, index)
     pairs = enumerate(zip(actual, function(x, index), strict=True))
     assert [
         position
