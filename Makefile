@@ -80,7 +80,7 @@ bench-pieces: .venv/.dev
 	$(BIN)/python benchmarks/pieces.py $(ARGS)
 
 bench-distributed: .venv/.dev
-	$(BIN)/python benchmarks/distributed.py $(ARGS)
+	$(BIN)/python benchmarks/torch_distributed.py $(ARGS)
 
 bench-sharding: .venv/.dev
 	$(BIN)/python benchmarks/sharding.py $(ARGS)
@@ -135,7 +135,7 @@ test-long: .venv/.dev
 
 # Jobs on torch.distributed: two and four processes, lost ones, and two network namespaces.
 test-distributed: .venv/.dev
-	WHOLESTEP_TEST_DISTRIBUTED=1 $(BIN)/python -m pytest -q -rs -s tests/distributed $(ARGS)
+	WHOLESTEP_TEST_DISTRIBUTED=1 $(BIN)/python -m pytest -q -rs -s tests/torch_distributed $(ARGS)
 
 # Every test that takes a device, and the random programs, through a server on loopback.
 test-remote: .venv/.dev

@@ -52,7 +52,7 @@ class _Started(NamedTuple):
 class Collectives:
     def __init__(self, memory: TensorMemory) -> None:
         self.memory, self._recorder = memory, memory.recorder
-        self.held_back: Callable[[], None] | None = None
+        self.held_back: Callable[[], object] | None = None
         """Records the work that was put off until just before the next collective."""
         self._running = threading.local()
         self._first_failure = ops.placeholder(INT32)

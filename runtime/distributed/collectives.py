@@ -85,7 +85,8 @@ def _start(
     args = _filled(positional, inputs)
     kwargs = {key: _filled(x, inputs) for key, x in keywords}
     if group is None:
-        returned = functools.reduce(getattr, name.split("."), torch.ops)(*args, **kwargs)  # type: ignore[arg-type, operator]
+        op: Any = functools.reduce(getattr, name.split("."), torch.ops)
+        returned = op(*args, **kwargs)
         return lambda: [*map(internals.wait_for_functional, _tensors(returned))]
     work = getattr(group.value, name)(*args, **kwargs)
 

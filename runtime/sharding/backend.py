@@ -66,7 +66,7 @@ class _Sharded(Executable):
         peers = cluster.peers
         self.agreement = Agreement(graph, self.inputs, peers, split_state) if peers else None
         self.scratch_bytes = getattr(self.compiled.memory_analysis(), "temp_size_in_bytes", None)
-        self.scratch = scratch_for(self.scratch_bytes or 0) if cluster.runs_on_caller else None
+        self.scratch = scratch_for(self.scratch_bytes or 0) if cluster.is_one_cpu_each else None
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
         return _Bound(self, list(map(state_array, state, orders)))
@@ -126,5 +126,6 @@ class _Bound(BoundExecutable):
         gather(results, [*written, *map(as_array, outputs)], executable.cluster)
         for mirror, array, contents in zip(mirrors, results, written, strict=False):
             if mirror is not None:
-                mirror.array, mirror.digest = fresh_handle(array), digest_of(contents)
+                mirror.array = fresh_handle(array, executable.cluster)
+                mirror.digest = digest_of(contents)
         return outputs

@@ -28,8 +28,8 @@ class Cluster:
         self.replicate = jax.jit(lambda arrays: arrays, out_shardings=self.replicated)
         is_alone = ordered[0].process_index == ordered[-1].process_index
         own = sum(x.process_index == jax.process_index(x.client) for x in ordered)
-        self.runs_on_caller = self.platform == "cpu" and own == 1
-        """Whether XLA may compute on the calling thread, as it does unless JAX had started."""
+        self.is_one_cpu_each = self.platform == "cpu" and own == 1
+        """Then XLA computes on the calling thread, unless the user had started JAX."""
         self.peers = None if is_alone else Peers(ordered)
 
     def split_along(self, axis: int | None) -> NamedSharding:

@@ -36,7 +36,9 @@ def gather(arrays: Sequence[Any], targets: Sequence[Array], cluster: Cluster) ->
     """Fills each target with the whole of its array, less any padding."""
     remote = []
     for array, target in zip(arrays, targets, strict=True):
-        if array.is_fully_addressable or array.is_fully_replicated:
+        if _is_plain_memory(array, cluster):
+            target[...] = _part(np.asarray(array), map(slice, target.shape))
+        elif array.is_fully_addressable or array.is_fully_replicated:
             _copy_pieces(array, target)
         else:
             remote.append((array, target))
@@ -46,9 +48,14 @@ def gather(arrays: Sequence[Any], targets: Sequence[Array], cluster: Cluster) ->
             _copy_pieces(whole, target)
 
 
-def fresh_handle(array: Any) -> Any:
+def _is_plain_memory(array: Any, cluster: Cluster) -> bool:
+    """Whether NumPy can view it directly, which is quicker than asking for its shards."""
+    return cluster.is_one_cpu_each and array.is_fully_replicated
+
+
+def fresh_handle(array: Any, cluster: Cluster) -> Any:
     """The same array without its cached shards, which `jax.live_arrays` would count twice."""
-    if array.is_fully_replicated:  # It was read without asking for shards.
+    if _is_plain_memory(array, cluster):
         return array
     pieces = [shard.data for shard in array.addressable_shards]
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, pieces)
@@ -56,7 +63,7 @@ def fresh_handle(array: Any) -> Any:
 
 def _copy_pieces(array: Any, target: Array) -> None:
     if array.is_fully_replicated:
-        pieces = [((), array)]
+        pieces = [((), array.addressable_data(0))]
     else:
         pieces = [(shard.index, shard.data) for shard in array.addressable_shards]
     for index, piece in pieces:
