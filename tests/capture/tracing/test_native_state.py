@@ -231,7 +231,7 @@ def test_ddp_reduces_in_every_step(told_twice, one_rank, wrapped):
         for _ in range(5):
             yield step(torch.randn(2)), model.module.weight.grad
 
-    report = told_twice(story, split="which has an effect")
+    report = told_twice(story, split="the communication hook halve")
     assert report.pieces == 1 and report.compiled_share > 0.5
 
 

@@ -31,7 +31,7 @@ def training_equals_eager(step, ours, eager):
         assert_close(step(own(x, first), own(y, first)), eager.step(x, y))
         assert_same_state(ours, eager)
     report = ws.explain(step)
-    assert (report.devices, report.compilations) == (4, 1)
+    assert (report.devices, report.compilations) == (2 * int(os.environ["XLA_FLAGS"][-1]), 1)
 
 
 def faults_of_one_process_are_raised_in_both(step, ours):

@@ -93,8 +93,10 @@ def test_a_process_that_is_busy_elsewhere_is_waited_for(tmp_path):
 
 
 @long
-def test_torchrun_starts_a_job(tmp_path):
-    settings = environment(SHARD="data", MISTAKES="1", PATIENCE=str(PATIENCE))
+@pytest.mark.parametrize(("shard", "devices"), [("data", 2), ("data", 1), ("fsdp", 1)])
+def test_torchrun_starts_a_job(shard, devices, tmp_path):
+    flags = f"--xla_force_host_platform_device_count={devices}"
+    settings = environment(SHARD=shard, MISTAKES="1", PATIENCE=str(PATIENCE), XLA_FLAGS=flags)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     place = ["--master-addr=127.0.0.1", f"--master-port={settings['MASTER_PORT']}"]
     command = [*launcher, *place, JOB, "finishes", tmp_path]
