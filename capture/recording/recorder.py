@@ -21,6 +21,7 @@ from ...ir.interrupts import Uninterrupted
 from ...ir.passes import simplify
 from ...ir.passes.loops import prune_loops
 from ...ir.passes.rewrite import Rules, rewrite
+from ...ir.patterns import producer
 from ...ir.source import Source, origin
 from ...ir.temporary import temporarily
 from ...ir.types import BOOL, INT64, Shape
@@ -116,6 +117,8 @@ class Recorder:
         """One that the step has caught. The capture is lost, whatever the handler does."""
         self.shows_values = False
         """Whether the text of a stand-in has to be that of the real value, or be refused."""
+        self.has_branched = False
+        """Whether what the capture does, or why it is refused, may depend on this call's data."""
         self._branches: dict[Value, bool] = {}
         self._refusals_caught = 0
         self._max_nodes, self._op_count = max_nodes, 0
@@ -178,10 +181,6 @@ class Recorder:
     def may_branch_on_data(self) -> bool:
         return self.evaluate is not None
 
-    @property
-    def has_branched(self) -> bool:
-        return bool(self._branches)
-
     def concrete(self, value: Value, capture_id: int) -> Any:
         """The 0-d `value` as a plain number, because Python is about to depend on it."""
         if value.dtype == BOOL and self.host_values.peek(value) is None:
@@ -201,13 +200,14 @@ class Recorder:
                     user_source(),
                 )
             taken = self._branches[flag] = evaluate(flag)
+            self.has_branched = True
             self._assume(flag if taken else ~flag, "the data takes another branch")
         return self._branches[flag]
 
     def _assume(self, flag: Value, message: str) -> None:
         if any(
-            check.passed.op == "result" and check.passed.operands[0].op == "foreign"
-            for check in self.checks
+            producer(x.passed).op == "foreign" and not ops.is_collective(x.passed)
+            for x in self.checks
         ):
             raise CaptureError(
                 "the step branches on tensor data after a custom op, which would run twice if a "

@@ -47,15 +47,20 @@ def _split_cheap(graph: Graph) -> tuple[list[Check], Graph]:
             below = max((depth[x] for x in node.operands), default=0)
             if below < _HOST_MAX_DEPTH:
                 depth[node] = below + 1
-    on_host = [check for check in graph.checks if check.passed in depth]
-    return on_host, replace(graph, checks=[c for c in graph.checks if c.passed not in depth])
+    on_host: list[Check] = []
+    rest: list[Check] = []
+    for check in graph.checks:
+        # The other ranks wait for the collectives that precede a check, whether or not it passes.
+        (on_host if check.passed in depth and not check.follows_sending else rest).append(check)
+    return on_host, replace(graph, checks=rest)
 
 
 def gate_on_checks(graph: Graph) -> Graph:
     """Adds a last output, the index of the first failed check, and keeps the state if one fails."""
-    status = first_failure(graph.checks)
-    passed = ops.eq(status, ALL_PASSED)
-    updates = {state: ops.select(passed, new, state) for state, new in graph.updates.items()}
+    status, updates = first_failure(graph.checks), graph.updates
+    if not all(ops.is_collective(check.passed) for check in graph.checks):  # That one cannot fail.
+        passed = ops.eq(status, ALL_PASSED)
+        updates = {state: ops.select(passed, new, state) for state, new in updates.items()}
     return verified("gate on checks", Graph(graph.inputs, [*graph.outputs, status], updates))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ...ir import traits
+from ...ir import ops, traits
 from ...ir.graph import Graph
 from ...ir.passes import simplify
 from ...ir.passes.checks import first_failure, gate_on_checks, split_early_checks
@@ -153,7 +153,7 @@ def _with_slots(step: Step, renamed: Mapping[Slot, Slot]) -> Step:
 
 def _fallbacks(graph: Graph) -> Iterator[str]:
     for node in graph.nodes:
-        if rules.is_fallback(node):
+        if rules.is_fallback(node) and not ops.is_collective(node):
             yield node.attrs.get("target") or f"{node.op} ({node.operands[0].dtype.name})"
         for inner in inner_graphs(node).values():
             yield from _fallbacks(inner)

@@ -79,7 +79,7 @@ class CpuBackend(Backend):
         return self._xla.compile(graph)
 
     def compile(self, graph: Graph) -> Executable:
-        for node in ops.foreign_nodes(graph.nodes):
+        for node in ops.fallback_nodes(graph.nodes):
             raise unsupported(node, self._name)
         return self._compile(graph)
 
@@ -172,7 +172,8 @@ class CpuBackend(Backend):
         def restore(call: Value) -> Executable:
             return self._xla.deserialize(call.attrs["graph"], next(stored))
 
-        plan = plan_of(graph, found, self._spare) if found.host_calls else None
+        has_host_steps = found.host_calls or any(map(ops.is_collective, graph.nodes))
+        plan = plan_of(graph, found, self._spare) if has_host_steps else None
         steps = {} if plan is None else host_steps(plan, found, restore)
         plain = CpuExecutable(graph, found, steps, self._spare, self._shelf)
         return self._with_four_bits(graph, plain)

@@ -209,14 +209,6 @@ def test_verify_has_each_steps_effects_once():
     assert out.getvalue() == "tensor(2.)\n" * 3
 
 
-@pytest.fixture
-def one_rank(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
-
-
 @pytest.mark.parametrize("wrapped", ["model", "step"])
 def test_ddp_reduces_in_every_step(told_twice, one_rank, wrapped):
     def story(wrap):
@@ -239,7 +231,7 @@ def test_ddp_reduces_in_every_step(told_twice, one_rank, wrapped):
         for _ in range(5):
             yield step(torch.randn(2)), model.module.weight.grad
 
-    report = told_twice(story, split="which has an effect")
+    report = told_twice(story, split="the communication hook halve")
     assert report.pieces == 1 and report.compiled_share > 0.5
 
 
