@@ -39,9 +39,12 @@ SCALER_OPTIMIZER_STATES = "_per_optimizer_states"
 SCALER_TENSORS = ("_scale", "_growth_tracker")
 STEP_SKIPS_OVERFLOW = "_step_supports_amp_scaling"
 HIGHER_ORDER_UTILS = sys.modules["torch._higher_order_ops.utils"]
-_ENTRY = "_hop_compile_and_call"
-HIGHER_ORDER_ENTRY = _ENTRY if hasattr(HIGHER_ORDER_UTILS, _ENTRY) else ""
-"""The function by which torch.cond and its like hand their call to Dynamo. Older torch has none."""
+HIGHER_ORDER_ENTRY = "_hop_compile_and_call"
+"""The function by which torch.cond and its like hand their call to Dynamo."""
+HIGHER_ORDER_SETUP = "setup_compilation_env"
+"""Older torch lacks the entry. Each op enters this, and gives what it yields to torch.compile."""
+META_KERNELS = sys.modules["torch._meta_registrations"]
+IS_BEFORE_2_14 = torch.__version__ < "2.14"
 
 BOOKKEEPING_MODULES = (
     *("torch._dynamo", "torch._compile", "torch._library", "torch._ops", "torch._logging"),
@@ -308,7 +311,7 @@ def size_node_attribute(node: Any, name: str) -> Any:
 def finish_lazy_setup() -> None:
     """Triggers torch's lazy set-up, which would otherwise cache our patches as its own."""
     torch.overrides.get_default_nowrap_functions()
-    if torch.__version__ < "2.14":  # Its meta kernels import Dynamo, which scans torch.
+    if IS_BEFORE_2_14:  # Its meta kernels import Dynamo, which scans torch.
         import torch._dynamo as _  # noqa: F401
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,9 +28,21 @@ from .regions import Enclosure, Region, as_graphs, refusing_draws, require_check
 from .scan import Tensors, scan
 
 Function = Callable[..., Any]
+_OWN_BACKEND = object()
 
 
-def record_higher_order(_: Any, operator: Function, args: Sequence[Any], kwargs: Any = None) -> Any:
+def own_backend(_: Any) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext(_OWN_BACKEND)
+
+
+def compile_or_record(original: Function, *args: Any, **options: Any) -> Any:
+    """With `own_backend`, this leads to `record` where each op calls torch.compile by itself."""
+    if options.get("backend") is not _OWN_BACKEND:
+        return original(*args, **options)
+    return lambda *operands, **kwargs: record(original, args[0], operands, kwargs)
+
+
+def record(_: Any, operator: Function, args: Sequence[Any], kwargs: Any = None) -> Any:
     """Takes the place of the call to Dynamo that PyTorch makes for each higher-order op."""
     memory = current_memory()
     memory.recorder.begin_op()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -47,3 +48,7 @@ def extreme(builtin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return builtin(*args)
     method = f"sym_{builtin.__name__}"
     return functools.reduce(lambda a, b: getattr(a, method)(b), operands).symbolic()
+
+
+def floor_division(_owner: Any, _name: str) -> Callable[[Any, Any], Any]:
+    return operator.floordiv

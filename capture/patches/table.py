@@ -20,7 +20,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ...ir.ops.resampling import MODES
 from .. import internals
-from ..control_flow.higher_order import record_higher_order
+from ..control_flow import higher_order
 from ..scalars.numbers import SYMBOLIC
 from ..scalars.sizes import adopting_sizes
 from . import (
@@ -45,6 +45,7 @@ from .kinds import Attribute, Callee, Function, Kernel
 
 aten = torch.ops.aten
 _CUDA = (torch.cuda, torch.cuda.random)
+_HIGHER_ORDER = internals.HIGHER_ORDER_UTILS
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 _INTERPOLATIONS = [getattr(aten, name).vec for name in MODES if hasattr(aten, name)]
 _INDEX_FILLS = [aten.index_fill.int_Tensor, aten.index_fill_.int_Tensor]
@@ -90,8 +91,6 @@ PATCHES: dict[Attribute | Kernel, str] = {
         "Turns the argument validation of torch.distributions into a check at run time.",
     Callee(torch.compiler, "is_compiling", data_branches.is_compiling):
         "Libraries avoid branching on data when it is true.",
-    Callee(internals.HIGHER_ORDER_UTILS, internals.HIGHER_ORDER_ENTRY, record_higher_order):
-        "torch.cond, torch.while_loop and scan would hand their functions to Dynamo.",
 
     # Autograd.
     Attribute(Tensor, "grad", autograd.grad_property):
@@ -193,4 +192,25 @@ PATCHES: dict[Attribute | Kernel, str] = {
     Kernel([aten.copy_.default], indexed_views.copy):
         "Autograd takes such a gathered view for a copy, and has to be told of a write through it.",
 }
+
+# What depends on the release of torch.
+if hasattr(_HIGHER_ORDER, internals.HIGHER_ORDER_ENTRY):
+    PATCHES |= {
+        Callee(_HIGHER_ORDER, internals.HIGHER_ORDER_ENTRY, higher_order.record):
+            "torch.cond, torch.while_loop and scan would hand their functions to Dynamo.",
+    }
+else:
+    PATCHES |= {
+        Callee(_HIGHER_ORDER, internals.HIGHER_ORDER_SETUP, higher_order.own_backend):
+            "Marks the call of torch.compile that torch.cond, torch.while_loop or scan makes next.",
+        Callee(torch, "compile", higher_order.compile_or_record):
+            "torch.cond, torch.while_loop and scan would hand their functions to Dynamo.",
+    }
+if internals.IS_BEFORE_2_14:
+    PATCHES |= {
+        Kernel([aten.matmul.default], composites.matmul):
+            "The original reads sizes as plain ints, which would fix a named dimension.",
+        Attribute(internals.META_KERNELS, "div_rtn", number_functions.floor_division):
+            "The original gives the same, but branches on the remainder of a pooled named size.",
+    }
 # fmt: on

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from ...ir import ops
 from ...ir.types import DType, TensorType
 from ...ir.value import Value
-from ..context import current
+from ..context import current, suspended
 from .operands import Operand, as_value, promoted
-from .table import WithWrites, aten, promoting, rule
+from .table import WithWrites, aten, equivalent, promoting, rule
 
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -22,6 +27,11 @@ def relu(out: TensorType, x: Value) -> Value:
 @promoting(aten.threshold_backward)
 def threshold_backward(grad: Value, x: Value, threshold: Value) -> Value:
     return ops.select(x <= threshold, 0, grad)
+
+
+@promoting(aten.hardtanh_backward)
+def hardtanh_backward(grad: Value, x: Value, low: Value, high: Value) -> Value:
+    return ops.select((x <= low) | (x >= high), 0, grad)
 
 
 @promoting(aten.sigmoid_backward)
@@ -66,6 +76,21 @@ def gelu_backward(out: TensorType, grad: Value, x: Value, approximate: str) -> V
     else:
         density = ops.exp(-0.5 * (x * x)) * (1 / math.sqrt(2 * math.pi))
     return grad * (0.5 * (1 + gate) + x * density)
+
+
+@functools.cache
+def _softshrink_rounds_its_limit() -> bool:
+    """Whether the CPU's kernel rounds it to a 16-bit input's type. Older torch does not."""
+    with suspended():
+        return not aten.softshrink(torch.tensor(0.3, dtype=torch.bfloat16, device="cpu"), 0.3)
+
+
+@equivalent(aten.softshrink)
+def softshrink_in_float32(x: Tensor, limit: Any = 0.5) -> Any:
+    is_narrow = x.is_cpu and x.dtype in (torch.bfloat16, torch.float16)
+    if not is_narrow or _softshrink_rounds_its_limit() or limit > torch.finfo(x.dtype).max:
+        return NotImplemented
+    return aten.softshrink(x.float(), limit).to(x.dtype)
 
 
 @rule(aten.hardshrink_backward, aten.softshrink_backward)

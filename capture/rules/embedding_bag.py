@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -12,6 +13,7 @@ from ...ir import ops
 from ...ir.errors import UnsupportedOpError
 from ...ir.types import INT64, TensorType
 from ...ir.value import Value
+from ..context import suspended
 from ..frames import user_source
 from .operands import checked_index, require_at_run_time
 from .table import aten, equivalent, rule
@@ -122,6 +124,29 @@ def embedding_bag_backward(
         counts = ops.scatter(counts, ops.constant(1, grad.dtype), [bags.rows], [0], "add")
         total = total / ops.unsqueeze(ops.maximum(counts, 1), 1)
     return total
+
+
+@functools.cache
+def _cpu_mistakes_frequencies() -> bool:
+    """Older torch divides the nth distinct row by the count of the nth index in sorted order."""
+    with suspended():
+        rows, bag = (torch.tensor(x, device="cpu") for x in ([0, 0, 1], [0, 0, 0]))
+        grad = torch.ones(1, 1, dtype=torch.float32, device="cpu")
+        found = aten._embedding_bag_dense_backward(grad, rows, bag, bag, bag, 2, True, SUM, None)
+        return bool(found[1] != 1)
+
+
+@equivalent(aten._embedding_bag_backward)
+def backward_with_mistaken_frequencies(grad: Tensor, indices: Tensor, *arguments: Any) -> Any:
+    *saved, size, by_frequency, mode = arguments[:7]
+    is_scaled = by_frequency and mode != MAX and indices.numel() > 0
+    if not (is_scaled and grad.is_cpu and _cpu_mistakes_frequencies()):
+        return NotImplemented
+    total = aten._embedding_bag_backward(grad, indices, *saved, size, False, *arguments[6:])
+    rows = indices.long()
+    counts = rows.new_zeros(size).index_add(0, rows, torch.ones_like(rows))
+    ranks = ((counts > 0).cumsum(0) - 1).clamp(min=0)
+    return total / counts[rows.sort().values[ranks]].unsqueeze(1)
 
 
 @rule(aten._embedding_bag_per_sample_weights_backward)

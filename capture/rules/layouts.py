@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from ...ir.ops.strided import Geometry
+from ...ir.sizes.expressions import typical
 from ...ir.types import Shape
 from ..context import suspended
 from ..shapes.meta import Meta
+from ..tensors.memory import current_memory
 
 
 def _is_channels_last(x: Tensor) -> bool:
@@ -35,6 +37,21 @@ def channels_last_like(described: Meta | None, *tensors: Tensor) -> Meta | None:
         return described
     shape = described.view.shape
     return described._replace(view=Geometry.contiguous(shape, (0, *range(2, len(shape)), 1)))
+
+
+def fourier_layout(is_real: bool, described: Meta, x: Tensor, axes: list[int], *_: Any) -> Meta:
+    """MKL leaves the transformed axes innermost. The meta kernels give cuFFT's strides."""
+    if not (x.is_cpu and axes):
+        return described
+    if not torch.backends.mkl.is_available():
+        return described._replace(view=Geometry.contiguous(described.view.shape))
+    strides = [*map(typical, current_memory().place(x).view.strides)]
+    order = sorted(range(x.ndim), key=lambda axis: -strides[axis])
+    # A real transform's halved axis comes last.
+    last = axes[-1:] if is_real else []
+    whole = sorted(axes[: len(axes) - len(last)], key=lambda axis: -strides[axis])
+    order = [*(axis for axis in order if axis not in axes), *whole, *last]
+    return described._replace(view=Geometry.contiguous(described.view.shape, tuple(order)))
 
 
 def pointwise_layout(described: Any, *arguments: Any) -> Any:

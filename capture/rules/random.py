@@ -215,9 +215,12 @@ def _gamma(shape: Value) -> Value:
     return _first_accepted(d * v, accepted) * boost
 
 
-@rule(aten._standard_gamma)
-def standard_gamma(out: TensorType, shape: Value) -> Value:
-    return ops.maximum(_gamma(shape), float(ml_dtypes.finfo(out.dtype).tiny))
+@self_typed(aten._standard_gamma.default)
+def standard_gamma(shape: Value, generator: Any) -> Value:
+    if not is_float(shape.dtype):
+        raise RuntimeError(f"a gamma distribution needs floats, but got {shape.type}")
+    least = float(ml_dtypes.finfo(shape.dtype).tiny)
+    return ops.cast(ops.maximum(_gamma(shape), least), shape.dtype)
 
 
 @equivalent(aten._sample_dirichlet)

@@ -14,6 +14,7 @@ from ...ir.types import TensorType
 from ..context import suspended
 from ..dtypes import ir_dtype
 from ..internals import Op, set_conj, set_neg
+from .mended_kernels import meta_kernel
 
 
 class Meta(NamedTuple):
@@ -59,7 +60,7 @@ def infer(
 ) -> Any:
     """A Meta for each returned tensor. `default_dtype` is only there for the cache's key."""
     with suspended():
-        return describe(op(*map(thaw, args), **{name: thaw(x) for name, x in kwargs}))
+        return describe(meta_kernel(op)(*map(thaw, args), **{name: thaw(x) for name, x in kwargs}))
 
 
 def result_types(described: Any) -> Any:

@@ -24,6 +24,7 @@ from ..internals import Op
 from ..scalars.sizes import as_sizes
 from ..schemas import Signature, signature
 from . import meta
+from .mended_kernels import meta_kernel
 from .meta import Argument, Meta
 from .named_views import VIEWS, same
 
@@ -90,7 +91,7 @@ def _by_python_kernel(
         return list(map(thaw, frozen))
 
     with suspended(), internals.python_meta_kernels():
-        return _geometry(op(*thaw(args), **{name: thaw(x) for name, x in kwargs}))
+        return _geometry(meta_kernel(op)(*thaw(args), **{name: thaw(x) for name, x in kwargs}))
 
 
 def _geometry(result: Any) -> Any:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 FLOAT32_ENTRIES = """linalg.lstsq unsafe_split nn.functional.pdist to nn.functional.conv3d
 nn.functional.avg_pool2d var.unbiased index_reduce.prod split atleast_3d
@@ -37,6 +38,8 @@ NOT_PASSED = {
     "uniform": ("excluded", "random; only shapes and dtypes are compared"),
 }
 """The status and the cause of each entry that does not pass. All others must."""
+ABSENT = {f"nn.functional.{x}" for x in ["linear_cross_entropy"] if not hasattr(F, x)}
+"""The entries that this release of torch lacks."""
 SAMPLES = 2
 
 
@@ -46,7 +49,7 @@ def test_each_entry_matches_eager_or_is_refused_as_listed(monkeypatch, device, d
     from opinfo_entries import entries
     from opinfo_judge import judge
 
-    names = SLICES[device, dtype, mode].split()
+    names = [x for x in SLICES[device, dtype, mode].split() if x not in ABSENT]
     verdicts = {x: judge(entries()[x], device, getattr(torch, dtype), mode, SAMPLES) for x in names}
     outcomes = {name: (verdict.status, verdict.detail) for name, verdict in verdicts.items()}
     assert outcomes == {name: NOT_PASSED.get(name, ("pass", "")) for name in names}

@@ -104,6 +104,14 @@ def interpolate(vector_form: Op, _: Any, x: Tensor, size: list[int] | None, *opt
     return op(x, size, *aligned, *factors)
 
 
+def matmul(_: Any, a: Tensor, b: Tensor) -> Any:
+    """Takes torch's definition in Python. Autocast casts first, and then calls this again."""
+    is_cast = torch.is_autocast_enabled(a.device.type)
+    if is_cast or not (a.ndim and b.ndim and are_plain(a, b) and has_named_size(a, b)):
+        return NotImplemented
+    return aten.matmul.default.decompose(a, b)
+
+
 def into_out(op: Op, original: Any, *args: Any, **kwargs: Any) -> Any:
     names = [x.name for x in schemas.signature(op).parameters if x.is_out]
     targets = [kwargs.pop(name) for name in names]

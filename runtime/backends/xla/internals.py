@@ -103,6 +103,8 @@ def deserialized(
     given, returned = (
         [jax.core.ShapedArray(x.shape, x.dtype) for x in types] for types in (inputs, results)
     )
+    has_flag = "auto_spmd_lowering" in pxla.UnloadedMeshExecutable.__annotations__  # jax 0.10.0
+    older: dict[str, Any] = {"auto_spmd_lowering": False} if has_flag else {}
     executable = pxla.UnloadedMeshExecutable(
         xla_executable=device.client.deserialize_executable(code, executable_devices=devices),
         device_list=devices,
@@ -124,6 +126,7 @@ def deserialized(
         xla_out_layouts=[None] * len(returned),
         all_args_info=None,
         pgle_profiler=None,
+        **older,
     )
     described: Any = tuple(stages.ArgInfo(x, donated=False) for x in given), {}
     return stages.Compiled(executable.load(), [], described, jax.tree.structure([0] * len(results)))

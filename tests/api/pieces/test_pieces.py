@@ -318,7 +318,7 @@ def test_other_threads_and_later_code_run_eagerly():
     model, x, names = network(), torch.randn(4, 64), []
 
     def note():
-        names.append(model(x).grad_fn.name())
+        names.append(type(model(x).grad_fn).__name__)
 
     @ws.compile(device="ndarray")
     def step():

@@ -35,7 +35,8 @@ def slowdown(monkeypatch):
 
 def names_of_nodes(model, sizes=(2,)):
     step = ws.compile(lambda x: (split(x), model(x))[1], "ndarray")
-    return step, [step(torch.ones(n, 2)).grad_fn.name() for _ in range(CALLS) for n in sizes]
+    nodes = [step(torch.ones(n, 2)).grad_fn for _ in range(CALLS) for n in sizes]
+    return step, [type(node).__name__ for node in nodes]
 
 
 def test_a_clear_loss_moves_the_piece_to_eager_after_many_calls(slowdown):

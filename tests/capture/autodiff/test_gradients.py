@@ -90,7 +90,7 @@ def test_unused_results_and_retain_graph(any_device):
 
 def test_it_needs_no_asking_and_compiles_each_pass_once():
     model, (x, _) = ws.compile(small_model(), "ndarray"), batch()
-    assert "Wholestep" in model(x).grad_fn.name()
+    assert "Wholestep" in type(model(x).grad_fn).__name__
     assert ws.explain(model).compilations == 1
     for _ in range(3):
         model(x).sum().backward()

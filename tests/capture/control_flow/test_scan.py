@@ -15,7 +15,8 @@ def python_scan(combine, carry, xs, dim=0, reverse=False):
     for row in range(tree_leaves(xs)[0].shape[dim])[::way]:
         carry, output = combine(carry, tree_map(lambda x, row=row: x.select(dim, row), xs))
         outputs.append(output)
-    return carry, tree_map(lambda *rows: torch.stack(rows, dim), *outputs[::way])
+    axis = dim if torch.__version__ >= "2.14" else 0  # Older torch stacks along the first axis.
+    return carry, tree_map(lambda *rows: torch.stack(rows, axis), *outputs[::way])
 
 
 def assert_matches_python(program, inputs, device, **settings):

@@ -32,6 +32,11 @@ def resizings(mode, antialias=False):
     ]
 
 
+needs_lanczos = pytest.mark.skipif(
+    not hasattr(torch.ops.aten, "_upsample_lanczos2d_aa"), reason="this release of torch lacks it"
+)
+
+
 @pytest.mark.parametrize(
     ("mode", "spatial", "antialias"),
     [
@@ -41,7 +46,7 @@ def resizings(mode, antialias=False):
             for n in (1, 2, 3)
         ),
         ("nearest", (7, 70), False),
-        ("lanczos", (7, 12), True),
+        pytest.param("lanczos", (7, 12), True, marks=needs_lanczos),
         ("area", (7, 12), False),
         ("linear", (7,), False),
         ("trilinear", (7, 4, 3), False),

@@ -111,6 +111,9 @@ def test_fourier_transforms(norm):
         (partial(fft.fft, n=7, dim=1, norm=norm), real),
         (partial(fft.ifftn, dim=(2, 0), norm=norm), both),
         (partial(fft.rfft2, norm=norm), real),
+        (partial(fft.rfftn, dim=(1, 0, 2), norm=norm), real),
+        (partial(fft.irfftn, dim=(1, 0, 2), norm=norm), both),
+        (partial(fft.fftn, dim=(0, 1), norm=norm), real.permute(2, 0, 1)),
         (partial(fft.irfft2, s=(4, 7), norm=norm), both),
         (partial(fft.hfft, dim=0, norm=norm), both),
     ]
@@ -122,6 +125,14 @@ def test_gradients_through_a_complex_python_number(shape):
     functions = [lambda x: x * (1 + 2j), lambda x: x / 3j, lambda x: (2 - 1j) ** x, lambda x: x**1j]
     inputs = torch.rand(shape) + 1, torch.randn(shape, dtype=torch.complex64)
     assert_cases_match_eager([(f, x) for f in functions for x in inputs], "ndarray")
+
+
+def test_hann_windows(lowered_device):
+    def windows():
+        sizes = [(n, periodic) for n in (0, 1, 2, 7) for periodic in (True, False)]
+        return [torch.hann_window(*x, dtype=torch.float64) for x in sizes], torch.hann_window(5)
+
+    assert_matches_eager(windows, device=lowered_device)
 
 
 def test_a_spectrogram(device):

@@ -32,7 +32,8 @@ def test_bags_may_be_empty_or_padded(lowered_device):
 
 def test_bag_gradients_scaled_by_frequency():
     bag = partial(F.embedding_bag, scale_grad_by_freq=True)
-    assert_cases_match_eager([(bag, INDICES, torch.randn(5, 3), OFFSETS)], "ndarray")
+    bags = [bag, partial(bag, mode="sum"), partial(bag, padding_idx=1)]
+    assert_cases_match_eager([(f, INDICES, torch.randn(5, 3), OFFSETS) for f in bags], "ndarray")
 
 
 def test_max_norm_shrinks_only_the_rows_that_are_read(device):
@@ -107,6 +108,7 @@ def test_rrelu_draws_a_slope_that_its_gradient_repeats(device):
     assert 0.1 <= slopes[:100].min() < 0.13 < 0.27 < slopes[:100].max() <= 0.3
 
 
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this release of torch lacks it")
 def test_chunked_linear_cross_entropy():
     loss = partial(F.linear_cross_entropy, options=torch.nn.LinearCrossEntropyOptions())
     cases = [(loss, torch.randn(6, 3), torch.randn(4, 3), torch.randint(4, (6,)))]
