@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 from ..ir.errors import WholestepError
 
-TESTED = {"torch": ("2.14", "2.16"), "jax": ("0.10.2", "0.12"), "triton": ("3.8", "3.9")}
-"""The oldest and the newest. The lower bounds in `pyproject.toml` lack some features."""
+TESTED = {"torch": ("2.11", "2.16"), "jax": ("0.10", "0.12"), "triton": ("3.6", "3.9")}
+"""What `make test-oldest` and `make test-newest` have installed."""
 _CHANGED_SIGNATURE = re.compile(r"unexpected keyword|required .*argument|positional arguments? but")
 
 

@@ -106,10 +106,11 @@ def interpolate(vector_form: Op, _: Any, x: Tensor, size: list[int] | None, *opt
 
 def matmul(_: Any, a: Tensor, b: Tensor) -> Any:
     """Takes torch's definition in Python. Autocast casts first, and then calls this again."""
-    is_cast = torch.is_autocast_enabled(a.device.type)
-    if is_cast or not (a.ndim and b.ndim and are_plain(a, b) and has_named_size(a, b)):
+    if torch.is_autocast_enabled(a.device.type) or not (a.ndim and b.ndim and are_plain(a, b)):
         return NotImplemented
-    return aten.matmul.default.decompose(a, b)
+    dense = (x for x in (a, b) if x.layout == torch.strided and not x.is_nested)
+    is_named = any(number_of(n) for x in dense for n in (*x.shape, *x.stride(), x.storage_offset()))
+    return aten.matmul.default.decompose(a, b) if is_named else NotImplemented
 
 
 def into_out(op: Op, original: Any, *args: Any, **kwargs: Any) -> Any:

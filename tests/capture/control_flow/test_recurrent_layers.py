@@ -145,7 +145,9 @@ def test_other_uses_of_a_layer(use):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_autocast_gives_eagers_types(name):
+def test_autocast_gives_eagers_types(name, monkeypatch):
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():  # Eager's LSTM would raise, as on AVX2.
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     layer, x = LAYERS[name](), torch.randn(3, 2, 3)
     step = with_gradients(layer, torch.autocast("cpu")(layer))
     assert_close(compile_whole(step, "ndarray")(x), step(x), rtol=0.05, atol=0.05)
