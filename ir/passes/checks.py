@@ -14,8 +14,9 @@ from .. import ops
 from ..graph import Check, Graph
 from ..registry import OPS
 from ..types import INT32
-from ..value import Value
+from ..value import Value, apply
 from ..verifier import verified
+from .rewrite import Rules, rewrite
 
 # A check within these limits takes NumPy less time than selecting between two states would.
 _HOST_MAX_DEPTH = 24
@@ -55,10 +56,40 @@ def _split_cheap(graph: Graph) -> tuple[list[Check], Graph]:
     return on_host, replace(graph, checks=rest)
 
 
+def may_end_in_failure(checks: Sequence[Check]) -> bool:
+    """A collective raises for the checks before it, and the one that stands for it cannot fail."""
+    if not any(ops.is_collective(check.passed) for check in checks):
+        return bool(checks)
+    return any(x.follows_sending and not ops.is_collective(x.passed) for x in checks)
+
+
+def drop_settled_checks(graph: Graph) -> Graph:
+    """Spares a collective from reading an outcome that is known, for which it would await a GPU.
+
+    The checks that have been split off `graph` must have passed before its first collective runs.
+    """
+    if not any(ops.is_collective(check.passed) for check in graph.checks):
+        return graph
+    all_follow = all(check.follows_sending for check in graph.checks)
+    rules = Rules()
+
+    @rules("foreign")
+    def without_checks(node: Value) -> Value | None:
+        if not (ops.is_collective(node) and (call := node.attrs["call"]).checks):
+            return None
+        *operands, failure, token = node.operands
+        if not (ops.uniform_constant(failure) == ALL_PASSED or (all_follow and call.position == 0)):
+            return None
+        passed, attrs = ops.constant(ALL_PASSED, INT32), {"call": replace(call, checks=[])}
+        return apply("foreign", *operands, passed, token, **node.attrs | attrs)
+
+    return rewrite(graph, rules)
+
+
 def gate_on_checks(graph: Graph) -> Graph:
     """Adds a last output, the index of the first failed check, and keeps the state if one fails."""
     status, updates = first_failure(graph.checks), graph.updates
-    if not all(ops.is_collective(check.passed) for check in graph.checks):  # That one cannot fail.
+    if may_end_in_failure(graph.checks):
         passed = ops.eq(status, ALL_PASSED)
         updates = {state: ops.select(passed, new, state) for state, new in updates.items()}
     return verified("gate on checks", Graph(graph.inputs, [*graph.outputs, status], updates))

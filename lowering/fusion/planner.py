@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import graphlib
 import heapq
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
-from ...ir import cost, verifier
+from ...ir import cost, ops, verifier
 from ...ir.graph import Graph
 from ..ranges.liveness import find_liveness
 from .closing import Closed, close
-from .kernels import Kernel, Plan, Step, Target, Work
+from .kernels import HostCall, Kernel, Plan, Step, Target, Work
 from .planning.bodies import Body, build_bodies
 from .planning.building import Builder
 from .planning.grouping import group_pieces
@@ -47,17 +48,20 @@ def _batched(
 ) -> tuple[list[int], list[int]]:
     """An order in which ready steps with equal keys are adjacent, and each one's time."""
     keys = [key_of(kernel) for kernel in kernels]
+    # No step waits until after a collective, which would start late and overlap with nothing.
+    sends = [isinstance(x, HostCall) and ops.is_collective(x.graph.nodes[0]) for x in kernels]
+    stages = [2 * count - x for x, count in zip(sends, itertools.accumulate(sends), strict=True)]
     sorter = graphlib.TopologicalSorter(dict(enumerate(after)))
     sorter.prepare()
-    queue: list[tuple[bool, int]] = []
+    queue: list[tuple[int, bool, int]] = []
     ready: defaultdict[object, list[int]] = defaultdict(list)
     times: dict[int, int] = {}
     while sorter.is_active():
         for number in sorter.get_ready():
             # Steps that can be batched run last, so that as many as possible are ready together.
-            heapq.heappush(queue, (keys[number] is not None, number))
+            heapq.heappush(queue, (stages[number], keys[number] is not None, number))
             ready[keys[number]].append(number)
-        _, number = heapq.heappop(queue)
+        *_, number = heapq.heappop(queue)
         if number not in times:
             batch = [number] if keys[number] is None else sorted(ready.pop(keys[number]))
             times |= dict.fromkeys(batch, len(times))
@@ -84,8 +88,8 @@ def _step(body: Body, closed: Closed, after: list[int]) -> Step:
         flops += cost.flops(body.main.nodes[0])
     if body.main.product is not None:
         flops += 2 * rows * math.prod(body.main.product[3])
-    ops = tuple(dict.fromkeys(node.op for node in shown))
+    names = tuple(dict.fromkeys(node.op for node in shown))
     sources = tuple(dict.fromkeys(node.source for node in nodes if node.source))
-    work = Work(ops, sources, flops, body.bytes_moved(), tuple(dict.fromkeys(nodes)))
+    work = Work(names, sources, flops, body.bytes_moved(), tuple(dict.fromkeys(nodes)))
     buffers = tuple(buffer for buffer, _ in closed.arguments)
     return Step(closed.kernel, tuple(places), buffers, tuple(after), work)

@@ -8,7 +8,13 @@ from dataclasses import dataclass
 from ...ir import ops, traits
 from ...ir.graph import Graph
 from ...ir.passes import simplify
-from ...ir.passes.checks import first_failure, gate_on_checks, split_early_checks
+from ...ir.passes.checks import (
+    drop_settled_checks,
+    first_failure,
+    gate_on_checks,
+    may_end_in_failure,
+    split_early_checks,
+)
 from ...ir.passes.partition import Executor
 from ...ir.passes.rewrite import merge_common_subexpressions, rewrite
 from ...ir.patterns import inner_graphs
@@ -46,7 +52,9 @@ class Program:
     planned_bytes: int
     fallbacks: Sequence[str]
     statuses: Mapping[Slot, Sequence[int]]
-    """The checks that each status counts, by their positions among the graph's."""
+    """The checks that each status counts, by their positions among the graph's.
+
+    Nothing has to wait for one that counts none."""
 
     def calls(self, picks: Mapping[str, str]) -> list[Call]:
         """`picks` has the name of a form, by a choice's key."""
@@ -90,15 +98,18 @@ def _prepare(graph: Graph, settings: Settings) -> Graph:
     return pipeline.prepare(graph)
 
 
-def _parts(graph: Graph) -> Iterator[tuple[Graph, Slot, list[int]]]:
-    """Graphs to run in turn. If one has any of the checks, their status is its last output."""
+def _parts(graph: Graph) -> Iterator[tuple[Graph, Slot | None, list[int]]]:
+    """Graphs to run in turn. If one has a status, for any of the checks, that is its last output."""
     positions = {id(check): position for position, check in enumerate(graph.checks)}
     early, rest = split_early_checks(graph)
     if early:
         first = Graph(graph.inputs, [first_failure(early)])
         yield first, EARLY_STATUS, [positions[id(check)] for check in early]
-    late = [positions[id(check)] for check in rest.checks]
-    yield gate_on_checks(rest) if late else rest, LATE_STATUS, late
+    if not rest.checks:
+        yield rest, None, []
+        return
+    late = [positions[id(check)] for check in rest.checks] * may_end_in_failure(rest.checks)
+    yield gate_on_checks(drop_settled_checks(rest)), LATE_STATUS, late
 
 
 def lower(graph: Graph, settings: Settings) -> Program:
@@ -122,7 +133,7 @@ def lower(graph: Graph, settings: Settings) -> Program:
             (Space.CONSTANT, number): (Space.CONSTANT, len(constants) + number)
             for number in range(len(plan.constants))
         }
-        if checks:
+        if status is not None:
             renamed[Space.OUTPUT, len(part.outputs) - 1], statuses[status] = status, checks
         batches += _batches([_with_slots(step, renamed) for step in plan.steps], batcher)
         constants += plan.constants

@@ -222,7 +222,7 @@ class Bound(BoundExecutable):
             self._state_view(number).data.copy_(self._frame.tensors[Space.STATE, number])
         if self._downloaded:
             pack.download(self._downloaded[-1])
-        return [*self._loaded.statuses]
+        return [run.status for run in self._runs if run.status is not None]
 
     def _issue(self, calls: Sequence[Call]) -> None:
         for call in calls:

@@ -103,7 +103,7 @@ class TritonExecutable(Executable):
             settings,
             graph,
             calls,
-            runs_of(calls, bool(graph.updates)),
+            runs_of(calls, bool(graph.updates), [x for x, y in program.statuses.items() if y]),
             program.statuses,
             functools.cache(functools.partial(HostScalars, graph)),
             kernels,

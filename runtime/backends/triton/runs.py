@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from ....lowering.fusion.kernels import Slot, Space
+from ....lowering.fusion.kernels import Slot
 from ....lowering.triton.program import (
     EARLY_STATUS,
     Call,
@@ -42,9 +42,10 @@ def _is_recordable(call: Call) -> bool:
     return not (moves or may_wait(call))
 
 
-def runs_of(calls: Sequence[Call], has_updates: bool) -> list[Run]:
+def runs_of(calls: Sequence[Call], has_updates: bool, awaited: Container[Slot]) -> list[Run]:
+    """`awaited` has the statuses that the host has to know."""
     written = ((x[:2], end) for end, call in enumerate(calls, 1) for x in call.written)
-    ends = {slot: end for slot, end in written if slot[0] is Space.STATUS}
+    ends = {slot: end for slot, end in written if slot in awaited}
     statuses = {end: slot for slot, end in ends.items()}
     # After a failed check, kernels that write state are skipped. Any other kernel copes with what
     # they leave unwritten, but PyTorch's may assert, and a custom op may have effects of its own.

@@ -26,7 +26,7 @@ def test_the_gpu_runtime_on_a_mock_gpu(tmp_path):
     subprocess.run(["gcc", *options, MOCK / "cuda.c", "-o", library], check=True)
     own = {"LD_PRELOAD": library, "TRITON_LIBCUDA_PATH": tmp_path, "TRITON_CACHE_DIR": tmp_path}
     own["PYTHONPATH"] = MOCK.parent
-    files = [MOCK / name for name in ("scenarios.py", "costs.py", "on_xla.py")]
+    files = [MOCK / name for name in ("scenarios.py", "costs.py", "collectives.py", "on_xla.py")]
     command = [
         sys.executable,
         "-m",

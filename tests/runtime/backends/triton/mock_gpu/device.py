@@ -22,7 +22,7 @@ from wholestep.runtime.backends.triton.interpreter import Interpreter
 
 aten = torch.ops.aten
 _Hook = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_char_p, *[ctypes.c_size_t] * 4)
-_WRITERS = "fill_.Scalar", "zero_", "mm.out", "addmm.out", "bmm.out"
+_WRITERS = "fill_.Scalar", "zero_", "mm.out", "addmm.out", "bmm.out", "mul.out", "div.out"
 _MAX_STAGED = 1 << 16
 """CUDA may wait for the stream before it uploads more than this from pageable memory."""
 
@@ -73,7 +73,7 @@ class MockGpu:
         self._library.impl("copy_", self._copy, "CUDA", with_keyset=True)
         for name in _WRITERS:
             self._library.impl(name, functools.partial(self._write, name), "CUDA")
-        for name in "convolution", "convolution_backward":
+        for name in "convolution", "convolution_backward", "cat":
             self._library.impl(name, functools.partial(self._compute, name), "CUDA")
 
     def _handle(self, event, *arguments):
