@@ -22,6 +22,7 @@ from .capture.session import Adaptation, Session
 from .capture.tracing.history import History
 from .capture.tracking.python_state import reads_so_far
 from .compilation import MAX_CAPTURES_KEPT, MAX_SHAPES_KEPT, Compilation
+from .handlers import Handlers, WouldCatch
 from .ir import collector
 from .ir.errors import (
     CaptureError,
@@ -70,6 +71,7 @@ class Whole(Compilation):
         self._wasted = 0
         self._is_caught: dict[Source | None, bool] = {}
         """For each line at which a check has failed, whether the step catches that error."""
+        self._handlers = Handlers()
 
     def refuse_if_settled(self) -> Split | None:
         """Counts a call and tells why it splits, if that is not worth asking again."""
@@ -189,7 +191,7 @@ class Whole(Compilation):
         while True:
             try:
                 with moved_names_explained():
-                    return self._record(args, kwargs, failure.note)
+                    return self._record_for_calls(args, kwargs, failure.note)
             except (MismatchError, *_FAILED_CHECKS):
                 raise
             except WholestepError as refusal:
@@ -208,15 +210,28 @@ class Whole(Compilation):
                     raise
                 raise self._doubted(error, cause, call, failure) from None
 
+    def _record_for_calls(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], on_failure: Callable[[Session], None]
+    ) -> CapturedGraph:
+        if self.settings.is_whole or self.is_piece:
+            return self._record(args, kwargs, on_failure, (lambda: True) if self.is_piece else None)
+        return self._handlers.capture(
+            functools.partial(self._record, args, kwargs, on_failure),
+            lambda fail: self._record(args, kwargs, would_catch=fail, probe=Probe(None)),
+        )
+
     def _record(
         self,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         on_failure: Callable[[Session], None] = lambda _: None,
+        would_catch: WouldCatch | None = None,
         probe: Probe | None = None,
     ) -> CapturedGraph:
         evaluates = self._branches_on_data or probe is not None
-        adaptation = Adaptation(self.history, interpret if evaluates else None, probe, on_failure)
+        adaptation = Adaptation(
+            self.history, interpret if evaluates else None, probe, on_failure, would_catch
+        )
         what = self.function, args, kwargs, self.settings.options.max_nodes
         record = functools.partial(capture_call, *what, True, adaptation=adaptation)
         with progress(f"capturing {self.name}"):

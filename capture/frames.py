@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import os
 import site
@@ -10,7 +11,7 @@ import sysconfig
 import traceback
 from collections.abc import Mapping
 from enum import IntEnum
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
@@ -62,6 +63,18 @@ def user_source(at_least: Owner = Owner.USER) -> Source | None:
             fallback = Source(file, frame.f_lineno)
         frame = frame.f_back
     return fallback
+
+
+def handlers_within(outermost: CodeType) -> tuple[tuple[CodeType, int], ...]:
+    """The innermost `try` or `with` that each running frame is in, apart from the frameworks'."""
+    frame: FrameType | None = sys._getframe(1)
+    found = []
+    while frame is not None and (code := frame.f_code) is not outermost:
+        if code.co_exceptiontable and owner_of(code.co_filename) is not Owner.FRAMEWORK:
+            entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+            found += [(code, x.target) for x in entries if x.start <= frame.f_lasti < x.end]
+        frame = frame.f_back
+    return tuple(found)
 
 
 class OpSources:

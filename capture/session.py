@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -48,6 +49,8 @@ class Adaptation(NamedTuple):
     probe: Probe | None = None
     on_failure: Callable[[Session], None] = lambda _: None
     """Called when the step raises, before anything is put back."""
+    would_catch: Callable[[], bool] | None = None
+    """Whether the step handles an error of the op being recorded. None if its Python never runs."""
 
 
 class Session:
@@ -74,6 +77,9 @@ class Session:
         self.trackers = Trackers(self.tracer, self.memory, self.numbers, self.mode)
         if adaptation is not None:
             self.recorder.shows_values, self.recorder.probe = True, adaptation.probe
+            if adaptation.would_catch is not None:
+                review = self.trackers.collectives.review
+                self.recorder.review = functools.partial(review, adaptation.would_catch)
             if adaptation.interpret is not None:
                 evaluation = Evaluation(self.memory, self.numbers, adaptation.interpret)
                 self.recorder.evaluate = unobserved(evaluation)

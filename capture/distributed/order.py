@@ -99,6 +99,22 @@ class Collectives:
         checks.append(self._tokens[-1])
         return results
 
+    def review(self, would_catch: Callable[[], bool], check: Check) -> Check:
+        """Has Python take over wherever eager would go on after this check has failed."""
+        if not (self._tokens and (check.is_limit or would_catch())):
+            return check
+        if ops.follows_from_collective(check.passed):
+            if check.is_limit:
+                refuse(
+                    "only Python could go on after this, which depends on a collective and so "
+                    f"cannot be ruled out before the step sends: {check.message}."
+                )
+            refuse(
+                "the step may handle the error of an op on data that comes from a collective, "
+                "which would run twice. Take the op out of the try block."
+            )
+        return replace(check, is_limit=True)
+
     def _index(self, token: Check) -> int:
         checks = self._recorder.checks
         found = next((i for i in reversed(range(len(checks))) if checks[i] is token), None)

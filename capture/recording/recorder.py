@@ -88,7 +88,7 @@ class Probe(torch.linalg.LinAlgError, IndexError, ValueError):
     It is of each class that eager raises in such a case.
     """
 
-    def __init__(self, line: Source) -> None:
+    def __init__(self, line: Source | None) -> None:
         super().__init__("the op fails on this data")
         self.line, self.was_raised = line, False
 
@@ -113,6 +113,8 @@ class Recorder:
         self.evaluate: Callable[[Value], bool] | None = None
         """Computes a flag from this call's data. If it is set, a branch on data becomes a check."""
         self.probe: Probe | None = None
+        self.review: Callable[[Check], Check] = lambda check: check
+        """Sees each op's check before it is kept, and may change it or refuse it."""
         self.refusal: WholestepError | None = None
         """One that the step has caught. The capture is lost, whatever the handler does."""
         self.shows_values = False
@@ -172,10 +174,11 @@ class Recorder:
 
     def add_check(self, check: Check) -> None:
         probe, evaluate = self.probe, self.evaluate
-        if probe and evaluate and check.source == probe.line and not evaluate(check.passed):
+        is_probed = probe is not None and probe.line is not None and check.source == probe.line
+        if probe and is_probed and evaluate and not evaluate(check.passed):
             probe.was_raised = True
             raise probe
-        self.checks.append(check)
+        self.checks.append(self.review(check))
 
     @property
     def may_branch_on_data(self) -> bool:

@@ -34,7 +34,7 @@ from .code_kinds import Kind, followed, invoke, kind_of
 from .containers import COLLECTIONS, plain
 from .events import Unobserved
 from .held import captured_within
-from .internals import EMIT_LOG_RECORD, behind_dynamo
+from .internals import EMIT_LOG_RECORD, GROUP_LOOKUPS, behind_dynamo
 
 EXPOSE: Any = object()
 """In place of a replacement: the function is pure, but may read all that it is given."""
@@ -47,7 +47,7 @@ _LOOKUPS = (operator.attrgetter, operator.itemgetter, operator.methodcaller)
 _GIVING_A_FUNCTION = (property, staticmethod, classmethod, functools.partialmethod)
 _QUERIES = {
     *map(id, (logging.Logger.isEnabledFor, logging.getLogger, threading.get_ident)),
-    id(torch.initial_seed),
+    *map(id, (torch.initial_seed, *GROUP_LOOKUPS)),
 }
 _LOGGING = {*map(id, (EMIT_LOG_RECORD, logging.Logger.handle, logging.basicConfig))}
 _IMPORTS = {*map(id, (importlib.import_module, __import__))}
@@ -211,6 +211,9 @@ class Calls:
             return bind(self._setting, function, target)
         if key in natives.OPERATORS:
             return bind(self._operator, natives.OPERATORS[key], function)
+        is_unpatched = target is function and natives.is_from_pybind(function)
+        if is_unpatched and natives.reaches_other_ranks(module, name):
+            return bind(self._of_distributed, name, function)
         if "hook" in name and module.startswith("torch"):
             return bind(self._with_hooks, function)
         if owner is not None and owner is not torch.Tensor.__base__:
@@ -221,6 +224,7 @@ class Calls:
             return _refuse_draw if target is function else target
         if not natives.is_pure(module, name):
             what = name if name in vars(builtins) else f"{module.lstrip('_')}.{name}"
+            what = function.__name__ if is_class and module == "pybind11_builtins" else what
             return bind(self._effect, f"calls {what}", function)
         if natives.is_from_pybind(function) and not natives.ONLY_TELLING.fullmatch(name):
             return bind(self._bound_by_pybind, function, target)
@@ -288,6 +292,13 @@ class Calls:
         if outer is not None and is_unknown and not is_a(args[0], scripted.HOLDERS):
             return self._effect(f"calls {outer.label}.{name}", function, *args, **kwargs)
         return self._exposed(target, *args, **kwargs)
+
+    def _of_distributed(self, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        what = f"torch.distributed's {name}"
+        if args and hasattr(type(args[0]), name):
+            outer = self._state.known.get(id(args[0]))
+            what = f"{outer.label if outer else type(args[0]).__name__}.{name}"
+        return self._effect(f"calls {what}", function, *args, **kwargs)
 
     def _operator(self, name: str, function: Any, receiver: Any, *args: Any) -> Any:
         outer = self._containers.find(receiver)

@@ -33,6 +33,16 @@ PURE_C_FUNCTIONS = {
 }
 """By module. A class that is named here makes objects whose methods touch only themselves."""
 TORCH_FILE_FUNCTIONS = {"_share_memory_", "_share_fd_cpu_", "_share_filename_cpu_", "_write_file"}
+DISTRIBUTED_MODULE = "torch._C._distributed"
+"""How the names of the modules with torch.distributed's C++ start."""
+DISTRIBUTED_CONSTANTS = {
+    *("rank", "size", "name", "get_backend", "get_group_store", "get_debug_level"),
+    *("_get_backend", "_get_backend_name", "_id", "_backend_id"),
+}
+"""Its methods that give the same as long as their object lives. All else may send, wait or poll."""
+GROUP_LOOKUPS = (
+    [torch._C._distributed_c10d._resolve_process_group] if torch.distributed.is_available() else []
+)
 VERSION_COUNTER, VIEW_BASE = "_version", "_base"
 
 

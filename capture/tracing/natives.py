@@ -19,7 +19,13 @@ from typing import Any
 import numpy as np
 
 from ...ir.program.origins import is_a
-from .internals import PURE_C_FUNCTIONS, PURE_C_MODULES, TORCH_FILE_FUNCTIONS
+from .internals import (
+    DISTRIBUTED_CONSTANTS,
+    DISTRIBUTED_MODULE,
+    PURE_C_FUNCTIONS,
+    PURE_C_MODULES,
+    TORCH_FILE_FUNCTIONS,
+)
 
 
 class _EveryKey:
@@ -97,6 +103,11 @@ def is_pure(module: str, name: str) -> bool:
     if name in _IMPURE_NAMES:
         return False
     return module.partition(".")[0] in _PURE_MODULES or name in PURE_C_FUNCTIONS.get(module, ())
+
+
+def reaches_other_ranks(module: str, name: str) -> bool:
+    """Its object may come from other C++, as a group's back end does, and so be unknown."""
+    return module.startswith(DISTRIBUTED_MODULE) and name not in DISTRIBUTED_CONSTANTS
 
 
 def is_from_pybind(function: Any) -> bool:

@@ -1,5 +1,6 @@
 """Collectives that a step makes by itself."""
 
+import contextlib
 import tempfile
 
 import pytest
@@ -212,6 +213,93 @@ def a_check_that_the_step_catches():
             yield compiled(own(3), torch.tensor([9 if call == 1 + dist.get_rank() % 2 else 1]))
 
     assert_like_eager(story, split="")
+
+
+def indexed_after_sending(guard, is_received=False, wraps_module=False):
+    class Picker(nn.Module):
+        def forward(self, x, index):
+            dist.all_reduce(y := x * 2)
+            if is_received:
+                dist.all_reduce(index := index.clone(), dist.ReduceOp.MAX)
+            picked = guard(lambda: y[index], y[:1] * 0)
+            dist.all_reduce(picked)
+            return picked
+
+    def story(wrap):
+        picker = Picker()
+        step = wrap(
+            (lambda *given: (given[0].nonzero(), picker(*given))[1]) if wraps_module else picker
+        )
+        for call in range(4):
+            yield step(own(3), torch.tensor([9 if call == 1 + dist.get_rank() % 2 else 1]))
+
+    return story
+
+
+def excepting(pick, default):
+    try:
+        return pick()
+    except IndexError:
+        return default
+
+
+def suppressing(pick, default):
+    with contextlib.suppress(IndexError):
+        return pick()
+    return default
+
+
+@quick
+def the_step_catches_an_error_after_it_has_sent():
+    for guard in excepting, suppressing:
+        report = assert_like_eager(indexed_after_sending(guard), "tch", split="")
+        assert report.pieces == 1 and not report.splits  # The last call has no bad index.
+    received = indexed_after_sending(excepting, is_received=True)
+    assert_like_eager(received, "tch", split="out of the try block")
+    assert_like_eager(indexed_after_sending(excepting, wraps_module=True), "tch", split="nonzero")
+
+
+@quick
+def a_handler_for_other_errors_keeps_the_step_whole():
+    def step(x):
+        dist.all_reduce(index := x.argmax(1) * 0)
+        try:
+            with torch.no_grad():
+                return x[index]
+        except KeyError:
+            return x
+
+    assert_like_eager(calls_of(step), "tch", captures=1)
+
+
+@quick
+def a_limit_of_graphs_on_what_was_received_runs_in_python():
+    def step(x):
+        dist.all_reduce(labels := x.argmax(1) + 2)
+        return labels.bincount(minlength=2)
+
+    assert_like_eager(calls_of(step), "tch", split="only Python could go on")
+
+
+@quick
+def objects_that_only_cpp_hands_out():
+    def backend():
+        return dist.group.WORLD._get_backend(torch.device("cpu"))
+
+    def summed(x):
+        backend().allreduce([y := x * 2]).wait()
+        return y
+
+    def waiting(x):
+        backend().barrier().wait()
+        return x + 1
+
+    def counting(x):
+        store, key = dist.group.WORLD.get_group_store(), f"calls of {dist.get_rank()}"
+        return x * (store.add(key, 1) - store.add(key, 1))
+
+    for step, name in (summed, "allreduce"), (waiting, "barrier"), (counting, "add"):
+        assert_like_eager(calls_of(step), "tch", split=f".{name}, which has an effect")
 
 
 @scenario

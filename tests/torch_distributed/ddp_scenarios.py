@@ -63,13 +63,17 @@ def training(*args, calls=4, size=lambda call: 6, **settings):
     return story
 
 
-@quick
-def a_step_is_whole_and_buckets_overlap_the_backward_pass():
-    report = assert_like_eager(training(), captures=1)
+def assert_buckets_overlap(report):
     steps = [x.ops for x in report.profiles[0].executable.launches]
     calls = [i for i, ops in enumerate(steps) if "foreign" in ops]
     # The first two are the start of the forward pass, and the broadcast of the buffers.
     assert any("dot" in ops for ops in steps[calls[2] : calls[-1]]), steps
+
+
+@quick
+def a_step_is_whole_and_buckets_overlap_the_backward_pass():
+    report = assert_like_eager(training(), captures=1)
+    assert_buckets_overlap(report)
     assert not report.fallbacks
     if dist.get_rank() == 0:  # Explaining sends nothing, so one rank can do it alone.
         assert str(report) and report.time_by_line
@@ -78,7 +82,8 @@ def a_step_is_whole_and_buckets_overlap_the_backward_pass():
 @scenario
 def ddp_on_other_devices():
     for device in ("flex", "tch", "triton:interpret"):
-        assert_like_eager(training(calls=3), device, captures=1)
+        report = assert_like_eager(training(calls=3), device, captures=1)
+    assert_buckets_overlap(report)  # Triton's plans put off the kernels that can share a launch.
 
 
 @scenario
@@ -270,6 +275,27 @@ def grad_scaler_skips_on_every_rank():
             yield [*model.parameters()], scaler.get_scale()
 
     assert_like_eager(story, "tch")
+
+
+@scenario
+def grad_scaler_skips_a_first_step_that_only_python_can():
+    def story(wrap):
+        model, scaler = DDP(plain_network()), torch.amp.GradScaler("cpu", init_scale=4.0)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, dampening=0.5)
+
+        @wrap
+        def step(x, y):
+            optimizer.zero_grad()
+            scaler.scale(F.cross_entropy(model(x), y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        for call in range(4):
+            x, y = batch(call)
+            step(x * (torch.nan if (call, dist.get_rank()) == (0, 0) else 1), y)
+            yield [*model.parameters()], scaler.get_scale()
+
+    assert not assert_like_eager(story, "tch", split="").splits
 
 
 @scenario

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import wholestep as ws
-from support import needs_torchscript
+from support import compile_whole, needs_torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 WRITES = {
@@ -246,6 +246,18 @@ def test_a_rank_is_only_read_and_a_store_is_written(told_twice, one_rank):
 
     told_twice(ranked)
     told_twice(counting, split="calls store.add")
+
+
+def test_a_group_that_is_found_by_name_is_guarded_and_polling_is_an_effect(one_rank):
+    find = dist.distributed_c10d._resolve_process_group
+    name, work = dist.group.WORLD.group_name, dist.barrier(async_op=True)
+    step = compile_whole(lambda x: x + find(name).size(), "ndarray")
+    for captures in (1, 2):
+        assert step(torch.ones(())) == 2 and ws.explain(step).captures == captures
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    with pytest.raises(ws.errors.SideEffectError, match=r"calls work\.is_completed"):
+        compile_whole(lambda x: x + work.is_completed(), "ndarray")(torch.ones(()))
 
 
 def test_a_module_under_torch_compile_is_part_of_the_graph(told_twice):
