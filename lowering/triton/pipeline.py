@@ -99,7 +99,7 @@ def _prepare(graph: Graph, settings: Settings) -> Graph:
 
 
 def _parts(graph: Graph) -> Iterator[tuple[Graph, Slot | None, list[int]]]:
-    """Graphs to run in turn. If one has a status, for any of the checks, that is its last output."""
+    """Graphs to run in turn. If one has a status of checks, that is its last output."""
     positions = {id(check): position for position, check in enumerate(graph.checks)}
     early, rest = split_early_checks(graph)
     if early:
