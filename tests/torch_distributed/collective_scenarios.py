@@ -215,7 +215,7 @@ def a_check_that_the_step_catches():
     assert_like_eager(story, split="")
 
 
-def indexed_after_sending(guard, is_received=False, wraps_module=False):
+def indexed_after_sending(guard, is_received=False, is_piece=False):
     class Picker(nn.Module):
         def forward(self, x, index):
             dist.all_reduce(y := x * 2)
@@ -227,9 +227,7 @@ def indexed_after_sending(guard, is_received=False, wraps_module=False):
 
     def story(wrap):
         picker = Picker()
-        step = wrap(
-            (lambda *given: (given[0].nonzero(), picker(*given))[1]) if wraps_module else picker
-        )
+        step = wrap((lambda x, i: (x.nonzero(), picker(x, i))[1]) if is_piece else picker)
         for call in range(4):
             yield step(own(3), torch.tensor([9 if call == 1 + dist.get_rank() % 2 else 1]))
 
@@ -256,7 +254,7 @@ def the_step_catches_an_error_after_it_has_sent():
         assert report.pieces == 1 and not report.splits  # The last call has no bad index.
     received = indexed_after_sending(excepting, is_received=True)
     assert_like_eager(received, "tch", split="out of the try block")
-    assert_like_eager(indexed_after_sending(excepting, wraps_module=True), "tch", split="nonzero")
+    assert_like_eager(indexed_after_sending(excepting, is_piece=True), "tch", split="nonzero")
 
 
 @quick
