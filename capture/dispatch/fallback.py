@@ -12,7 +12,7 @@ from torch import Tensor
 from ...ir import ops
 from ...ir.errors import UnsupportedOpError
 from ...ir.graph import Check
-from ...ir.types import INT64
+from ...ir.types import INT64, Order
 from ...ir.value import Value
 from .. import internals
 from ..frames import user_source
@@ -61,7 +61,7 @@ def record_fallback(call: Call) -> Any:
         # It may have side effects. A check makes it run once and in order, even if it is unused.
         recorder.checks.append(Check(was_called, _WAS_SKIPPED, source=user_source()))
     for target, value in zip(targets, values[len(kept) :], strict=True):
-        call.memory.write(target, value)
+        call.memory.write(target, ops.from_order(value, operands.order_of(target)))
 
     remaining = iter(values)
 
@@ -100,14 +100,20 @@ class _Operands:
     def index_of(self, tensor: Tensor) -> int:
         key = self._call.memory.place(tensor), tensor.is_conj(), tensor.is_neg()
         if key not in self._indices:
-            self._indices[key] = self.add(self._call.memory.read(tensor))
+            value = self._call.memory.read(tensor)
+            self._indices[key] = self.add(ops.in_order(value, self.order_of(tensor)))
         return self._indices[key]
+
+    def order_of(self, tensor: Tensor) -> Order:
+        """A kernel may need eager's layout, and a transposed weight then takes no copy."""
+        return self._call.memory.place(tensor).view.memory_order()
 
     def template(self, argument: Any) -> Any:
         if isinstance(argument, list | tuple):
             return tuple(map(self.template, argument))
         if isinstance(argument, Tensor):
-            return ops.OperandRef(self.index_of(argument))
+            order = self.order_of(argument)
+            return ops.OperandRef(self.index_of(argument), axes=order and ops.inverse_order(order))
         if isinstance(argument, SYMBOLIC):
             return ops.OperandRef(self.add(self._call.for_rule(argument).value), as_number=True)
         if isinstance(argument, torch.Generator):

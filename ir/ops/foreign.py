@@ -8,7 +8,7 @@ from typing import Any
 
 from ..patterns import inner_graphs
 from ..registry import define, require
-from ..types import BOOL, INT64, TensorType
+from ..types import BOOL, INT64, Order, TensorType
 from ..value import Value, apply, results
 
 
@@ -18,9 +18,12 @@ class OperandRef:
 
     index: int
     as_number: bool = False
+    axes: Order = None
+    """The kernel gets `operand.permute(axes)`, which has the strides that eager would give it."""
 
     def __repr__(self) -> str:
-        return f"${self.index}{'.item()' if self.as_number else ''}"
+        permuted = "" if self.axes is None else f".permute{self.axes}"
+        return f"${self.index}{permuted}{'.item()' if self.as_number else ''}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -97,7 +97,10 @@ def _zeros(type: TensorType) -> Tensor:
 
 def _filled(template: Any, tensors: Sequence[Tensor]) -> Any:
     if isinstance(template, OperandRef):
-        return tensors[template.index].item() if template.as_number else tensors[template.index]
+        tensor = tensors[template.index]
+        if template.as_number:
+            return tensor.item()
+        return tensor if template.axes is None else tensor.permute(template.axes)
     return [_filled(x, tensors) for x in template] if isinstance(template, tuple) else template
 
 

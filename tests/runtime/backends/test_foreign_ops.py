@@ -313,3 +313,37 @@ def test_an_op_that_returns_a_python_number_is_refused():
     count.register_fake(lambda x: 0)
     with pytest.raises(ws.errors.UnsupportedOpError, match="returns a Python int"):
         ws.trace(count, torch.ones(3))
+
+
+@custom_op("wstest::add_strides", mutates_args=["total"])
+def add_strides(total: Tensor, x: Tensor) -> None:
+    calls.append(x.data_ptr())
+    total.add_(x + 10 * x.stride(0) + total.stride(0))
+
+
+@pytest.mark.parametrize("dynamic", [None, {0: {0: "rows"}}])
+def test_a_kernel_gets_eagers_layout_and_a_transposed_weight_is_not_copied(device, dynamic):
+    weight = torch.randn(4, 2, 3)
+
+    def step(x):
+        add_strides(total := (x * weight[0, 0, 0]).permute(1, 2, 0), x.permute(1, 2, 0))
+        add_strides(other := torch.zeros(2, 3, 4), weight.permute(1, 2, 0))
+        return total, other
+
+    compiled = ws.compile(step, device, dynamic=dynamic, options=ws.Options(whole=True))
+    for rows in (4, 5):
+        expected = step(x := torch.randn(rows, 2, 3))
+        assert_close(compiled(x), expected)
+        assert calls[-1] == weight.data_ptr()
+
+
+def test_the_gradient_of_a_grouped_product_whose_rows_are_not_aligned(device):
+    def step(x, weight, ends):
+        x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
+        y = F.grouped_mm(x, weight.mT, offs=ends)
+        return torch.autograd.grad(y.square().sum(), (x, weight))
+
+    if not hasattr(F, "grouped_mm"):
+        pytest.skip("this torch has no grouped_mm")
+    x, weight = (torch.randn(shape).bfloat16() for shape in [(5, 8), (2, 16, 8)])
+    assert_matches_eager(step, x, weight, torch.tensor([2, 5]).int(), device=device)
