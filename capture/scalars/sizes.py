@@ -12,13 +12,16 @@ from typing import Any
 from ...ir import ops
 from ...ir.ops.strided import Geometry
 from ...ir.sizes import Symbolic, example_of
-from ...ir.sizes.expressions import assuming, compute, typical
+from ...ir.sizes.expressions import as_size, assuming, compute, dims_in, typical
 from ...ir.sizes.facts import Facts
 from ...ir.value import Value
 from .. import internals
 from ..context import outside_scope
 from ..recording.recorder import Recorder
 from .numbers import SYMBOLIC, Arithmetic, Number, set_class, unary_operator
+
+_MAX_DIVISIONS = 16
+"""In one size. Each layer that pads by a remainder, as TensorFlow's "same" does, doubles them."""
 
 
 @dataclass(eq=False)
@@ -133,12 +136,23 @@ def _computing(method: str, op: str, mirrored: bool = False) -> Callable[..., Nu
             return getattr(Number, method)(self, *others)
         args = [x.concrete() if x.is_bool() and not is_logic else x.expression for x in numbers]
         if op in ("min", "max"):
-            return self.wrap(self.facts.extreme(op, *args))
+            return self.wrap(_manageable(self.facts.extreme(op, *args)))
         if op in ("truediv", "floordiv", "mod") and not self.is_declared:
             self.facts.decide(compute("ne", args[1], 0))  # Python raises even for an unused result.
-        return self.wrap(compute(op, *args))
+        result = compute(op, *args)
+        return self.wrap(_manageable(result) if op in ("truediv", "floordiv", "mod") else result)
 
     return apply
+
+
+def _manageable(number: Any) -> Any:
+    """Fixes the dimensions of a number that has grown too long to reason about."""
+    text = str(number)
+    if text.count("//") + text.count("%") <= _MAX_DIVISIONS:
+        return number
+    for dim in sorted(dims_in(number), key=str):
+        as_size(dim).fixed()
+    return number.example
 
 
 _SAME_NAME = "add sub mul truediv floordiv mod pow neg abs floor ceil trunc round eq ne lt le"

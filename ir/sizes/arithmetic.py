@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from .expressions import (
     OPERATIONS,
     Formula,
@@ -181,7 +183,7 @@ def _cancelled(*values: Size | int) -> list[Any]:
     common: Monomial = ()
     for atom in terms[0][0]:
         shared = all(_without(atoms, (*common, atom)) is not None for atoms, _ in terms)
-        if shared and _atom_bounds(atom, {})[0] >= 1:
+        if shared and _atom_bounds(atom, {}, {})[0] >= 1:
             common += (atom,)
     factor = polynomial({common: math.gcd(*(n for _, n in terms))})
     return [exact_quotient(x, factor) for x in values]
@@ -193,10 +195,14 @@ def _shifted_atom(x: Size) -> tuple[Formula | None, int]:
     return (atoms[0] if n == len(atoms) == 1 and not others else None), x.terms.get((), 0)
 
 
-def _atom_bounds(atom: Formula, known: Mapping[Formula, Bounds]) -> Bounds:
+def _atom_bounds(
+    atom: Formula, known: Mapping[Formula, Bounds], done: dict[Formula, Bounds]
+) -> Bounds:
+    if atom in done:
+        return done[atom]
     low, high = (1 if atom.op == "dim" else -math.inf), math.inf
     if atom.op in ("floordiv", "mod", "min", "max"):
-        (a_low, a_high), (b_low, b_high) = (bounds(x, known) for x in atom.args)
+        (a_low, a_high), (b_low, b_high) = (_bounds(x, known, done) for x in atom.args)
         if atom.op in ("min", "max"):
             low, high = OPERATIONS[atom.op](a_low, b_low), OPERATIONS[atom.op](a_high, b_high)
         elif b_low >= 1 and atom.op == "mod":
@@ -205,7 +211,7 @@ def _atom_bounds(atom: Formula, known: Mapping[Formula, Bounds]) -> Bounds:
             low = 0 if b_high == math.inf else a_low // b_high
             high = a_high if a_high == math.inf else a_high // b_low
     stated = known.get(atom, (low, high))
-    return max(low, stated[0]), min(high, stated[1])
+    return done.setdefault(atom, (max(low, stated[0]), min(high, stated[1])))
 
 
 def _period(x: Size | int) -> int | None:
@@ -218,7 +224,7 @@ def _period(x: Size | int) -> int | None:
             continue
         if len(atoms) > 1 or not divides or not isinstance(atom.args[1], int):
             return None
-        if (inner := _period(atom.args[0])) is None:
+        if (inner := _remember(_period, atom.args[0])) is None:
             return None
         periods.append(inner * abs(atom.args[1]))
     return math.lcm(*periods)
@@ -226,19 +232,53 @@ def _period(x: Size | int) -> int | None:
 
 def bounds(x: Size | int, known: Mapping[Formula, Bounds]) -> Bounds:
     """A lower and an upper bound on `x`, which need not be tight."""
-    low, high = _bounds_by_terms(x, known)
-    if isinstance(x, Size) and len(x.names) == 1 and 1 < (period := _period(x) or 0) <= _MAX_PERIOD:
-        values = [x.evaluate(dict.fromkeys(x.names, n)) for n in range(1, period + 2)]
-        low = max(low, min(values)) if values[-1] >= values[0] else low
-        high = min(high, max(values)) if values[-1] <= values[0] else high
-    return low, high
+    return _bounds(x, known, {})
 
 
-def _bounds_by_terms(x: Size | int, known: Mapping[Formula, Bounds]) -> Bounds:
-    """Each atom is written as its least value plus an excess, which shows `b*s - b >= 0`."""
+def _bounds(x: Size | int, known: Mapping[Formula, Bounds], done: dict[Formula, Bounds]) -> Bounds:
+    """`done` has the atoms so far. Each layer that pads uses its input's size several times."""
     if isinstance(x, int):
         return x, x
-    ranges = {atom: _atom_bounds(atom, known) for atoms in x.terms for atom in atoms}
+    low, high = _bounds_by_terms(x, known, done)
+    least, most = _remember(_bounds_by_period, x)
+    return max(low, least), min(high, most)
+
+
+def _bounds_by_period(x: Size) -> Bounds:
+    if len(x.names) != 1 or not 1 < (period := _remember(_period, x) or 0) <= _MAX_PERIOD:
+        return -math.inf, math.inf
+    values = _first_values(x, period + 1, {})
+    return (
+        min(values) if values[-1] >= values[0] else -math.inf,
+        max(values) if values[-1] <= values[0] else math.inf,
+    )
+
+
+def _first_values(x: Size | int, count: int, done: dict[Formula, Any]) -> Any:
+    """For an `x` with a period: its values where its dimension is 1 to `count`, as an array."""
+    total = np.zeros(count, object)
+    for atoms, n in terms_of(x).items():
+        for atom in (atom for atom in atoms if atom not in done):
+            if atom.op == "dim":
+                done[atom] = np.arange(1, count + 1).astype(object)
+            else:
+                top, bottom = atom.args
+                done[atom] = OPERATIONS[atom.op](_first_values(top, count, done), bottom)
+        total += math.prod(map(done.__getitem__, atoms), start=n)
+    return total
+
+
+def _remember(function: Callable[[Any], Any], x: Size | int) -> Any:
+    if (found := _remembered.get(key := (function, identity(x)))) is None:
+        found = _remembered[key] = function(x), x
+    return found[0]
+
+
+def _bounds_by_terms(
+    x: Size, known: Mapping[Formula, Bounds], done: dict[Formula, Bounds]
+) -> Bounds:
+    """Each atom is written as its least value plus an excess, which shows `b*s - b >= 0`."""
+    ranges = {atom: _atom_bounds(atom, known, done) for atoms in x.terms for atom in atoms}
     if any(low == -math.inf for low, _ in ranges.values()):
         return -math.inf, math.inf
     shifted = sum(
@@ -292,10 +332,27 @@ def _equal(a: Any, b: Any) -> Formula | bool:
     return formula("eq", *_sides(-difference if is_negative else difference))
 
 
+def _choices(op: str, x: Size | int) -> list[Size | int]:
+    """What `x` is the "min" or the "max" of, through any nesting of that op."""
+    atom, offset = _shifted_atom(x) if isinstance(x, Size) else (None, 0)
+    if atom is None or atom.op != op or offset:
+        return [x]
+    return [choice for arg in atom.args for choice in _choices(op, arg)]
+
+
+def _is_among(small: Size | int, large: Size | int) -> bool:
+    """Whether `small <= large` by their form alone, as `min(a, b) <= max(a, c)` is."""
+    return all(
+        set(map(identity, _choices("min", x))) & set(map(identity, _choices("max", y)))
+        for x in _choices("max", small)
+        for y in _choices("min", large)
+    )
+
+
 def _extreme(op: str) -> Callable[[Any, Any], Any]:
     def choose(a: Any, b: Any) -> Any:
         for small, large in ((a, b), (b, a)):
-            if _at_most(small, large) is True:
+            if _is_among(small, large) or _at_most(small, large) is True:
                 return small if op == "min" else large
         return _opaque(op, *sorted((a, b), key=str, reverse=True))
 

@@ -20,6 +20,9 @@ class Facts:
         self._bounds: dict[Formula, Bounds] = {}
         self._replacements: dict[Formula, Size | int] = {}
         """The equalities among the constraints, each solved for one atom."""
+        self._after_replacing: dict[tuple[Formula, frozenset[Formula]], Size | int] = {}
+        self._fixed: set[str] = set()
+        """The dimensions that have to stay as they are in the example."""
         self._known: dict[Formula, bool | None] = {}
         self._decides_equality = False
 
@@ -68,6 +71,8 @@ class Facts:
 
     def _derive(self, condition: Formula) -> bool | None:
         op, args = condition.op, condition.args
+        if condition.names <= self._fixed:
+            return condition.example
         if (condition if condition.example else negation(condition)) in self.constraints:
             return condition.example
         if op in ("and", "or"):
@@ -116,23 +121,33 @@ class Facts:
             if alone and abs(n) == 1:
                 (atom,) = atoms
                 self._replacements[atom] = value = as_size(atom) - zero * n
+                self._after_replacing.clear()
+                if atom.op == "dim" and isinstance(value, int):
+                    self._fixed |= atom.names
                 if atom.op == "mod":
                     top, bottom = atom.args
                     self._solve(top - bottom * (top // bottom) - value)
                 return
 
-    def _replaced(self, x: Any, open_atoms: tuple[Formula, ...] = ()) -> Any:
+    def _replaced(self, x: Any, open_atoms: frozenset[Formula] = frozenset()) -> Any:
         """Applies the equalities to `x`. `open_atoms` stops `n == 2*(n//2)` from recursing."""
         if not isinstance(x, Symbolic) or not self._replacements:
             return x
+        if x.names <= self._fixed:
+            return x.example
         if isinstance(x, Size):
             return sum(
                 math.prod((self._replaced(atom, open_atoms) for atom in atoms), start=n)
                 for atoms, n in x.terms.items()
             )
         assert isinstance(x, Formula)
+        if (x, open_atoms) not in self._after_replacing:
+            self._after_replacing[x, open_atoms] = self._replaced_atom(x, open_atoms)
+        return self._after_replacing[x, open_atoms]
+
+    def _replaced_atom(self, x: Formula, open_atoms: frozenset[Formula]) -> Any:
         if x in self._replacements and x not in open_atoms:
-            return self._replaced(self._replacements[x], (*open_atoms, x))
+            return self._replaced(self._replacements[x], open_atoms | {x})
         if x.op == "dim":
             return as_size(x)
         return compute(x.op, *(self._replaced(arg, open_atoms) for arg in x.args))

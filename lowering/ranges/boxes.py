@@ -10,6 +10,9 @@ from ...ir.sizes.arithmetic import compute, content
 from ...ir.types import Shape, strides_of
 from .ops import Box, Limit
 
+_MAX_CHOICES = 16
+"""The most `min`s and `max`es in the extent of a union. Each union could double their number."""
+
 
 def _rounded_up(extent: int, unit: int) -> int:
     return (extent + (unit - 1)) // unit
@@ -43,7 +46,9 @@ def union(first: Box, second: Box) -> Box:
     for a in first:
         if (b := others.get((a.axis, a.period))) is not None:
             unit, *extents = _in_one_unit(a, b)
-            found += limit(a.axis, unit, a.period // unit, maximum(*extents))
+            text = str(extent := maximum(*extents))
+            if text.count("min(") + text.count("max(") <= _MAX_CHOICES:
+                found += limit(a.axis, unit, a.period // unit, extent)
     return found
 
 

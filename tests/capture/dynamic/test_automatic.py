@@ -278,3 +278,17 @@ def test_a_named_size_does_what_a_plain_int_does():
     for size in (2, 3, 4, 5, 6):
         assert repr(compiled(torch.ones(size))) == repr(step(torch.ones(size)))
     assert ws.explain(compiled).captures == 4
+
+
+def test_a_size_that_doubles_its_expression_in_each_layer_is_fixed():
+    def same_padding(x):
+        for _ in range(12):
+            length = x.shape[2]
+            x = torch.max_pool1d(torch.constant_pad_nd(x, (0, 1 + length % 2)), 3, 2)
+        return x
+
+    step = ws.compile(same_padding, "tch", options=ws.Options(whole=True))
+    for rows, length in (2, 5000), (3, 5003), (4, 5003), (5, 5003):
+        torch.testing.assert_close(step(x := torch.randn(rows, 2, length)), same_padding(x))
+    report = ws.explain(step)
+    assert report.captures == 2, report.causes  # The rows are still free.

@@ -8,7 +8,7 @@ import random
 import pytest
 
 from wholestep.ir.program.file_form.dimensions import decode_dimensions, encode_dimensions
-from wholestep.ir.sizes import bind, decode, encode, named_dim
+from wholestep.ir.sizes import bind, decode, encode, maximum, minimum, named_dim
 from wholestep.ir.sizes.dimensions import Constraint, Dimensions, NamedAxis
 from wholestep.ir.sizes.expressions import OPERATIONS, compute
 from wholestep.ir.sizes.facts import Facts
@@ -95,3 +95,12 @@ def test_dimensions_survive_json():
     assert loaded.broken(loaded.sizes([(3, 10)])) == [limit]
     with pytest.raises(ValueError, match="malformed"):
         decode_dimensions(stored | {"example": {"b": 6}})
+
+
+def test_a_nested_minimum_or_maximum_takes_nothing_twice():
+    a, b, c = (named_dim(name) for name in "abc")
+    largest, smallest = maximum(maximum(a, b), c), minimum(a, b)
+    assert maximum(largest, a) is maximum(maximum(c, a), largest) is largest
+    assert maximum(smallest, a) is minimum(largest, a) is a
+    assert minimum(smallest, largest) is smallest
+    assert maximum(smallest, c).evaluate({"a": 3, "b": 4, "c": 1}) == 3
