@@ -33,16 +33,16 @@ class Variants(Generic[Template]):
         cause, callers = "", self.callers
         shapes: dict[object, object] = {}
         for position, caller in enumerate(callers):
+            if caller.slot_shapes:
+                read, expected = caller.slot_shapes
+                if read not in shapes and caller.environment.structure == call.structure:
+                    shapes[read] = read(call)
+                if shapes.get(read, expected) != expected:
+                    cause = cause or "the size of a tensor that the step looks up changed"
+                    continue
             # The latest is always asked, since its reason is the one to report.
             if position and caller.environment.structure != call.structure:
                 continue
-            if caller.slot_shapes and (position or caller.environment.structure == call.structure):
-                read, expected = caller.slot_shapes
-                if read not in shapes:
-                    shapes[read] = read(call)
-                if shapes[read] != expected:
-                    cause = cause or "the size of a tensor that the step looks up changed"
-                    continue
             try:
                 result = caller.call(call)
             except MismatchError as mismatch:
