@@ -5,10 +5,12 @@ It is converted a block at a time, on its way into panels or into registers, and
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ....ir.types import Shape
+from ....ir.types import Shape, is_float
 from ...fusion.expr import walk
 from ...fusion.index import Axis, of
 from ..emit.builder import Register, digits
@@ -16,6 +18,7 @@ from ..emit.elementwise import memory_type, register_type
 from ..emit.scope import Scope
 from ..emit.spans import Span
 from .blocking import Side
+from .scales import Scaled, find_scaled
 from .tiles import ROWS_AHEAD, contiguous_run, prefetch
 from .words import Factors, Words
 
@@ -117,23 +120,90 @@ class Converter:
             self._nest(scope, outer, None, along)
 
     def multiply(
-        self, column: Register, width: int, runs: Sequence[Run], rows: Sequence[Register]
+        self,
+        column: Register,
+        width: int,
+        runs: Sequence[Run],
+        rows: Sequence[Register],
+        finish: Callable[[list[Register]], None],
+    ) -> None:
+        """Sums one panel with a few `rows` of scalars, too few to repay packing it."""
+        f, (words, scope) = self._f, self._across(self._scope, column, width, width)
+        is_left = None
+        if scaled := find_scaled(words.parts[0], [run.axes for run in runs]):
+            flag = f.allocate("i1", 1)
+            flag.store(f.constant(1, "i1"))
+            with f.when(self._has_no_zero_points(scope, runs, scaled)):
+                totals = self._sums_by_group(scope, runs, words, rows, scaled)
+                # A group's sum may overflow before it is scaled, where its terms would not.
+                checked = [(x - x).compare("oeq", 0).reduce("and") for x in totals]
+                with f.when(functools.reduce(operator.and_, checked)):
+                    finish(totals)
+                    flag.store(f.constant(0, "i1"))
+            is_left = flag.load("i1")
+        with f.when(is_left):
+            finish(self._sums(scope.inside({}), runs, words, rows))
+
+    def _sums(
+        self,
+        scope: Scope,
+        runs: Sequence[Run],
+        words: Words,
+        rows: Sequence[Register],
+        start: Register | None = None,
     ) -> list[Register]:
-        """The sums of one panel with a few `rows` of scalars, too few to repay packing it."""
-        f, lanes, base, multiplier = self._f, self._lanes, self._base, self._factors.multiplier
-        words, entered = self._across(self._scope, column, width, width)
-        count = len(rows) * width // lanes
+        lanes, base, multiplier = self._lanes, self._base, self._factors.multiplier
+        count = len(rows) * words.length // lanes
         sets = 2 if 2 * count <= _INDEPENDENT_SUMS else 1
 
         def body(scope: Scope, at: Register, totals: list[Register]) -> list[Register]:
-            panel, own = words.read(scope), iter(totals)
-            vectors = [panel.shuffle(panel, range(x, x + lanes)) for x in range(0, width, lanes)]
+            vectors, own = self._vectors(words, scope), iter(totals)
             scalars = [row.at(at, base).load(base).spread(lanes) for row in rows]
             added = [multiplier.add(next(own), a, b) for a in scalars for b in vectors]
             return [*own, *added]  # The sets take turns.
 
-        totals = self._nest(entered, runs, words, body, [f.constant(0, base, lanes)] * count * sets)
+        zeros = [self._f.constant(0, base, lanes)] * count * sets
+        totals = self._nest(scope, runs, words, body, zeros, start)
         return [sum(totals[n + count :: count], totals[n]) for n in range(count)]
+
+    def _sums_by_group(
+        self,
+        scope: Scope,
+        runs: Sequence[Run],
+        words: Words,
+        rows: Sequence[Register],
+        scaled: Scaled,
+    ) -> list[Register]:
+        """Scales each group's sum, in place of each of its terms."""
+        levels, scales = (words._replace(parts=(x,)) for x in (scaled.levels, scaled.scale))
+
+        def group(scope: Scope, at: Register, totals: list[Register]) -> list[Register]:
+            self._evaluate(scope, scales)
+            sums = self._sums(scope, runs[scaled.outer :], levels, rows, at)
+            factors = self._vectors(scales, scope) * len(rows)
+            return [*map(self._factors.multiplier.add, totals, sums, factors)]
+
+        zeros = [self._f.constant(0, self._base, self._lanes)] * (words.length // self._lanes)
+        return self._nest(scope.inside({}), runs[: scaled.outer], None, group, zeros * len(rows))
+
+    def _has_no_zero_points(
+        self, scope: Scope, runs: Sequence[Run], scaled: Scaled
+    ) -> Register | None:
+        if (zero := scaled.zero) is None:
+            return None
+
+        def group(scope: Scope, _: Register, so_far: list[Register]) -> list[Register]:
+            scope.evaluate([zero])
+            found = scope.values[zero].compare("oeq" if is_float(zero.dtype) else "eq", 0)
+            return [so_far[0] & found]
+
+        start = [self._f.constant(1, "i1", scope.lanes)]
+        (lanes,) = self._nest(scope.inside({}), runs[: scaled.outer], None, group, start)
+        return lanes.reduce("and")
+
+    def _vectors(self, words: Words, scope: Scope) -> list[Register]:
+        panel, lanes = words.read(scope), self._lanes
+        return [panel.shuffle(panel, range(x, x + lanes)) for x in range(0, words.length, lanes)]
 
     def _across(
         self, scope: Scope, position: Register, count: int, period: int

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 
 from ....ir.types import ceil_div
@@ -147,12 +148,11 @@ class ProductWriter(KernelWriter[Product]):
         )
         across = range(0, plan.panel_width, self.lanes)
         with self.f.loop(0, self.columns, plan.panel_width) as panel:
-            column = self.column + panel.counter
-            totals = self.packer.converter(plan.vectors).multiply(
-                column, plan.panel_width, runs, rows
-            )
             offsets = (n * self.sums_stride + x for n in range(height) for x in across)
-            store_sums([sums.at(panel.counter + x, base) for x in offsets], totals, accumulate)
+            places = [sums.at(panel.counter + x, base) for x in offsets]
+            finish = functools.partial(store_sums, places, accumulate=accumulate)
+            converter = self.packer.converter(plan.vectors)
+            converter.multiply(self.column + panel.counter, plan.panel_width, runs, rows, finish)
 
     def _epilogue(self, scope: Scope, sums: Register, first: Register, count: Register) -> None:
         f, kernel, base = self.f, self.kernel, self.base

@@ -158,6 +158,22 @@ def test_a_frozen_weight_is_read_from_panels(kind, seed):
     assert not any(x.space == "state" for step in plan.steps for x in step.places)
 
 
+@pytest.mark.parametrize("machine", MACHINES[:3])
+@pytest.mark.parametrize(("rows", "group"), [(1, 32), (3, 8), (2, 96), (1, 4)])
+def test_a_few_rows_scale_each_groups_sum_unless_that_would_differ(machine, rows, group):
+    sketch, shape = Sketch(), (256, 96 // group, group)
+    levels = sketch.given(sketch.random.integers(1, 8, shape, INT8), Role.STATE)
+    points = np.zeros((*shape[:2], 1), INT8)
+    points[70, -1] = 3
+    scales = np.where(np.arange(256) % 2, 2.0**-20, 2.0**-21)[:, None, None] + points * 0
+    zero, scale = (sketch.given(x, Role.STATE) for x in (points, scales.astype(FLOAT32)))
+    weight = ops.reshape((ops.cast(levels, FLOAT32) - ops.cast(zero, FLOAT32)) * scale, (256, 96))
+    inputs = sketch.argument([rows, 96]), sketch.given(np.full((rows, 96), 2.0**126, FLOAT32))
+    for x in inputs:
+        plan = sketch.check([ops.matmul(x, weight, transpose_b=True)], machine=machine, spare=4.0)
+        assert ("fcmp oeq" in write_program(plan, machine).text) == (group >= 8)
+
+
 @pytest.mark.parametrize("multiplier", TABLE[2:], ids=multiplier_name)
 @pytest.mark.parametrize("rows", [1, 20])
 def test_frozen_bytes_are_read_from_panels(multiplier, rows):
