@@ -43,7 +43,7 @@ from .binding.aliasing import Located, SpanIndex, overlaps
 from .binding.captured import CapturedGraph
 from .binding.fields import attribute
 from .binding.guards import HOOK_TABLES, batched, metadata_of
-from .binding.modules import outermost_modules
+from .binding.modules import outermost_modules, wrappers_by_part
 from .binding.optimizers import OptimizerGuard
 from .binding.slots import keeps_contents, keeps_value
 from .binding.trees import Flattened
@@ -107,6 +107,7 @@ class _Assembly:
         self.only_read: set[Origin] = set()
         """The gradients that are arguments, since binding new state on each call costs more."""
         self.unversioned: set[External] = set()
+        self.wrappers = wrappers_by_part(x.value for x in self.trackers.python.records())
         self.has_grad: list[tuple[External, bool]] = []
         self.fresh: dict[External, Value] = {}
         self.absent: dict[Value, Value] = {}
@@ -367,6 +368,7 @@ class _Assembly:
             external.changed or fresh,
             fresh,
             is_versioned=external not in self.unversioned,
+            wrappers=self.wrappers.get(id(external.real), ()),
         )
 
     def _optimizers(self) -> list[OptimizerGuard]:

@@ -136,6 +136,12 @@ def version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """For tensors that are known to have one. No subclass's `__torch_function__` runs."""
+    with _C.DisableTorchFunctionSubclass():
+        return [x._version for x in tensors]
+
+
 def set_version(tensor: Tensor, count: int) -> None:
     _C._autograd._unsafe_set_version_counter((tensor,), (count,))
 

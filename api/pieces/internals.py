@@ -25,6 +25,7 @@ _global_hooks = [getattr(_module, f"_global{name}") for name in MODULE_HOOKS]
 parts_of: Callable[[nn.Module], tuple[dict[str, Any], ...]] = operator.attrgetter(*MODULE_TABLES)
 """Its own parameters, buffers and submodules."""
 any_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
+has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 
 

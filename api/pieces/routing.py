@@ -2,6 +2,7 @@
 
 Both hooks are put in place once, before the first capture, and pass everything through on other
 threads and at other times. Guards watch torch's classes, so those must not change with each call.
+The hook on optimizers also reports each step's writes, for frozen weights.
 """
 
 from __future__ import annotations
@@ -12,11 +13,13 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from ..capture.context import active
 from ..capture.tracing.code_kinds import relay
+from ..ir.program import writes
 from . import internals
 
 Function = Callable[..., Any]
@@ -120,6 +123,14 @@ class RoutedForward:
         return operator.getitem, ([self.__wrapped__], 0)
 
 
+def _note_writes(optimizer: Optimizer) -> None:
+    """A fused optimizer moves no version counter, and nor does one that writes through `.data`."""
+    for group in getattr(optimizer, "param_groups", ()):
+        for x in group["params"]:
+            if x.requires_grad and internals.has_storage(x):
+                writes.note_write(x.untyped_storage())
+
+
 def _route_steps(hooked_step: Function) -> Function:
     """Goes inside torch's wrapper, since a scheduler keeps that one and calls it directly."""
     if (cell := internals.step_cell(hooked_step)) is None:
@@ -129,9 +140,15 @@ def _route_steps(hooked_step: Function) -> Function:
     @functools.wraps(step)
     @relay
     def routed_step(*args: Any, **kwargs: Any) -> Any:
-        if thread.router is None or active.recorder is not None:
+        if active.recorder is not None:
             return step(*args, **kwargs)
-        return thread.router.step(step, args, kwargs)
+        try:
+            if thread.router is None:
+                return step(*args, **kwargs)
+            return thread.router.step(step, args, kwargs)
+        finally:
+            if not torch.compiler.is_compiling() and writes.counts:
+                _note_writes(args[0])
 
     cell.cell_contents = routed_step
     return hooked_step

@@ -65,6 +65,8 @@ def _same_bits(a: Tensor, b: Tensor) -> bool:
 def _has_contents(value: Any) -> bool:
     if not isinstance(value, Tensor) or is_lazy(value):
         return False
+    if internals.is_wrapper(type(value)) and not value.requires_grad:
+        return False  # The tensors inside it have them, and are reached as its attributes.
     return value.layout == torch.strided and not (value.is_meta or value.is_nested)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..internals import MODULE_TABLES, is_wrapper
+from ..internals import MODULE_TABLES, is_wrapper, version
 
 *_TENSOR_TABLES, _SUBMODULES = MODULE_TABLES
 
@@ -26,7 +26,18 @@ def outermost_modules(
 def _ids(module: nn.Module) -> set[int]:
     # Not by `parameters()`, which a subclass may have given another meaning.
     tables = (vars(x)[name] for x in nn.Module.modules(module) for name in _TENSOR_TABLES)
-    return {id(tensor) for table in tables for tensor in table.values() if tensor is not None}
+    held = (x for table in tables for x in plain_tensors(table))
+    return {id(tensor) for _, tensor in held}
+
+
+def wrappers_by_part(objects: Iterable[Any]) -> dict[int, list[Tensor]]:
+    """By the id of each tensor inside one of these objects, the wrappers that hold it."""
+    found: dict[int, list[Tensor]] = {}
+    for wrapper in objects:
+        if is_wrapper(type(wrapper)) and version(wrapper) is not None:
+            for _, part in plain_tensors({"": wrapper}):
+                found.setdefault(id(part), []).append(wrapper)
+    return found
 
 
 def checkpoint(modules: Sequence[tuple[str, nn.Module]]) -> dict[str, Tensor]:
@@ -41,15 +52,15 @@ def checkpoint(modules: Sequence[tuple[str, nn.Module]]) -> dict[str, Tensor]:
     return {
         f"{name}.{key}" if len(kept) > 1 else key: tensor
         for name, module in kept
-        for key, tensor in _plain_tensors(module.state_dict(keep_vars=True))
+        for key, tensor in plain_tensors(module.state_dict(keep_vars=True))
     }
 
 
-def _plain_tensors(entries: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+def plain_tensors(entries: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
     """A tensor that wraps others, as a quantized weight does, gives those under longer keys."""
     for key, entry in entries.items():
         if is_wrapper(type(entry)):
             names, _ = entry.__tensor_flatten__()
-            yield from _plain_tensors({f"{key}.{name}": getattr(entry, name) for name in names})
+            yield from plain_tensors({f"{key}.{name}": getattr(entry, name) for name in names})
         elif isinstance(entry, Tensor):
             yield key, entry

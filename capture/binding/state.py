@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ir.program import writes
 from ...ir.program.environment import Executable
 from ...ir.program.guards import Guard, MismatchError
 from ...ir.program.origins import GradOf, IsFirstStep, NumberOrigin, OptimizerNumber
@@ -104,6 +105,8 @@ class StateLayout:
         self.located = [i for i, x in state.items() if not x.fresh]
         """Those that may share memory with another."""
         self.are_written = [inputs[i].written for i in self.located]
+        self.wrapped = [(i, wrapper) for i in self.bound for wrapper in inputs[i].wrappers]
+        self.wrappers = [*{id(wrapper): wrapper for _, wrapper in self.wrapped}.values()]
         self.overlaps = {x for x in program.overlaps if {*x[:2]} <= state.keys()}
 
 
@@ -126,6 +129,10 @@ class BoundState:
         are_apart = all(map(le, sorted(ends), sorted(starts)[1:]))
         if (set() if are_apart else overlaps(self._located(), SpanIndex())) != layout.overlaps:
             raise MismatchError("the way in which the state tensors share memory changed")
+        self._wrapper_versions = internals.versions(layout.wrappers)
+        for index, wrapper in layout.wrapped:
+            storage, count = state[index].untyped_storage(), internals.version(wrapper) or 0
+            writes.set_count(storage, id(wrapper), count)
         with torch.inference_mode(False), torch.no_grad():
             self.executable = executable.bind(self._pick(layout.bound), layout.orders)
         if [*map(_data_ptr, located)] != starts:  # Binding may move tensors.
@@ -184,6 +191,10 @@ class BoundState:
             ):
                 return False
             self.gradients = gradients
+        if (wrappers := self._layout.wrappers) and (
+            internals.versions(wrappers) != self._wrapper_versions
+        ):
+            return False
         addresses = [*map(_data_ptr, self._named)]
         is_in_place = addresses == self._addresses and self._present_sizes() == self._storage_sizes
         return is_in_place and not self.executable.wants_rebinding()

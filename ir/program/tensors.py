@@ -59,6 +59,8 @@ class TensorInput:
     """Whether it is a gradient that the step makes anew, so that only its memory is an input."""
     is_versioned: bool = True
     """Whether a write raises its version counter."""
+    wrappers: Sequence[Any] = ()
+    """The tensors that hold it, as a quantized weight does. Their counters show its writes."""
 
     def __str__(self) -> str:
         role = ("written " * self.written) + ("argument" if self.per_call else "state")

@@ -6,7 +6,7 @@ Only their contents tell, so the code for them is made when they are bound.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from ....ir.graph import Graph, Role
@@ -14,7 +14,8 @@ from ....ir.passes.nibbles import are_nibbles, could_be_nibbles, to_nibbles, wit
 from ....ir.types import Array, Order
 from ...arrays import new_tensor, overlapping, state_array
 from ...backend import ArrayCall, BoundExecutable, Executable, Launch
-from ...internals import version_of, versions_of
+from ...internals import version_of
+from ...stamps import Stamps
 from .kept import Shelf, shelved
 
 if TYPE_CHECKING:
@@ -46,19 +47,26 @@ class FourBitExecutable(Executable):
 
     def bind(self, state: Sequence[Tensor], orders: Sequence[Order]) -> BoundExecutable:
         changing = overlapping(state, set(self._graph.updated_positions()))
-        frozen = (n for n in candidates(self._graph) if n not in changing)
-        words = {
-            n: shelved(self._shelf, "words", [(state[n], orders[n])], _packer(state[n], orders[n]))
-            for n in frozen
-            if version_of(state[n]) is not None
-        }
+        frozen = [
+            n
+            for n in candidates(self._graph)
+            if n not in changing and version_of(state[n]) is not None
+        ]
+        stamps = Stamps([state[n] for n in frozen])
+        seen = stamps.now()
+        words = {n: self._words(state[n], orders[n], x) for n, x in zip(frozen, seen, strict=True)}
         packed = {n: x.tensor for n, x in words.items() if x.tensor is not None}
         self._latest = code = self._narrowed(frozenset(packed)) if packed else self._plain
         inner = code.bind(
             [packed.get(n, x) for n, x in enumerate(state)],
             [None if n in packed else x for n, x in enumerate(orders)],
         )
-        return _Bound(inner, [state[n] for n in packed], words, lambda: self.bind(state, orders))
+        again = functools.partial(self.bind, state, orders)
+        return _Bound(inner, lambda: not packed or stamps.now() is seen, words, again)
+
+    def _words(self, tensor: Tensor, order: Order, stamp: Hashable) -> _Words:
+        source = tensor, order, stamp
+        return shelved(self._shelf, "words", [source], lambda: _Words(state_array(tensor, order)))
 
     def bind_arrays(self, state: Sequence[Array]) -> ArrayCall:
         return self._plain.bind_arrays(state)
@@ -78,22 +86,18 @@ class FourBitExecutable(Executable):
         return self._latest.time_launches()
 
 
-def _packer(tensor: Tensor, order: Order) -> Callable[[], _Words]:
-    return lambda: _Words(state_array(tensor, order))
-
-
 class _Bound(BoundExecutable):
     def __init__(
         self,
         inner: BoundExecutable,
-        watched: Sequence[Tensor],
+        is_current: Callable[[], bool],
         kept_alive: object,
         again: Callable[[], BoundExecutable],
     ) -> None:
         self._inner, self._kept_alive, self._again = inner, kept_alive, again
-        self._watched, self._versions = watched, versions_of(watched)
+        self._is_current = is_current
 
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
-        if versions_of(self._watched) != self._versions:
+        if not self._is_current():
             vars(self).update(vars(self._again()))
         return self._inner.run(arguments, numbers)

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from ....ir.types import UINT8, Order, TensorType
 from ....lowering.cpu.emit.scheduler import Call
 from ....lowering.fusion.kernels import Job, Space
-from ...arrays import aligned_empty, as_array
-from ...internals import version_of, versions_of
+from ...arrays import aligned_empty
+from ...internals import version_of
+from ...stamps import Stamps
 from .loaded import Frame, Loaded
 
 if TYPE_CHECKING:
@@ -48,24 +49,23 @@ Shelf: TypeAlias = weakref.WeakValueDictionary[Hashable, Any]
 Made = TypeVar("Made")
 
 
-def _stamp(x: Tensor) -> Hashable:
-    """A batch norm updates its statistics and moves no counter, so vectors are compared."""
-    return as_array(x).tobytes() if x.ndim <= 1 else version_of(x)
-
-
 def shelved(
-    shelf: Shelf, what: str, sources: Sequence[tuple[Tensor, Order]], make: Callable[[], Made]
+    shelf: Shelf,
+    what: str,
+    sources: Sequence[tuple[Tensor, Order, Hashable]],
+    make: Callable[[], Made],
 ) -> Made:
-    key = what, *((id(x), x.data_ptr(), x.stride(), order, _stamp(x)) for x, order in sources)
+    """Each source comes with its stamp."""
+    key = what, *((id(x), x.data_ptr(), x.stride(), *rest) for x, *rest in sources)
     if (found := shelf.get(key)) is None:
         found = shelf[key] = make()
         # The key has their addresses, which nothing else may get meanwhile.
-        vars(found)["sources"] = [(x, x.untyped_storage()) for x, _ in sources]
+        vars(found)["sources"] = [(x, x.untyped_storage()) for x, *_ in sources]
     return found
 
 
 class FrozenTensors:
-    """Keeps a frame's results up to date with the version counters of live tensors."""
+    """Keeps a frame's results up to date with the stamps of live tensors."""
 
     def __init__(
         self,
@@ -83,19 +83,18 @@ class FrozenTensors:
         changing = changing | {n for n, x in enumerate(state) if version_of(x) is None}
         self._always = [x for x in loaded.code.jobs if not changing.isdisjoint(x.sources)]
         self._once = [x for x in loaded.code.jobs if changing.isdisjoint(x.sources)]
-        watched = [state[n] for n in {n for job in self._once for n in job.sources}]
-        self._matrices = [x for x in watched if x.ndim > 1]
-        self._vectors = [as_array(x) for x in watched if x.ndim <= 1]
-        self._stamps: object = None
+        self._watched = [*{n for job in self._once for n in job.sources}]
+        self._stamps = Stamps([state[n] for n in self._watched])
+        self._seen: object = None
 
     def refresh(self, threads: int) -> None:
-        stamps = versions_of(self._matrices), [x.tobytes() for x in self._vectors]
-        if stamps != self._stamps:
+        if (stamps := self._stamps.now()) is not self._seen:
+            stamp = dict(zip(self._watched, stamps, strict=True))
             for job in self._once:
-                sources = [(self._state[number], self._orders[number]) for number in job.sources]
+                sources = [(self._state[n], self._orders[n], stamp[n]) for n in job.sources]
                 run = functools.partial(self._run, job, threads)
                 shelved(self._shelf, job.digest, sources, run).lend(self._frame, job)
-            self._stamps = stamps
+            self._seen = stamps
         for job in self._always:
             self._run(job, threads).lend(self._frame, job)
 

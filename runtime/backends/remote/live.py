@@ -16,6 +16,7 @@ from ....ir.value import ancestors
 from ...arrays import as_array, new_tensor, overlapping, state_array
 from ...backend import BoundExecutable
 from ...internals import version_of
+from ...stamps import Stamps
 from .messages import dense_bytes
 from .program import ServerProgram
 from .session import Handle, Session
@@ -53,7 +54,7 @@ def _digest(array: Array) -> bytes:
 class _Seen(NamedTuple):
     """A frozen tensor, when its contents were last read."""
 
-    version: int | None
+    stamp: Hashable
     storage: weakref.ref[Any]
     """`.data = ...` moves no version counter, and the new storage may get the old address."""
     digest: bytes
@@ -76,10 +77,12 @@ class LiveBinding(BoundExecutable):
     def __init__(self, live: LiveProgram, state: Sequence[Tensor], orders: Sequence[Order]) -> None:
         self._live, self._tensors = live, state
         self._arrays = list(map(state_array, state, orders))
-        self._frozen: set[int] = set()
+        self._frozen: list[int] = []
         if live.frozen:
             changing = {*live.written, *overlapping(state, set(live.written))}
-            self._frozen = {i for i in live.read if version_of(state[i]) is not None} - changing
+            steady = (i for i in live.read if i not in changing)
+            self._frozen = [i for i in steady if version_of(state[i]) is not None]
+        self._stamps = Stamps([state[i] for i in self._frozen])
         self._seen: dict[int, _Seen] = {}
         self._session: Session | None = None
 
@@ -91,7 +94,9 @@ class LiveBinding(BoundExecutable):
             self._session, self._names = program.session, [copy.name for copy in self._copies]
             self._steady = program.prepare(self._names, (), live.written)
         copies = self._copies
-        stale = {i: x for i in live.read if (x := self._present_digest(i)) != copies[i].digest}
+        stamps = dict(zip(self._frozen, self._stamps.now(), strict=True))
+        digests = ((i, self._present_digest(i, stamps.get(i))) for i in live.read)
+        stale = {i: digest for i, digest in digests if digest != copies[i].digest}
         for position in (*stale, *live.written):
             copies[position].digest = None
         call = program.prepare(self._names, list(stale), live.written) if stale else self._steady
@@ -105,18 +110,17 @@ class LiveBinding(BoundExecutable):
             copies[position].digest = _digest(update)
         return results
 
-    def _present_digest(self, position: int) -> bytes:
+    def _present_digest(self, position: int, stamp: Hashable) -> bytes:
         """A write through `.data` or NumPy leaves no trace, so only the contents can show one."""
-        if position not in self._frozen:
+        if stamp is None:
             return _digest(self._arrays[position])
         tensor, seen = self._tensors[position], self._seen.get(position)
-        version = version_of(tensor)
         if (
             seen is None
-            or seen.version != version
+            or seen.stamp != stamp
             or seen.storage() is None
             or seen.digest != self._copies[position].digest
         ):
             storage = weakref.ref(tensor.untyped_storage())
-            seen = self._seen[position] = _Seen(version, storage, _digest(self._arrays[position]))
+            seen = self._seen[position] = _Seen(stamp, storage, _digest(self._arrays[position]))
         return seen.digest

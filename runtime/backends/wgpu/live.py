@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +14,7 @@ from ....lowering.fusion.kernels import Space
 from ...arrays import as_array, new_tensor, overlapping, state_array
 from ...backend import BoundExecutable
 from ...internals import version_of
+from ...stamps import Stamps
 from .frame import Frame
 from .kernels import Kernels, failures_explained
 
@@ -68,21 +70,22 @@ class LiveBinding(BoundExecutable):
     ) -> None:
         self._calls, self._tensors, self._is_stale = calls, state, is_stale
         self._arrays, written = list(map(state_array, state, orders)), {*calls.kernels.written}
-        self._frozen: set[int] = set()
-        if frozen:
-            self._frozen = {*calls.kernels.read} - written - overlapping(state, written)
+        steady = {*calls.kernels.read} - written - overlapping(state, written) if frozen else ()
+        self._frozen = [number for number in steady if version_of(state[number]) is not None]
+        self._stamps = Stamps([state[number] for number in self._frozen])
 
-    def _stamp(self, number: int) -> Hashable:
-        """Changes with a frozen tensor's contents, except by a write through `.data` or NumPy."""
-        tensor, array = self._tensors[number], self._arrays[number]
-        if number not in self._frozen or (version := version_of(tensor)) is None:
+    def _stamp(self, stamps: Mapping[int, Hashable], number: int) -> Hashable:
+        if number not in stamps:
             return None
+        tensor, array = self._tensors[number], self._arrays[number]
         # A new storage may get a freed one's address, but a dead reference equals no other.
-        return weakref.ref(tensor.untyped_storage()), version, array.ctypes.data, array.strides
+        storage = weakref.ref(tensor.untyped_storage())
+        return storage, stamps[number], array.ctypes.data, array.strides
 
     def wants_rebinding(self) -> bool:
         return self._is_stale()
 
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
-        outputs = self._calls.call(self._arrays, self._stamp, [*map(as_array, arguments)], numbers)
+        stamp = partial(self._stamp, dict(zip(self._frozen, self._stamps.now(), strict=True)))
+        outputs = self._calls.call(self._arrays, stamp, [*map(as_array, arguments)], numbers)
         return list(map(new_tensor, outputs))

@@ -95,6 +95,13 @@ def train(model):
     compile_whole(step, "cpu")()
 
 
+def fused_step_of_one_row(model):
+    weight = model[2].weight
+    weight.grad = torch.zeros_like(weight)
+    weight.grad[0] = 1
+    torch.optim.SGD([weight], 1.0, fused=True).step()
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -104,10 +111,13 @@ def train(model):
         lambda model: setattr(model[0].weight, "data", torch.randn(128, 96)),
         lambda model: setattr(model[0].weight, "data", torch.randn(96, 256).T[::2]),
         lambda model: model[2].weight[3].zero_(),
+        fused_step_of_one_row,
+        lambda model: model[0].weight.data.add_(torch.randn(128, 1) @ torch.randn(1, 96)),
+        lambda model: model[2].weight.numpy()[21:43].fill(0),
     ],
-    ids=["compiled step", "load", "assign", "data", "gaps", "view"],
+    ids=["compiled step", "load", "assign", "data", "gaps", "view", "fused", "merge", "a third"],
 )
-def test_a_change_that_torch_knows_of_reaches_the_next_call(change):
+def test_a_change_reaches_the_next_call(change):
     model, x = layers(), torch.randn(4, 96)
     compiled = ws.compile(model, "cpu", options=FROZEN)
     compiled(x)
@@ -179,6 +189,29 @@ def test_torchaos_layers_run_as_they_are(kind, tmp_path):
     assert torch.equal(program.state_dict()["weight.qdata"], model.weight.qdata)
     stored = program.contents.tensors["weight.qdata"].nbytes
     assert stored == 64 * 128 // (2 if kind == "int4" else 1)
+
+
+@pytest.mark.parametrize("kind", ["int8-dynamic", "int4"])
+def test_loading_a_quantized_checkpoint_that_differs_in_one_row_is_seen(kind, jobs):
+    model, x = nn.Linear(128, 64), torch.randn(2, 128)
+    other = copy.deepcopy(model)
+    other.weight[0] *= -1
+    for layer in model, other:
+        ao.quantize_(layer, CONFIGS[kind]())
+    compiled = ws.compile(model, "cpu", options=FROZEN)
+    compiled(x)
+    model.load_state_dict(other.state_dict())
+    assert_close(compiled(x), other(x), atol=1e-5, rtol=1e-5)
+    count = len(jobs)
+    compiled(x)
+    assert len(jobs) == count
+
+
+def test_a_model_with_only_quantized_weights_is_saved_and_verified(tmp_path):
+    model, x = nn.Linear(128, 64, bias=False), torch.randn(2, 128)
+    ao.quantize_(model, CONFIGS["int4"]())
+    assert torch.equal(saved(model, x, tmp_path).state_dict()["weight.qdata"], model.weight.qdata)
+    assert ws.verify(model, x, device="cpu").ok
 
 
 def test_frozen_bytes_are_read_as_four_bits_only_while_they_fit():

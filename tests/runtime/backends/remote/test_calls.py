@@ -146,12 +146,14 @@ def test_a_frozen_weight_is_sent_again_after_a_write_that_torch_sees(wire):
     assert call() < LITTLE
 
 
-def test_a_frozen_weight_is_not_read_again(server):
-    weight, x = torch.ones(3), torch.ones(3)
+def test_a_frozen_weight_is_only_sampled(server):
+    weight, x = torch.ones(64, 64), torch.ones(64, 64)
     compiled = ws.compile(lambda x: x * weight, device=server.device, options=FROZEN)
     assert_close(compiled(x), x)
-    weight.numpy()[:] = 2  # This breaks the promise.
+    weight.numpy()[0] = 2  # This breaks the promise.
     assert_close(compiled(x), x)
+    weight.numpy()[:] = 2
+    assert_close(compiled(x), x * 2)
 
 
 def test_a_frozen_weight_with_new_data_at_its_old_address_is_read_again(server):

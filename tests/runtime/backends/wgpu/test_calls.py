@@ -106,6 +106,8 @@ def test_a_weight_is_copied_on_each_call_unless_it_is_frozen(device, traffic, fr
     assert (traffic.up < WEIGHT_BYTES, traffic.down) == (frozen, 2 * 64 * 4)
     layer.weight.mul_(2)
     assert_close(compiled(x), layer(x))
+    layer.weight.data.mul_(2)
+    assert_close(compiled(x), layer(x))
     layer.weight.data = torch.randn(64, 40)
     assert_close(compiled(x), layer(x))
 
