@@ -34,6 +34,8 @@ def quantize(model: Any, kind: str, name: str) -> None:
     # Attention's own projection is read as a plain weight, and never called.
     inner = {x.out_proj for x in model.modules() if isinstance(x, nn.MultiheadAttention)}
     layers = {x for x in model.modules() if isinstance(x, nn.Linear) and x.in_features % unit == 0}
+    # A weight that is computed on each call, as under weight_norm or pruning, cannot be replaced.
+    layers = {x for x in layers if isinstance(x.weight, nn.Parameter)}
     if not (layers := layers - inner):
         wide = f" whose inputs are a multiple of {unit}" * (unit > 1)
         raise WholestepError(f"{name} has no nn.Linear{wide} to quantize. Leave that option out.")

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ..capture.context import active
@@ -127,7 +128,7 @@ def _note_writes(optimizer: Optimizer) -> None:
     """A fused optimizer moves no version counter, and nor does one that writes through `.data`."""
     for group in getattr(optimizer, "param_groups", ()):
         for x in group["params"]:
-            if x.requires_grad and internals.has_storage(x):
+            if x.requires_grad and not is_lazy(x) and internals.has_storage(x):
                 writes.note_write(x.untyped_storage())
 
 

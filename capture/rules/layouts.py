@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from ...ir.ops.strided import Geometry
-from ...ir.sizes.expressions import typical
+from ...ir.sizes import example_of
+from ...ir.sizes.expressions import substitute, typical
 from ...ir.types import Shape
 from ..context import suspended
 from ..shapes.meta import Meta
+from ..tensors.captured import CapturedTensor
 from ..tensors.memory import current_memory
 
 
@@ -60,14 +62,17 @@ def pointwise_layout(described: Any, *arguments: Any) -> Any:
     if len(tensors) != 2 or not isinstance(described, Meta):
         return described
     shape = described.view.shape
-    if not all(type(n) is int for n in shape) or all(x.is_contiguous() for x in tensors):
+    if not all(type(n) is int for n in shape):
+        return described
+    named = [*map(_at_typical_sizes, tensors)]
+    if not any(named) and all(x.is_contiguous() for x in tensors):
         return described
     with suspended():
         examples = (torch.empty([1][: x.ndim], dtype=x.dtype, device="meta") for x in tensors)
         common = torch.result_type(*examples)
     operands = []
-    for tensor in tensors:
-        view = Geometry.of(tensor)
+    for tensor, view in zip(tensors, named, strict=True):
+        view = view or Geometry.of(tensor)
         if tensor.is_cpu and tensor.dtype != common:  # Eager casts it into a copy.
             view = Geometry.contiguous(view.shape, _order(view.shape, [view.strides]))
         wanted = shape[len(shape) - len(view.shape) :]
@@ -76,6 +81,13 @@ def pointwise_layout(described: Any, *arguments: Any) -> Any:
     view = Geometry.contiguous(shape, _order(shape, operands))
     is_same = view.moving_axes() == described.view.moving_axes()
     return described if is_same else described._replace(view=view)
+
+
+def _at_typical_sizes(x: Tensor) -> Geometry | None:
+    """Its geometry if that has named sizes, as `x[:, -1]`'s does. Asking torch would fix them."""
+    if not (isinstance(x, CapturedTensor) and (view := x.place.view).is_symbolic()):
+        return None
+    return Geometry(substitute(view.shape, example_of), tuple(map(typical, view.strides)))
 
 
 def _order(shape: Shape, operands: list[Shape]) -> Shape:

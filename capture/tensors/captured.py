@@ -26,7 +26,9 @@ class CapturedTensor(StandIn):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        # During its capture the dispatch mode takes every op, so this is reached only outside it.
+        if any(map(internals.is_wrapper, types)):
+            return NotImplemented  # The wrapper comes next, and runs ops on its plain tensors.
+        # During its capture the dispatch mode takes every other op, so this is outside it.
         raise outside_scope(next((x.made_at for x in args if isinstance(x, cls)), None))
 
     def _unreadable(self, *_: Any, **__: Any) -> Any:

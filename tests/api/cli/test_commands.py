@@ -277,6 +277,12 @@ def test_a_quantized_model_is_stored_at_its_width(command, kind, most_bytes):
     assert (found - expected).norm() < 0.2 * (exact - expected).norm()
 
 
+def test_a_layer_whose_weight_is_computed_is_not_quantized():
+    normed = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(32, 32))
+    quantize(model := torch.nn.Sequential(normed, torch.nn.Linear(32, 32)), "int8", "model")
+    assert [hasattr(layer.weight, "qdata") for layer in model] == [False, True]
+
+
 def test_only_a_model_with_linear_layers_is_quantized(command):
     assert "gives a function" in command("compile sources.py:training --quantize int8", status=1)
     error = command("compile sources.py:narrow --input f32[2] --quantize int4", status=1)

@@ -104,6 +104,16 @@ def test_one_trace_serves_every_size(name):
         assert_close(program(x), function(x))
 
 
+def test_the_last_step_of_a_fixed_batch_leaves_the_length_named():
+    def step(x):
+        return x[:, -1] * x[:, 0].amax(1, keepdim=True), x[:, -1].T + x[:, 0].T
+
+    compiled = traced(step, sequences(3, 5), dynamic={0: {1: "length"}})
+    for length in (5, 2, 9):
+        actual, expected = compiled(x := sequences(3, length)), step(x)
+        assert_close(actual, expected, check_stride=True)
+
+
 def test_an_example_of_size_one_serves_the_others_too():
     function = CARRIED["branch_on_one"]
     program = traced(function, ws.Spec((1, 1, 4)))

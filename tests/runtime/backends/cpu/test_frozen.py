@@ -100,6 +100,7 @@ def fused_step_of_one_row(model):
     weight.grad = torch.zeros_like(weight)
     weight.grad[0] = 1
     torch.optim.SGD([weight], 1.0, fused=True).step()
+    torch.optim.SGD([nn.UninitializedParameter(), nn.Parameter(torch.eye(2).to_sparse())]).step()
 
 
 @pytest.mark.parametrize(
