@@ -12,16 +12,13 @@ from typing import Any
 from ...ir import ops
 from ...ir.ops.strided import Geometry
 from ...ir.sizes import Symbolic, example_of
-from ...ir.sizes.expressions import as_size, assuming, compute, dims_in, typical
+from ...ir.sizes.expressions import as_size, assuming, compute, dims_in, is_unwieldy, typical
 from ...ir.sizes.facts import Facts
 from ...ir.value import Value
 from .. import internals
 from ..context import outside_scope
 from ..recording.recorder import Recorder
 from .numbers import SYMBOLIC, Arithmetic, Number, set_class, unary_operator
-
-_MAX_DIVISIONS = 16
-"""In one size. Each layer that pads by a remainder, as TensorFlow's "same" does, doubles them."""
 
 
 @dataclass(eq=False)
@@ -147,8 +144,7 @@ def _computing(method: str, op: str, mirrored: bool = False) -> Callable[..., Nu
 
 def _manageable(number: Any) -> Any:
     """Fixes the dimensions of a number that has grown too long to reason about."""
-    text = str(number)
-    if text.count("//") + text.count("%") <= _MAX_DIVISIONS:
+    if not is_unwieldy(number):
         return number
     for dim in sorted(dims_in(number), key=str):
         as_size(dim).fixed()

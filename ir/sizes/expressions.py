@@ -28,6 +28,7 @@ Monomial: TypeAlias = tuple["Formula", ...]
 Terms: TypeAlias = dict[Monomial, int]
 _MAX_POWER_BITS = 128
 _LARGE = 1 << 20
+_MAX_DIVISIONS = 16
 
 
 def _power(base: float, exponent: float) -> Any:
@@ -241,6 +242,12 @@ def example_of(x: Any) -> Any:
 
 def is_symbolic(sizes: Iterable[Any]) -> bool:
     return Size in map(type, sizes)
+
+
+def is_unwieldy(x: Any) -> bool:
+    """Whether it has too many divisions. Each layer that pads by a remainder doubles them."""
+    text = str(x)
+    return text.count("//") + text.count("%") > _MAX_DIVISIONS
 
 
 def names_in(values: Iterable[Any]) -> frozenset[str]:

@@ -10,7 +10,16 @@ from typing import Any
 from ..source import Source
 from ..temporary import temporarily
 from .arithmetic import Bounds, are_integers, bounds, compute, negation
-from .expressions import Formula, Size, Symbolic, as_size, assuming, example_of, terms_of
+from .expressions import (
+    Formula,
+    Size,
+    Symbolic,
+    as_size,
+    assuming,
+    example_of,
+    is_unwieldy,
+    terms_of,
+)
 
 
 class Facts:
@@ -142,7 +151,9 @@ class Facts:
             )
         assert isinstance(x, Formula)
         if (x, open_atoms) not in self._after_replacing:
-            self._after_replacing[x, open_atoms] = self._replaced_atom(x, open_atoms)
+            # Equalities of remainders lead to each other, and would expand without end.
+            found = self._replaced_atom(x, open_atoms)
+            self._after_replacing[x, open_atoms] = as_size(x) if is_unwieldy(found) else found
         return self._after_replacing[x, open_atoms]
 
     def _replaced_atom(self, x: Formula, open_atoms: frozenset[Formula]) -> Any:

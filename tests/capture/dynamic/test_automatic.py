@@ -292,3 +292,17 @@ def test_a_size_that_doubles_its_expression_in_each_layer_is_fixed():
         torch.testing.assert_close(step(x := torch.randn(rows, 2, length)), same_padding(x))
     report = ws.explain(step)
     assert report.captures == 2, report.causes  # The rows are still free.
+
+
+def test_branches_on_the_parity_of_each_layers_size_end():
+    def same_padding(x):
+        for _ in range(6):
+            length = x.shape[2]
+            total = max(3 - length % 2, 0) if length % 2 else 1
+            x = torch.constant_pad_nd(x, (total // 2, total - total // 2))
+            x = torch.max_pool1d(x, 3, 2)
+        return x
+
+    step = ws.compile(same_padding, "tch", options=ws.Options(whole=True))
+    for length in 140, 172, 189:
+        torch.testing.assert_close(step(x := torch.randn(1, 2, length)), same_padding(x))
