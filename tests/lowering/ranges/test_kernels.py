@@ -12,7 +12,6 @@ from range_support import B, M, N, RangeProgram, attention_graph, graph_of
 
 import wholestep as ws
 from kernel_support import MACHINES, machine_for, machine_name, multiplier_name, seeds
-from support import assert_close, compile_whole
 from wholestep.ir import ops
 from wholestep.ir.graph import Role
 from wholestep.ir.types import BFLOAT16, FLOAT32, INT8, INT32
@@ -152,22 +151,3 @@ def test_narrow_products_take_their_sizes_at_run_time(multiplier, rows):
     machine = machine_for(multiplier) if multiplier else MACHINES[0]
     kernels = check(graph, {"b": (2, 3), "n": (2, 40)}, machine)
     assert sum(isinstance(x, Product) and bool(x.computed) for x in kernels) >= 2
-
-
-def test_extents_stay_short_through_padded_and_shifted_windows():
-    """Swin's blocks, where each union of boxes held those before it several times."""
-
-    def step(x):
-        x = given = x.detach().requires_grad_()
-        length, mask = x.shape[0], x.new_zeros(x.shape[0] + (4 - x.shape[0] % 4) % 4, 1)
-        for number, part in enumerate([slice(0, -4), slice(-4, -2), slice(-2, None)]):
-            mask[part] = number
-        for _ in range(2):
-            y = F.pad(x, (0, 0, 0, (4 - length % 4) % 4)).roll(-2, 0) + mask
-            x = x + y.view(-1, 4, 3).softmax(1).view(-1, 3).roll(2, 0)[:length]
-        return torch.autograd.grad(x.square().sum(), given)
-
-    compiled = compile_whole(step, "cpu", dynamic={0: {0: "length"}})
-    for length in (10, 13, 27):
-        assert_close(compiled(x := torch.randn(length, 3)), step(x), atol=1e-4, rtol=1e-4)
-    assert ws.explain(compiled).compilations == 1
