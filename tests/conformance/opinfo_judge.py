@@ -226,7 +226,8 @@ def _run(cases, device, verbose):
         text = f"{type(error).__name__}: {str(error)[:200]!r} at {place}, near {current[0]}"
         return Verdict("crash", text, len(cases))
     report = ws.explain(compiled)
-    route = tuple(report.fallbacks), device == "cpu" and report.code.startswith("HloModule")
+    on_xla = any(x.remark.startswith("XLA runs") for x in report.profiles)
+    route = tuple(report.fallbacks), device == "cpu" and on_xla
     for case, result, after in zip(cases, results, groups, strict=True):
         if (difference := case.difference(result, after)) is not None:
             if verbose:
