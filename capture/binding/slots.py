@@ -6,13 +6,17 @@ import contextlib
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import compress, repeat
-from operator import getitem, is_, ne
+from itertools import repeat
+from operator import getitem, is_
 from typing import Any
+
+import numpy as np
 
 from ...ir.program.guards import Guard, HasLength, Holds, first_violation, length_of
 from ...ir.program.origins import MISSING, Field, Leaves, Slot, builtin_base
+from ...ir.types import Array
 from ..internals import dict_version
+from . import words
 
 _UNSUBCLASSED = (dict, OrderedDict, list, deque, set)
 
@@ -117,21 +121,18 @@ class _Group:
 class Unchanged(Guard):
     """Many `Holds` and `HasLength` guards on fixed objects, checked almost wholly in C.
 
-    Nearly all slots lie in dicts, and a dict is looked into only if its version has changed.
+    A dict is looked into only if its version has changed. Most lengths and fields are *watched*:
+    they are asked for only if one of the words that hold them has changed.
     """
 
     def __init__(self, guards: Iterable[Guard]) -> None:
         self._all = list(guards)
-        self._empty: list[Any] = []
-        self._sized: list[Any] = []
-        self._sizes: list[int] = []
         self._dicts: list[dict[Any, Any]] = []
-        self._versions: list[int] = []
-        """The version at which each of `_dicts` was last found unchanged."""
-        self._emptied: list[dict[Any, Any]] = []
-        """Those that were empty then. `update` can fill such a dict and keep its version."""
         self._in_dicts: dict[int, tuple[_Group, list[Guard]]] = {}
         self._by_reader: dict[Any, _Group] = {}
+        self._watched_by_reader: dict[Any, _Group] = {}
+        self._watched_lengths: list[Guard] = []
+        self._addresses: list[int] = []
         self._others: list[Guard] = []
         lengths = {id(x.container): x for x in self._all if isinstance(x, HasLength)}
         for length in lengths.values():
@@ -143,7 +144,15 @@ class Unchanged(Guard):
                     self._add_slot(guard)
             elif not isinstance(guard, HasLength):
                 self._others.append(guard)
-        self._groups = list(self._by_reader.values())
+        self._groups, self._watched = (
+            [*self._by_reader.values()],
+            [*self._watched_by_reader.values()],
+        )
+        self._read_words = words.reader(self._addresses)
+        self._read_versions = words.version_reader(self._dicts)
+        self._words: bytes | None = None
+        self._versions: bytes | None = None
+        """What those two gave when all was last found unchanged."""
 
     def _add_slot(self, guard: Holds) -> None:
         container, key = guard.slot.container, guard.slot.key
@@ -152,73 +161,72 @@ class Unchanged(Guard):
             if is_versioned:
                 self._of_dict(container)[0].add(guard)
             elif isinstance(container, dict):
-                self._group(dict.get).add(guard)
+                _group(self._by_reader, dict.get).add(guard)
             elif type(container) in _UNSUBCLASSED and guard.expected is not MISSING:
-                self._group(getitem).add(guard)
+                _group(self._by_reader, getitem).add(guard)
             else:
                 self._others.append(guard)
         elif not key.is_computed and _is_stored(guard):
-            self._group(key.get).add(guard)
+            is_watched = self._watch(words.field_address(container, key, guard.expected))
+            _group(self._watched_by_reader if is_watched else self._by_reader, key.get).add(guard)
         elif is_versioned and key.is_computed and not isinstance(container, OrderedDict):
             self._of_dict(container)[1].append(guard)
         else:
             self._others.append(guard)
 
     def _add_length(self, guard: HasLength) -> None:
-        container = guard.container
-        if guard.length and isinstance(container, dict) and _TRUSTS_VERSIONS:
-            self._of_dict(container)[1].append(guard)
-        elif type(container) not in _UNSUBCLASSED:
-            self._others.append(guard)
-        elif guard.length:
-            self._sized.append(container)
-            self._sizes.append(guard.length)
-        else:
-            self._empty.append(container)
+        is_watched = self._watch(words.length_address(guard.container))
+        (self._watched_lengths if is_watched else self._others).append(guard)
 
-    def _group(self, read: Callable[..., Any]) -> _Group:
-        return self._by_reader.get(read) or self._by_reader.setdefault(read, _Group(read))
+    def _watch(self, address: int | None) -> bool:
+        if address is not None:
+            self._addresses.append(address)
+        return address is not None
 
     def _of_dict(self, table: dict[Any, Any]) -> tuple[_Group, list[Guard]]:
         if id(table) not in self._in_dicts:
             self._in_dicts[id(table)] = _Group(dict.get), []
             self._dicts.append(table)
-            self._versions.append(-1)
         return self._in_dicts[id(table)]
 
     def holds(self) -> bool:
         """Stricter than `violation`: a number that was replaced by an equal one is a change."""
-        if any(self._empty) or (self._sized and [*map(len, self._sized)] != self._sizes):
-            return False
-        versions = [*map(dict_version, self._dicts)]
-        if versions != self._versions or any(map(dict.__len__, self._emptied)):
-            changed = [*compress(self._dicts, map(ne, versions, self._versions)), *self._emptied]
-            if not all(map(self._dict_holds, changed)):
+        if (found := self._read_words().tobytes()) != self._words:
+            self._words = None  # `violation` may let go of an object, whose address is then reused.
+            if first_violation(self._watched_lengths) or not all(map(_Group.holds, self._watched)):
                 return False
-            self._emptied = [*{id(x): x for x in changed if not dict.__len__(x)}.values()]
-            self._versions = versions
+            self._words = found
+        if (found := (versions := self._read_versions()).tobytes()) != self._versions:
+            for group, others in self._changed(versions):
+                if not group.holds() or (others and first_violation(others)):
+                    return False
+            self._versions = found
         for group in self._groups:
             if not group.holds():
                 return False
         return not self._others or first_violation(self._others) is None
 
-    def _dict_holds(self, table: dict[Any, Any]) -> bool:
-        group, others = self._in_dicts[id(table)]
-        return group.holds() and not (others and first_violation(others))
+    def _changed(self, versions: Array) -> list[tuple[_Group, list[Guard]]]:
+        """The guards on the dicts that have other versions now."""
+        if (seen := self._versions) is None:
+            return [*self._in_dicts.values()]
+        (positions,) = (versions != np.frombuffer(seen, versions.dtype)).nonzero()
+        return [self._in_dicts[id(self._dicts[n])] for n in positions.tolist()]
 
     def violation(self, leaves: Leaves = ()) -> str | None:
         if self.holds():
             return None
-        versions = map(dict_version, self._dicts)
-        changed = [*compress(self._dicts, map(ne, versions, self._versions)), *self._emptied]
-        in_dicts = [self._in_dicts[id(table)] for table in changed]
-        groups = [*(group for group, _ in in_dicts), *self._groups]
+        in_dicts = self._changed(self._read_versions())
+        groups = [*(group for group, _ in in_dicts), *self._watched, *self._groups]
         problems = (group.violation() for group in groups if not group.holds())
         if (problem := next(filter(None, problems), None)) is not None:
             return problem
         others = [*(guard for _, guards in in_dicts for guard in guards), *self._others]
-        lengths = (guard for guard in self._all if isinstance(guard, HasLength))
-        return first_violation(lengths) or first_violation(others)
+        return first_violation(self._watched_lengths) or first_violation(others)
 
     def __str__(self) -> str:
         return " and ".join(dict.fromkeys(map(str, self._all)))
+
+
+def _group(groups: dict[Any, _Group], read: Callable[..., Any]) -> _Group:
+    return groups.get(read) or groups.setdefault(read, _Group(read))

@@ -57,7 +57,8 @@ class Holds(Guard):
     is_incidental: bool = False
 
     def violation(self, leaves: Leaves) -> str | None:
-        return self.violation_by(self.slot.fetch(leaves))
+        found = self.slot.fetch(leaves)
+        return None if found is self.expected else self.violation_by(found)
 
     def violation_by(self, found: Any) -> str | None:
         if is_same(found, self.expected):

@@ -152,15 +152,13 @@ class Slot:
     def is_per_call(self) -> bool:
         return type(self.container) in (Found, Leaf)
 
-    def _container(self, leaves: Leaves) -> Any:
-        container = self.container
-        return container.fetch(leaves) if type(container) in (Found, Leaf) else container
-
-    def fetch(self, leaves: Leaves = ()) -> Any:
-        return fetch(self._container(leaves), self.key)
+    def fetch(self, leaves: Any = ()) -> Any:
+        if type(container := self.container) is Found:
+            return fetch(leaves.objects[container.index], self.key)
+        return fetch(container.fetch(leaves) if type(container) is Leaf else container, self.key)
 
     def store(self, leaves: Leaves, value: Any) -> None:
-        store(self._container(leaves), self.key, value)
+        store(self.container.fetch(leaves) if self.is_per_call else self.container, self.key, value)
 
     def __str__(self) -> str:
         return self.label
@@ -173,8 +171,10 @@ def is_a(value: Any, classes: Any) -> bool:
 
 def builtin_base(container: Any) -> Any:
     """The built-in collection that holds its items, whose methods no subclass has redefined."""
+    if (cls := type(container)) is dict or cls is list:
+        return cls
     for base in _COLLECTIONS:
-        if issubclass(type(container), base):
+        if issubclass(cls, base):
             return base
     return None
 
