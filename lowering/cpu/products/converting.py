@@ -180,6 +180,7 @@ class Converter:
         def group(scope: Scope, at: Register, totals: list[Register]) -> list[Register]:
             self._evaluate(scope, scales)
             sums = self._sums(scope, runs[scaled.outer :], levels, rows, at)
+            sums = sums if scaled.unit == 1 else [x * scaled.unit for x in sums]
             factors = self._vectors(scales, scope) * len(rows)
             return [*map(self._factors.multiplier.add, totals, sums, factors)]
 

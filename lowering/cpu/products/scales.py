@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....ir.types import FLOAT32, is_float
-from ...fusion.expr import Expr, make
+from ....ir.types import FLOAT32, INT8, INT32, is_float
+from ...fusion.expr import Expr, literal, make
 from ...fusion.index import Axis
 from .words import narrowest
 
@@ -15,9 +15,10 @@ _MIN_GROUP = 8
 
 
 class Scaled(NamedTuple):
-    """An operand that is `levels * scale` wherever `zero` is 0."""
+    """An operand that is `levels * unit * scale` wherever `zero` is 0."""
 
     levels: Expr
+    unit: float
     scale: Expr
     zero: Expr | None
     outer: int
@@ -33,8 +34,20 @@ def find_scaled(element: Expr, loops: Sequence[Sequence[Axis]]) -> Scaled | None
         outer = max((n for n, axes in enumerate(loops, 1) if shared & {*axes}), default=0)
         group = math.prod(axis.size for axes in loops[outer:] for axis in axes)
         if group >= _MIN_GROUP and levels.op == "cast" and not is_float(levels.args[0].dtype):
-            return Scaled(levels, scale, zero, outer)
+            return Scaled(*_left_in_place(levels), scale, zero, outer)
     return None
+
+
+def _left_in_place(levels: Expr) -> tuple[Expr, float]:
+    """Masks a word's top bits in place of shifting them down, since few ports can shift."""
+    narrow = narrowest(levels.args[0])
+    top = narrow.args[0] if narrow.op == "cast" and narrow.dtype == INT8 else narrow
+    if top.op == "shift_right" and top.dtype == INT32 and top.args[1].op == "literal":
+        word, below = top.args[0], int(top.args[1].number)
+        if 0 < 32 - below <= 8:  # They fit a byte, so no cast has changed them.
+            masked = make("and", INT32, (word, literal(-(1 << below), INT32)))
+            return make("cast", FLOAT32, (masked,)), 2.0**-below
+    return levels, 1.0
 
 
 def _without_zero_point(x: Expr) -> tuple[Expr, Expr | None]:

@@ -174,6 +174,18 @@ def test_a_few_rows_scale_each_groups_sum_unless_that_would_differ(machine, rows
         assert ("fcmp oeq" in write_program(plan, machine).text) == (group >= 8)
 
 
+@pytest.mark.parametrize("size", [1.0, 2.0**-120, 2.0**110])
+def test_four_bit_levels_are_summed_where_they_lie_in_their_words(size):
+    sketch = Sketch()
+    levels = sketch.random.integers(-8, 8, (64, 2, 32), INT8)
+    held = from_nibbles(sketch.given(to_nibbles(levels), Role.STATE))
+    weight = ops.reshape(ops.cast(held, FLOAT32) * sketch.state([64, 2, 1]), (64, 64))
+    x = sketch.given(sketch.random.integers(-9, 9, (1, 64)).astype(FLOAT32) * np.float32(size))
+    product = ops.matmul(x, weight, transpose_b=True) * (1 / size)
+    plan = sketch.check([product], machine=HOST, spare=4.0)
+    assert str(-(1 << 28)) in write_program(plan, HOST).text
+
+
 @pytest.mark.parametrize("multiplier", TABLE[2:], ids=multiplier_name)
 @pytest.mark.parametrize("rows", [1, 20])
 def test_frozen_bytes_are_read_from_panels(multiplier, rows):
