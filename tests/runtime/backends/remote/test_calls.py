@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from device_support import assert_training_survives_edits_and_a_failed_check
 from torch import nn
 
 import wholestep as ws
 from remote_support import PATIENCE, TOKEN, serving
-from support import assert_close, assert_matches_eager, assert_same_state, batch, state_of, trainer
+from support import assert_close, assert_matches_eager, assert_same_state, batch, trainer
 from wholestep.ir.types import DTYPES
 
 FROZEN = ws.Options(frozen=True)
@@ -37,21 +38,7 @@ def _one_session(server):
 
 
 def test_training_matches_eager_through_edits_and_a_failed_check(cpu_server):
-    ours, eager = trainer(), trainer()
-    step = ws.compile(ours.step, device=cpu_server.device)
-    for rate in (1e-3, 1e-3, 5e-3, 5e-3):
-        x, y = batch()
-        assert_close(step(x, y), eager.step(x, y))
-        assert_same_state(ours, eager)
-        for twin in (ours, eager):
-            twin.optimizer.param_groups[0]["lr"] = rate
-            twin.model[0].weight.data.mul_(0.9)
-    before = state_of(ours)
-    with pytest.raises(ws.errors.IndexOutOfRangeError):
-        step(x, y + 3)
-    assert_close(state_of(ours), before)
-    report = ws.explain(step)
-    assert (report.device, report.captures, report.compilations) == (cpu_server.device, 1, 1)
+    assert_training_survives_edits_and_a_failed_check(cpu_server.device)
 
 
 @pytest.mark.skipif(os.environ.get("WHOLESTEP_TEST_DEVICES") != "remote", reason="slow")

@@ -1,17 +1,11 @@
 """Random programs and the nine small workloads in the interpreter. `make test-triton` runs more."""
 
-import dataclasses
-import functools
-
 import pytest
+from device_support import assert_small_workload_matches_eager
 from fuzz.programs import generate
 from fuzz.refusals import assert_match_eager_but_for_known_refusals
 
 import gpu_check
-import wholestep as ws
-from agreement import Reference, results
-from gpu_jobs import CHECKED_CALLS
-from gpu_workloads import build
 from triton_support import DEVICE, IS_CHOSEN
 
 IN_CI = ("train_mlp", "train_pinn", "train_gru", "train_llama", "infer_resnet18", "infer_minilm")
@@ -19,14 +13,7 @@ IN_CI = ("train_mlp", "train_pinn", "train_gru", "train_llama", "infer_resnet18"
 
 @pytest.mark.parametrize("name", gpu_check.WORKLOADS if IS_CHOSEN else IN_CI)
 def test_a_small_workload_matches_eager_with_one_capture_and_no_fallback(name):
-    twin = functools.partial(build, name, small=True)
-    reference = Reference.of(twin, dataclasses.replace(twin(), checked_calls=CHECKED_CALLS))
-    step = ws.compile(twin().step, DEVICE)
-    found = results(step, reference.batches)
-    assert found.shape == reference.exact.shape
-    assert reference.distance(found) <= reference.bound
-    report = ws.explain(step)
-    assert (report.device, report.captures, report.fallbacks) == (DEVICE, 1, [])
+    assert_small_workload_matches_eager(name, DEVICE)
 
 
 def test_random_programs_match_eager():

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from device_support import assert_training_survives_edits_and_a_failed_check
 from torch import nn
 
 import wholestep as ws
-from support import assert_close, assert_same_state, batch, compile_whole, state_of, trainer
+from support import assert_close, batch, compile_whole, state_of, trainer
 from wgpu_support import BASELINE, DEVICES, FULL, check, device_or_skip
-from wholestep.errors import DeviceError, IndexOutOfRangeError, StateLostError
+from wholestep.errors import DeviceError, StateLostError
 
 WEIGHT_BYTES = 40 * 64 * 4
 
@@ -63,21 +64,7 @@ def training_file(tmp_path_factory):
 
 @pytest.mark.parametrize("name", DEVICES)
 def test_training_matches_eager_through_edits_and_a_failed_check(name):
-    ours, eager = trainer(), trainer()
-    step = compile_whole(ours.step, device_or_skip(name))
-    for rate in (1e-3, 1e-3, 5e-3):
-        x, y = batch()
-        assert_close(step(x, y), eager.step(x, y))
-        assert_same_state(ours, eager)
-        for twin in (ours, eager):
-            twin.optimizer.param_groups[0]["lr"] = rate
-            twin.model[0].weight.data.mul_(0.9)
-    before = state_of(ours)
-    with pytest.raises(IndexOutOfRangeError):
-        step(x, y + 3)
-    assert_close(state_of(ours), before)
-    report = ws.explain(step)
-    assert (report.device, report.captures, report.fallbacks) == (name, 1, [])
+    report = assert_training_survives_edits_and_a_failed_check(device_or_skip(name))
     assert "ops on float64 scalars before each call" in str(report)
 
 
