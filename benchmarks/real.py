@@ -59,7 +59,7 @@ def _row(name: str) -> Row:
         return Row(name, (EAGER, LLAMA_CPP), width="F32" if name == "decode_smollm" else "BF16")
     if name.startswith("serve"):
         return Row(name, (EAGER, OPENVINO) if name.endswith("_bf16") else (EAGER, ONNX, OPENVINO))
-    return Row(name, (EAGER, COMPILE, OURS_IN_FLOAT32) if name.endswith("_bf16") else (EAGER,))
+    return Row(name, (EAGER, COMPILE, *[OURS_IN_FLOAT32] * name.endswith("_bf16")))
 
 
 ROWS = {name: _row(name) for name in REAL_WORKLOADS} | {
