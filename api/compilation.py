@@ -71,6 +71,8 @@ class Compilation:
             executable = compile(captured.ir)
         except GuardError as error:  # The graph is not valid at these sizes.
             raise MismatchError(str(error).removesuffix(".")) from None
+        if link is not None:
+            executable.inner.recycle_outputs("forward")
         objects, idle = LiveObjects(captured, executable, any_strides, link), None
         if executable.sizing.numbers:
             states = self._states.setdefault((captured.ir, executable.inner), IdleStates())

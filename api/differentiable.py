@@ -47,6 +47,11 @@ def _split(captured: DifferentiableGraph, recompute: bool) -> _Split:
     return _Split(passes, [rereadable[value] for value in passes.reread], {})
 
 
+def _backward_code(executable: CheckedExecutable) -> Stateless:
+    executable.inner.recycle_outputs("backward")
+    return Stateless(executable)
+
+
 def with_backward(
     captured: DifferentiableGraph,
     settings: Settings,
@@ -73,7 +78,7 @@ def with_backward(
     programs = BackwardPrograms(
         replace(backward, ir=passes.backward),
         [*(tensor.order for tensor in reread), *(None for _ in passes.kept)],
-        lambda graph: Stateless(compile(graph)),
+        lambda graph: _backward_code(compile(graph)),
         graphs,
     )
     saved = range(len(program.recipes), len(recipes))

@@ -74,6 +74,10 @@ class Executable(ABC):
         """`bind` without torch. The arrays are C-contiguous, and calls update them in place."""
         raise DeviceError("this device runs only on torch tensors. For NumPy arrays, use 'cpu'.")
 
+    def recycle_outputs(self, kind: str) -> None:
+        """Says that its outputs, like those of all code of this kind, are freed in every step."""
+        return
+
     def move_arrays(self, state: list[Array]) -> None:
         """May replace entries by copies in memory on which `bind_arrays` gives faster calls."""
         return

@@ -24,6 +24,7 @@ from .host_calls import FrameWithHostCalls, HostStep
 from .internals import allocator
 from .kept import FrozenTensors, Results, Shelf
 from .loaded import Frame, Loaded
+from .spares import Spares, spares_for
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,6 +40,8 @@ def _threads() -> int:
 
 
 class CpuExecutable(Executable):
+    spares: Spares | None = None
+
     def __init__(
         self,
         graph: Graph,
@@ -55,6 +58,9 @@ class CpuExecutable(Executable):
         self._output_forms = [(x.shape, x.dtype) for x in graph.outputs]
         self.output_shapes = output_shapes(graph)
         self._calls_pytorch = len(self._xla) < len(self._host_steps)
+
+    def recycle_outputs(self, kind: str) -> None:
+        self.spares = spares_for(kind, [x.type.nbytes for x in self.graph.outputs])
 
     def frame(self, state: Sequence[int], tensors: Sequence[Tensor] = ()) -> Frame:
         """Takes the addresses of the state, and any tensors that they are of."""
@@ -163,12 +169,15 @@ class _Bound(BoundExecutable):
         self._shapes, self._shapes_at = [x.shape for x in graph.outputs], executable.output_shapes
         self._dtypes = [torch_dtype(x.dtype) for x in graph.outputs]
         self._outputs = [*map(allocator, self._shapes, self._dtypes)]
-        self._threads = torch.get_num_threads
+        self._threads, self._spares = torch.get_num_threads, executable.spares
 
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
         if self._shapes_at is not None and (shapes := self._shapes_at(numbers)) != self._shapes:
             self._outputs, self._shapes = [*map(allocator, shapes, self._dtypes)], shapes
-        frame, outputs = self._frame, [*map(call, self._outputs)]
+        frame, spares = self._frame, self._spares
+        outputs = (
+            spares.outputs(self._shapes, self._dtypes) if spares else [*map(call, self._outputs)]
+        )
         copies = []  # Keeps them alive during the call.
         words, word = frame.words, frame.arguments
         for tensor in arguments:

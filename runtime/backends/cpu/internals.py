@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from llvmlite.binding import ffi  # type: ignore[import-untyped]
@@ -51,3 +52,23 @@ def allocator(shape: Shape, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
         return tensor
 
     return in_huge_pages
+
+
+def holders(storages: Mapping[int, torch.UntypedStorage], key: int) -> tuple[int, int]:
+    """The references to one of these from C++, such as each tensor's, and those from Python."""
+    import torch
+
+    return torch._C._storage_Use_Count(storages[key]._cdata), sys.getrefcount(storages[key])
+
+
+def can_move_memory() -> bool:
+    import torch
+
+    return hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+def with_memory_of(storage: torch.UntypedStorage, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor with a storage of its own, which leaves `storage` empty."""
+    tensor = allocator((0,), dtype)()
+    tensor.untyped_storage()._swap_data_ptr_(storage)  # type: ignore[attr-defined]
+    return tensor.resize_(shape)
