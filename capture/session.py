@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -53,6 +53,13 @@ class Adaptation(NamedTuple):
     """Whether the step handles an error of the op being recorded. None if its Python never runs."""
 
 
+@contextlib.contextmanager
+def _outside_the_step() -> Iterator[None]:
+    """A signal's handler works on the real objects and tensors, as when it saves a checkpoint."""
+    with Unobserved(), suspended():
+        yield
+
+
 class Session:
     """Builds the parts of a capture and switches them on. No part knows of the session."""
 
@@ -67,7 +74,7 @@ class Session:
         self.is_assembled = False
         self._undo = contextlib.ExitStack()
         labels: dict[int, str] = {}
-        interrupts = InterruptedBetweenOps(Unobserved)
+        interrupts = InterruptedBetweenOps(_outside_the_step)
         self.recorder = Recorder(max_nodes, OpSources(labels), named_sizes is not None, interrupts)
         self.numbers = NumberInputs(self.recorder)
         self.memory = TensorMemory(self.recorder, named_sizes)

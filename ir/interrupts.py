@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` adds microseconds of enum lookups.
 from threading import get_ident
+from types import CodeType
 from typing import Any
 
 _SIGNALS = sorted(_signal.valid_signals())
@@ -76,6 +77,39 @@ class Uninterrupted:
                 raise self._error
 
 
+class Abandoned(BaseException):
+    """Carries a handler's error to the end of an `Abandonable` block, past `except Exception`."""
+
+
+class Abandonable(Uninterrupted):
+    """Handlers run at once, and the block ends with the error of one that raises.
+
+    Otherwise a handler's TimeoutError would be taken for a failure of the work that it has struck:
+    for a step that cannot be captured, a stale entry in the cache, or a malformed file.
+    """
+
+    __slots__ = ()
+
+    def _hold(self, number: int, frame: Any) -> None:
+        is_repeated = number in self._pending
+        super()._hold(number, frame)
+        if is_repeated or frame is None or self._may_run_in(frame.f_code):
+            self.deliver()
+
+    def _may_run_in(self, code: CodeType) -> bool:
+        """Elsewhere a signal is held until `deliver`, or until it comes again."""
+        return code is not Uninterrupted.__exit__.__code__
+
+    def deliver(self) -> None:
+        try:
+            super().deliver()
+        except BaseException as error:
+            self._error = self._error or error
+            if self._is_open and isinstance(error, Exception):
+                raise Abandoned(repr(error)) from None
+            raise
+
+
 def _own_block() -> Uninterrupted | None:
     block = _innermost
     return block if block is not None and block._thread == get_ident() else None
@@ -95,4 +129,4 @@ def raise_when_whole(error: BaseException) -> None:
     """Raises a handler's error at the end of the block, or now if this thread is in none."""
     if (block := _own_block()) is None:
         raise error
-    block._error = error
+    block._error = block._error or error

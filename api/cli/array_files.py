@@ -16,7 +16,7 @@ from ..ir.errors import ArtifactError
 from ..ir.program.file_form.graphs import require_valid_elements
 from ..ir.program.file_form.text import MalformedError, expect
 from ..ir.types import BFLOAT16, COMPLEX128, DTYPES, Array, short_name
-from ..runtime.artifact.container import MAGIC, replacing
+from ..runtime.artifact.container import MAGIC, replacing, stand_in_kind
 from ..runtime.artifact.file import opened
 from ..runtime.devices import is_installed
 
@@ -31,15 +31,17 @@ def read_arrays(path: str) -> dict[str, Array]:
     """The arrays by name ("" in a .npy file). The format is told by content, not by suffix."""
     remedy = " Give a file from numpy.save, numpy.savez or safetensors."
     with opened(path, remedy) as file:
-        start, size = file.read(9), os.fstat(file.fileno()).st_size
+        start, size = file.read(12), os.fstat(file.fileno()).st_size
         file.seek(0)
         # This comes first, since its header's length can spell "PK", as a zip archive starts.
-        if _SAFETENSORS_START.fullmatch(start):
+        if _SAFETENSORS_START.match(start):
             return _read_safetensors(path, file)
         if start.startswith(np.lib.format.MAGIC_PREFIX):
             return {"": _read_npy(file, size)}
         if start.startswith(MAGIC):
             raise ArtifactError(f"{path} is a program. Name it first, and then its inputs.")
+        if kind := stand_in_kind(start, "a file of arrays"):
+            raise MalformedError(f"it is {kind}")
         expect(start.startswith(b"PK"), "it is empty" if not start else "it holds no arrays")
         expect(zipfile.is_zipfile(file), "it is truncated")
         return _read_npz(file)
@@ -75,6 +77,7 @@ def _read_npy(file: IO[bytes], size: int) -> Array:
     read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
     shape, _, dtype = read(start)
     expect(not dtype.hasobject, "it holds pickled Python objects, which are never loaded")
+    expect(dtype != "V2", "its elements have no type, as when NumPy saves bfloat16")
     nbytes = math.prod(shape) * dtype.itemsize
     expect(nbytes <= size - start.tell(), "it is truncated")
     expect(nbytes == size - start.tell(), "something follows its array")

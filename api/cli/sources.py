@@ -5,17 +5,20 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
-import importlib
+import importlib.machinery
+import importlib.util
 import inspect
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from ..ir.errors import WholestepError
 from ..ir.source import Source
+from ..ir.temporary import temporarily
 from ..ir.types import Shape
 from ..runtime.devices import is_installed
 from .output import stage
@@ -60,7 +63,7 @@ def failures_reported(what: str) -> Iterator[None]:
         yield
     except WholestepError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         own = [
             x
@@ -86,12 +89,10 @@ def _python_callable(name: str, has_inputs: bool) -> Example:
     from torch import nn
 
     where, _, attribute = name.rpartition(":")
-    path = Path(where)
-    folder, module = (path.parent, path.stem) if path.suffix == ".py" else (Path(), where)
-    sys.path.insert(0, str(folder.resolve()))  # As under `python script.py` and `python -m`.
-    found: Any = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
-    if callable(found) and not isinstance(found, nn.Module) and _takes_no_arguments(found):
-        found = found()
+    with temporarily(sys, "argv", [where]):  # The script's own parser must not get our arguments.
+        found: Any = functools.reduce(getattr, attribute.split("."), _imported(where))
+        if callable(found) and not isinstance(found, nn.Module) and _takes_no_arguments(found):
+            found = found()
     if isinstance(found, tuple | list) and len(found) in (2, 3) and callable(found[0]):
         parts: list[Any] = [*found, {}]
         function, args, kwargs = parts[:3]
@@ -114,6 +115,23 @@ def _python_callable(name: str, has_inputs: bool) -> Example:
     )
 
 
+def _imported(where: str) -> ModuleType:
+    """Finds other modules as under `python script.py` and `python -m`."""
+    if not where.lower().endswith(".py"):
+        sys.path.insert(0, os.getcwd())
+        return importlib.import_module(where)
+    path = Path(where).absolute()
+    sys.path.insert(0, str(path.parent.resolve()))
+    # By its path, since its name may be that of another module, or not be one that imports.
+    loader = importlib.machinery.SourceFileLoader(path.stem, str(path))
+    if path.stem in sys.modules:
+        loader.name = f"{path.stem}_script"
+    module = importlib.util.module_from_spec(importlib.util.spec_from_loader(loader.name, loader))  # type: ignore[arg-type]
+    sys.modules[loader.name] = module
+    loader.exec_module(module)
+    return module
+
+
 def _takes_no_arguments(function: Callable[..., Any]) -> bool:
     try:
         parameters = inspect.signature(function).parameters.values()
@@ -133,9 +151,13 @@ def _exported_program(path: str) -> Example:
 
 def _pretrained_model(name: str, has_inputs: bool) -> Example:
     if os.path.isfile(name):
-        raise WholestepError(
-            f"{name} is not a .pt2 file. For Python code, name a callable in it: {name}:build"
+        remedy = (
+            f"For Python code, name a callable in it: {name}:build"
+            if name.lower().endswith(".py")
+            else "A torch.export file or a saved program needs its suffix, .pt2 or .wstep. For a "
+            "checkpoint, name a function that builds the model and loads it: model.py:build"
         )
+        raise WholestepError(f"{name} is not a .pt2 file. {remedy}")
     if name.startswith((".", "/", "~")) and not os.path.isdir(name):
         raise WholestepError(f"there is no folder {name}. Name one that save_pretrained wrote.")
     if not is_installed("transformers"):

@@ -10,6 +10,7 @@ import itertools
 import re
 import weakref
 from collections.abc import Callable, Mapping
+from types import CodeType
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ import torch
 from ...ir import errors, ops
 from ...ir.errors import CaptureError, NodeLimitError, ScopeCompletedError, WholestepError
 from ...ir.graph import Check, Graph
-from ...ir.interrupts import Uninterrupted
+from ...ir.interrupts import Abandonable
 from ...ir.passes import simplify
 from ...ir.passes.loops import prune_loops
 from ...ir.passes.rewrite import Rules, rewrite
@@ -59,27 +60,24 @@ class RandomStreams:
         return ops.random_bits(self.seed, self.stream - 1, shape)
 
 
-class InterruptedBetweenOps(Uninterrupted):
+class InterruptedBetweenOps(Abandonable):
     """Holds a signal until the next op, unless it lands in the user's code or comes twice.
 
     Elsewhere it could strike while torch's dispatch modes are half switched.
     """
 
-    __slots__ = ("_unobserved",)
+    __slots__ = ("_outside",)
 
-    def __init__(self, unobserved: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
-        self._unobserved = unobserved
+    def __init__(self, outside: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        self._outside = outside
 
     def deliver(self) -> None:
         if self._pending:
-            with self._unobserved():  # A handler is no part of the step.
+            with self._outside():  # A handler is no part of the step.
                 super().deliver()
 
-    def _hold(self, number: int, frame: Any) -> None:
-        is_repeated = number in self._pending
-        super()._hold(number, frame)
-        if is_repeated or frame is None or owner_of(frame.f_code.co_filename) is Owner.USER:
-            self.deliver()
+    def _may_run_in(self, code: CodeType) -> bool:
+        return owner_of(code.co_filename) is Owner.USER
 
 
 class Probe(torch.linalg.LinAlgError, IndexError, ValueError):

@@ -123,7 +123,7 @@ class Container:
         self._file, length = file, os.fstat(file.fileno()).st_size
         start = file.read(_START.size)
         expect(start, "it is empty")
-        expect(start[: len(MAGIC)] == MAGIC[: len(start)], f"it is {_foreign_kind(start)}")
+        expect(start[: len(MAGIC)] == MAGIC[: len(start)], f"it is {_foreign(start)}")
         expect(len(start) == _START.size, "it is truncated")
         self.version = version = _START.unpack(start)[1]
         expect(version, "its version is damaged")
@@ -171,9 +171,20 @@ class Container:
             self.open(name).finish()
 
 
-def _foreign_kind(start: bytes) -> str:
+def _foreign(start: bytes) -> str:
     if start.startswith(b"PK"):
         return "a zip archive, such as a .pt, .pt2 or .npz file, and not a .wstep file"
+    if start.startswith(MAGIC.rstrip()):
+        return "damaged: its line ends were converted, as by a transfer in text mode"
+    return stand_in_kind(start, "a .wstep file") or "not a .wstep file"
+
+
+def stand_in_kind(start: bytes, wanted: str) -> str | None:
+    """Names what a checkout or a download often leaves in a file's place, by its first 12 bytes."""
     if start.startswith(b"version http"):
-        return "a Git LFS pointer, and not a .wstep file. Fetch the file with: git lfs pull"
-    return "not a .wstep file"
+        return f"a Git LFS pointer, and not {wanted}. Fetch the file with: git lfs pull"
+    if start.startswith(b"\x1f\x8b\x08"):
+        return f"compressed with gzip, and not {wanted}. Unpack it with: gunzip"
+    if start.lower().startswith((b"<!doctype", b"<html")):
+        return f"a web page, as a failed download leaves, and not {wanted}"
+    return None

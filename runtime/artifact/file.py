@@ -12,6 +12,7 @@ from types import MappingProxyType
 from typing import Any, BinaryIO, NamedTuple
 
 from ...ir.errors import ArtifactError, InvalidGraphError, OutOfMemoryError, WholestepError
+from ...ir.interrupts import Abandonable
 from ...ir.program.file_form import manifest
 from ...ir.program.file_form.contents import Contents
 from ...ir.program.file_form.dimensions import decode_ranges
@@ -64,6 +65,12 @@ def ranges_of(code: Iterable[Code]) -> Ranges:
 @contextlib.contextmanager
 def faults_reported(doing: str, remedy: str = "") -> Iterator[None]:
     """Turns any exception into an ArtifactError, since a malformed file can cause any."""
+    with Abandonable(), _as_artifact_errors(doing, remedy):
+        yield
+
+
+@contextlib.contextmanager
+def _as_artifact_errors(doing: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

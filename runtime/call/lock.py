@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+from ...ir.interrupts import Abandonable
 from ...ir.program.turns import Footprint, capturing, holding
 from ..backend import Backend
 from ..releases import moved_names_explained
@@ -20,7 +21,7 @@ def compiling() -> Iterator[None]:
 
     What a capture has reached stays unchanged to the end of the block, so its first call fits.
     """
-    with holding(_COMPILER), capturing(), moved_names_explained():
+    with Abandonable(), holding(_COMPILER), capturing(), moved_names_explained():
         yield
 
 

@@ -1,10 +1,12 @@
 """A signal's handler sees the state wholly before or wholly after a step, and can end any loop."""
 
 import functools
+import io
 import os
 import signal
 import sys
 import threading
+import traceback
 
 import jax
 import pytest
@@ -12,9 +14,12 @@ import torch
 from torch._higher_order_ops import scan
 
 import wholestep as ws
-from support import assert_close, assert_same_state, batch, trainer
+from support import assert_close, assert_same_state, batch, state_of, trainer, unseen
 from wholestep.ir.interrupts import Uninterrupted
+from wholestep.runtime.artifact import weights
+from wholestep.runtime.backends.cpu import kept, llvm
 from wholestep.runtime.backends.cpu.loaded import Frame
+from wholestep.runtime.backends.cpu.workers import Workers
 from wholestep.runtime.backends.xla import stoppable
 
 pytestmark = pytest.mark.skipif(
@@ -81,6 +86,94 @@ def test_a_handler_that_the_block_sets_stays(handle):
     with Uninterrupted():
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     assert signal.getsignal(signal.SIGUSR1) is signal.SIG_IGN
+
+
+def time_out(*_):
+    raise TimeoutError("too late")
+
+
+def strike(monkeypatch, owner, name):
+    """A signal arrives at the next call of that function."""
+    original = getattr(owner, name)
+
+    def struck(*given):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGALRM)
+        return original(*given)
+
+    monkeypatch.setattr(owner, name, struck)
+
+
+def struck_in_capture(twin, catches=()):
+    signals = [signal.SIGALRM]
+
+    def send():
+        while signals:
+            signal.raise_signal(signals.pop())
+
+    def step(x, y):
+        loss = twin.step(x, y)
+        try:
+            unseen(send)
+            return loss + 0
+        except catches:
+            return -loss
+
+    return ws.compile(step, "ndarray")
+
+
+@pytest.mark.parametrize("warm_calls", [0, 1])
+def test_a_handler_saves_a_checkpoint_during_a_capture(handle, warm_calls):
+    eager, ours, (x, y), file = trainer(), trainer(), batch(), io.BytesIO()
+    for _ in range(warm_calls):
+        ours.step(x, y), eager.step(x, y)
+    before = state_of(ours)
+    handle(signal.SIGALRM, lambda *_: torch.save(state_of(ours), file))
+    assert_close(struck_in_capture(ours)(x, y), eager.step(x, y))
+    assert_close(torch.load(io.BytesIO(file.getvalue())), before)
+    assert_same_state(ours, eager)
+
+
+@pytest.mark.parametrize("catches", [(), Exception, BaseException])
+def test_a_handlers_error_is_not_taken_for_the_captures(handle, catches):
+    eager, ours, (x, y) = trainer(), trainer(), batch()
+    step = struck_in_capture(ours, catches)
+    handle(signal.SIGALRM, time_out)
+    with pytest.raises(TimeoutError, match="too late"):
+        step(x, y)
+    assert_same_state(ours, eager)
+    assert_close(step(x, y), eager.step(x, y))
+    assert ws.explain(step).captures == 1
+
+
+@pytest.mark.parametrize("place", [(weights, "read_tensor"), (llvm, "_target_machine")])
+def test_a_handlers_error_is_not_taken_for_a_files(handle, monkeypatch, tmp_path, place):
+    weight = torch.ones(3)
+    ws.save(ws.trace(lambda x: x * weight, torch.ones(3)), tmp_path / "f.wstep")
+    handle(signal.SIGALRM, time_out), strike(monkeypatch, *place)
+    with pytest.raises(TimeoutError, match="too late"):
+        ws.load(tmp_path / "f.wstep")
+    assert signal.getsignal(signal.SIGALRM) is time_out
+
+
+@pytest.mark.parametrize("place", [(llvm, "_target_machine"), (kept.Results, "lend")])
+def test_a_handler_waits_where_a_finalizer_could_drop_its_error(handle, monkeypatch, place):
+    """That is within llvmlite, and while frozen weights are packed anew."""
+    weight, x, frames = torch.randn(64, 64), torch.randn(4, 64), []
+    compiled = ws.compile(lambda x: x @ weight, "cpu", options=ws.Options(frozen=True))
+    if place[0] is not llvm:
+        compiled(x), weight.add_(1)
+    handle(signal.SIGALRM, lambda *_: frames.extend(traceback.extract_stack()))
+    strike(monkeypatch, *place)
+    assert_close(compiled(x), x @ weight)
+    assert frames and "struck" not in [frame.name for frame in frames]
+
+
+def test_a_handler_saves_a_program_during_a_compilation(handle, monkeypatch, tmp_path):
+    x, path = torch.randn(3), tmp_path / "f.wstep"
+    graph = ws.trace(torch.cos, x)
+    handle(signal.SIGALRM, lambda *_: ws.save(graph, path)), strike(monkeypatch, Workers, "add")
+    assert_close([ws.compile(torch.sin, "cpu")(x), ws.load(path)(x)], [x.sin(), x.cos()])
 
 
 def halved(x):

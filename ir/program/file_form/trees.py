@@ -66,7 +66,10 @@ class SavedKind(NamedTuple):
 @functools.cache
 def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
     name = name if name.isidentifier() and not keyword.iskeyword(name) else "Result"
-    return collections.namedtuple(name, fields, rename=True)
+    kind: Any = collections.namedtuple(name, fields, rename=True)
+    # pickle would look for the class by name, as when a worker process returns a result.
+    kind.__reduce__ = lambda self: (SavedKind("namedtuple", fields, name)._keyed, ([*self],))
+    return kind
 
 
 def spelling(value: Any) -> str:

@@ -131,6 +131,7 @@ def _by_convolution(kind: str, x: Value, length: int, start: int, kept: range) -
     size = min(odd << (-(-lags.size // odd) - 1).bit_length() for odd in (1, 3, 5))
     response = np.fft.fft(chirp(lags).conj(), size) / (length if kind == "ifft" else 1)
     spectrum = transform("fft", x * ops.constant(chirp(start + np.arange(count)), x.dtype), size)
-    filtered = spectrum * ops.constant(response, x.dtype)
-    convolved = transform("ifft", filtered, size, kept=range(count - 1, lags.size))
+    # An "ifft" divides by the size only at its end, and so would overflow long before the result.
+    filtered = ops.conj(spectrum * ops.constant(response / size, x.dtype))
+    convolved = ops.conj(transform("fft", filtered, size, kept=range(count - 1, lags.size)))
     return convolved * ops.constant(chirp(np.array(kept)), x.dtype)

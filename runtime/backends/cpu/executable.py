@@ -98,6 +98,8 @@ class CpuExecutable(Executable):
         if any(x.compiled is None and x.collective is None for x in self._host_steps.values()):
             return None
         host_calls = [x.serialize() or b"" for x in self._xla]
+        if not all(host_calls):
+            return None
         return GENERATED + to_bytes([self.loaded.code._replace(host_calls=host_calls)])
 
     @functools.cached_property

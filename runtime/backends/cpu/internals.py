@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     import torch
 
 
+def llvmlite_lock() -> Any:
+    """The one that each call into LLVM holds, also when a dropped program's code is freed."""
+    return ffi.lib._lock._lock
+
+
 def emit_object(machine: Any, module: Any) -> bytes:
     """`machine.emit_object` outside llvmlite's lock. Both, and the context, are this thread's.
 

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+from ....ir.interrupts import Uninterrupted
 from ....ir.types import UINT8, Order, TensorType
 from ....lowering.cpu.emit.scheduler import Call
 from ....lowering.fusion.kernels import Job, Space
@@ -90,10 +91,12 @@ class FrozenTensors:
     def refresh(self, threads: int) -> None:
         if (stamps := self._stamps.now()) is not self._seen:
             stamp = dict(zip(self._watched, stamps, strict=True))
-            for job in self._once:
-                sources = [(self._state[n], self._orders[n], stamp[n]) for n in job.sources]
-                run = functools.partial(self._run, job, threads)
-                shelved(self._shelf, job.digest, sources, run).lend(self._frame, job)
+            # Python would drop the error of a handler that ran while the shelf forgets old results.
+            with Uninterrupted():
+                for job in self._once:
+                    sources = [(self._state[n], self._orders[n], stamp[n]) for n in job.sources]
+                    run = functools.partial(self._run, job, threads)
+                    shelved(self._shelf, job.digest, sources, run).lend(self._frame, job)
             self._seen = stamps
         for job in self._always:
             self._run(job, threads).lend(self._frame, job)

@@ -13,15 +13,18 @@ from typing import NamedTuple
 import llvmlite.binding as llvm  # type: ignore[import-untyped]
 
 from ....ir.forks import on_fork
+from ....ir.interrupts import Uninterrupted
 from ....lowering.cpu.machine import Machine
 from ...cores import core_count
-from .internals import emit_object
+from .internals import emit_object, llvmlite_lock
 from .workers import Workers
 
 # One program at a time is compiled or loaded. Compiling one takes all the cores.
-_lock = threading.Lock()
-# A fork waits for a compilation, whose locks would stay held in the child.
-on_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+# It is reentrant for a signal's handler, which may save a program or fork.
+_lock = threading.RLock()
+# A fork waits for both locks, which would stay held in the child. It takes the last one first.
+for _held in llvmlite_lock(), _lock:
+    on_fork(before=_held.acquire, after_in_parent=_held.release, after_in_child=_held.release)
 
 
 class _InstructionSet(NamedTuple):
@@ -45,7 +48,15 @@ _ARM_CAPABILITIES = {"dotprod": (16, 20), "bf16": (26, 14)}
 """Linux's word, which is AT_HWCAP or AT_HWCAP2, and the bit in it."""
 
 
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """A handler's error within llvmlite can leave its lock held, or have it free a string twice."""
+    with Uninterrupted():
+        yield
+
+
 @functools.cache
+@_uninterrupted()
 def _features() -> llvm.targets.FeatureMap:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
@@ -70,6 +81,8 @@ def _arm_products() -> list[str]:
     ]
 
 
+@functools.cache
+@_uninterrupted()
 def _host_architecture() -> str:
     return llvm.get_process_triple().partition("-")[0].replace("arm64", "aarch64")
 
@@ -120,6 +133,7 @@ def _target_machine(instruction_set: str | None = None) -> llvm.TargetMachine:
     )
 
 
+@_uninterrupted()
 def compile_object(text: str, instruction_set: str | None = None) -> bytes:
     """The generator has done the vectorizing and hoisting, so only LLVM's code generator runs."""
     machine, context = _target_machine(instruction_set), llvm.create_context()
@@ -150,6 +164,7 @@ def _link_system_functions() -> None:
 class Library:
     """Object code, loaded. The addresses of its functions are valid while this object lives."""
 
+    @_uninterrupted()
     def __init__(self, objects: Sequence[bytes]) -> None:
         with _lock:
             _link_system_functions()
@@ -160,5 +175,6 @@ class Library:
                 self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
 
+    @_uninterrupted()
     def address(self, name: str) -> int:
         return self._engine.get_function_address(name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -42,7 +43,12 @@ class OwnedWeights(LocalStore):
         self._in_use: set[str] = set()
         """The tensors that some code reads as they are."""
         self._results: dict[Hashable, Results] = {}
-        self._lock = threading.RLock()
+        self._locks: dict[int, threading.RLock] = {}
+
+    @property
+    def _lock(self) -> threading.RLock:
+        """Each process has its own, since a thread that holds it does not survive a fork."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     def read(self, name: str) -> Array:
         with self._lock:

@@ -104,12 +104,12 @@ class HostExecutable(Executable):
     def time_launches(self) -> list[float] | None:
         return kernels.profile(self, self.graph)
 
-    def serialize(self) -> bytes:
+    def serialize(self) -> bytes | None:
         """One line with the version and what the passes did to the packing, then XLA's code."""
         position = {entry.value: index for index, entry in enumerate(self.graph.inputs)}
         written = [(position[x], x in self.packed.incoming) for x in self.graph.updates]
         header = json.dumps([host_code_version(), written])
-        return header.encode() + b"\n" + internals.serialized(self.compiled)
+        return (code := internals.serialized(self.compiled)) and header.encode() + b"\n" + code
 
     @staticmethod
     def deserialize(graph: Graph, code: bytes, prepared: Callable[[], Graph]) -> HostExecutable:

@@ -82,10 +82,15 @@ def embedding_constants() -> AbstractContextManager[Any]:
     return config.use_simplified_jaxpr_constants(False)
 
 
-def serialized(compiled: Any) -> bytes:
+def serialized(compiled: Any) -> bytes | None:
     """XLA's own form. JAX's `serialize_executable` wraps that in a pickle, which we never read."""
     executable = compiled.runtime_executable()
-    return executable.client.serialize_executable(executable)
+    try:
+        return executable.client.serialize_executable(executable)
+    except jax.errors.JaxRuntimeError as error:
+        if "UNIMPLEMENTED" not in str(error):
+            raise
+        return None  # As for a sort that has run. Saving then compiles the graph again.
 
 
 def deserialized(

@@ -37,13 +37,20 @@ def test_a_header_length_that_spells_another_format(tmp_path, start):
         (with_header(80, "F8_E4M3"), "no program takes F8_E4M3, the type of 'x'"),
         (b"PK\3\4\x14\0\0\0\0\0", "it is truncated"),
         (b"1,2,3\n4,5,6\n", "it holds no arrays"),
+        (b"version https://git-lfs", "it is a Git LFS pointer"),
     ],
-    ids=["data", "header", "type", "zip", "text"],
+    ids=["data", "header", "type", "zip", "text", "pointer"],
 )
 def test_a_bad_file_is_named_with_its_fault(tmp_path, contents, message):
     (path := tmp_path / "x").write_bytes(contents)
     with pytest.raises(ArtifactError, match=f"cannot read .*x: {message}"):
         read_arrays(str(path))
+
+
+def test_bfloat16_from_numpy_is_named(tmp_path):
+    np.save(tmp_path / "x.npy", np.ones(2, DTYPES["bfloat16"]))
+    with pytest.raises(ArtifactError, match="no type, as when NumPy saves bfloat16"):
+        read_arrays(str(tmp_path / "x.npy"))
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (3, 2)], ids=str)

@@ -32,6 +32,9 @@ def narrow():
 
 def broken():
     return 1 / 0
+
+def leave():
+    raise SystemExit("no data")
 """
 TABLE, ROWS = np.arange(6, dtype="f").reshape(3, 2), np.array([2, 0])
 
@@ -233,13 +236,25 @@ def test_a_language_model_is_saved_with_a_cache_and_generates_without_pytorch(co
         ("sources:broken", "ZeroDivisionError: division by zero\n  at "),
         ("sources:lookup --input f32[3]", "missing 1 required positional argument"),
         ("sources.py", "name a callable in it: sources.py:build"),
+        ("weights.pth", "For a checkpoint, name a function"),
+        ("json.py:loads", "No such file or directory"),
+        ("sources:leave", "SystemExit: no data"),
         ("missing.pt2", "No such file or directory"),
         ("./missing", "there is no folder ./missing"),
         ("sources:training -o no/where.wstep", "there is no folder"),
     ],
 )
 def test_a_bad_source_gets_one_message(command, source, message):
+    Path("weights.pth").touch()
     assert message in command(f"compile {source}", status=1)
+
+
+@pytest.mark.parametrize("name", ["model.v2.py", "types.py", "NET.PY"])
+def test_a_script_has_any_name_and_may_parse_its_own_arguments(command, monkeypatch, name):
+    monkeypatch.setattr(sys, "argv", ["wholestep", "compile"])
+    Path(name).write_text(f"import argparse\nargparse.ArgumentParser().parse_args()\n{SOURCE}")
+    report = command(f"compile {name}:narrow --input f32[3,2] -o net.wstep")
+    assert report["results"] == {"output": "f32[3,64]"}
 
 
 def test_devices_and_cache(command, monkeypatch, tmp_path):

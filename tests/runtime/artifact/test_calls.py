@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import pickle
 import signal
 
 import ml_dtypes
@@ -31,6 +32,28 @@ def test_tensors_give_tensors_and_arrays_give_arrays(reloaded):
     assert type(second) is np.ndarray
     assert not first.requires_grad
     assert_close([first, torch.from_numpy(second)], [model(x), model(x * 2)])
+
+
+def test_results_can_be_pickled_as_a_worker_process_does(reloaded):
+    x = torch.randn(3)
+    result = reloaded(ws.trace(lambda x: (Pair(x + 1, x.max(0)), Summary(x * 2, "")), x))(x)
+    pair, summary = pickle.loads(pickle.dumps(result))
+    assert type(pair) is type(result[0])
+    assert_close([pair.left, pair.right.values, summary.total], [x + 1, x.max(), x * 2])
+
+
+@pytest.mark.parametrize("device", ["cpu", "xla:cpu"])
+def test_a_program_is_saved_again_after_xla_has_sorted(reloaded, tmp_path, device):
+    def f(x):
+        return torch.linalg.eig(x).eigenvalues.abs().sort().values
+
+    x = torch.randn(5, 5)
+    ws.save(ws.trace(f, x), tmp_path / "f.wstep", targets=[])
+    program = ws.load(tmp_path / "f.wstep", device)
+    assert_close(program(x), f(x))
+    again = reloaded(program, device)
+    assert_close(again(x), f(x))
+    assert ws.explain(again).compilations == 0
 
 
 def test_nested_arguments_and_results_keep_their_structure(reloaded):

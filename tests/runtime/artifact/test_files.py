@@ -1,5 +1,6 @@
 """The file itself: its stored code, its checks, and saving that cannot leave half of one."""
 
+import gzip
 import json
 import os
 import pickle
@@ -133,7 +134,9 @@ def test_other_files_are_named_for_what_they_are(path, tmp_path):
     for contents, message in [
         (b"", "it is empty"),
         (whole[:-30], "it is truncated"),
-        (whole.replace(b"\r\n", b"\n"), "it is not a .wstep file"),
+        (whole.replace(b"\r\n", b"\n"), "its line ends were converted"),
+        (gzip.compress(whole), "Unpack it with: gunzip"),
+        (b"<!DOCTYPE html>", "it is a web page"),
         (pickle.dumps(Trap()), "it is not a .wstep file"),
         ((tmp_path / "model.pt").read_bytes(), "it is a zip archive"),
         (b"version https://git-lfs", "git lfs pull"),

@@ -139,3 +139,9 @@ def test_float32_is_within_three_roundings_of_float64(length):
     )
     (ours,) = Program(graph).run(data)
     assert np.linalg.norm(ours - exact) < 3 * np.finfo(FLOAT32).epsneg * np.linalg.norm(exact)
+
+
+def test_a_large_prime_length_overflows_no_sooner_than_its_result():
+    sketch = Sketch()
+    x = sketch.argument((3, 1009))
+    sketch.check([ops.fourier("rfft", x * 1e35, -1, 1009)], tolerance=2e-6)

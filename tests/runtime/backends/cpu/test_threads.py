@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 
+import wholestep as ws
 from kernel_support import HOST, ROUNDS, Sketch, assert_agree
 from wholestep.ir import ops
 from wholestep.ir.interpreter import run_graph
@@ -21,6 +22,7 @@ from wholestep.lowering.cpu.pipeline import plan_for_cpu, prepare
 from wholestep.runtime.backends.cpu import loaded
 from wholestep.runtime.backends.cpu.code import generate
 from wholestep.runtime.backends.cpu.executable import CpuExecutable
+from wholestep.runtime.backends.cpu.internals import llvmlite_lock
 from wholestep.runtime.backends.cpu.kept import Shelf
 from wholestep.runtime.backends.cpu.team import team
 
@@ -98,6 +100,18 @@ def test_a_thread_left_over_from_a_larger_team_takes_no_task(counters, thread, t
     assert sorted(done) == tasks
 
 
+def assert_in_child(check):
+    if (child := os.fork()) == 0:
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(600)
+            check()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_can_call_and_compile_although_its_parent_was_busy(counters, any_pool):
     counters[1].check(calls=1)
@@ -110,19 +124,35 @@ def test_a_child_can_call_and_compile_although_its_parent_was_busy(counters, any
 
     (holder := threading.Thread(target=hold)).start()
     is_held.wait()
-    if (child := os.fork()) == 0:
-        try:
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(600)
-            counters[1].check(calls=2)
-            Counter(2).check(calls=1)
-            os._exit(0)
-        finally:
-            os._exit(1)
+    try:
+        assert_in_child(lambda: (counters[1].check(calls=2), Counter(2).check(calls=1)))
+    finally:
+        is_forked.set()
+    holder.join()
+    counters[1].check(calls=1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("holds_llvm", [False, True])
+def test_a_child_binds_new_sizes_although_another_thread_was_doing_so(tmp_path, holds_llvm):
+    graph = ws.trace(torch.neg, torch.ones(2), dynamic={0: {0: "n"}})
+    ws.save(graph, tmp_path / "f.wstep", targets=[])
+    program, is_held, is_forked = (
+        ws.load(tmp_path / "f.wstep"),
+        threading.Event(),
+        threading.Event(),
+    )
+
+    def hold():
+        with llvmlite_lock() if holds_llvm else program.state.store._lock:
+            is_held.set()
+            is_forked.wait(0.2)  # The fork may be waiting for us.
+
+    (holder := threading.Thread(target=hold)).start()
+    is_held.wait()
+    assert_in_child(lambda: np.testing.assert_equal(program(np.ones(3, "f")), -1))
     is_forked.set()
     holder.join()
-    assert os.waitpid(child, 0)[1] == 0
-    counters[1].check(calls=1)
 
 
 def test_calls_need_no_torch_and_go_on_once_it_is_imported():
