@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +20,11 @@ if TYPE_CHECKING:
 
 
 def llvmlite_lock() -> Any:
-    """The one that each call into LLVM holds, also when a dropped program's code is freed."""
-    return ffi.lib._lock._lock
+    """The one that each call into LLVM holds, also when a dropped program's code is freed.
+
+    With a release that keeps it elsewhere, this is a lock that nothing holds.
+    """
+    return getattr(getattr(ffi.lib, "_lock", None), "_lock", None) or threading.RLock()
 
 
 def emit_object(machine: Any, module: Any) -> bytes:
