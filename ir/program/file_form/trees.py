@@ -16,7 +16,7 @@ import functools
 import hashlib
 import keyword
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -66,7 +66,7 @@ class SavedKind(NamedTuple):
 @functools.cache
 def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
     name = name if name.isidentifier() and not keyword.iskeyword(name) else "Result"
-    kind: Any = collections.namedtuple(name, fields, rename=True)
+    kind = cast(Any, collections.namedtuple(name, fields, rename=True))
     # pickle would look for the class by name, as when a worker process returns a result.
     kind.__reduce__ = lambda self: (SavedKind("namedtuple", fields, name)._keyed, ([*self],))
     return kind
