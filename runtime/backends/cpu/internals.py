@@ -6,6 +6,7 @@ import ctypes
 import functools
 import math
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,14 @@ from .team import ask_for_huge_pages, suits_huge_pages
 
 if TYPE_CHECKING:
     import torch
+
+
+def llvmlite_lock() -> Any:
+    """The one that each call into LLVM holds, also when a dropped program's code is freed.
+
+    With a release that keeps it elsewhere, this is a lock that nothing holds.
+    """
+    return getattr(getattr(ffi.lib, "_lock", None), "_lock", None) or threading.RLock()
 
 
 def emit_object(machine: Any, module: Any) -> bytes:
