@@ -8,10 +8,9 @@ objects with known contents, and what is not found is left to Python.
 from __future__ import annotations
 
 import ctypes
-import functools
-import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -34,8 +33,10 @@ def reader(addresses: Sequence[int]) -> Callable[[], Array]:
     places = (np.array(addresses, np.intp) - first) // _WORD
     if not addresses:
         return places.copy
-    memory = (ctypes.c_ubyte * (max(addresses) + _WORD - first)).from_address(first)
-    return functools.partial(np.frombuffer(memory, np.uintp).take, places)
+    span: Any = (ctypes.c_ubyte * (max(addresses) + _WORD - first)).from_address(first)
+    memory = np.frombuffer(span, np.uintp)
+    # It has unmapped gaps, so a closure keeps it from whatever prints or copies attributes.
+    return lambda: memory.take(places)
 
 
 def _word_at(address: int) -> int:
@@ -56,8 +57,8 @@ def _shrunk(cls: Any, length: int) -> Any:
     return container
 
 
-def _function() -> types.FunctionType:
-    return types.FunctionType(_function.__code__.replace(), {})
+def _function() -> FunctionType:
+    return FunctionType(_function.__code__.replace(), {})
 
 
 def _field_offset(make: Callable[[], Any], name: str, value: Callable[[], Any]) -> int | None:
@@ -75,16 +76,11 @@ _LENGTH_OFFSETS = {
     cls: _measured([_shrunk(cls, 37), _shrunk(cls, 41)], len)
     for cls in (dict, OrderedDict, list, deque, set)
 }
-_FIELD_OFFSETS = {
-    (types.CellType, CELL.name): _field_offset(types.CellType, "cell_contents", object),
-    **{
-        (types.FunctionType, name): _field_offset(_function, name, value)
-        for name, value in [
-            ("__code__", lambda: _function().__code__),
-            ("__defaults__", lambda: (object(),)),
-            ("__kwdefaults__", dict),
-        ]
-    },
+_FIELD_OFFSETS: dict[tuple[type, str], int | None] = {
+    (CellType, CELL.name): _field_offset(CellType, "cell_contents", object),
+    (FunctionType, "__code__"): _field_offset(_function, "__code__", lambda: _function().__code__),
+    (FunctionType, "__defaults__"): _field_offset(_function, "__defaults__", lambda: (object(),)),
+    (FunctionType, "__kwdefaults__"): _field_offset(_function, "__kwdefaults__", dict),
 }
 
 
@@ -103,12 +99,12 @@ def field_address(owner: Any, field: Field, value: Any) -> int | None:
             offset = _MANAGED_DICT_OFFSET
         else:
             offset = max(_dict_offset(cls), 0) or None
-    elif cls is types.FunctionType or cls is types.CellType:
+    elif cls is FunctionType or cls is CellType:
         offset = _FIELD_OFFSETS.get((cls, field.name))
     else:
         return None
     # A function with no defaults has a null pointer, and gives None.
-    word = 0 if value is None and cls is types.FunctionType else id(value)
+    word = 0 if value is None and cls is FunctionType else id(value)
     return id(owner) + offset if offset and _word_at(id(owner) + offset) == word else None
 
 
