@@ -70,6 +70,11 @@ def _captured(arguments: argparse.Namespace) -> tuple[Any, bool]:
     function, args, kwargs = example = load_source(arguments)
     import torch
 
+    if arguments.cache:  # It compares logits, which quantized activations would blur.
+        from .language_models import with_cache
+
+        with failures_reported(f"{arguments.source} failed"):
+            cached = with_cache(arguments.source, function, arguments.cache)
     if arguments.quantize:
         with stage("quantizing"), failures_reported(f"{arguments.source} could not be quantized"):
             quantize(function, arguments.quantize, arguments.source)
@@ -82,10 +87,7 @@ def _captured(arguments: argparse.Namespace) -> tuple[Any, bool]:
         torch.set_grad_enabled(not is_model),
     ):
         if arguments.cache:
-            from .language_models import with_cache
-
-            function, args, kwargs = with_cache(arguments.source, function, arguments.cache)
-            dynamic = {"input_ids": {1: "length"}}
+            (function, args, kwargs), dynamic = cached, {"input_ids": {1: "length"}}
         options = _options(function, arguments)
         graph = ws.trace(function, *args, kwargs=kwargs, dynamic=dynamic, options=options)
     return graph, is_training

@@ -227,6 +227,16 @@ def test_a_language_model_is_saved_with_a_cache_and_generates_without_pytorch(co
         ws.load("model.wstep", "cpu")(input_ids=np.array([[1]]), start=np.array(48))
 
 
+def test_a_model_whose_logits_change_with_a_static_cache_is_refused(command):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 40, "hidden_size": 16, "num_layers": 1, "num_heads": 2, "window_size": 6}
+    config = transformers.GPTNeoConfig(
+        attention_types=[[["local"], 1]], initializer_range=0.5, **sizes
+    )
+    transformers.GPTNeoForCausalLM(config).save_pretrained("model")
+    assert "its logits are not those" in command("compile model --cache 48", 1)
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [
