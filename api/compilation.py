@@ -81,7 +81,7 @@ class Compilation:
         return Caller(captured.program, executable, objects, idle=idle, like=like)
 
     def specialize(self, graph: DynamicGraph, call: Flattened) -> Caller:
-        caller = self.compiled(graph.fit(call), any_strides=True)
+        caller = self.compiled(graph.fit(call), graph.any_strides)
         caller.slot_shapes = graph.slot_shapes(call)
         return caller
 

@@ -131,7 +131,8 @@ class CompiledFunction(Compiled):
         try:
             result = self.pieces.call(split, args, kwargs, needs_eager=True)
         except Exception as error:
-            settle(error)
+            if settle(error):
+                self.pieces.last = None  # The step's own error is no split to report.
             raise
         settle(None)
         self._warn_once(split)

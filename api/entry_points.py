@@ -45,8 +45,8 @@ def compile(
     if unknown:
         raise WholestepError(
             f"ws.compile takes no {_listed(unknown)}. Its settings are device=, shard=, dynamic= "
-            "and options=. It needs none of torch.compile's: the graph is always whole, and "
-            "device= chooses the back end."
+            "and options=. It needs none of torch.compile's: Options(whole=True) asks for one "
+            "graph, and device= chooses the back end."
         )
     autodiff = device if isinstance(device, Autodiff) else None
     chosen = requested_device(device if autodiff is None else autodiff.device)

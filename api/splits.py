@@ -47,6 +47,6 @@ class NeedsEager(NotWhole):
 class Doubtful(NotWhole):
     """Its capture has raised an error that may be the step's own, which an eager run will show."""
 
-    def __init__(self, split: Split, settle: Callable[[BaseException | None], None]) -> None:
-        """`settle` is told what that run has raised. If it is the same error, it undoes the run."""
+    def __init__(self, split: Split, settle: Callable[[BaseException | None], bool]) -> None:
+        """`settle` takes that run's error. If it is the same, it undoes the run and gives True."""
         self.split, self.settle = split, settle

@@ -165,13 +165,15 @@ class Whole(Compilation):
                     captured = self._captured(args, kwargs, cause, call)
                     if isinstance(captured, DynamicGraph):
                         caller = super().specialize(captured, self.flatten(args, kwargs))
-                        self.variants.templates = [captured, *templates[: MAX_CAPTURES_KEPT - 1]]
+                        if not captured.is_tied:  # It serves no other size.
+                            self.variants.templates = [captured, *templates][:MAX_CAPTURES_KEPT]
                         self.variants.limit = MAX_SHAPES_KEPT
                     else:
                         caller = self.compiled(captured, any_strides=False)
                 self.variants.add(caller)
                 obstacle = self._automatic and self._automatic.obstacle
-                self.count_capture(f"{cause}, and {obstacle}" if obstacle else cause)
+                is_news = obstacle and obstacle not in cause
+                self.count_capture(f"{cause}, and {obstacle}" if is_news else cause)
                 return caller.call(self.flatten(args, kwargs))
             except MismatchError as mismatch:
                 self.variants.callers, self.variants.templates = kept, templates
@@ -276,11 +278,12 @@ class Whole(Compilation):
         rollback = failure.rollback
         rollback.prepare()
 
-        def settle(raised: BaseException | None) -> None:
-            if raised is None or raised_at(raised) != line:
+        def settle(raised: BaseException | None) -> bool:
+            if not (is_own := raised is not None and raised_at(raised) == line):
                 self._refused(refusal, cause, call, failure.reads)
             elif rollback.is_wanted:
                 rollback.apply()
+            return is_own
 
         return Doubtful(Split.of(refusal), settle)
 

@@ -158,6 +158,7 @@ class _Assembly:
         located = (Located(i, x.span, x.changed) for i, x in enumerate(externals) if x.span)
         shared = overlaps(located, SpanIndex())
         needs_strides = outputs.views_arguments or bool(shared or memory.externals.offset_matters)
+        needs_strides |= memory.externals.strides_matter and not state.is_for_graph
         used: list[Any] = [x.origin.tensor for x in externals if isinstance(x.origin, Fixed)]
         used += filter(memory.externals.within, state.arrays)
         python_guards, kept = python.guards([*used, *(x.optimizer for x in self._optimizers())])

@@ -159,7 +159,8 @@ class _Recording:
         if isinstance(tree, ObjectAt):
             place, path = Found(tree.position, label=name), _argument_path(ordinal)
             if is_number(value):
-                return state.symbolic(value, place, path)
+                size = state.sized and state.sized.int_argument(value, place)
+                return state.symbolic(value, place, path) if size is None else size
             return state.loose_argument(value, name, path, place)
         if not isinstance(tree, Container):
             if has_state(value) and not is_plain(value) and not isinstance(value, np.ndarray):

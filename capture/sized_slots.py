@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from ..ir.errors import CaptureError
-from ..ir.program.origins import Field, Leaf
-from ..ir.program.signature import Signature
-from ..ir.program.trees import TensorArgument, TensorAt
+from ..ir.program.origins import Field, Found, Leaf, Slot
+from ..ir.program.signature import Rebound, Signature
+from ..ir.program.trees import Constant, TensorArgument, TensorAt
 from ..ir.sizes import names_in
+from .binding.fields import ITSELF
 from .binding.trees import plain_attributes
 from .context import suspended
 from .session import Session
@@ -27,6 +28,7 @@ class SizedSlots:
     ) -> None:
         self._session, self._named, self._argument = session, named, argument
         self.numbers: dict[tuple[Outer, Any], int] = {}
+        self.arguments: list[Rebound] = []
         self.leaves: dict[int, Leaf] = {}
         self._stand_ins: dict[int, Tensor] = {}
 
@@ -42,6 +44,14 @@ class SizedSlots:
                     self._add(value, outer.label_of(key))
             return self._stand_ins.get(id(value))
         return None
+
+    def int_argument(self, value: Any, place: Found) -> Any:
+        """What the step gets for an int among its arguments. None if that is no size."""
+        size = self._named.number_of(value, place.label) if type(value) is int else None
+        if size is None:
+            return None
+        self.arguments.append(Rebound(Slot(place, ITSELF, place.label), Constant(int, size)))
+        return self._named.for_python(size)
 
     def _add(self, tensor: Tensor, label: str) -> None:
         # A stand-in would lack the tensor's place in autograd, and the objects noted on it.

@@ -41,12 +41,12 @@ class LiveObjects:
         any_strides: bool,
         link: BackwardLink | None = None,
     ) -> None:
-        """With `any_strides`, arguments may lie otherwise than at capture where that is safe."""
+        """With `any_strides`, arguments may lie in any order in memory, where that is safe."""
         program = captured.program
         self.guards, self._signature = captured.batched_guards, program.signature
         self._captured, self.structure = captured, program.signature.structure
         self.another = functools.partial(LiveObjects, captured, executable, any_strides, link)
-        self._checks_strides = program.signature.needs_strides or not any_strides
+        self._any_strides = any_strides
         self._refilled = [x.position for x in program.effects if isinstance(x, Refill)]
         self._executable, self.arguments = executable, Arguments(program)
         self.builders, self.link = [*map(tensor_builder, program.recipes)], link
@@ -74,8 +74,11 @@ class LiveObjects:
             for position in self._refilled:
                 if sum(x is call.containers[position] for x in call.containers) > 1:
                     self._reject("a container that the step changes is passed twice")
-        if self._checks_strides and call.strides != signature.strides:
-            self._reject("the strides of an argument changed")
+        if call.strides != signature.strides:
+            try:
+                signature.require_strides(call.tensors, call.strides, self._any_strides)
+            except MismatchError as mismatch:
+                self._reject(str(mismatch))
         return call
 
     def _reject(self, problem: str) -> NoReturn:

@@ -71,6 +71,7 @@ CELL = Field("cell", attrgetter("cell_contents"), attribute("cell_contents").set
 CONTEXT_VALUE = Field(
     "value", lambda x: x.get(MISSING), lambda x, value: x.set(value), form="{}.get()"
 )
+ITSELF = Field("itself", lambda x: x, form="{}")
 REFERENT = Field("referent", lambda reference: reference(), form="{}()")
 AS_TENSOR = Field("tensor", torch.from_numpy, is_constant=True, form="{}")
 LENGTH = computed("len({})", length_of)

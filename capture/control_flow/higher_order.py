@@ -24,7 +24,7 @@ from ..scalars.numbers import SYMBOLIC, Number, own_number
 from ..tensors.memory import TensorMemory, current_memory
 from ..tracking.trackers import current_trackers
 from .gradients import attached, gradients
-from .regions import Enclosure, Region, as_graphs, refusing_draws, require_checks
+from .regions import Enclosure, Region, as_graphs, have_same_types, refusing_draws, require_checks
 from .scan import Tensors, scan
 
 Function = Callable[..., Any]
@@ -68,16 +68,17 @@ def _cond(
         return (true_fn if known else false_fn)(*operands)
     enclosure = Enclosure(memory, current_trackers().python, "torch.cond")
     operands = map_leaves(operands, enclosure.stand_in)
-    regions, returned, structures = [Region(), Region()], [], []
+    regions, returned, trees = [Region(), Region()], [], []
     for region, function in zip(regions, (true_fn, false_fn), strict=True):
         with region.recording(recorder):
             result = enclosure.run(function, operands)
             returned.append(_leaves(result))
             region.outputs = [_value(memory, x) for x in returned[-1]]
-        structures.append(map_leaves(result, lambda x: _describe(memory, x)))
-    if structures[0] != structures[1]:
+        trees.append(result)
+    if not _agree(memory, *trees):
+        first, second = (_describe(memory, x) for x in trees)
         raise CaptureError(
-            f"the branches of torch.cond return {structures[0]} and {structures[1]}. "
+            f"the branches of torch.cond return {first} and {second}. "
             "Make them agree in structure, shape and dtype.",
             user_source(),
         )
@@ -128,8 +129,8 @@ def _while_loop(
         given = [_like(memory, x, value) for x, value in zip(initial, carried, strict=True)]
         enclosure = Enclosure(memory, current_trackers().python, "torch.while_loop")
         returned = _leaves(enclosure.run(body_fn, given))
-        before, after = ([_describe(memory, x) for x in xs] for xs in (initial, returned))
-        if before != after:
+        if not _agree(memory, [*initial], returned):
+            before, after = (_describe(memory, x) for x in ([*initial], returned))
             raise CaptureError(
                 f"the body of torch.while_loop takes {before} and returns {after}. "
                 "Make them agree in number, shape and dtype.",
@@ -207,10 +208,19 @@ def _value(memory: TensorMemory, leaf: Any) -> Value:
     )
 
 
-def _describe(memory: TensorMemory, leaf: Any) -> str | None:
-    if leaf is None:
-        return None
-    return f"{_value(memory, leaf).type}{'' if isinstance(leaf, Tensor) else ' number'}"
+def _agree(memory: TensorMemory, *trees: Any) -> bool:
+    """Whether the two have one structure, and tensors and numbers of the same types."""
+    kinds = [map_leaves(x, lambda x: (x is None, isinstance(x, Tensor))) for x in trees]
+    values = ([_value(memory, leaf) for leaf in _leaves(x)] for x in trees)
+    return kinds[0] == kinds[1] and have_same_types(*values)
+
+
+def _describe(memory: TensorMemory, tree: Any) -> Any:
+    def describe(leaf: Any) -> str | None:
+        suffix = "" if isinstance(leaf, Tensor) else " number"
+        return None if leaf is None else f"{_value(memory, leaf).type}{suffix}"
+
+    return map_leaves(tree, describe)
 
 
 def _flag(memory: TensorMemory, predicate: Any) -> Value:

@@ -20,6 +20,7 @@ from ..binding.trees import map_leaves
 from ..context import active, current
 from ..frames import user_source
 from ..recording.recorder import Recorder
+from ..shapes.named_views import same
 from ..tensors.captured import CapturedTensor
 from ..tensors.cells import Cell
 from ..tensors.memory import TensorMemory
@@ -79,6 +80,15 @@ def as_graphs(
             copies[node] = node.with_operands(tuple(copies[x] for x in node.operands))
         graphs.append(current().simplified(Graph.of(inputs, [copies[x] for x in region.outputs])))
     return list(read), graphs
+
+
+def have_same_types(first: Sequence[Value], second: Sequence[Value]) -> bool:
+    """Named sizes that are equal in the example are tied together by this."""
+
+    def agree(a: Value, b: Value) -> bool:
+        return a.dtype == b.dtype and a.ndim == b.ndim and all(map(same, a.shape, b.shape))
+
+    return len(first) == len(second) and all(map(agree, first, second))
 
 
 def require_checks(recorder: Recorder, checks: Sequence[Check], flags: Sequence[Value]) -> None:

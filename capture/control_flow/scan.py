@@ -20,7 +20,7 @@ from ..tensors.memory import TensorMemory
 from ..tracking.trackers import current_trackers
 from .gradient_sums import GradientSums, empty_sum
 from .gradients import attached, gradients
-from .regions import Enclosure, Region, as_graphs, refusing_draws, require_checks
+from .regions import Enclosure, Region, as_graphs, have_same_types, refusing_draws, require_checks
 
 Tensors = Sequence[Tensor]
 Step = Callable[[Tensors, Tensors, Tensors], Tensors]
@@ -107,8 +107,8 @@ class _Loop:
             shared = enclosure.stand_in(given.shared)
             self.returned = enclosure.run(step, (self._state, row_tensors, shared))
             region.outputs = [*map(memory.read, self.returned)]
-        before, after = ([str(x.type) for x in own] for own in (first, region.outputs[:count]))
-        if before != after:
+        if not have_same_types(first, region.outputs[:count]):
+            before, after = ([str(x.type) for x in own] for own in (first, region.outputs[:count]))
             raise CaptureError(
                 f"the function given to scan takes the carry {before} and returns {after}. "
                 "Make them agree in number, shape and dtype.",

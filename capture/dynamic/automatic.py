@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 
 from torch import Tensor
 
+from ...ir.errors import CaptureError
 from ...ir.program.origins import Fixed
 from ...ir.program.program import Program
 from ...ir.program.trees import Constant, TensorArgument
@@ -73,7 +74,8 @@ def _capture_named(observed: Observed, record: Record) -> tuple[CapturedGraph, d
             raise
         logger.info("a named size could not be carried", exc_info=True)
         problem = str(error).partition("\n")[0]
-        cause = f"a named size raised {type(error).__name__} at {raised_at(error)}: {problem}"
+        where = f" at {line}" if (line := raised_at(error)) else ""
+        cause = f"a named size raised {type(error).__name__}{where}: {problem}"
     static = record(None)  # If the error is the step's own, this raises it too.
     observed.given_up.update(naming.names)
     observed.obstacle = cause
@@ -115,7 +117,7 @@ class _Naming(NamedSizes):
         self.names: dict[Place, str] = {}
         """The dimension that each named size is computed from."""
         self._sources: dict[str, Place] = {}
-        """Where a call reads each dimension."""
+        """The place at which each dimension was first met."""
 
     def active(self, recorder: Recorder) -> AbstractContextManager[None]:
         _Naming.__init__(self, self._observed)  # A capture may start again, with other arguments.
@@ -147,10 +149,9 @@ class _Naming(NamedSizes):
         return named
 
     def finished(self, captured: CapturedGraph) -> DynamicGraph:
-        # As with fixed sizes, another order in memory gets its own capture, with eager's strides.
-        self.layout_matters |= not self.has_gaps
         case = with_dimensions(captured, self, [*self._axes_in(captured.program)], self.example)
-        return DynamicGraph([case], self.example, is_automatic=True)
+        # As with fixed sizes, another order in memory gets its own capture, with eager's strides.
+        return DynamicGraph([case], self.example, is_automatic=True, any_strides=self.has_gaps)
 
     def tied_by(self, dimensions: Dimensions) -> dict[Place, str]:
         fixed = {name for name, (low, high) in dimensions.limits().items() if low == high}
@@ -162,9 +163,16 @@ class _Naming(NamedSizes):
     def _axes_in(self, program: Program) -> Iterator[NamedAxis]:
         """Only the source of each dimension. The signature ties the other sizes to it."""
         signature = program.signature
-        first = sum(1 for _ in signature.tensor_arguments())
-        slots = [*enumerate((x.slot.label for x in signature.rebound), first)]
-        positions = {label: position for position, label in reversed(slots)}
-        for name, (owner, axis) in self._sources.items():
-            position = owner if isinstance(owner, int) else positions[owner]
-            yield NamedAxis(position, axis or 0, name, name.partition(".shape")[0])
+        shapes = {leaf.index: view.shape for leaf, view in self.views.items()}
+        trees = [*signature.tensor_arguments(), *(x.tree for x in signature.rebound)]
+        # Found by what they hold, since the slots of two objects may have one label.
+        unread = {name: named_dim(name, size) for name, size in self.example.items()}
+        for position, tree in enumerate(trees):
+            number = (tree.value,) if isinstance(tree, Constant) else ()
+            sizes = shapes.get(tree.position, ()) if isinstance(tree, TensorArgument) else number
+            for axis, size in enumerate(sizes):
+                if unread.get(name := str(size)) is size:
+                    del unread[name]
+                    yield NamedAxis(position, axis, name, name.partition(".shape")[0])
+        if unread:
+            raise CaptureError(f"the step reaches {min(unread)} by a way that no call looks up")

@@ -69,7 +69,9 @@ def with_dimensions(
     writes = any(x.written and x.per_call for x in program.tensors)
     needs_strides = program.signature.needs_strides or writes or named.layout_matters
     if needs_strides and named.has_gaps:
-        raise CaptureError("the step writes to or returns a view of an argument that has gaps")
+        raise CaptureError(
+            "an argument has gaps, and the step writes to it, returns a view of it or reads strides"
+        )
     found = [Constraint(*x) for x in named.facts.constraints.items()]
     with_sizes(captured.ir, sizes)
     shapes = {position: view.shape for position, view in views.items()}

@@ -56,15 +56,17 @@ class DynamicGraph(CapturedGraph):
         cases: Sequence[CapturedGraph],
         example_sizes: Mapping[str, int],
         is_automatic: bool = False,
+        any_strides: bool = True,
     ) -> None:
         first = cases[0]
         super().__init__(
             first.program, first.batched_guards, first.modules, fixed_ints=first.fixed_ints
         )
         self.cases, self.example_sizes, self._is_automatic = cases, example_sizes, is_automatic
+        self.any_strides = any_strides
         self._dimensions = [*map(dimensions_of, cases)]
         last = max((x.position for x in self._dimensions[0].axes), default=0)
-        arguments = sum(1 for _ in self.program.signature.tensor_arguments())
+        self._arguments = arguments = sum(1 for _ in self.program.signature.tensor_arguments())
         self._slots = self.program.signature.rebound[: max(last + 1 - arguments, 0)]
         """Those that a call has to read to know its sizes. An axis's position counts them too."""
         firsts = {x.name: x.position for x in sorted(self._dimensions[0].axes, reverse=True)}
@@ -72,6 +74,12 @@ class DynamicGraph(CapturedGraph):
         """Enough of them to find each name once. The variant's own check reads the rest."""
         self._named = [*map(_named_tensors, cases)]
         self._sizers = [Sizer(case.program) for case in cases]
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether it has named its sizes by itself, and has then had to fix them all."""
+        limits = self._dimensions[0].limits().values()
+        return self._is_automatic and all(low == high for low, high in limits)
 
     def with_options(self, options: Options) -> DynamicGraph:
         return DynamicGraph([x.with_options(options) for x in self.cases], self.example_sizes)
@@ -91,9 +99,12 @@ class DynamicGraph(CapturedGraph):
         """The capture for this call, or MismatchError. Nothing is compiled in vain."""
         try:
             shapes: list[Shape] = [x.shape for x in call.tensors]
-            if self._slots:
+            if self._slots or (self._is_automatic and len(shapes) != self._arguments):
                 self._require_same_but_for_shapes(call)
-                shapes += _shapes_in(self._slots, call)
+                shapes += (found := _shapes_in(self._slots, call))
+                if len(found) < len(self._slots):
+                    label = self._slots[len(found)].slot.label
+                    raise MismatchError(f"{label} holds another kind of value")
             index, sizes = choose(self._dimensions, shapes)
             case = self.cases[index]
             static = self._case_at(index, sizes)
@@ -113,9 +124,9 @@ class DynamicGraph(CapturedGraph):
             steps = zip(tensor.shape, tensor.stride(), strides[position], strict=True)
             if all(size == 1 or found == expected for size, found, expected in steps):
                 strides[position] = tensor.stride()
-        if signature.needs_strides and strides != call.strides:
-            raise MismatchError("the strides of an argument changed")
-        static.program = replace(static.program, signature=replace(signature, strides=strides))
+        signature = replace(signature, strides=strides)
+        signature.require_strides(call.tensors, call.strides, self.any_strides)
+        static.program = replace(static.program, signature=signature)
         return static
 
     def _require_same_but_for_shapes(self, call: Flattened) -> None:

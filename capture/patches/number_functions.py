@@ -1,4 +1,4 @@
-"""Forms of `math`'s functions, `max` and `min` that work with symbolic numbers."""
+"""Forms of `math`'s functions, `max`, `min` and `einsum` that work with symbolic numbers."""
 
 from __future__ import annotations
 
@@ -7,12 +7,16 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from ...ir.sizes import example_of
 from ..scalars.math_functions import FUNCTIONS, TESTS
 from ..scalars.numbers import Number, as_number, number_of
-from ..scalars.sizes import SizeNumber
-from ..tracing.code_kinds import relay
+from ..scalars.sizes import SizeNumber, as_sizes
+from ..tracing.code_kinds import invoke, relay
 from ..tracing.lookalikes import is_in_domain, is_python_state, value_number
 from ..tracking.trackers import current_trackers
+from .kernels.composites import has_named_size
 
 MATH_NAMES = " ".join([*FUNCTIONS, *TESTS])
 
@@ -52,3 +56,15 @@ def extreme(builtin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def floor_division(_owner: Any, _name: str) -> Callable[[Any, Any], Any]:
     return operator.floordiv
+
+
+def einsum(original: Callable[..., Any], equation: Any, *operands: Any) -> Any:
+    """Any order of the products is right, so that for the example's sizes serves all."""
+    planner = torch.backends.opt_einsum
+    is_named = type(equation) is str and len(operands) > 2 and has_named_size(*operands)
+    if not (is_named and planner.enabled and planner.is_available()):
+        return invoke(original, equation, *operands)
+    shapes = [[*map(example_of, as_sizes([*x.shape]))] for x in operands]
+    find = planner.get_opt_einsum().contract_path
+    pairs, _ = find(equation, *shapes, shapes=True, optimize=planner.strategy)
+    return torch.ops.aten.einsum(equation, operands, path=[i for pair in pairs for i in pair])

@@ -32,8 +32,9 @@ def batch_norm(original: Callable[..., Tensor], module: Any, input: Tensor) -> T
     mean, variance = torch.zeros_like(module.running_mean), torch.zeros_like(module.running_var)
     output = F.batch_norm(input, mean, variance, module.weight, module.bias, True, 1.0, module.eps)
     share = 1 / module.num_batches_tracked.add_(1).item()
-    module.running_mean.data.lerp_(mean, share)
-    module.running_var.data.lerp_(variance, share)
+    if 0 not in input.shape:  # An empty batch is counted, but has no statistics.
+        module.running_mean.data.lerp_(mean, share)
+        module.running_var.data.lerp_(variance, share)
     return output
 
 

@@ -85,6 +85,8 @@ PATCHES: dict[Attribute | Kernel, str] = {
         "The originals would convert a symbolic number to a float, and so freeze it.",
     Callee(builtins, "max min", number_functions.extreme):
         "The originals would branch on a comparison of symbolic numbers.",
+    Callee(torch, "einsum", number_functions.einsum):
+        "The original orders three or more operands by their sizes, which would fix named ones.",
     Attribute(SYMBOLIC, "__init__", adopting_sizes):
         "torch's C++ hands sizes to Python in its own classes, which lack our arithmetic.",
 
@@ -189,8 +191,14 @@ PATCHES: dict[Attribute | Kernel, str] = {
         "Under a dispatch mode the originals leave `out` unwritten, or change its strides.",
     Kernel(_INTERPOLATIONS, composites.interpolate, takes_op=True):
         "The originals compute the output size with plain ints, which would fix a named dimension.",
+    Kernel([aten.max_pool1d.default], composites.max_pool1d):
+        "The original reads sizes as plain ints, which would fix a named dimension.",
+    Kernel([aten.fill_diagonal_.default], composites.fill_diagonal):
+        "The original reads sizes as plain ints, which would fix a named dimension.",
     Kernel(list(recurrent.CELLS), recurrent.layers, takes_op=True):
         "The originals unroll time or fix its length, and cuDNN reads the weights' addresses.",
+    Kernel(list(recurrent.SINGLE_CELLS), recurrent.single_cell, takes_op=True):
+        "The originals read sizes as plain ints, which would fix a named batch.",
     Kernel([aten._pack_padded_sequence.default], packed_sequences.pack):
         "The number of packed rows depends on the lengths, so they are held as x[mask] is.",
     Kernel([aten.scaled_dot_product_attention.default], attention.attention):

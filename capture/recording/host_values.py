@@ -50,6 +50,8 @@ class HostValues:
         """Whether any of the conditions is on one of those."""
         self.fixed_ints: list[Value] = []
         """The varying ints that Python has used as it uses sizes: by their exact values."""
+        self.indices: set[Value] = set()
+        """Not counted among those: a later capture looks up any such index with no name for it."""
         self._sized: dict[Value, set[Formula]] = {}
         """The named dimensions that a value depends on."""
 
@@ -98,17 +100,21 @@ class HostValues:
         array = self.peek(value)
         return None if value in self._varying or value in self._sized else array
 
-    def decide(self, value: Value, capture_id: int) -> Array:
-        """The contents of `value`, for Python to depend on. Guards them; raises for data."""
+    def decide(self, value: Value, capture_id: int, keeps_sizes: bool = False) -> Array:
+        """The contents of `value`, for Python to depend on. Guards them; raises for data.
+
+        With `keeps_sizes`, the guard takes the named sizes of each call, and does not fix them.
+        """
         array = self.peek(value)
         if array is None:
             raise no_value(capture_id)
-        for dim in sorted(self._sized.get(value, ()), key=str):
+        dims = () if keeps_sizes and value in self._varying else self._sized.get(value, ())
+        for dim in sorted(dims, key=str):
             as_size(dim).fixed()
         if value in self._varying:
             # Comparing an int with a named size has just fixed that size.
-            used = value.operands if value in self._sized and value.dtype == BOOL else [value]
-            self.fixed_ints += (x for x in used if x.dtype == INT64)
+            used = value.operands if dims and value.dtype == BOOL else [value]
+            self.fixed_ints += (x for x in used if x.dtype == INT64 and x not in self.indices)
             expected = ops.constant(array, value.dtype)
             is_equal = ops.eq(value, expected)
             if value.dtype.kind == "f" and not array.all():  # Zero has a sign.

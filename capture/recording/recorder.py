@@ -222,7 +222,7 @@ class Recorder:
         if (known := self.host_values.peek(flag)) is not None:
             # An optimizer's own numbers stay in range, and checking them would slow every step.
             is_checked = flag in self.host_values.from_python_state or not known
-            return self.host_values.decide(flag, 0).item() if is_checked else True
+            return self.host_values.decide(flag, 0, keeps_sizes=True).item() if is_checked else True
         if self.evaluate is not None:
             self._assume(flag, message)
         else:

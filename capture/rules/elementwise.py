@@ -73,8 +73,8 @@ def rsub(out: TensorType, a: Operand, b: Operand, alpha: Operand) -> Value:
     return sub(out, b, a, alpha)
 
 
-def _divisor(b: Value) -> Value:
-    if is_integer(b.dtype):
+def _divisor(out: TensorType, b: Value) -> Value:
+    if is_integer(b.dtype) and 0 not in out.shape:
         require_at_run_time(ops.ne(b, 0), "ZeroDivisionError: an integer is divided by zero")
     return b
 
@@ -83,14 +83,14 @@ def _divisor(b: Value) -> Value:
 def div(out: TensorType, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
     a, b = promoted(out.dtype, a, b)
     if rounding_mode == "floor":
-        return ops.floor_divide(a, _divisor(b))
-    quotient = a / _divisor(b)
+        return ops.floor_divide(a, _divisor(out, b))
+    quotient = a / _divisor(out, b)
     return ops.trunc(quotient) if rounding_mode == "trunc" and is_float(a.dtype) else quotient
 
 
 def _remainder(take: Callable[..., Value], out: TensorType, *operands: Operand) -> Value:
     a, b = (ops.widen(as_value(x, out.dtype)) for x in operands)
-    return take(a, _divisor(b))
+    return take(a, _divisor(out, b))
 
 
 rule(aten.floor_divide, rounded_on_host=(0,))(partial(div, rounding_mode="floor"))

@@ -223,6 +223,12 @@ class _SizeArithmetic(Arithmetic):
     def __rshift__(self: Any, count: int) -> Any:
         return self // 2**count
 
+    def __rlshift__(self: Any, number: int) -> Any:
+        return number * 2**self
+
+    def __rrshift__(self: Any, number: int) -> Any:
+        return number // 2**self
+
 
 # Copied and not inherited: an object can only change to a class with the same chain of bases.
 _METHODS = {

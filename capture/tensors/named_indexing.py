@@ -20,10 +20,18 @@ def _axes_taken(item: Any) -> int | None:
     return 1 if isinstance(item, int | slice) or size_of(item) is not None else None
 
 
+def _items(index: Any) -> list[Any]:
+    return [*tuple.__iter__(index)] if isinstance(index, tuple) else [index]
+
+
+def has_named_item(index: Any) -> bool:
+    return any(size_of(item) is not None for item in _items(index))
+
+
 def _selected(x: Tensor, index: Any) -> tuple[Tensor, Any]:
     """Applies the named sizes in `index` first, as PyTorch does ints. Returns the rest too."""
-    items = [*tuple.__iter__(index)] if isinstance(index, tuple) else [index]
-    if all(size_of(item) is None for item in items):
+    items = _items(index)
+    if not has_named_item(index):
         return x, index
     taken: list[Any] = list(map(_axes_taken, items))
     if None in taken or sum(taken) > x.ndim or sum(item is Ellipsis for item in items) > 1:
@@ -48,6 +56,19 @@ def _set_item(x: Tensor, index: Any, value: Any) -> None:
 
 SUBSCRIPTS = (_get_item.__code__, _set_item.__code__)
 """A frame that runs one of these stands for the user's own brackets."""
+
+
+class NamedIndexing:
+    """Indexes a tensor from outside the step, whose class has PyTorch's own subscripts."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return _get_item(self._tensor, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        _set_item(self._tensor, index, value)
 
 
 @functools.cache

@@ -173,6 +173,8 @@ class Attributes:
             state.refuse("the step asks what a tensor is a view of. Ask that outside the step.")
         if name == "storage_offset" and is_a(tensor, StandIn) and not state.reader_is_framework:
             current_memory().note_absolute_view(tensor)
+        if name == "stride" and is_a(tensor, StandIn) and not state.reader_is_framework:
+            current_memory().note_strides_read(tensor)
         if is_a(tensor, StandIn) or id(tensor) in state.made:
             return None
         if (outer := self._state.known.get(id(tensor))) is not None:

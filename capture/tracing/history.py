@@ -31,7 +31,7 @@ class History:
     """For each subscript in the step's code, the values that counters have had there."""
     has_looked_up: bool = False
     """Whether the latest capture has left such an index to the graph."""
-    _may_look_up: bool = True
+    may_look_up: bool = True
     unseeded: set[int] = field(default_factory=set)
     """The ids of the optimizers whose first step needs a capture of its own."""
     _has_new_unseeded: bool = False
@@ -56,7 +56,7 @@ class History:
         seen = self._indexed.setdefault(subscript, set())
         if len(seen) <= _FIXED_INDICES:
             seen.add(values)
-        is_left = self._may_look_up and len(seen) > _FIXED_INDICES
+        is_left = self.may_look_up and len(seen) > _FIXED_INDICES
         self.has_looked_up |= is_left
         return is_left
 
@@ -70,7 +70,7 @@ class History:
             self._has_new_unseeded = False
             return True
         had, self.has_looked_up = self.has_looked_up, False
-        self._may_look_up &= not had
+        self.may_look_up &= not had
         return had
 
     def pin_numbers(self) -> bool:

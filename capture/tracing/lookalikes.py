@@ -43,6 +43,11 @@ def type_of(value: Any) -> type:
     return cls if number is None else number.python_type
 
 
+def are_cached_alike(a: Any, b: Any) -> bool:
+    """Whether `a is b` may depend on their values: Python keeps one of each bool and small int."""
+    return type_of(a) is type_of(b) and type_of(a) in (bool, int)
+
+
 def is_instance(value: Any, classes: Any) -> bool:
     if (number := value_number(value)) is not None and issubclass(number.python_type, classes):
         return True
@@ -51,6 +56,9 @@ def is_instance(value: Any, classes: Any) -> bool:
 
 def converted(kind: type, value: Any, may_be_data: bool) -> Any:
     """`float(value)` or `int(value)` as a symbolic number, or None to let Python convert it."""
+    size: Any = number_of(value)
+    if is_a(size, SizeNumber) and not size.is_bool():
+        return (size.sym_float() if kind is float else size.trunc()).symbolic()
     number = value_number(value)
     is_scalar = is_a(value, Tensor) and value.numel() == 1 and not value.is_complex()
     if number is None and may_be_data and is_scalar and not internals.is_transformed(value):
@@ -99,7 +107,7 @@ def is_exact(operator: str, left: Any, right: Any) -> bool:
     are_ints = not (a.is_float() or b.is_float())
     limit = LARGEST_EXACT_INT if are_ints else float("inf")
     if operator in ("/", "//", "%"):
-        return _holds(number, ops.ne(y, 0))
+        return b.truth().concrete() if is_a(b, SizeNumber) else _holds(number, ops.ne(y, 0))
     if operator == "*":
         return not are_ints or _holds(number, ops.absolute(x * y) < limit)
     if operator == "**":

@@ -23,6 +23,7 @@ from ...ir.errors import CaptureError, SideEffectError
 from ...ir.program import turns
 from ...ir.program.guards import PLAIN_TYPES, is_plain, is_same
 from ...ir.program.origins import MISSING, Field, Found, Leaf, is_a
+from ...ir.program.signature import Rebound
 from ...ir.types import FLOAT64, INT64
 from ..binding import fields
 from ..binding.trees import can_be_loose, is_number
@@ -76,11 +77,16 @@ class Sized(Protocol):
 
     numbers: dict[tuple[Outer, Any], int]
     """The named size that each such int is."""
+    arguments: list[Rebound]
+    """The ints among the arguments that are named sizes, each as a slot."""
     leaves: dict[int, Leaf]
     """By the id of each such tensor, the origin of its stand-in, whose position is still unset."""
 
     def seen(self, outer: Outer, key: Any, value: Any) -> Any:
         """What the step gets for `value`. None if that is no such value."""
+
+    def int_argument(self, value: Any, place: Found) -> Any:
+        """The same, for an argument."""
 
 
 class OuterState:

@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...ir import collector
 from ...ir.program.guards import PLAIN_TYPES, Guard, IsNotState
@@ -21,6 +21,7 @@ from ..context import StandIn, suspended
 from ..frames import Owner, owner_of
 from ..recording.recorder import Recorder
 from ..scalars.numbers import SYMBOLIC
+from ..tensors.named_indexing import NamedIndexing, has_named_item
 from . import events, lookalikes, lookups
 from .attributes import Attributes, is_usual
 from .builtin_models import BuiltinModels
@@ -60,6 +61,11 @@ def _forwarder(answer: Callable[[], Any] | None = None) -> _Forwarder:
     forwarder = _Forwarder()
     _set_answer(forwarder, answer)
     return forwarder
+
+
+def _index_by_size(operands: Operands) -> None:
+    if type(operands[2]) in (Tensor, nn.Parameter) and has_named_item(operands[1]):
+        operands[2] = NamedIndexing(operands[2])
 
 
 class Stop(NamedTuple):
@@ -325,9 +331,10 @@ class Tracer:
         counters = [*map(lookups.counter_in, parts)]
         if history is None or not any(counters) or self.state.reader_is_framework:
             return
-        peek = self._recorder.host_values.peek
-        values = tuple(int(peek(x.value)) for x in counters if x)  # type: ignore[arg-type]
+        known = self._recorder.host_values
+        values = tuple(int(known.peek(x.value)) for x in counters if x)  # type: ignore[arg-type]
         if not history.looks_up((frame.f_code, frame.f_lasti), values):
+            known.indices.update(x.value for x in counters if x and history.may_look_up)
             return
         if is_a(table, Tensor):
             pairs = zip(parts, counters, strict=True)
@@ -340,10 +347,12 @@ class Tracer:
     def _get_item(self, frame: FrameType, _: Instruction, operands: Operands) -> None:
         self._index_by_counter(frame, operands, is_read=True)
         self._on_method(operands, "__getitem__", (2, 1))
+        _index_by_size(operands)
 
     def _set_item(self, frame: FrameType, _: Instruction, operands: Operands) -> None:
         self._index_by_counter(frame, operands, is_read=False)
         self._on_method(operands, "__setitem__", (2, 1, 3))
+        _index_by_size(operands)
 
     def _delete_item(self, _: FrameType, __: Instruction, operands: Operands) -> None:
         self._on_method(operands, "__delitem__", (2, 1))
@@ -426,7 +435,7 @@ class Tracer:
             value = operands[depth]
             if (outer := known.get(id(value))) is not None:
                 operands[depth] = outer.value  # Not its shadow.
-            elif type(other) is bool and lookalikes.type_of(value) is bool:
+            elif value is not other and lookalikes.are_cached_alike(value, other):
                 operands[depth] = plain(value)
             elif id(value) in self.arguments and _is_real_tensor(other):
                 self._compare_argument(*self.arguments[id(value)], other)

@@ -86,9 +86,11 @@ def _assignments(state: OuterState, outer: Outer, before: dict[Any, Any]) -> Ite
         if key not in outer.reads and _is_bookkeeping(outer, key, new) and is_same(new, old):
             outer.reads[key] = old  # A guard in place of a write lets calls run side by side.
             state.log.append((outer, key))
-        is_known = key in outer.reads or outer.is_read_whole
-        is_restored = new is outer.given[key] if key in outer.given else is_same(new, old)
-        if key not in outer.unwatched and not (is_known and is_restored):
+        # Compared only if it was read, since comparing a shape fixes its named sizes.
+        is_restored = (key in outer.reads or outer.is_read_whole) and (
+            new is outer.given[key] if key in outer.given else is_same(new, old)
+        )
+        if key not in outer.unwatched and not is_restored:
             yield Assignment(outer, key, old, new)
 
 

@@ -58,7 +58,7 @@ class PythonState:
             keys = [change.key] if isinstance(change, Assignment) else change.outer.reads
             if isinstance(change, Assignment) or change.replaces:
                 state.varying.update((change.outer, key) for key in keys)
-        self.rebound: list[Rebound] = []
+        self.rebound: list[Rebound] = [*state.sized.arguments] if state.sized else []
         self._places: dict[Outer, Found | Leaf] = {}
         """Where a call has each loose object."""
         self._loose = self._find_loose()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
@@ -50,6 +51,17 @@ class Signature:
         for tree in (*positional, *(tree for _, tree in keywords)):
             yield from (leaf for leaf in leaves_of(tree) if isinstance(leaf, TensorArgument))
 
+    def require_strides(
+        self, tensors: Sequence[Any], strides: Sequence[Shape], any_order: bool
+    ) -> None:
+        """Raises MismatchError unless the program serves tensors that lie in memory like these."""
+        if strides == self.strides or (any_order and not self.needs_strides):
+            return
+        triples = zip(tensors, strides, self.strides, strict=True)
+        alike = (a == b or _layout(x.shape, a) == _layout(x.shape, b) for x, a, b in triples)
+        if self.needs_strides or not all(alike):
+            raise MismatchError("the strides of an argument changed")
+
     def with_shapes(self, shape_of: Callable[[TensorArgument], Shape]) -> Signature:
         def resized(leaf: Tree) -> Tree:
             return leaf._replace(shape=shape_of(leaf)) if isinstance(leaf, TensorArgument) else leaf
@@ -63,6 +75,15 @@ class Signature:
     def __str__(self) -> str:
         names, count = list(self.parameters), len(self.structure[0])
         return ", ".join([*names[:count], *["*"] * (len(names) > count), *names[count:]])
+
+
+def _layout(shape: Shape, strides: Shape) -> list[tuple[bool, bool]]:
+    """All that PyTorch's ops make of strides: their order, and which axes follow on with no gap.
+
+    It leaves out how wide a gap is, which changes with each `tokens[:, -8:]` of a growing text.
+    """
+    marks = (0, 1, *strides, *map(operator.mul, shape, strides))
+    return [(stride < mark, stride == mark) for stride in strides for mark in marks]
 
 
 class ArgumentMismatchError(MismatchError):

@@ -104,6 +104,19 @@ def interpolate(vector_form: Op, _: Any, x: Tensor, size: list[int] | None, *opt
     return op(x, size, *aligned, *factors)
 
 
+def max_pool1d(_: Any, x: Tensor, *window: Any) -> Any:
+    if x.is_quantized or not has_named_size(x):
+        return NotImplemented
+    return aten.max_pool1d_with_indices(x, *window)[0]
+
+
+def fill_diagonal(_: Any, x: Tensor, fill: Any, wrap: bool = False) -> Any:
+    if x.ndim != 2 or wrap or not has_named_size(x):
+        return NotImplemented
+    x.diagonal().fill_(fill)
+    return x
+
+
 def matmul(_: Any, a: Tensor, b: Tensor) -> Any:
     """Takes torch's definition in Python. Autocast casts first, and then calls this again."""
     if torch.is_autocast_enabled(a.device.type) or not (a.ndim and b.ndim and are_plain(a, b)):

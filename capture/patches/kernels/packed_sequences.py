@@ -27,6 +27,8 @@ class BatchSizes(Selection):
 
     is_real: Tensor
     """[time, batch]: where a sequence has not ended."""
+    is_for_layer = False
+    """A layer uses the first entry only as a size. As a tensor, that would fix a named batch."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -37,7 +39,10 @@ class BatchSizes(Selection):
             output, *ends = recurrent.run_layers(_CELLS[func], padded, given, real.unsqueeze(2))
             return _packed_like(data, output, real), *ends
         if func is Tensor.__getitem__ and type(args[1]) is int and args[1] == 0:
-            return torch.full((), args[0].is_real.shape[1], dtype=torch.int64, device="cpu")
+            batch = args[0].is_real.shape[1]
+            if args[0].is_for_layer:
+                return batch
+            return torch.full((), batch, dtype=torch.int64, device="cpu")
         return super().__torch_function__(func, types, args, kwargs)
 
 
@@ -143,6 +148,7 @@ def forward(original: Any, layer: Any, input: Any, hx: Any = None) -> Any:
         return original(layer, input, hx)
     state = hx[0] if isinstance(hx, tuple | list) else hx
     sizes = _batch_sizes(_real(input, None if state is None else state.shape[1]))
+    sizes.is_for_layer = True
     output, state = original(layer, PackedSequence(input.data, sizes, *input[2:]), hx)
     return PackedSequence(output.data, *input[1:]), state
 

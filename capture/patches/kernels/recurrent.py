@@ -15,7 +15,7 @@ from ....ir.ops import LoopInputs
 from ...control_flow.scan import Tensors, scan, unrolled
 from ...internals import Op
 from ...tensors.memory import current_memory
-from .composites import are_plain
+from .composites import are_plain, has_named_size
 
 aten = torch.ops.aten
 Cell = Callable[[Tensor, Tensor, Tensors], list[Tensor]]
@@ -48,6 +48,21 @@ CELLS: dict[Op, Cell] = {
     aten.rnn_tanh.input: _tanh,
     aten.rnn_relu.input: _relu,
 }
+SINGLE_CELLS: dict[Op, Cell] = {
+    aten.lstm_cell.default: _lstm,
+    aten.gru_cell.default: _gru,
+    aten.rnn_tanh_cell.default: _tanh,
+    aten.rnn_relu_cell.default: _relu,
+}
+
+
+def single_cell(op: Op, _: Any, x: Tensor, start: Tensor | Tensors, *weights: Any) -> Any:
+    """Leaves the usual case, and any wrong shape, to the original."""
+    state = [start] if isinstance(start, Tensor) else start
+    if not has_named_size(x) or any(s.shape != (x.shape[0], weights[1].shape[1]) for s in state):
+        return NotImplemented
+    new = SINGLE_CELLS[op](F.linear(x, *weights[::2]), F.linear(state[0], *weights[1::2]), state)
+    return new[0] if isinstance(start, Tensor) else tuple(new)
 
 
 class Settings(NamedTuple):
