@@ -22,9 +22,9 @@ class Externals:
     def __init__(self) -> None:
         self.all: list[External] = []
         self.offset_matters: set[External] = set()
+        """Those whose storage offset the graph depends on, so that it has to be guarded."""
         self.strides_matter = False
         """Whether the step has asked for the strides of one."""
-        """Those whose storage offset the graph depends on, so that it has to be guarded."""
         self._spans: SpanIndex[External] = SpanIndex()
         self._by_id: dict[int, External] = {}
         self._autograd_state: list[tuple[Tensor, int | None, bool]] = []

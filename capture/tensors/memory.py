@@ -199,9 +199,6 @@ class TensorMemory:
         if (external := self.place(base).cell.external) is not None:
             self.externals.offset_matters.add(external)
 
-    def note_strides_read(self, tensor: Tensor) -> None:
-        self.externals.strides_matter |= self.place(tensor).cell.external is not None
-
     def note_copy(self, source: Place, copy: Place) -> None:
         """Where a named size is 1, eager's `contiguous` and `reshape` may return a view instead."""
         if copy.view.memory_order() != source.view.memory_order() or not source.view.is_dense():

@@ -23,7 +23,6 @@ from ..binding import fields
 from ..context import StandIn
 from ..internals import is_wrapper
 from ..scalars.numbers import SYMBOLIC
-from ..tensors.memory import current_memory
 from . import lookalikes
 from .code_kinds import invoke, relay
 from .containers import Containers
@@ -171,10 +170,6 @@ class Attributes:
             state.refuse("the step reads a tensor's version counter. Read it outside the step.")
         if name == VIEW_BASE and state.reader_is_user and not state.is_for_graph:
             state.refuse("the step asks what a tensor is a view of. Ask that outside the step.")
-        if name == "storage_offset" and is_a(tensor, StandIn) and not state.reader_is_framework:
-            current_memory().note_absolute_view(tensor)
-        if name == "stride" and is_a(tensor, StandIn) and not state.reader_is_framework:
-            current_memory().note_strides_read(tensor)
         if is_a(tensor, StandIn) or id(tensor) in state.made:
             return None
         if (outer := self._state.known.get(id(tensor))) is not None:

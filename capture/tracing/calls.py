@@ -19,13 +19,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ...ir.errors import UncapturedRandomnessError
 from ...ir.program.guards import is_plain
 from ...ir.program.origins import MISSING, is_a
 from ..binding import caches, fields
 from ..binding.trees import map_leaves
-from ..context import active, suspended
+from ..context import StandIn, active, suspended
 from ..frames import Owner, owner_of, user_source
 from ..tensors.memory import current_memory
 from . import natives, scripted, torch_settings
@@ -52,6 +53,17 @@ _QUERIES = {
 _LOGGING = {*map(id, (EMIT_LOG_RECORD, logging.Logger.handle, logging.basicConfig))}
 _IMPORTS = {*map(id, (importlib.import_module, __import__))}
 _SEE_ATTRIBUTES = {"__reduce_ex__", "__reduce__", "__getstate__", "__dir__", "dir", "format"}
+_aten = torch.ops.aten
+_STRIDE_OPS = _aten.stride, _aten.stride.int, _aten.sym_stride, _aten.sym_stride.int
+_ASKING_OF_MEMORY = {
+    id(function): what
+    for what, functions in {
+        "strides": (Tensor.stride, *_STRIDE_OPS),
+        "offset": (Tensor.storage_offset, _aten.storage_offset, _aten.storage_offset.default),
+        "storage": (Tensor.untyped_storage, Tensor.storage, Tensor.is_shared),
+    }.items()
+    for function in functions
+}
 
 
 def python_randomness_error() -> UncapturedRandomnessError:
@@ -121,6 +133,8 @@ class Calls:
             return None
         if (model := self._models.table.get(key)) is not None:
             return bind(model, self._patches.get(key, callee))
+        if key in _ASKING_OF_MEMORY:
+            return bind(self._ask_of_memory, callee)
         if key in _QUERIES or cls is _CACHE:
             return bind(self._query, callee)
         if key in _IMPORTS:
@@ -136,7 +150,7 @@ class Calls:
         if hasattr(cls, "captured_function"):
             return self._for_compiled(callee)
         if cls in _LOOKUPS:
-            return bind(_look_up, *callee.__reduce__())
+            return bind(look_up, *callee.__reduce__())
         if is_a(self._attributes.on_class(cls, "__call__"), types.FunctionType):
             self._attributes.outer_of(callee)
             inner = self.replacement(cls.__call__)
@@ -167,6 +181,19 @@ class Calls:
             return functools.partial(self.call, original)
         is_skipped = kind_of(function.__code__, function.__globals__) is Kind.SKIPPED
         return EXPOSE if is_skipped else None
+
+    def _ask_of_memory(self, function: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A later call's tensor may lie otherwise, and a stand-in has not its storage."""
+        state, memory, what = self._state, current_memory(), _ASKING_OF_MEMORY[id(function)]
+        is_asked = is_a(tensor, StandIn) and not state.reader_is_framework
+        if is_asked and memory.place(tensor).cell.external is not None:
+            if what == "offset":
+                memory.note_absolute_view(tensor)
+            elif what == "strides":
+                memory.externals.strides_matter = True
+            elif not state.is_for_graph:
+                state.refuse("the step asks for an input's storage. Ask that outside the step.")
+        return self._exposed(function, tensor, *args, **kwargs)
 
     def _refuse_sharded_module(self, *_: Any, **__: Any) -> None:
         self._state.refuse(
@@ -216,7 +243,7 @@ class Calls:
             return bind(self._of_distributed, name, function)
         if "hook" in name and module.startswith("torch"):
             return bind(self._with_hooks, function)
-        if owner is not None and owner is not torch.Tensor.__base__:
+        if owner is not None and owner is not Tensor.__base__:
             return bind(self._method, function, target, owner, name)
         if module.startswith("numpy.random") and not is_class:
             if "." in function.__qualname__:
@@ -461,7 +488,7 @@ def _construct(cls: Any, init: Callable[..., None], /, *args: Any, **kwargs: Any
 
 
 @followed
-def _look_up(kind: Any, keys: tuple[Any, ...], target: Any) -> Any:
+def look_up(kind: Any, keys: tuple[Any, ...], target: Any) -> Any:
     """What `attrgetter`, `itemgetter` and `methodcaller` do, in instructions that can be seen."""
     if kind is operator.itemgetter:
         found = [target[key] for key in keys]

@@ -25,7 +25,7 @@ from ..tensors.named_indexing import NamedIndexing, has_named_item
 from . import events, lookalikes, lookups
 from .attributes import Attributes, is_usual
 from .builtin_models import BuiltinModels
-from .calls import EXPOSE, Calls
+from .calls import EXPOSE, Calls, look_up
 from .containers import COLLECTIONS, Containers, plain
 from .instructions import Instruction, decode, variables_of
 from .internals import OPERATOR_SYMBOLS
@@ -158,6 +158,8 @@ class Tracer:
 
     def _enter(self, frame: FrameType) -> None:
         self._frame, owner = frame, owner_of(frame.f_code.co_filename)
+        if frame.f_code is look_up.__code__:  # It reads for its caller.
+            return
         self.state.reader_is_framework = owner is Owner.FRAMEWORK
         self.state.reader_is_user = owner is Owner.USER or (
             owner is Owner.LIBRARY

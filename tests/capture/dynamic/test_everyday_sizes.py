@@ -1,6 +1,8 @@
 """What programs commonly do with a size that changes costs no capture for each value."""
 
 import copy
+import functools
+import operator
 from types import SimpleNamespace
 
 import pytest
@@ -149,10 +151,20 @@ def test_a_window_on_a_growing_tensor_is_captured_once():
     assert captures_for(lambda: torch.mul, windows) == 1
 
 
+QUESTIONS = {
+    "method": lambda x: x.stride(0),
+    "function": functools.partial(torch.Tensor.stride, dim=0),
+    "methodcaller": operator.methodcaller("stride", 0),
+    "op": lambda x: torch.ops.aten.sym_stride.int(x, 0),
+    "offset of a row": lambda x: torch.Tensor.storage_offset(x[1]),
+}
+
+
+@pytest.mark.parametrize("question", QUESTIONS)
 @pytest.mark.parametrize("start", [-4, 1])
-def test_a_step_that_reads_a_stride_gets_the_real_one(start):
-    windows = [(torch.randn(2, n)[:, start:],) for n in range(5, 9)]
-    assert captures_for(lambda: lambda x: x * x.stride(0), windows) == len(windows)
+def test_a_step_that_reads_a_stride_gets_the_real_one(start, question):
+    windows, ask = [(torch.randn(2, n)[:, start:],) for n in range(5, 9)], QUESTIONS[question]
+    assert captures_for(lambda: lambda x: x * ask(x), windows) == len(windows)
 
 
 def test_an_empty_batch_leaves_a_cumulative_average_alone():

@@ -4,6 +4,7 @@ import bisect
 import collections
 import heapq
 import io
+import operator
 
 import numpy as np
 import pytest
@@ -118,6 +119,8 @@ def test_reads_of_the_seed_and_through_eval(told_twice):
 
 UNREPEATABLE = {
     "version counter": lambda x, state: x._version,
+    "an input's storage": lambda x, state: x[1:].untyped_storage().nbytes(),
+    "for an input's storage": lambda x, state: operator.methodcaller("is_shared")(x),
     "for the time": lambda x, state: bool(np.datetime64("now") > np.datetime64("2000")),
     "seeding": lambda x, state: torch.Generator().seed() is None,
     "as a key": lambda x, state: state.setdefault(id(x), len(state)),
