@@ -10,7 +10,7 @@ from ...ir.errors import GuardError
 from ...ir.options import Options
 from ...ir.program.guards import MismatchError
 from ...ir.program.program import invalid_sizes_refused
-from ...ir.program.signature import ArgumentMismatchError, Rebound
+from ...ir.program.signature import ArgumentMismatchError
 from ...ir.program.sized import Sizer
 from ...ir.program.trees import ObjectAt, TensorArgument
 from ...ir.sizes import names_in
@@ -35,19 +35,6 @@ def _named_tensors(case: CapturedGraph) -> set[int]:
     return named | {x.position for x in dimensions_of(case).axes if x.position < len(given)}
 
 
-def _shapes_in(slots: Sequence[Rebound], call: Flattened) -> list[Shape]:
-    """As much of each slot's shape as tells the sizes. An int stands for an axis."""
-    call, shapes = call.fork(), list[Shape]()
-    for slot, expected in slots:
-        value = slot.fetch(call.tensors)
-        found = (call.find if type(expected) is ObjectAt else call.describe)(value)
-        if type(found) is not type(expected) or found[0] != expected[0]:  # type: ignore[index]
-            break  # Later slots may lie in objects that this call does not have.
-        is_tensor = type(found) is TensorArgument
-        shapes.append(value.shape if is_tensor else (max(value, 0),) if type(value) is int else ())
-    return shapes
-
-
 class DynamicGraph(CapturedGraph):
     """Has a capture for each case of the sizes, and stands for the first, most general, one."""
 
@@ -69,9 +56,6 @@ class DynamicGraph(CapturedGraph):
         self._arguments = arguments = sum(1 for _ in self.program.signature.tensor_arguments())
         self._slots = self.program.signature.rebound[: max(last + 1 - arguments, 0)]
         """Those that a call has to read to know its sizes. An axis's position counts them too."""
-        firsts = {x.name: x.position for x in sorted(self._dimensions[0].axes, reverse=True)}
-        self._telling = self._slots[: max(max(firsts.values(), default=0) + 1 - arguments, 0)]
-        """Enough of them to find each name once. The variant's own check reads the rest."""
         self._named = [*map(_named_tensors, cases)]
         self._sizers = [Sizer(case.program) for case in cases]
 
@@ -90,10 +74,21 @@ class DynamicGraph(CapturedGraph):
 
     def slot_shapes(self, call: Flattened) -> tuple[Callable[[Any], object], object] | None:
         """What tells the variant for this call from those for other sizes in the slots."""
-        return (self._telling_shapes, self._telling_shapes(call)) if self._telling else None
+        return (self._shapes_in_slots, self._shapes_in_slots(call)) if self._slots else None
 
-    def _telling_shapes(self, call: Flattened) -> list[Shape]:
-        return _shapes_in(self._telling, call)
+    def _shapes_in_slots(self, call: Flattened) -> list[Shape]:
+        """As much of each slot's shape as tells the sizes. An int stands for an axis."""
+        call, shapes = call.fork(), list[Shape]()
+        for slot, expected in self._slots:
+            value = slot.fetch(call.tensors)
+            found = (call.find if type(expected) is ObjectAt else call.describe)(value)
+            if type(found) is not type(expected) or found[0] != expected[0]:  # type: ignore[index]
+                break  # Later slots may lie in objects that this call does not have.
+            is_tensor = type(found) is TensorArgument
+            shapes.append(
+                value.shape if is_tensor else (max(value, 0),) if type(value) is int else ()
+            )
+        return shapes
 
     def fit(self, call: Flattened) -> CapturedGraph:
         """The capture for this call, or MismatchError. Nothing is compiled in vain."""
@@ -101,7 +96,7 @@ class DynamicGraph(CapturedGraph):
             shapes: list[Shape] = [x.shape for x in call.tensors]
             if self._slots or (self._is_automatic and len(shapes) != self._arguments):
                 self._require_same_but_for_shapes(call)
-                shapes += (found := _shapes_in(self._slots, call))
+                shapes += (found := self._shapes_in_slots(call))
                 if len(found) < len(self._slots):
                     label = self._slots[len(found)].slot.label
                     raise MismatchError(f"{label} holds another kind of value")
