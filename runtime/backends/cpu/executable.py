@@ -176,10 +176,11 @@ class _Bound(BoundExecutable):
     def run(self, arguments: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
         if self._shapes_at is not None and (shapes := self._shapes_at(numbers)) != self._shapes:
             self._outputs, self._shapes = [*map(allocator, shapes, self._dtypes)], shapes
-        frame, spares = self._frame, self._spares
-        outputs = (
-            spares.outputs(self._shapes, self._dtypes) if spares else [*map(call, self._outputs)]
-        )
+        if self._spares is None:
+            outputs = [*map(call, self._outputs)]
+        else:
+            outputs = self._spares.outputs(self._shapes, self._dtypes, self._outputs)
+        frame = self._frame
         copies = []  # Keeps them alive during the call.
         words, word = frame.words, frame.arguments
         for tensor in arguments:

@@ -10,11 +10,11 @@ import functools
 import math
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from ....ir.types import Shape
-from .internals import allocator, can_move_memory, holders, with_memory_of
+from .internals import can_move_memory, holders, with_memory_of
 
 if TYPE_CHECKING:
     import torch
@@ -29,7 +29,12 @@ class Spares:
     def __init__(self) -> None:
         self._latest: deque[dict[int, torch.UntypedStorage]] = deque(maxlen=1)
 
-    def outputs(self, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]) -> list[torch.Tensor]:
+    def outputs(
+        self,
+        shapes: Sequence[Shape],
+        dtypes: Sequence[torch.dtype],
+        allocators: Sequence[Callable[[], torch.Tensor]],
+    ) -> list[torch.Tensor]:
         try:
             earlier = self._latest.pop()  # So no other thread gets them too.
         except IndexError:
@@ -41,7 +46,7 @@ class Spares:
                 tensor = with_memory_of(earlier[position], shape, dtype)
             else:
                 earlier.pop(position, None)  # One at a time, so that malloc can use the gap.
-                tensor = allocator(shape, dtype)()
+                tensor = allocators[position]()
             if nbytes >= _MIN_BYTES:
                 kept[position] = tensor.untyped_storage()
             tensors.append(tensor)
