@@ -256,23 +256,28 @@ def a_bad_label_on_every_rank_changes_nothing():
     assert step(x, y).isfinite()
 
 
+def scaled_steps(wrap, model, optimizer, bad_call):
+    """Four steps under a GradScaler, in one of which rank 0 has a NaN."""
+    scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+
+    @wrap
+    def step(x, y):
+        optimizer.zero_grad()
+        scaler.scale(F.cross_entropy(model(x), y)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    for call in range(4):
+        x, y = batch(call)
+        step(x * (torch.nan if (call, dist.get_rank()) == (bad_call, 0) else 1), y)
+        yield [*model.parameters()], scaler.get_scale()
+
+
 @scenario
 def grad_scaler_skips_on_every_rank():
     def story(wrap):
         model, optimizer, _ = trainer(plain_network)
-        scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
-
-        @wrap
-        def step(x, y):
-            optimizer.zero_grad()
-            scaler.scale(F.cross_entropy(model(x), y)).backward()
-            scaler.step(optimizer)
-            scaler.update()
-
-        for call in range(4):
-            x, y = batch(call)
-            step(x * (torch.nan if (call, dist.get_rank()) == (2, 0) else 1), y)
-            yield [*model.parameters()], scaler.get_scale()
+        yield from scaled_steps(wrap, model, optimizer, bad_call=2)
 
     assert_like_eager(story, "tch")
 
@@ -280,20 +285,9 @@ def grad_scaler_skips_on_every_rank():
 @scenario
 def grad_scaler_skips_a_first_step_that_only_python_can():
     def story(wrap):
-        model, scaler = DDP(plain_network()), torch.amp.GradScaler("cpu", init_scale=4.0)
+        model = DDP(plain_network())
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, dampening=0.5)
-
-        @wrap
-        def step(x, y):
-            optimizer.zero_grad()
-            scaler.scale(F.cross_entropy(model(x), y)).backward()
-            scaler.step(optimizer)
-            scaler.update()
-
-        for call in range(4):
-            x, y = batch(call)
-            step(x * (torch.nan if (call, dist.get_rank()) == (0, 0) else 1), y)
-            yield [*model.parameters()], scaler.get_scale()
+        yield from scaled_steps(wrap, model, optimizer, bad_call=0)
 
     assert not assert_like_eager(story, "tch", split="").splits
 
